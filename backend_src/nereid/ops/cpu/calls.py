@@ -1,0 +1,46 @@
+"""Kernel calls as the C side reads them. This mirrors csrc/call.h."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Op = IntEnum("Op", "LOOKUP SELECT NORM LINEAR ACTIVATE STORE ATTEND", start=0)
+TYPES = {torch.float32: 0, torch.bfloat16: 1}
+ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "gelu": 2}
+STRIP = 16
+
+POINTERS = (
+    *("x", "residual", "bias", "out", "weight", "indices"),
+    *("keys", "values", "rotary", "query_norm", "key_norm", "slots", "pages", "spans"),
+)
+_INTEGERS = (
+    *("op", "type", "rows", "width", "out_width", "centered", "activation"),
+    *("heads", "kv_heads", "head_dim", "page_count", "window"),
+)
+_FIELDS = {np.uintp: POINTERS, np.int32: _INTEGERS, np.float32: ("eps", "scale")}
+_CALL = np.dtype([(name, kind) for kind, names in _FIELDS.items() for name in names], align=True)
+
+Argument = Tensor | float | None
+Call = dict[str, float]
+Calls = NDArray[np.void]
+
+
+def make_call(arguments: dict[str, Argument]) -> Call:
+    """Tensors become addresses, so the caller must keep them alive."""
+    call: Call = {}
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            assert value.is_contiguous(), name
+            call[name] = value.data_ptr()
+        elif value is not None:
+            call[name] = value
+    return call
+
+
+def pack_calls(calls: Sequence[Call]) -> Calls:
+    names = _CALL.names or ()
+    return np.array([tuple(call.get(name, 0) for name in names) for call in calls], _CALL)

@@ -1,0 +1,160 @@
+/* Paged attention. Keys and values are [kv head][page], and a page is stored as strips, so that
+ * products read it in place: keys as one strip of head_dim rows by 16 tokens, values as strips of
+ * 16 tokens by 16 dimensions. Prefill and decoding are the same code. */
+
+/* Queries that share a pass over the pages. A query is one head of one token. */
+#define BLOCK_QUERIES 24
+
+INLINE size_t page_bytes(const Call *c) {
+    return (size_t)round_up(c->head_dim, STRIP) * PAGE * type_bytes(c->type);
+}
+
+INLINE char *page_of(const Call *c, void *cache, int kv_head, int page) {
+    return (char *)cache + ((size_t)kv_head * c->page_count + page) * page_bytes(c);
+}
+
+INLINE void rotate(float *head, const float *cos_sin, int half) {
+    for (int i = 0; i < half; i += LANES) {
+        int left = half - i;
+        Floats cos = load_upto(cos_sin + i, left), sin = load_upto(cos_sin + half + i, left);
+        Floats low = load_upto(head + i, left), high = load_upto(head + half + i, left);
+        store_upto(head + i, low * cos - high * sin, left);
+        store_upto(head + half + i, high * cos + low * sin, left);
+    }
+}
+
+INLINE void store_token(const Call *c, int row, const float *keys, const float *values, Type type) {
+    const int dim = c->head_dim, padded = round_up(dim, STRIP), slot = c->slots[row];
+    const size_t bytes = type_bytes(type), token = slot % PAGE;
+    /* Values are read in pairs of tokens. A stale partner might be NaN, and NaN times 0 is NaN. */
+    bool lone = type == BFLOAT16 && slot % 2 == 0 && (row + 1 == c->rows || c->slots[row + 1] != slot + 1);
+    char *converted = scratch(FOR_TASK, padded * bytes);
+    for (int head = 0; head < c->kv_heads; head++) {
+        char *page = page_of(c, c->keys, head, slot / PAGE);
+        convert_row(type, converted, keys + head * dim, dim);
+        for (size_t word = 0; word < (dim * bytes + 3) / 4; word++)
+            memcpy(page + word * LINE_BYTES + token * 4, converted + word * 4, 4);
+
+        page = page_of(c, c->values, head, slot / PAGE);
+        convert_row(type, converted, values + head * dim, dim);
+        for (size_t i = 0; i < (size_t)dim; i++) {
+            char *to = page + (i / STRIP * STRIP * PAGE + strip_index(type, token, i % STRIP)) * bytes;
+            memcpy(to, converted + i * bytes, bytes);
+            if (lone) memset(to + bytes, 0, bytes);
+        }
+    }
+}
+
+/* Normalizes and rotates a row's queries and keys in place, then caches its keys and values. */
+KERNEL void store_row(const void *call, int row) {
+    const Call *c = call;
+    const int dim = c->head_dim;
+    float *qkv = c->out + (size_t)row * c->width;
+    for (int head = 0; head < c->heads + c->kv_heads; head++) {
+        float *x = qkv + head * dim;
+        const float *gain = head < c->heads ? c->query_norm : c->key_norm;
+        if (gain) rms_norm(x, x, gain, NULL, dim, c->eps);
+        if (c->rotary) rotate(x, c->rotary + (size_t)c->indices[row] * dim, dim / 2);
+    }
+    const float *keys = qkv + c->heads * dim, *values = keys + c->kv_heads * dim;
+    if (c->type == FLOAT32) store_token(c, row, keys, values, FLOAT32);
+    else store_token(c, row, keys, values, BFLOAT16);
+}
+
+/* Turns scores[begin:end] into weights of `type`, in place and not yet divided by their sum, which
+ * it returns. Lanes follow absolute positions and the rest add zero, so `length` changes no bit. */
+INLINE float softmax(float *scores, int begin, int end, int length, float scale, Type type) {
+    for (int i = 0; i < begin; i++) scores[i] = -INFINITY;
+    for (int i = end; i < length; i++) scores[i] = -INFINITY;
+    Floats peaks = splat(-INFINITY), sums = {0};
+    for (int i = 0; i < length; i += PAGE) {
+        Floats best = load(scores + i);
+        UNROLL for (int v = LANES; v < PAGE; v += LANES) best = MAX(best, load(scores + i + v));
+        peaks = MAX(peaks, best);
+    }
+    float peak = peaks[0];
+    for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    for (int i = 0; i < length; i += LANES) {
+        Floats weight = exponential((load(scores + i) - peak) * scale);
+        sums += weight;
+        store_as(type, scores, i, weight);
+    }
+    return sum_lanes(sums);
+}
+
+typedef struct {
+    const Span *span;
+    int kv_head, first_query, queries;
+} QueryBlock;
+
+typedef struct {
+    const Call *call;
+    QueryBlock *blocks;
+} AttentionJob;
+
+KERNEL void attend_block(const void *job, int index) {
+    const Call *c = ((const AttentionJob *)job)->call;
+    const QueryBlock b = ((const AttentionJob *)job)->blocks[index];
+    const int dim = c->head_dim, padded = round_up(dim, STRIP), group = c->heads / c->kv_heads;
+    const Type operand = operand_type(c->type);
+#define TOKEN(q) ((b.first_query + (q)) / group)
+#define HEAD_AT(q, width) \
+    ((size_t)(b.span->first_row + TOKEN(q)) * (width) + (b.kv_head * group + (b.first_query + (q)) % group) * dim)
+#define END(q) (b.span->cached + TOKEN(q) + 1)
+#define BEGIN(q) (c->window && END(q) > c->window ? END(q) - c->window : 0)
+    const int origin = BEGIN(0) / PAGE * PAGE, depth = END(b.queries - 1) - origin;
+    const int length = round_up(depth, PAGE), stride = length | PAGE;
+    const int32_t *pages = c->pages + b.span->first_page + origin / PAGE;
+    float *heads = scratch(FOR_TASK, b.queries * (size_t)(padded + stride) * sizeof(float));
+    float *scores = heads + b.queries * padded, sums[BLOCK_QUERIES];
+
+    for (int q = 0; q < b.queries; q++)
+        convert_row(operand, heads + q * padded, c->x + HEAD_AT(q, c->width), dim);
+    Product p = {.type = c->type, .rows = b.queries, .depth = dim, .x = (char *)heads,
+                 .x_stride = padded * sizeof(float), .out_stride = stride};
+    for (int page = 0; page < length / PAGE; page += MAX_STRIPS) {
+        p.strip_count = min(MAX_STRIPS, length / PAGE - page);
+        for (int s = 0; s < p.strip_count; s++) p.strips[s] = page_of(c, c->keys, b.kv_head, pages[page + s]);
+        p.ahead = page_of(c, c->values, b.kv_head, pages[page]);
+        p.out = scores + page * PAGE;
+        multiply(&p);
+    }
+
+    for (int q = 0; q < b.queries; q++) {
+        float *row = scores + q * stride;
+        int begin = BEGIN(q) - origin, end = END(q) - origin;
+        sums[q] = operand == FLOAT32 ? softmax(row, begin, end, length, c->scale, FLOAT32)
+                                     : softmax(row, begin, end, length, c->scale, BFLOAT16);
+    }
+
+    p = (Product){.type = c->type, .rows = b.queries, .depth = depth, .x = (char *)scores,
+                  .x_stride = stride * sizeof(float), .pages = pages, .page_bytes = page_bytes(c),
+                  .out_stride = padded};
+    for (int strip = 0; strip < padded / STRIP; strip += MAX_STRIPS) {
+        p.strip_count = min(MAX_STRIPS, padded / STRIP - strip);
+        for (int s = 0; s < p.strip_count; s++)
+            p.strips[s] = page_of(c, c->values, b.kv_head, 0) + (strip + s) * strip_bytes(c->type, PAGE);
+        p.out = heads + strip * STRIP;
+        multiply(&p);
+    }
+    for (int q = 0; q < b.queries; q++) {
+        float *out = c->out + HEAD_AT(q, c->out_width);
+        for (int i = 0; i < dim; i += LANES)
+            store_upto(out + i, load(heads + q * padded + i) * (1 / sums[q]), dim - i);
+    }
+}
+
+/* Here `rows` counts spans. */
+KERNEL void attend(const Call *c) {
+    const int group = c->heads / c->kv_heads;
+    int count = 0;
+    for (int i = 0; i < c->rows; i++) count += c->kv_heads * ceil_div(c->spans[i].rows * group, BLOCK_QUERIES);
+    AttentionJob job = {c, scratch(FOR_JOB, count * sizeof(QueryBlock))};
+    QueryBlock *block = job.blocks;
+    /* Heads go outermost, so that a thread finds a prefix that sequences share still in its cache. */
+    for (int head = 0; head < c->kv_heads; head++)
+        for (const Span *span = c->spans; span < c->spans + c->rows; span++)
+            for (int first = 0; first < span->rows * group; first += BLOCK_QUERIES)
+                *block++ = (QueryBlock){span, head, first, min(BLOCK_QUERIES, span->rows * group - first)};
+    pool_run(attend_block, &job, count);
+}

@@ -1,0 +1,29 @@
+/* All kernels, compiled once for each instruction set by an isa_*.c file, which defines:
+ *   RUN             the name of the entry point
+ *   TARGET          the function attribute that enables the instructions
+ *   LANES           floats in a vector
+ *   TILE_ROWS       the most rows in a tile, and TILE_STRIPS(rows) the strips that then fit in registers
+ *   FMA, MAX        a * b + c, and the larger of two vectors
+ *   DOT_PAIRS       optional: sums plus the dot products of bfloat16 pairs */
+#include "pool.h"
+#include "vector.h"
+
+#include "product.h"
+#include "rowwise.h"
+
+#include "linear.h"
+
+#include "attention.h"
+
+TARGET void RUN(const Call *c) {
+    if (!c->rows) return;
+    switch ((Op)c->op) {
+    case LOOKUP: each_row(lookup_row, c, c->rows); break;
+    case SELECT: each_row(select_row, c, c->rows); break;
+    case NORM: each_row(norm_row, c, c->rows); break;
+    case LINEAR: linear(c); break;
+    case ACTIVATE: each_row(activate_row, c, c->rows); break;
+    case STORE: each_row(store_row, c, c->rows); break;
+    case ATTEND: attend(c); break;
+    }
+}

@@ -1,0 +1,69 @@
+/* The Python module: it lists the instruction sets that work here, and runs arrays of calls. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <pthread.h>
+
+#include "call.h"
+#include "pool.h"
+
+static struct {
+    const char *name;
+    Kernels *run;
+} usable[3];
+static int usable_count;
+
+static void offer(const char *name, Kernels *run) {
+    usable[usable_count].name = name;
+    usable[usable_count++].run = run;
+}
+
+static void find_usable(void) {
+    usable_count = 0;
+#ifdef __x86_64__
+    /* Every processor with the BF16 extension also has the others that isa_avx512bf16.c names. */
+    if (__builtin_cpu_supports("avx512bf16")) offer("avx512bf16", run_avx512bf16);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) offer("avx2", run_avx2);
+#endif
+    offer("portable", run_portable);
+}
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    PyObject *names = PyList_New(usable_count);
+    for (int i = 0; names && i < usable_count; i++) PyList_SetItem(names, i, PyUnicode_FromString(usable[i].name));
+    return names;
+}
+
+static PyObject *run(PyObject *module, PyObject *args) {
+    static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
+    Py_buffer calls;
+    const char *name;
+    int threads;
+    if (!PyArg_ParseTuple(args, "y*si", &calls, &name, &threads)) return NULL;
+    Kernels *kernels = NULL;
+    for (int i = 0; i < usable_count; i++)
+        if (!strcmp(name, usable[i].name)) kernels = usable[i].run;
+    if (!kernels || calls.len % sizeof(Call)) {
+        PyBuffer_Release(&calls);
+        return PyErr_Format(PyExc_ValueError, "this build cannot run these calls with %s", name);
+    }
+    Py_BEGIN_ALLOW_THREADS
+    pthread_mutex_lock(&pool_lock);
+    pool_use(threads);
+    for (size_t i = 0; i < calls.len / sizeof(Call); i++) kernels((const Call *)calls.buf + i);
+    pthread_mutex_unlock(&pool_lock);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&calls);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, "The sets that this processor runs, best first."},
+    {"run", run, METH_VARARGS, "run(calls, instruction_set, threads)"},
+    {0},
+};
+
+PyMODINIT_FUNC PyInit__kernels(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", .m_size = -1, .m_methods = methods};
+    find_usable();
+    return PyModule_Create(&definition);
+}

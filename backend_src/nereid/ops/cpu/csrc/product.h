@@ -1,0 +1,116 @@
+/* The one matrix product, under linear layers and both halves of attention.
+ *
+ * A strip holds 16 columns as lines of sixteen 32-bit words: one line for each float32 row, or for
+ * each pair of bfloat16 rows. Every output is one running sum over the depth, in order, whatever
+ * the tile's shape. That is why a row's bits do not depend on the rows beside it. */
+
+#define MAX_STRIPS 4
+#define LINE_BYTES 64
+#define STRIP_VECTORS (STRIP / LANES)
+
+typedef struct {
+    Type type;
+    int rows, strip_count, depth;
+    const char *x; /* rows of operand_type(type) */
+    size_t x_stride;
+    const char *strips[MAX_STRIPS];
+    /* When set, each 16 rows of depth lie in the next of these pages. */
+    const int32_t *pages;
+    size_t page_bytes;
+    /* What will be read next, and as large as the strips. It is fetched during the arithmetic. */
+    const char *ahead;
+    float *out;
+    size_t out_stride;
+} Product;
+
+#ifdef DOT_PAIRS
+INLINE Type operand_type(Type type) { return type; }
+#else
+INLINE Type operand_type(Type type) { return (void)type, FLOAT32; }
+#endif
+
+/* Where element (row, column) of a strip lies, counted in elements. */
+INLINE size_t strip_index(Type type, int row, int column) {
+    return type == FLOAT32 ? row * STRIP + column : (row / 2 * STRIP + column) * 2 + row % 2;
+}
+
+#define EACH_ROW UNROLL for (int r = 0; r < R; r++)
+#define EACH_VECTOR UNROLL for (int v = 0; v < S * STRIP_VECTORS; v++)
+
+/* R rows by S strips, with the sums in registers. R, S and type are constants at each call. */
+INLINE void tile(const Product *p, int row, int strip, const char *ahead, size_t ahead_step,
+                 const int R, const int S, const Type type) {
+    Floats sums[TILE_ROWS][MAX_STRIPS * STRIP_VECTORS], weights[MAX_STRIPS * STRIP_VECTORS];
+    EACH_ROW EACH_VECTOR sums[r][v] = splat(0);
+
+    const int rows_per_line = 4 / type_bytes(type), lines = ceil_div(p->depth, rows_per_line);
+    const int run = p->pages ? PAGE / rows_per_line : lines;
+    const char *x = p->x + row * p->x_stride;
+    const size_t x_stride = p->x_stride;
+#define WORDS(v) load(p->strips[strip + (v) / STRIP_VECTORS] + at + (v) % STRIP_VECTORS * 4 * LANES)
+#define ADD_PRODUCTS(k) EACH_ROW { \
+        Floats value = splat(((const float *)(x + r * x_stride))[k]); \
+        EACH_VECTOR sums[r][v] = FMA(value, weights[v], sums[r][v]); \
+    }
+    for (int first = 0, page = 0; first < lines; first += run, page++) {
+        size_t at = p->pages ? p->pages[page] * p->page_bytes : 0;
+        const char *end = x + min(run, lines - first) * rows_per_line * type_bytes(operand_type(type));
+        for (; x < end; x += rows_per_line * type_bytes(operand_type(type)), at += LINE_BYTES) {
+            UNROLL for (int s = 0; s < S; s++) __builtin_prefetch(ahead + s * LINE_BYTES, 0, 2);
+            ahead += ahead_step;
+            if (type == FLOAT32) {
+                EACH_VECTOR weights[v] = WORDS(v);
+                ADD_PRODUCTS(0)
+                continue;
+            }
+#ifdef DOT_PAIRS
+            EACH_VECTOR weights[v] = WORDS(v);
+            EACH_ROW {
+                uint32_t pair;
+                memcpy(&pair, x + r * x_stride, sizeof pair);
+                EACH_VECTOR sums[r][v] = DOT_PAIRS(sums[r][v], pair + (Words){0}, weights[v]);
+            }
+#else
+            /* A bfloat16 is the upper half of a float32. */
+            EACH_VECTOR weights[v] = (Floats)((Words)WORDS(v) << 16);
+            ADD_PRODUCTS(0)
+            /* Makes the compiler load the line again: keeping it would spill the sums. */
+            __asm__("" : "+r"(at));
+            EACH_VECTOR weights[v] = (Floats)((Words)WORDS(v) & 0xffff0000);
+            ADD_PRODUCTS(1)
+#endif
+        }
+    }
+    float *out = p->out + row * p->out_stride + strip * STRIP;
+    EACH_ROW EACH_VECTOR store(out + r * p->out_stride + v * LANES, sums[r][v]);
+}
+
+KERNEL __attribute__((noinline)) void any_tile(const Product *p, int row, int strip, int rows,
+                                               int strips, const char *ahead, size_t step) {
+#define TILE(R, S) \
+    if (R <= TILE_ROWS && rows == R && strips == S) { \
+        if (p->type == FLOAT32) tile(p, row, strip, ahead, step, min(R, TILE_ROWS), S, FLOAT32); \
+        else tile(p, row, strip, ahead, step, min(R, TILE_ROWS), S, BFLOAT16); \
+        return; \
+    }
+#define TILES(R) TILE(R, TILE_STRIPS(R)) TILE(R, 1)
+    TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
+}
+
+/* Rows are spread evenly over tiles, because a tile with few rows wastes the multipliers. */
+INLINE int tile_count(int rows) { return ceil_div(rows, TILE_ROWS); }
+INLINE int strips_at_once(int rows) { return TILE_STRIPS(ceil_div(rows, tile_count(rows))); }
+
+KERNEL void multiply(const Product *p) {
+    const int tiles = tile_count(p->rows), wide = strips_at_once(p->rows);
+    const size_t lines = p->depth * type_bytes(p->type) / 4;
+    const char *ahead = p->ahead ? p->ahead : p->x;
+    for (int strip = 0, strips; strip < p->strip_count; strip += strips) {
+        strips = strip + wide <= p->strip_count ? wide : 1;
+        size_t step = p->ahead ? ceil_div(strips * LINE_BYTES, tiles) : 0;
+        for (int t = 0, row = 0, rows; t < tiles; t++, row += rows, ahead += step * lines) {
+            rows = p->rows / tiles + (t < p->rows % tiles);
+            any_tile(p, row, strip, rows, strips, ahead, step);
+        }
+    }
+}

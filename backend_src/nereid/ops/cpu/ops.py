@@ -1,0 +1,164 @@
+"""The ops as calls to the C kernels. Weights and KV have the model's dtype; activations float32."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nereid.ops.cpu.calls import ACTIVATIONS, STRIP, TYPES, Argument, Op, make_call, pack_calls
+from nereid.ops.cpu.memory import Arena
+from nereid.ops.cpu.recording import Recorder, Recording, lengths_of
+from nereid.ops.interface import (
+    PAGE_SIZE,
+    Activation,
+    Attention,
+    Batch,
+    Forward,
+    Matrix,
+    Norm,
+    Ops,
+)
+
+try:
+    from nereid.ops.cpu import _kernels
+except ImportError:
+    _BUILT = False
+else:
+    _BUILT = True
+
+
+def instruction_sets() -> list[str]:
+    """Those that can run here, best first."""
+    return _kernels.instruction_sets() if _BUILT else []
+
+
+def obstacle(device: torch.device, dtype: torch.dtype, instruction_set: str) -> str | None:
+    """Why the kernels cannot serve this, if they cannot."""
+    if device.type != "cpu":
+        return f"there are no tuned kernels for {device.type}"
+    if not _BUILT:
+        return "the CPU kernels were not built; install a C compiler, then install Nereid again"
+    if dtype not in TYPES:
+        return f"the CPU kernels take float32 and bfloat16, not {dtype}"
+    if instruction_set not in ("auto", *instruction_sets()):
+        return f"this processor can run only {', '.join(instruction_sets())}"
+    return None
+
+
+class CpuOps(Ops):
+    def __init__(self, dtype: torch.dtype, instruction_set: str, threads: int) -> None:
+        if instruction_set == "auto":
+            instruction_set = instruction_sets()[0]
+        description = f"{instruction_set} kernels, {threads} threads"
+        super().__init__(description, torch.device("cpu"), dtype)
+        self._target = (instruction_set, threads)
+        self._arena = Arena()
+        self._recorder: Recorder | None = None
+
+    def constant(self, values: Tensor) -> Tensor:
+        return values.to(torch.float32, copy=True).contiguous()
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Packs into strips (see csrc/product.h): a transposition of 32-bit words."""
+        outputs, inputs = weight.shape
+        padded = F.pad(weight.to(self.dtype), (0, inputs % 2, 0, -outputs % STRIP)).contiguous()
+        strips = padded.view(torch.int32).unflatten(0, (-1, STRIP)).transpose(1, 2)
+        packed = self._arena.empty(strips.shape, torch.int32).copy_(strips)
+        return Matrix(packed, None if bias is None else self.constant(bias), outputs, inputs)
+
+    def kv_cache(self, pages: int, attention: Attention) -> Tensor:
+        page = PAGE_SIZE * (attention.head_dim + -attention.head_dim % STRIP)
+        return self._arena.empty((2, attention.kv_heads, pages, page), self.dtype)
+
+    def lookup(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+        out = self._empty(len(ids), table.inputs)
+        return self._call(Op.LOOKUP, None, out, weight=table.data, indices=ids, residual=residual)
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return self._call(Op.SELECT, x, self._empty(len(rows), x.shape[1]), indices=rows)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self._empty(*x.shape)
+        return self._call(
+            Op.NORM, x, out, weight=norm.gain, bias=norm.bias, eps=norm.eps, centered=norm.centered
+        )
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        out = self._empty(len(x), matrix.outputs)
+        return self._call(
+            Op.LINEAR, x, out, weight=matrix.data, bias=matrix.bias, residual=residual
+        )
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        out = self._empty(len(x), x.shape[1] // 2 if gated else x.shape[1])
+        return self._call(Op.ACTIVATE, x, out, activation=ACTIVATIONS[activation])
+
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        layer: dict[str, Argument] = {
+            "keys": cache[0],
+            "values": cache[1],
+            "page_count": cache.shape[2],
+            "heads": attention.heads,
+            "kv_heads": attention.kv_heads,
+            "head_dim": attention.head_dim,
+            "rotary": attention.rotary,
+            "scale": attention.scale,
+            "window": attention.window,
+        }
+        if attention.query_norm and attention.key_norm:
+            layer["query_norm"] = attention.query_norm.gain
+            layer["key_norm"] = attention.key_norm.gain
+            layer["eps"] = attention.key_norm.eps
+        self._call(Op.STORE, qkv, qkv, indices=batch.positions, slots=batch.slots, **layer)
+        out = self._empty(len(qkv), attention.heads * attention.head_dim)
+        return self._call(
+            Op.ATTEND,
+            qkv,
+            out,
+            rows=len(batch.spans),
+            spans=batch.spans,
+            pages=batch.pages,
+            **layer,
+        )
+
+    def capture(self, forward: Forward) -> Forward:
+        recording = self._record(forward, (64, 64, 512))
+
+        def replay(batch: Batch) -> Tensor:
+            nonlocal recording
+            sizes = list(zip(lengths_of(batch), recording.capacity, strict=True))
+            if any(needed > held for needed, held in sizes):
+                recording = self._record(forward, tuple(max(2 * n, held) for n, held in sizes))
+            calls, result = recording.bind(batch)
+            _kernels.run(calls, *self._target)
+            return result
+
+        return replay
+
+    def _record(self, forward: Forward, capacity: tuple[int, ...]) -> Recording:
+        self._recorder = Recorder(capacity)
+        try:
+            return Recording(self._recorder, forward(self._recorder.batch))
+        finally:
+            self._recorder = None
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        if self._recorder:
+            return self._recorder.empty(rows, width)
+        return torch.empty(rows, width, dtype=torch.float32)
+
+    def _call(self, op: Op, x: Tensor | None, out: Tensor, **arguments: Argument) -> Tensor:
+        common: dict[str, Argument] = {
+            "op": op,
+            "type": TYPES[self.dtype],
+            "x": x,
+            "width": None if x is None else x.shape[1],
+            "out": out,
+            "rows": len(out),
+            "out_width": out.shape[1],
+        }
+        call = make_call(common | arguments)
+        if self._recorder:
+            self._recorder.calls.append(call)
+        else:
+            _kernels.run(pack_calls([call]), *self._target)
+        return out

@@ -1,0 +1,73 @@
+"""Records the kernel calls of a forward pass once, so that a step is a single call into C.
+
+The pass runs on a stand-in batch whose three lengths differ, so each call's row count shows which
+length it follows. A replay fills in the real lengths and the real batch's addresses.
+"""
+
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nereid.ops.cpu.calls import POINTERS, Call, Calls, pack_calls
+from nereid.ops.interface import Batch
+
+
+def lengths_of(batch: Batch) -> tuple[int, int, int]:
+    return batch.logit_rows.shape[0], batch.spans.shape[0], batch.tokens.shape[0]
+
+
+LOGIT_ROWS, SPANS, TOKENS = 1, 2, 3  # one more than their places in lengths_of
+
+
+class Recorder:
+    def __init__(self, capacity: tuple[int, ...]) -> None:
+        self.capacity = capacity
+        self.calls: list[Call] = []
+        self.batch = Batch(
+            tokens=torch.empty(TOKENS),
+            positions=torch.empty(TOKENS),
+            slots=torch.empty(TOKENS),
+            logit_rows=torch.empty(LOGIT_ROWS),
+            pages=torch.empty(SPANS),
+            spans=torch.empty(SPANS, 4),
+        )
+        self.buffers: list[Tensor] = []
+        self._spare: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+
+    def empty(self, rows: int, width: int) -> Tensor:
+        """A buffer is reused once the pass drops it, which keeps the working set in cache."""
+        spare = self._spare[rows, width]
+        if not spare:
+            self.buffers.append(torch.empty(self.capacity[rows - 1], width, dtype=torch.float32))
+            spare.append(self.buffers[-1])
+        buffer = spare.pop()
+        view = buffer[:rows]
+        weakref.finalize(view, spare.append, buffer)
+        return view
+
+
+class Recording:
+    def __init__(self, recorder: Recorder, result: Tensor) -> None:
+        self.capacity = recorder.capacity
+        self._buffers = recorder.buffers
+        self._result = next(b for b in self._buffers if b.data_ptr() == result.data_ptr())
+        self._calls = pack_calls(recorder.calls)
+        self._length_index = self._calls["rows"] - 1
+        # Which calls hold the address of which of the batch's tensors, and in which field.
+        self._uses = [
+            (self._calls[field], uses, index)
+            for field in POINTERS
+            for index, part in enumerate(recorder.batch)
+            if len(uses := np.flatnonzero(self._calls[field] == part.data_ptr()))
+        ]
+
+    def bind(self, batch: Batch) -> tuple[Calls, Tensor]:
+        """The calls for this batch, and the tensor that they will fill."""
+        lengths = lengths_of(batch)
+        self._calls["rows"] = np.array(lengths)[self._length_index]
+        for field, uses, index in self._uses:
+            field[uses] = batch[index].data_ptr()
+        return self._calls, self._result[: lengths[0]]

@@ -1,0 +1,84 @@
+"""The ops in plain torch. They run on any torch device and define what the tuned ones must do."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nereid.ops.interface import PAGE_SIZE, Activation, Attention, Batch, Matrix, Norm, Ops
+
+
+class ReferenceOps(Ops):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__("reference ops", device, dtype)
+
+    def constant(self, values: Tensor) -> Tensor:
+        # A copy, so that nothing stays mapped to a checkpoint file that may be replaced.
+        return values.to(self.device, self.dtype, copy=True)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        placed_bias = None if bias is None else self.constant(bias)
+        return Matrix(self.constant(weight).contiguous(), placed_bias, *weight.shape)
+
+    def kv_cache(self, pages: int, attention: Attention) -> Tensor:
+        shape = (2, pages, PAGE_SIZE, attention.kv_heads, attention.head_dim)
+        return torch.empty(shape, device=self.device, dtype=self.dtype)
+
+    def lookup(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows = F.embedding(ids, table.data)
+        return rows if residual is None else rows + residual
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.centered:
+            return F.layer_norm(x, x.shape[-1:], norm.gain, norm.bias, norm.eps)
+        return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.gain
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        product = F.linear(x, matrix.data, matrix.bias)
+        return product if residual is None else product + residual
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if gated:
+            gate, up = x.chunk(2, dim=-1)
+            return self.activate(gate, activation, gated=False) * up
+        if activation == "silu":
+            return F.silu(x)
+        return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        heads = qkv.unflatten(1, (-1, attention.head_dim))
+        queries, keys, values = heads.tensor_split([attention.heads, -attention.kv_heads], dim=1)
+        if attention.query_norm and attention.key_norm:
+            queries = self.norm(queries, attention.query_norm)
+            keys = self.norm(keys, attention.key_norm)
+        if attention.rotary is not None:
+            cos_sin = attention.rotary[batch.positions, None]
+            queries, keys = _rotate(queries, cos_sin), _rotate(keys, cos_sin)
+        cache.flatten(1, 2).index_copy_(1, batch.slots.long(), torch.stack([keys, values]))
+
+        attended = []
+        for first_row, rows, cached, first_page in batch.spans.tolist():
+            length = cached + rows
+            pages = batch.pages[first_page : first_page + -(-length // PAGE_SIZE)]
+            # [2, kv heads, length, head_dim]
+            context = cache.index_select(1, pages).flatten(1, 2)[:, :length].transpose(1, 2)
+            index = torch.arange(length, device=self.device)
+            distance = index[cached:, None] - index
+            result = F.scaled_dot_product_attention(
+                queries[None, first_row : first_row + rows].transpose(1, 2),
+                context[:1],
+                context[1:],
+                attn_mask=(distance >= 0) & (distance < (attention.window or length)),
+                scale=attention.scale,
+                enable_gqa=True,
+            )
+            attended.append(result[0].transpose(0, 1).flatten(1))
+        return torch.cat(attended)
+
+
+def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin.chunk(2, dim=-1)
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
