@@ -1,0 +1,75 @@
+"""The pool of KV pages, which is also the prefix cache."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+
+def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
+    """Names a full page by its tokens and all before them. A collision would mix up two users."""
+    return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """A page is blank, in use by one or more sequences, or idle: unused but still findable."""
+
+    def __init__(self, page_count: int) -> None:
+        self.page_count = page_count
+        # A stack, so that a server that needs few pages touches little memory.
+        self._blank = list(reversed(range(page_count)))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._users = [0] * page_count
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def find(self, keys: list[bytes]) -> list[int]:
+        """The pages of the longest cached prefix."""
+        pages = []
+        for key in keys:
+            if key not in self._page_by_key:
+                break
+            pages.append(self._page_by_key[key])
+        return pages
+
+    def acquire(self, shared: list[int], new: int) -> list[int] | None:
+        """Takes the shared pages and `new` more, or nothing if there are too few."""
+        if new + sum(page in self._idle for page in shared) > self.available:
+            return None
+        for page in shared:
+            self._idle.pop(page, None)
+        pages = shared + [self._blank.pop() if self._blank else self._evict() for _ in range(new)]
+        for page in pages:
+            self._users[page] += 1
+        return pages
+
+    def publish(self, page: int, key: bytes) -> None:
+        if key not in self._page_by_key:
+            self._page_by_key[key] = page
+            self._key_by_page[page] = key
+
+    def release(self, pages: list[int]) -> None:
+        # Last page first, so that a prefix is evicted from its end and the rest stays useful.
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if self._users[page]:
+                continue
+            if page in self._key_by_page:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)
+
+    def forget(self) -> None:
+        """Empties the prefix cache."""
+        self._blank += self._idle
+        self._idle.clear()
+        self._page_by_key.clear()
+        self._key_by_page.clear()
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._page_by_key[self._key_by_page.pop(page)]
+        return page

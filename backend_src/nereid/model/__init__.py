@@ -1,0 +1,1 @@
+"""One decoder, and what turns a checkpoint into it."""

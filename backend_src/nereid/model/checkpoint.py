@@ -1,0 +1,119 @@
+"""Finds a model on disk or on the hub, and reads what describes it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from nereid.errors import StartupError
+from nereid.model.families import FAMILIES
+from nereid.model.spec import DecoderSpec
+from nereid.model.weights import Weights
+from nereid.text.tokenizer import TokenizerData
+
+DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: DecoderSpec
+    dtype: torch.dtype
+    weights: Weights
+    tokenizer: TokenizerData | None
+    generation_config: dict[str, Any]
+    eos_ids: frozenset[int]
+
+
+def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    with _blame(model):
+        folder = _fetch(model, revision, DESCRIPTION_FILES)
+        config = _read_config(folder)
+        spec = FAMILIES[config.model_type](config)
+        # Only now, so that an unsupported model is refused before its weights are downloaded.
+        _fetch(model, revision, ["model*.safetensors"])
+        path = folder / "generation_config.json"
+        generation_config = _read_json(path) if path.exists() else {}
+        eos = generation_config.get("eos_token_id", config.eos_token_id)
+        return Checkpoint(
+            spec=spec,
+            dtype=config.dtype or torch.float32,
+            weights=Weights(_weight_files(folder), spec.names),
+            tokenizer=_read_tokenizer(folder),
+            generation_config=generation_config,
+            eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
+        )
+
+
+@contextmanager
+def _blame(model: str) -> Iterator[None]:
+    # The libraries raise many types for a bad file or a failed download.
+    try:
+        yield
+    except Exception as cause:
+        raise StartupError(
+            f"cannot load model {model!r}: {' '.join(str(cause).split())}"
+        ) from cause
+
+
+def _fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or model.startswith(("/", ".", "~")):
+        raise StartupError("it is not a folder")
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except (OSError, ValueError) as cause:
+        reason = str(cause).strip().splitlines()[0]
+        raise StartupError(
+            "it is not a folder, and the Hugging Face hub did not provide it. Check the name and "
+            f"the revision, and set HF_TOKEN if it is private or gated. ({reason})"
+        ) from cause
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except ValueError as cause:
+        raise StartupError(f"{path.name} is not valid JSON: {cause}") from cause
+
+
+def _read_config(folder: Path) -> Any:
+    values = _read_json(folder / "config.json")
+    kind = values.pop("model_type", None)
+    if kind not in FAMILIES:
+        raise StartupError(f"its architecture {kind!r} is not one of {', '.join(FAMILIES)}")
+    if values.get("quantization_config"):
+        raise StartupError("quantized checkpoints are not supported")
+    return AutoConfig.for_model(kind, **values)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not index.exists():
+        raise StartupError(f"it has neither model.safetensors nor {index.name}")
+    return [folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
+
+
+def _read_tokenizer(folder: Path) -> TokenizerData | None:
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        return None
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return TokenizerData(
+        definition=tokenizer.backend_tokenizer.to_str(),
+        chat_template=tokenizer.get_chat_template() if tokenizer.chat_template else None,
+        special_tokens=tokenizer.special_tokens_map,
+    )

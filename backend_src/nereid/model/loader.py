@@ -1,0 +1,99 @@
+"""Builds the decoder from a checkpoint's weights, one matrix at a time."""
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from nereid.model.decoder import Decoder, Layer
+from nereid.model.spec import DecoderSpec, LayerSpec
+from nereid.model.weights import Weights
+from nereid.ops.interface import Attention, Matrix, Norm, Ops
+
+
+def load_decoder(spec: DecoderSpec, weights: Weights, ops: Ops) -> Decoder:
+    return _Loader(spec, weights, ops).decoder()
+
+
+class _Loader:
+    def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops) -> None:
+        self.spec, self.names, self.weights, self.ops = spec, spec.names, weights, ops
+        self.rotary = None
+        if spec.rope:
+            angles = torch.outer(torch.arange(spec.context_length).float(), spec.rope.frequencies)
+            table = torch.cat([angles.cos(), angles.sin()], dim=1) * spec.rope.amplitude
+            self.rotary = ops.constant(table)
+
+    def decoder(self) -> Decoder:
+        spec, names = self.spec, self.names
+        embedding, head = self.embedding_and_head()
+        positions = None
+        if names.positions:
+            positions = self.ops.matrix(self.table(names.positions, spec.context_length))
+        progress = tqdm(spec.layers, "Loading layers", delay=2, leave=False)
+        layers = [self.layer(names.layer.format(i), layer) for i, layer in enumerate(progress)]
+        final_norm = self.norm(names.final_norm, spec.hidden_size)
+        self.weights.check_all_taken()
+        return Decoder(spec, self.ops, embedding, positions, layers, final_norm, head)
+
+    def embedding_and_head(self) -> tuple[Matrix, Matrix]:
+        table = self.table(self.names.embedding, self.spec.vocab_size)
+        embedding = self.ops.matrix(table)
+        if self.spec.tied_head and "lm_head.weight" not in self.weights:
+            return embedding, embedding
+        head = self.table("lm_head", self.spec.vocab_size)
+        return embedding, embedding if torch.equal(head, table) else self.ops.matrix(head)
+
+    def layer(self, at: str, layer: LayerSpec) -> Layer:
+        spec, names = self.spec, self.names
+        hidden, mlp = spec.hidden_size, spec.mlp_size
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        query_norm = key_norm = None
+        if names.query_key_norms:
+            query_norm, key_norm = (self.norm(at + n, spec.head_dim) for n in names.query_key_norms)
+        return Layer(
+            attention_norm=self.norm(at + names.attention_norm, hidden),
+            qkv=self.linear(at, names.qkv, [queries, keys, keys], hidden, spec.qkv_bias),
+            attention=Attention(
+                heads=spec.heads,
+                kv_heads=spec.kv_heads,
+                head_dim=spec.head_dim,
+                scale=layer.scale,
+                window=layer.window,
+                rotary=self.rotary,
+                query_norm=query_norm,
+                key_norm=key_norm,
+            ),
+            attention_out=self.linear(
+                at, (names.attention_out,), [hidden], queries, spec.attention_out_bias
+            ),
+            mlp_norm=self.norm(at + names.mlp_norm, hidden),
+            mlp_in=self.linear(
+                at, names.mlp_in, [mlp, mlp] if spec.gated_mlp else [mlp], hidden, spec.mlp_bias
+            ),
+            mlp_out=self.linear(at, (names.mlp_out,), [hidden], mlp, spec.mlp_bias),
+        )
+
+    def table(self, module: str, rows: int) -> Tensor:
+        return self.weights.take(f"{module}.weight", rows, self.spec.hidden_size)
+
+    def norm(self, module: str, width: int) -> Norm:
+        def part(name: str) -> Tensor:
+            return self.ops.constant(self.weights.take(f"{module}.{name}", width))
+
+        centered = self.spec.centered_norm
+        return Norm(
+            part("weight"), part("bias") if centered else None, self.spec.norm_eps, centered
+        )
+
+    def linear(
+        self, at: str, modules: tuple[str, ...], outputs: list[int], inputs: int, biased: bool
+    ) -> Matrix:
+        """Stacks the modules. A single module holds all the outputs already stacked."""
+        take = self.weights.take
+        parts = list(zip(modules, outputs if len(modules) > 1 else [sum(outputs)], strict=True))
+        if self.names.transposed:
+            weights = [take(f"{at}{module}.weight", inputs, rows).T for module, rows in parts]
+        else:
+            weights = [take(f"{at}{module}.weight", rows, inputs) for module, rows in parts]
+        biases = [take(f"{at}{module}.bias", rows) for module, rows in parts if biased]
+        return self.ops.matrix(torch.cat(weights), torch.cat(biases) if biased else None)

@@ -1,0 +1,97 @@
+"""The server's settings. Each is a flag of `nereid serve` and a NEREID_* variable."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from nereid.declared import build
+from nereid.errors import StartupError
+
+
+def _count(description: str, least: int = 1) -> Meta:
+    return Meta(ge=least, description=description)
+
+
+def _seconds(description: str) -> Meta:
+    return Meta(gt=0, le=1e6, description=description)
+
+
+def _port(description: str) -> Meta:
+    return Meta(ge=1, le=65535, description=description)
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[
+        str, Meta(min_length=1, description="A Hugging Face hub id, or a folder of safetensors.")
+    ] = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    revision: Annotated[str, Meta(description="A branch, tag or commit on the hub.")] | None = None
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        Meta(description="auto is the checkpoint's, but bfloat16 for float16 on a CPU."),
+    ] = "auto"
+    device: Annotated[
+        str, Meta(description="A torch device such as cpu or cuda:1. auto prefers an accelerator.")
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "avx512bf16", "avx2", "portable", "reference"],
+        Meta(description="auto is the best that can run. reference is plain torch."),
+    ] = "auto"
+    threads: Annotated[int, _count("CPU threads. Unset: one for each usable core.")] | None = None
+    speculation: Annotated[
+        Literal["off"], Meta(description="Speculative decoding. This release has no drafter.")
+    ] = "off"
+
+    kv_cache_tokens: (
+        Annotated[int, _count("Tokens in the KV pool. Unset: sized from free memory.", 16)] | None
+    ) = None
+    max_batch_size: Annotated[int, _count("Requests that run at once.")] = 64
+    max_queue: Annotated[int, _count("Further requests that may wait.", 0)] = 1024
+    max_prefill_tokens: Annotated[
+        int, _count("The most prompt tokens in a step. Slow steps get fewer.")
+    ] = 1024
+    max_prompt_bytes: Annotated[int, _count("The size of a prompt or a transcript.")] = 1 << 20
+    max_conversations: Annotated[
+        int, Meta(ge=1, le=8192, description="Conversations open at once.")
+    ] = 1024
+    conversation_idle_seconds: Annotated[
+        float, Meta(gt=0, le=3000, description="A conversation is dropped after this long unused.")
+    ] = 900
+    stream_interval_ms: Annotated[
+        float,
+        Meta(ge=0, le=250, description="Tokens made within this time share a streamed response."),
+    ] = 40
+    stall_seconds: Annotated[
+        float, _seconds("An engine with work that is silent for this long is restarted.")
+    ] = 120
+    drain_seconds: Annotated[
+        float, _seconds("How long running requests get to finish at shutdown or unload.")
+    ] = 10
+
+    host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
+    http_port: Annotated[int, _port("Triton's HTTP port.")] = 8000
+    grpc_port: Annotated[int, _port("Triton's gRPC port.")] = 8001
+    metrics_port: Annotated[int, _port("Triton's Prometheus port.")] = 8002
+    api_port: Annotated[int, _port("Reserved for a gateway. Nothing listens on it.")] = 9000
+
+    @property
+    def url_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+    @classmethod
+    def from_environment(cls, **overrides: Any) -> "Settings":
+        """An empty variable counts as unset, because compose files pass unset ones that way."""
+        values = {name: os.environ.get(variable_for(name)) for name in cls.__struct_fields__}
+        return build(cls, {k: v for k, v in values.items() if v} | overrides, StartupError)
+
+    def as_environment(self) -> dict[str, str]:
+        values = {name: getattr(self, name) for name in self.__struct_fields__}
+        return {variable_for(k): "" if v is None else str(v) for k, v in values.items()}
+
+
+def variable_for(setting: str) -> str:
+    return "NEREID_" + setting.upper()
+
+
+def flag_for(setting: str) -> str:
+    return "--" + setting.replace("_", "-")

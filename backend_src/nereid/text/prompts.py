@@ -1,0 +1,31 @@
+"""Checks a prompt before it costs any work."""
+
+from typing import Any
+
+import msgspec
+
+from nereid.errors import InvalidRequest
+from nereid.text.tokenizer import Message
+
+
+def check_size(field: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise InvalidRequest(f"{field}: {size} bytes is over the limit of {limit}")
+
+
+def parse_messages(text: str | bytes) -> list[Message]:
+    try:
+        return check_messages(msgspec.json.decode(text))
+    except (msgspec.DecodeError, RecursionError) as cause:
+        raise InvalidRequest(f"messages: {cause}") from None
+
+
+def check_messages(messages: Any) -> list[Message]:
+    """Other keys are allowed, because some templates read them."""
+    if not isinstance(messages, list):
+        raise InvalidRequest('messages: expected a list of {"role": ..., "content": ...}')
+    for index, message in enumerate(messages):
+        for key in ("role", "content"):
+            if not isinstance(message, dict) or not isinstance(message.get(key), str):
+                raise InvalidRequest(f"messages[{index}]: expected a string under {key!r}")
+    return messages

@@ -1,0 +1,92 @@
+"""A model's tokenizer and chat template, in a form that can be sent to another process."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import tokenizers
+from msgspec import Struct
+
+from nereid.errors import InvalidRequest
+
+Message = dict[str, Any]
+
+# Byte-level vocabularies write a printable byte as itself, and the rest, in order, from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class TokenizerData(Struct):
+    definition: str
+    chat_template: str | None
+    special_tokens: dict[str, Any]
+
+
+class Tokenizer:
+    def __init__(self, data: TokenizerData) -> None:
+        self._backend = tokenizers.Tokenizer.from_str(data.definition)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._chat_template = data.chat_template
+        self._special_tokens = data.special_tokens
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, prompt: str | list[Message], truncate: int | None = None) -> list[int]:
+        """Text is taken as it is. Messages go through the chat template, which adds any BOS."""
+        if isinstance(prompt, str):
+            ids: list[int] = self._backend.encode(prompt).ids
+        else:
+            ids = self._backend.encode(self._render(prompt), add_special_tokens=False).ids
+        if truncate is None or len(ids) <= truncate:
+            return ids
+        # If the tokenizer starts every text with a BOS, the model answers badly without it.
+        kept = int(truncate > 1 and self._backend.encode("").ids[:1] == ids[:1])
+        return ids[:kept] + ids[kept - truncate :]
+
+    def warm_up(self) -> None:
+        """Loads the template engine now, so that the first chat request does not wait for it."""
+        with suppress(InvalidRequest):
+            self.encode([{"role": "user", "content": ""}])
+
+    def decode(self, ids: list[int]) -> str:
+        """A whole text, without special tokens."""
+        return str(self._backend.decode(ids))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text: nothing if it is special, and maybe part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def _find_bytes(self, token: int) -> bytes:
+        alone = self.decode([token])
+        if "\ufffd" not in alone:
+            # SentencePiece drops the space of a text's first token, so read a second copy.
+            return self.decode([token, token])[len(alone) :].encode()
+        piece = self._backend.id_to_token(token)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        if all(letter in _BYTE_OF for letter in piece):
+            return bytes(_BYTE_OF[letter] for letter in piece)
+        return alone.encode()
+
+    def _render(self, messages: list[Message]) -> str:
+        if self._chat_template is None:
+            raise InvalidRequest("messages: the model has no chat template; send plain text")
+        if not messages:
+            raise InvalidRequest("messages: expected at least 1 message")
+        # Imported here because it takes a second, and only some processes render.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            (text,), _ = render_jinja_template(
+                conversations=[messages],
+                chat_template=self._chat_template,
+                add_generation_prompt=True,
+                **self._special_tokens,
+            )
+        except Exception as cause:  # a template is a program, and may raise anything
+            raise InvalidRequest(f"messages: the chat template refused them: {cause}") from cause
+        return str(text)
