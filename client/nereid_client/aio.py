@@ -1,0 +1,111 @@
+"""The asyncio client. Its methods are those of the blocking one."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing, suppress
+from typing import Any, Self, Unpack
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from nereid_client import wire
+from nereid_client.errors import NereidError, Unavailable, from_rpc
+from nereid_client.types import Completion, Options, Prompt
+
+AsyncStream = AsyncGenerator[Completion, None]
+
+
+class AsyncClient:
+    """Create it inside the event loop that will use it."""
+
+    def __init__(
+        self, url: str = wire.DEFAULT_URL, credentials: grpc.ChannelCredentials | None = None
+    ) -> None:
+        self.url = url.removeprefix("grpc://")
+        self._channel = wire.open_channel(grpc.aio, self.url, credentials)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
+        """Leaving the loop, or cancelling its task, cancels the request."""
+        return self._send(wire.make_request(prompt, options, stream=True), options)
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        return await self._ask(wire.make_request(prompt, options, stream=False), options)
+
+    async def generate_many(
+        self, prompts: Iterable[Prompt], *, concurrency: int = 64, **options: Unpack[Options]
+    ) -> list[Completion | NereidError]:
+        slots = asyncio.BoundedSemaphore(concurrency)
+
+        async def attempt(prompt: Prompt) -> Completion | NereidError:
+            async with slots:
+                try:
+                    return await self.generate(prompt, **options)
+                except NereidError as error:
+                    return error
+
+        return await asyncio.gather(*map(attempt, wire.several(prompts, concurrency)))
+
+    def conversation(self, system: str | None = None) -> "AsyncConversation":
+        return AsyncConversation(self, system)
+
+    async def is_ready(self, timeout: float = 5) -> bool:
+        with suppress(grpc.RpcError):
+            answer = await self._stub.ServerReady(service_pb2.ServerReadyRequest(), timeout=timeout)
+            return bool(answer.ready)
+        return False
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _ask(self, request: Any, options: Options) -> Completion:
+        (reply,) = [part async for part in self._send(request, options)]
+        return reply
+
+    async def _send(self, request: Any, options: Options) -> AsyncStream:
+        call = self._stub.ModelStreamInfer(iter([request]), timeout=options.get("timeout"))
+        try:
+            finished = False
+            async for response in call:
+                part = wire.read_response(response)
+                finished = bool(part.finish_reason)
+                yield part
+            if not finished:
+                raise Unavailable("the server ended the stream before the reply")
+        except grpc.RpcError as error:
+            raise from_rpc(error, self.url) from None
+        finally:
+            call.cancel()
+
+
+class AsyncConversation:
+    def __init__(self, client: AsyncClient, system: str | None) -> None:
+        self._client = client
+        self._turns = wire.Turns(system)
+
+    async def stream(self, message: Prompt, **options: Unpack[Options]) -> AsyncStream:
+        request = self._turns.request(message, options, stream=True)
+        async with aclosing(self._client._send(request, options)) as parts:
+            async for part in parts:
+                yield self._turns.note(part)
+
+    async def generate(self, message: Prompt, **options: Unpack[Options]) -> Completion:
+        request = self._turns.request(message, options, stream=False)
+        return self._turns.note(await self._client._ask(request, options))
+
+    async def close(self) -> None:
+        with suppress(NereidError):
+            if request := self._turns.closing_request():
+                await self._client._ask(request, {"timeout": wire.CLOSE_SECONDS})
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

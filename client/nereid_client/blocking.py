@@ -1,0 +1,120 @@
+"""The blocking client."""
+
+from collections.abc import Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Self, Unpack
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from nereid_client import wire
+from nereid_client.errors import NereidError, Unavailable, from_rpc
+from nereid_client.types import Completion, Options, Prompt
+
+Stream = Generator[Completion, None, None]
+
+
+class Client:
+    """One connection, which any number of threads may share."""
+
+    def __init__(
+        self, url: str = wire.DEFAULT_URL, credentials: grpc.ChannelCredentials | None = None
+    ) -> None:
+        self.url = url.removeprefix("grpc://")
+        self._channel = wire.open_channel(grpc, self.url, credentials)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """Text is continued as it is; messages use the chat template. Leaving the loop cancels."""
+        return self._send(wire.make_request(prompt, options, stream=True), options)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        (reply,) = self._send(wire.make_request(prompt, options, stream=False), options)
+        return reply
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], *, concurrency: int = 64, **options: Unpack[Options]
+    ) -> list[Completion | NereidError]:
+        """The replies in the prompts' order. A request that fails gives its error in its place."""
+        calls: set[Any] = set()
+
+        def attempt(prompt: Prompt) -> Completion | NereidError:
+            try:
+                (reply,) = self._send(wire.make_request(prompt, options, False), options, calls)
+            except NereidError as error:
+                return error
+            return reply
+
+        prompts = wire.several(prompts, concurrency)
+        pool = ThreadPoolExecutor(concurrency)
+        try:
+            return list(pool.map(attempt, prompts))
+        finally:  # after Ctrl-C, nothing should go on generating
+            pool.shutdown(wait=False, cancel_futures=True)
+            for call in calls.copy():
+                call.cancel()
+
+    def conversation(self, system: str | None = None) -> "Conversation":
+        return Conversation(self, system)
+
+    def is_ready(self, timeout: float = 5) -> bool:
+        with suppress(grpc.RpcError):
+            return bool(self._stub.ServerReady(service_pb2.ServerReadyRequest(), timeout).ready)
+        return False
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _send(self, request: Any, options: Options, calls: set[Any] | None = None) -> Stream:
+        calls = set() if calls is None else calls
+        call = self._stub.ModelStreamInfer(iter([request]), options.get("timeout"))
+        calls.add(call)
+        try:
+            # Read to the end, past the last response, or Triton would take it for a cancellation.
+            finished = False
+            for response in call:
+                part = wire.read_response(response)
+                finished = bool(part.finish_reason)
+                yield part
+            if not finished:
+                raise Unavailable("the server ended the stream before the reply")
+        except grpc.RpcError as error:
+            raise from_rpc(error, self.url) from None
+        finally:
+            calls.discard(call)
+            call.cancel()
+
+
+class Conversation:
+    """The server keeps the history. Take one turn at a time; a failed one is left out of it."""
+
+    def __init__(self, client: Client, system: str | None) -> None:
+        self._client = client
+        self._turns = wire.Turns(system)
+
+    def stream(self, message: Prompt, **options: Unpack[Options]) -> Stream:
+        request = self._turns.request(message, options, stream=True)
+        return (self._turns.note(part) for part in self._client._send(request, options))
+
+    def generate(self, message: Prompt, **options: Unpack[Options]) -> Completion:
+        (reply,) = self._client._send(self._turns.request(message, options, stream=False), options)
+        return self._turns.note(reply)
+
+    def close(self) -> None:
+        # If this fails, the server drops the conversation when it has been idle.
+        with suppress(NereidError):
+            if request := self._turns.closing_request():
+                list(self._client._send(request, {"timeout": wire.CLOSE_SECONDS}))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

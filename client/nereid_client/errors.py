@@ -1,0 +1,61 @@
+"""What a request can raise."""
+
+import re
+
+import grpc
+
+
+class NereidError(Exception):
+    """The base of the others, and raised itself for a fault in the server."""
+
+
+class InvalidRequest(NereidError, ValueError):
+    """Sending the same request again will fail again."""
+
+
+class Overloaded(NereidError):
+    """The queue or the table of conversations is full. Try again later."""
+
+
+class Unavailable(NereidError):
+    """The server cannot be reached, is restarting or is shutting down. Try again later."""
+
+
+class DeadlineExceeded(NereidError, TimeoutError):
+    """The timeout passed. The server stops the work."""
+
+
+class UnknownConversation(NereidError):
+    """The conversation has ended or expired, and its history is gone."""
+
+
+_BY_CODE = {
+    "invalid_request": InvalidRequest,
+    "overloaded": Overloaded,
+    "unavailable": Unavailable,
+    "unknown_conversation": UnknownConversation,
+}
+
+# Triton's own errors reach a stream as bare text.
+_BY_PHRASE = {
+    "must specify the START flag": UnknownConversation,
+    "unknown model": Unavailable,
+    "Server is stopping": Unavailable,
+    "not ready": Unavailable,
+    "unexpected inference input": InvalidRequest,
+}
+
+
+def from_message(message: str) -> NereidError:
+    if tagged := re.search(r"\[([a-z_]+)\] (.*)", message, re.DOTALL):
+        return _BY_CODE.get(tagged[1], NereidError)(tagged[2])
+    kinds = (kind for phrase, kind in _BY_PHRASE.items() if phrase in message)
+    return next(kinds, NereidError)(message)
+
+
+def from_rpc(error: grpc.RpcError, url: str) -> NereidError:
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return DeadlineExceeded("the request did not finish within its timeout")
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return Unavailable(f"no connection to a server at {url}: {error.details()}")
+    return NereidError(f"{error.code().name}: {error.details()}")

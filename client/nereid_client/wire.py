@@ -1,0 +1,151 @@
+"""Requests and responses in Triton's messages, for both clients.
+
+Each request has a gRPC stream of its own, because cancelling is done to a whole stream.
+"""
+
+import json
+import operator
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any, get_args, get_type_hints
+
+import numpy as np
+from tritonclient.grpc import InferResult, service_pb2
+from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
+
+from nereid_client.errors import InvalidRequest, UnknownConversation, from_message
+from nereid_client.types import Completion, Message, Options, Prompt
+
+DEFAULT_URL = "127.0.0.1:8001"
+CLOSE_SECONDS = 5
+CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # gRPC's default would leave a client waiting up to two minutes for a restarted server.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+_TRITON_TYPES = {bool: "BOOL", int: "INT32", float: "FP32"}
+TENSOR_TYPES = {
+    name: "UINT64" if name == "seed" else _TRITON_TYPES.get(get_args(hint)[0], "BYTES")
+    for name, hint in get_type_hints(Options).items()
+    if name != "timeout"
+}
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "BOOL": lambda value: bool(operator.index(value)),
+    "INT32": operator.index,
+    "UINT64": operator.index,
+    "FP32": float,
+    "BYTES": str.encode,
+}
+
+
+def open_channel(api: Any, url: str, credentials: Any) -> Any:
+    """`api` is grpc or grpc.aio."""
+    if credentials:
+        return api.secure_channel(url, credentials, CHANNEL_OPTIONS)
+    return api.insecure_channel(url, CHANNEL_OPTIONS)
+
+
+def make_request(prompt: Prompt, options: Options, stream: bool, model: str = "ensemble") -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    if isinstance(prompt, str):
+        _add_input(request, "text_input", "BYTES", prompt)
+    else:
+        _add_input(request, "messages", "BYTES", _as_json(prompt))
+    _add_input(request, "stream", "BOOL", stream)
+    _add_input(request, "return_num_input_tokens", "BOOL", True)
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            raise InvalidRequest(f"{name}: there is no such option")
+        if value is not None and name in TENSOR_TYPES:
+            _add_input(request, name, TENSOR_TYPES[name], value)
+    return request
+
+
+def several(prompts: Iterable[Prompt], concurrency: int) -> list[Prompt]:
+    if concurrency < 1:
+        raise InvalidRequest(f"concurrency: expected int >= 1 (given {concurrency})")
+    if isinstance(prompts, str):
+        raise InvalidRequest("prompts: expected a list of prompts, not one text")
+    return list(prompts)
+
+
+def read_response(response: Any) -> Completion:
+    if response.error_message:
+        raise from_message(response.error_message)
+    result = InferResult(response.infer_response)
+
+    def row(name: str, absent: Any = None) -> Any:
+        array = result.as_numpy(name)
+        return absent if array is None else array.tolist()[0]
+
+    return Completion(
+        text=row("text_output").decode(),
+        token_ids=row("output_ids", []),
+        finish_reason=row("finish_reason", b"").decode(),
+        prompt_tokens=row("num_input_tokens"),
+        cached_tokens=row("num_cached_tokens"),
+        log_probs=row("output_log_probs", []),
+    )
+
+
+class Turns:
+    """The client's side of a conversation: which flags and messages the next turn needs."""
+
+    def __init__(self, system: str | None) -> None:
+        self.id = uuid.uuid4().hex
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._sent = self._begun = self._closed = False
+
+    def request(self, message: Prompt, options: Options, stream: bool) -> Any:
+        if self._closed:
+            raise UnknownConversation("the conversation is closed")
+        new: list[Message] = (
+            [{"role": "user", "content": message}] if isinstance(message, str) else [*message]
+        )
+        if not new:
+            raise InvalidRequest("messages: expected at least 1 message")
+        self._sent = True
+        # Until a turn has succeeded the history is empty, so starting again loses nothing.
+        if self._begun:
+            return self._request(new, options, stream)
+        return self._request([*self._opening, *new], options, stream, "sequence_start")
+
+    def note(self, part: Completion) -> Completion:
+        self._begun |= bool(part.finish_reason)
+        return part
+
+    def closing_request(self) -> Any | None:
+        needed, self._closed = self._sent and not self._closed, True
+        return self._request([], {}, False, "sequence_end") if needed else None
+
+    def _request(self, new: list[Message], options: Options, stream: bool, *flags: str) -> Any:
+        request = make_request(new, options, stream, "conversation")
+        request.parameters["sequence_id"].string_param = self.id
+        for flag in flags:
+            request.parameters[flag].bool_param = True
+        return request
+
+
+def _as_json(messages: Any) -> str:
+    try:
+        return json.dumps([dict(message) for message in messages], ensure_ascii=False)
+    except (TypeError, ValueError) as cause:
+        raise InvalidRequest(f"a prompt is text or a list of messages: {cause}") from None
+
+
+def _add_input(request: Any, name: str, kind: str, value: Any) -> None:
+    dtype = triton_to_np_dtype(kind)
+    try:
+        listed = name == "stop_words" and not isinstance(value, str)
+        values = [_CONVERSIONS[kind](item) for item in (value if listed else [value])]
+    except (TypeError, ValueError) as cause:
+        raise InvalidRequest(f"{name}: {cause}") from None
+    if "INT" in kind and not (limits := np.iinfo(dtype)).min <= values[0] <= limits.max:
+        raise InvalidRequest(f"{name}: {value} is not in {limits.min} to {limits.max}")
+    # An empty stop word is ignored, and still replaces the model's own.
+    array = np.array([values or [b""]], dtype)
+    request.inputs.add(name=name, datatype=kind, shape=array.shape)
+    content = serialize_byte_tensor(array).item() if kind == "BYTES" else array.tobytes()
+    request.raw_input_contents.append(content)
