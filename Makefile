@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+KERNEL_SOURCES := $(wildcard backend_src/nereid/ops/cpu/csrc/*)
+QUESTION ?= In two sentences, why is the sea salty?
+
+.PHONY: run install lint test generated
+
+# Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
+run: $(INSTALLED)
+	exec $(BIN)/nereid serve --ask "$(QUESTION)" $(ARGS)
+
+install: $(INSTALLED)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+generated: $(INSTALLED)
+	$(BIN)/python tools/generate.py
+
+$(INSTALLED): pyproject.toml setup.py $(KERNEL_SOURCES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install --editable ".[dev]"
+	@$(BIN)/python -c "import nereid.ops.cpu._kernels" 2>/dev/null || \
+		echo "The CPU kernels were not built (no C compiler?). Nereid will use its slower reference ops."
+	touch $@

@@ -1,0 +1,44 @@
+"""What the four models share: the settings, a link to the engine, and its tokenizer."""
+
+import os
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from nereid.errors import StartupError
+from nereid.logs import log_to_stderr
+from nereid.serving.link import OWNER_VARIABLE, EngineLink
+from nereid.settings import Settings
+from nereid.text.tokenizer import Tokenizer
+
+
+class AttachedModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        log_to_stderr()
+        try:
+            if np.lib.NumpyVersion(np.__version__) >= "2.0.0":
+                raise StartupError("with NumPy 2 Triton sends empty tensors; install numpy<2")
+            self.settings = Settings.from_environment()
+            # A stub's parent is its tritonserver.
+            self.link = self.attach(int(os.getenv(OWNER_VARIABLE) or os.getppid()))
+        except StartupError as error:
+            raise pb_utils.TritonModelException(str(error)) from None
+        self.tokenizer = Tokenizer(self.link.tokenizer_data)
+        self.prepare()
+
+    def attach(self, owner_pid: int) -> EngineLink:
+        return EngineLink(self.settings, owner_pid)
+
+    def prepare(self) -> None:
+        """A model's own start-up."""
+
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        raise NotImplementedError
+
+    def is_ready(self) -> bool:
+        """Triton asks this from 26.03 on."""
+        return self.link.connected
+
+    def finalize(self) -> None:
+        self.link.close()

@@ -1,0 +1,93 @@
+"""The text of each config.pbtxt. `make generated` writes them, and a test compares them."""
+
+from nereid.backend import tensors as t
+from nereid.backend.tensors import Tensor
+
+# Both are above what the settings allow for their like, so Nereid's limits are met first. Triton's
+# idle clock runs during generation, and a request that finds no slot waits silently.
+SEQUENCE_IDLE_SECONDS = 3600
+SEQUENCE_SLOTS = 32768
+
+HEADER = "# Written by `make generated` from nereid/backend/configs.py."
+DECOUPLED = "model_transaction_policy { decoupled: true }"
+SEQUENCE_BATCHING = f"""sequence_batching {{
+  max_sequence_idle_microseconds: {SEQUENCE_IDLE_SECONDS * 1_000_000}
+  oldest {{ max_candidate_sequences: {SEQUENCE_SLOTS} }}
+}}"""
+
+
+def model_configs() -> dict[str, str]:
+    prompt = [t.TEXT_INPUT, t.MESSAGES, t.TRUNCATE]
+    generated = [*t.TOKEN_OUTPUTS, t.CHUNK]
+    postprocess = _step("postprocessing", _same([t.CHUNK]), _same(t.OUTPUTS))
+    ensemble_steps = [
+        _step("preprocessing", _same(prompt), _same([t.INPUT_IDS])),
+        _step("generator", _same([t.INPUT_IDS, *t.PARAMETERS]), _same([t.CHUNK])),
+        postprocess,
+    ]
+    turn = {t.TURN_TEXT: t.TEXT_INPUT, t.TURN_MESSAGES: t.MESSAGES}
+    turn_inputs = {t.MESSAGES: t.NEW_MESSAGES} | _same([t.TRUNCATE, *t.PARAMETERS])
+    conversation_steps = [
+        _step("preprocessing", turn, _same([t.NEW_MESSAGES])),
+        _step("sequence_generator", turn_inputs, _same([t.CHUNK])),
+        postprocess,
+    ]
+    models = {
+        "preprocessing": _python([*prompt, *turn], [t.INPUT_IDS, t.NEW_MESSAGES]),
+        "generator": _python([t.INPUT_IDS, *t.PARAMETERS], generated, DECOUPLED),
+        "sequence_generator": _python(list(turn_inputs), generated, DECOUPLED, SEQUENCE_BATCHING),
+        "postprocessing": _python(
+            [t.CHUNK, t.TOKEN_IDS],
+            t.OUTPUTS,
+            "# Add no dynamic batcher: it hides cancellations, and has corrupted Triton's heap.",
+            DECOUPLED,
+        ),
+        "ensemble": _ensemble([*prompt, *t.PARAMETERS], ensemble_steps),
+        "conversation": _ensemble([*prompt, *t.PARAMETERS], conversation_steps),
+    }
+    return {name: f'{HEADER}\nname: "{name}"\n{body}\n' for name, body in models.items()}
+
+
+def _python(inputs: list[Tensor], outputs: list[Tensor], *extra: str) -> str:
+    return "\n".join(
+        [
+            'backend: "python"',
+            "# One instance: the engine does the batching, and two would reorder chunks and turns.",
+            "instance_group [ { count: 1 kind: KIND_CPU } ]",
+            *extra,
+            _signature(inputs, outputs),
+        ]
+    )
+
+
+def _ensemble(inputs: list[Tensor], steps: list[str]) -> str:
+    scheduling = "\n".join(["ensemble_scheduling {", *steps, "}"])
+    return "\n".join(['platform: "ensemble"', _signature(inputs, t.OUTPUTS), scheduling])
+
+
+def _signature(inputs: list[Tensor], outputs: list[Tensor]) -> str:
+    def declare(x: Tensor) -> str:
+        return f'name: "{x.name}" data_type: TYPE_{x.type} dims: [ {-1 if x.is_list else 1} ]'
+
+    return "\n".join(
+        [
+            "max_batch_size: 1",
+            *(f"input {{ {declare(x)} optional: true }}" for x in inputs),
+            *(f"output {{ {declare(x)} }}" for x in outputs),
+        ]
+    )
+
+
+def _step(model: str, inputs: dict[Tensor, Tensor], outputs: dict[Tensor, Tensor]) -> str:
+    maps = [
+        f'    {kind}_map {{ key: "{own.name}" value: "{shared.name}" }}'
+        for kind, mapping in (("input", inputs), ("output", outputs))
+        for own, shared in mapping.items()
+    ]
+    return "\n".join(
+        ["  step {", f'    model_name: "{model}"', "    model_version: -1", *maps, "  }"]
+    )
+
+
+def _same(tensors: list[Tensor]) -> dict[Tensor, Tensor]:
+    return {tensor: tensor for tensor in tensors}

@@ -1,0 +1,41 @@
+"""`generator`: token ids in, a stream of tokens out."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nereid.backend import tensors
+from nereid.backend.attached import AttachedModel
+from nereid.backend.inputs import Inputs
+from nereid.backend.pump import Pump
+from nereid.backend.reply import Reply
+from nereid.errors import InvalidRequest, NereidError
+from nereid.serving.link import EngineLink
+
+
+class Generator(AttachedModel):
+    def attach(self, owner_pid: int) -> EngineLink:
+        self.pump = Pump(self.settings, owner_pid)
+        return self.pump.link
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            reply = Reply(request, self.tokenizer)
+            self.pump.post(partial(self.pump.open, reply))
+            self.pump.post(self.accept(request, reply))
+
+    def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
+        """Reads the request, which lasts only for this call, and gives what the pump should do."""
+        try:
+            inputs = Inputs(request, self.settings.max_prompt_bytes)
+            reply.options, reply.delivery = inputs.parameters()
+            prompt = inputs.get(tensors.INPUT_IDS)
+            if not prompt:
+                raise InvalidRequest("input_ids: expected at least 1 token")
+        except NereidError as error:
+            return partial(self.pump.fail, reply, error)
+        return partial(self.pump.submit, reply, prompt)
+
+    def finalize(self) -> None:
+        self.pump.close()
+        super().finalize()

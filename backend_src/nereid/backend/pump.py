@@ -1,0 +1,152 @@
+"""The thread that owns a generator's replies. Other threads post work to it, so it needs no lock."""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from nereid.backend.metrics import Metrics
+from nereid.backend.reply import Reply
+from nereid.engine.outputs import Output
+from nereid.errors import Cancelled, NereidError, Unavailable
+from nereid.serving import protocol
+from nereid.serving.link import EngineLink
+from nereid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# A request that sends nothing is probed this often, so that it stops within a second if cancelled.
+PROBE_SECONDS = 0.3
+# Probes cost CPU time, so a long queue gets them only near its front, before any work is done.
+PROBED_IN_QUEUE = 64
+
+
+class Pump:
+    def __init__(self, settings: Settings, owner_pid: int) -> None:
+        self.metrics = Metrics()
+        self.on_tick: Callable[[], None] = lambda: None
+        self._settings = settings
+        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._open: dict[str, Reply] = {}  # oldest first
+        self._in_engine: set[str] = set()
+        self._unflushed: dict[str, Reply] = {}
+        self._flush_due = self._tick_due = self._heard_at = 0.0
+        self.link = EngineLink(
+            settings, owner_pid, lambda m: self.post(partial(self._hear, m)), subscribe=True
+        )
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def post(self, work: Callable[[], None]) -> None:
+        """The one method, besides `close`, that other threads may call."""
+        self._work.put(work)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + self._settings.drain_seconds
+        while (self._open or not self._work.empty()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self.post(partial(self._fail_all, self._open, Unavailable("the model was unloaded")))
+        self._work.put(None)
+        self._thread.join()
+
+    def open(self, reply: Reply) -> None:
+        self._open[reply.id] = reply
+
+    def is_open(self, reply: Reply) -> bool:
+        return reply.id in self._open
+
+    def submit(self, reply: Reply, prompt: list[int]) -> None:
+        reply.prompt = prompt
+        try:
+            self.link.send(protocol.Submit(reply.id, prompt, reply.options))
+        except Unavailable as error:
+            self.fail(reply, error)
+            return
+        if not self._in_engine:
+            self._heard_at = time.monotonic()
+        self._in_engine.add(reply.id)
+
+    def fail(self, reply: Reply, error: NereidError) -> None:
+        self.deliver(Output.failure(reply.id, error))
+
+    def deliver(self, output: Output) -> None:
+        reply = self._open.get(output.request_id)
+        if reply is None:
+            return
+        if output.error and reply.id in self._in_engine:
+            self.link.cancel(reply.id)
+        if output.is_last:
+            del self._open[reply.id]
+            self._in_engine.discard(reply.id)
+            self._unflushed.pop(reply.id, None)
+        if output.error:
+            reply.fail(output)
+            return
+        reply.add(output)
+        if output.is_last or (reply.delivery.stream and not reply.has_begun):
+            reply.flush()
+        elif reply.delivery.stream:
+            self._unflushed[reply.id] = reply
+
+    def _run(self) -> None:
+        while True:
+            due = min(self._flush_due, self._tick_due) if self._unflushed else self._tick_due
+            try:
+                work = self._work.get(timeout=max(0, due - time.monotonic()))
+            except queue.Empty:
+                work = self._keep_time
+            if work is None:
+                return
+            try:
+                work()
+                self._keep_time()
+            except Exception:  # one reply's fault must not silence the others
+                log.exception("a reply could not be sent")
+
+    def _keep_time(self) -> None:
+        now = time.monotonic()
+        # A response costs as much CPU time as a good part of a token, so tokens share them.
+        # Outputs already waiting are taken first, so that falling behind means fewer responses.
+        if self._unflushed and now >= self._flush_due and self._work.empty():
+            self._flush_due = now + self._settings.stream_interval_ms / 1000
+            while self._unflushed:
+                self._unflushed.popitem()[1].flush()
+        if now >= self._tick_due:
+            self._tick_due = now + (PROBE_SECONDS / 3 if self._open else PROBE_SECONDS)
+            self._tick(now)
+
+    def _tick(self, now: float) -> None:
+        front = itertools.islice(
+            self._open.values(), self._settings.max_batch_size + PROBED_IN_QUEUE
+        )
+        for reply in list(front):
+            silent = not reply.in_ensemble or now - reply.last_sent > PROBE_SECONDS
+            if silent and self.is_open(reply) and reply.probe():
+                self.fail(reply, Cancelled("the request was cancelled"))
+        if (
+            self._in_engine
+            and self._work.empty()
+            and now - self._heard_at > self._settings.stall_seconds
+        ):
+            log.error("the engine has been silent for %.0f s; killing it", now - self._heard_at)
+            self._heard_at = now
+            self.link.kill_engine()
+        self.on_tick()
+
+    def _hear(self, message: protocol.Message | None) -> None:
+        self._heard_at = time.monotonic()
+        match message:
+            case protocol.Progress(outputs):
+                for output in outputs:
+                    self.deliver(output)
+            case protocol.Report(stats):
+                self.metrics.report(stats)
+            case None:
+                self._fail_all(self._in_engine, Unavailable("the engine died, and is restarting"))
+
+    def _fail_all(self, request_ids: Iterable[str], error: NereidError) -> None:
+        for request_id in list(request_ids):
+            self.deliver(Output.failure(request_id, error))

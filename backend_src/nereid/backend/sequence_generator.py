@@ -1,0 +1,131 @@
+"""`sequence_generator`: a generator whose requests are the turns of conversations.
+
+A conversation is its messages, and each turn renders all of them: templates may rewrite earlier
+turns or add a system prompt. The prefix cache supplies the reuse, so no pages are held in between.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import msgspec
+import triton_python_backend_utils as pb_utils
+
+from nereid.backend import tensors
+from nereid.backend.generator import Generator
+from nereid.backend.inputs import Inputs
+from nereid.backend.reply import Reply
+from nereid.engine.outputs import Output
+from nereid.errors import InvalidRequest, NereidError, Overloaded, UnknownConversation
+from nereid.text.prompts import check_size, parse_messages
+from nereid.text.tokenizer import Message
+
+# Triton hands over every turn at once, so without this one client could queue any number.
+MAX_WAITING_TURNS = 64
+
+
+@dataclass
+class Turn:
+    reply: Reply
+    starts: bool
+    ends: bool
+    messages: list[Message] = field(default_factory=list)
+    truncate: int | None = None
+
+
+@dataclass
+class Conversation:
+    id: int | str
+    history: list[Message] | None = None  # None before START and after END
+    turns: deque[Turn] = field(default_factory=deque)  # the first is under way
+    idle_since: float = 0
+
+
+class SequenceGenerator(Generator):
+    def prepare(self) -> None:
+        self.tokenizer.warm_up()
+        self._conversations: dict[int | str, Conversation] = {}
+        self.pump.on_tick = self._expire
+
+    def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
+        turn = Turn(
+            reply,
+            starts=bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
+            ends=bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
+        )
+        try:
+            inputs = Inputs(request, self.settings.max_prompt_bytes)
+            reply.options, reply.delivery = inputs.parameters()
+            turn.messages = parse_messages(inputs.get(tensors.MESSAGES) or "[]")
+            turn.truncate = inputs.truncate()
+            if not (turn.messages or turn.starts or turn.ends):
+                raise InvalidRequest("messages: only a START or END turn may be empty")
+        except NereidError as error:
+            # It still takes its place in line, because Triton has acted on its flags.
+            self.pump.post(partial(self.pump.fail, reply, error))
+        return partial(self._enqueue, request.correlation_id(), turn)
+
+    def _enqueue(self, sequence_id: int | str, turn: Turn) -> None:
+        conversation = self._conversations.get(sequence_id) or Conversation(sequence_id)
+        most = self.settings.max_conversations
+        is_new = turn.starts and sequence_id not in self._conversations
+        if is_new and len(self._conversations) >= most:
+            self.pump.fail(turn.reply, Overloaded(f"{most} conversations are open, the limit"))
+        elif len(conversation.turns) > MAX_WAITING_TURNS:
+            error = Overloaded(f"{MAX_WAITING_TURNS} turns of this conversation wait, the limit")
+            self.pump.fail(turn.reply, error)
+        else:
+            self._conversations[sequence_id] = conversation
+            conversation.turns.append(turn)
+            if len(conversation.turns) == 1:
+                self._begin(conversation)
+
+    def _begin(self, conversation: Conversation) -> None:
+        turn = conversation.turns[0]
+        if turn.starts:
+            conversation.history = []
+        if not self.pump.is_open(turn.reply):
+            self._end(conversation, None)
+            return
+        turn.reply.on_end = partial(self._end, conversation)
+        try:
+            if turn.messages:
+                self.pump.submit(turn.reply, self._prompt(conversation, turn))
+            else:
+                self.pump.deliver(Output(turn.reply.id, finish_reason="stop"))
+        except NereidError as error:
+            self.pump.fail(turn.reply, error)
+
+    def _prompt(self, conversation: Conversation, turn: Turn) -> list[int]:
+        if conversation.history is None:
+            raise UnknownConversation(
+                f"the conversation has ended, or was idle for over "
+                f"{self.settings.conversation_idle_seconds:g} s; begin again with START"
+            )
+        transcript = conversation.history + turn.messages
+        size = len(msgspec.json.encode(transcript))
+        check_size("the conversation's messages", size, self.settings.max_prompt_bytes)
+        return self.tokenizer.encode(transcript, turn.truncate)
+
+    def _end(self, conversation: Conversation, answer: str | None) -> None:
+        turn = conversation.turns.popleft()
+        if turn.ends:
+            conversation.history = None
+        elif turn.messages and answer is not None and conversation.history is not None:
+            conversation.history += [*turn.messages, {"role": "assistant", "content": answer}]
+        conversation.idle_since = time.monotonic()
+        if conversation.turns:
+            self._begin(conversation)
+        elif conversation.history is None:
+            del self._conversations[conversation.id]
+
+    def _expire(self) -> None:
+        # Triton expires sequences too, but does not tell the model.
+        oldest = time.monotonic() - self.settings.conversation_idle_seconds
+        for conversation in list(self._conversations.values()):
+            if not conversation.turns and conversation.idle_since < oldest:
+                del self._conversations[conversation.id]
+        self.pump.metrics.record("conversations_open", len(self._conversations))

@@ -1,0 +1,1 @@
+"""The `nereid` command. Its clients work with the plain install, which has no torch."""

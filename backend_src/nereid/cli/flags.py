@@ -1,0 +1,44 @@
+"""Flags made from declared fields, and other pieces that commands share."""
+
+import argparse
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import inspect
+
+from nereid.declared import Field
+from nereid.settings import flag_for
+from nereid_client.wire import DEFAULT_URL
+
+_PARSERS = {inspect.IntType: int, inspect.FloatType: float}
+
+
+def add_field(parser: argparse.ArgumentParser, field: Field) -> None:
+    """The value is None unless the flag is given."""
+    how: dict[str, Any] = {"type": _PARSERS.get(type(field.type), str), "metavar": "VALUE"}
+    if isinstance(field.type, inspect.BoolType):
+        how = {"action": "store_true", "default": None}
+    elif isinstance(field.type, inspect.LiteralType):
+        how = {"choices": field.type.values}
+    elif isinstance(field.type, inspect.VarTupleType):
+        how = {"action": "extend", "nargs": "+", "metavar": "TEXT"}
+    default = f" Default: {field.default}." if field.default else ""
+    parser.add_argument(flag_for(field.name), help=field.description + default, **how)
+
+
+def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def add_connection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default=DEFAULT_URL, help="gRPC address. Default: %(default)s.")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="For each request.")
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return count

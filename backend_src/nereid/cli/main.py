@@ -1,0 +1,46 @@
+"""Parses the command line, and turns expected failures into one line."""
+
+import argparse
+import os
+import signal
+import sys
+from importlib.metadata import version
+
+import nereid_client
+from nereid.cli import bench, serve, talk
+from nereid.errors import NereidError
+
+COMMANDS = {
+    "serve": (serve.add_arguments, serve.serve, "Run Triton with Nereid's models."),
+    "generate": (talk.add_generate_arguments, talk.generate, "Stream one reply."),
+    "chat": (talk.add_chat_arguments, talk.chat, "Hold a conversation."),
+    "bench": (bench.add_arguments, bench.bench, "Measure latency and throughput."),
+}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nereid", description="An LLM server for Triton.")
+    parser.add_argument("--version", action="version", version=version("nereid-llm"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (add_arguments, run, summary) in COMMANDS.items():
+        # No abbreviations: a later flag would change what one means.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_arguments(command)
+        command.set_defaults(run=run)
+    commands.add_parser("tritonserver", help="Run the bundled tritonserver with your arguments.")
+    return parser
+
+
+def main() -> int:
+    try:
+        if sys.argv[1:2] == ["tritonserver"]:  # before parsing, as even --help is Triton's
+            serve.tritonserver(sys.argv[2:])
+        arguments = make_parser().parse_args()
+        return int(arguments.run(arguments))
+    except (NereidError, nereid_client.NereidError) as error:
+        print(f"nereid: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)  # a normal exit would flush, and fail again

@@ -1,0 +1,64 @@
+"""`nereid serve` and `nereid tritonserver`."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from typing import NoReturn
+
+from nereid.cli import flags
+from nereid.cli.talk import print_reply
+from nereid.declared import fields_of
+from nereid.errors import StartupError
+from nereid.logs import log_to_stderr
+from nereid.settings import Settings
+from nereid_client import Client, InvalidRequest, NereidError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each setting is also a variable: --kv-cache-tokens is NEREID_KV_CACHE_TOKENS."
+    for field in fields_of(Settings):
+        flags.add_field(parser, field)
+    parser.add_argument("--ask", metavar="TEXT", help="Once ready, stream a reply to this.")
+    parser.add_argument(
+        "triton_arguments", nargs="*", metavar="-- TRITON_FLAG", help="Passed on to tritonserver."
+    )
+
+
+def serve(arguments: argparse.Namespace) -> int:
+    _need_server_extra()
+    from nereid.serving import supervisor
+
+    settings = Settings.from_environment(**flags.given(arguments, Settings.__struct_fields__))
+    log_to_stderr()
+    supervisor.serve(settings, arguments.triton_arguments, lambda: _ask(settings, arguments.ask))
+    return 0
+
+
+def tritonserver(arguments: list[str]) -> NoReturn:
+    _need_server_extra()
+    from nereid.serving.tritonserver import tritonserver_command
+
+    command, environment = tritonserver_command()
+    os.execve(command[0], command + arguments, environment)
+
+
+def _need_server_extra() -> None:
+    for module in ("torch", "transformers", "psutil"):
+        if importlib.util.find_spec(module) is None:
+            raise StartupError(f"serving needs {module}: install Nereid with its [server] extra")
+
+
+def _ask(settings: Settings, question: str | None) -> None:
+    if question is None:
+        return
+    print(f"\n> {question}", flush=True)
+    with Client(f"{settings.url_host}:{settings.grpc_port}") as client:
+        try:
+            try:
+                print_reply(client.stream([{"role": "user", "content": question}], max_tokens=200))
+            except InvalidRequest:  # the model has no chat template
+                print_reply(client.stream(question, max_tokens=50))
+        except NereidError as error:
+            print(f"nereid: {error}", file=sys.stderr)
+    print("\nStill serving. Try `nereid chat` in another terminal; Ctrl-C stops.", file=sys.stderr)

@@ -1,0 +1,102 @@
+"""`nereid generate` and `nereid chat`."""
+
+import argparse
+import dataclasses
+import json
+import re
+import sys
+from collections.abc import Generator
+from contextlib import closing, suppress
+from typing import Any
+
+from nereid.cli import flags
+from nereid.declared import fields_of
+from nereid.options import Options
+from nereid_client import Client, Completion, NereidError, Prompt, UnknownConversation
+
+# A model can be made to write escape sequences, which a terminal would obey.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_connection(parser)
+    parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
+    parser.add_argument("--truncate", type=int, metavar="N", help="Keep the last N prompt tokens.")
+    for field in fields_of(Options):
+        flags.add_field(parser, field)
+
+
+def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", help="A user's message, or - to read it from standard input.")
+    parser.add_argument("--raw", action="store_true", help="Continue the text, with no template.")
+    parser.add_argument("--json", action="store_true", help="Print the whole reply as JSON.")
+    add_chat_arguments(parser)
+
+
+def generate(arguments: argparse.Namespace) -> int:
+    text = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
+    if arguments.raw and arguments.system:
+        raise NereidError("--system needs the chat template, which --raw turns off")
+    system = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    prompt: Prompt = text if arguments.raw else [*system, {"role": "user", "content": text}]
+    with Client(arguments.url) as client:
+        if arguments.json:
+            print(json.dumps(dataclasses.asdict(client.generate(prompt, **_options(arguments)))))
+        else:
+            print_reply(client.stream(prompt, **_options(arguments)))
+    return 0
+
+
+def chat(arguments: argparse.Namespace) -> int:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives input() its line editing)
+        print("/new starts again. Ctrl-C drops a reply. Ctrl-D leaves.", file=sys.stderr)
+    lines = iter(lambda: input("> "), None) if interactive else _read_standard_input().splitlines()
+    failed = False
+    with Client(arguments.url) as client:
+        conversation = client.conversation(arguments.system)
+        with suppress(EOFError, KeyboardInterrupt):
+            for line in filter(str.strip, lines):
+                starts_again = line.strip() == "/new"
+                try:
+                    if not starts_again:
+                        print_reply(conversation.stream(line, **_options(arguments)))
+                except KeyboardInterrupt:
+                    if not interactive:
+                        raise
+                except NereidError as error:
+                    print(f"nereid: {error}", file=sys.stderr)
+                    failed, starts_again = True, isinstance(error, UnknownConversation)
+                if starts_again:
+                    conversation.close()
+                    conversation = client.conversation(arguments.system)
+                    print("A new conversation begins.", file=sys.stderr)
+        conversation.close()
+    return int(failed and not interactive)
+
+
+def print_reply(parts: Generator[Completion, None, None]) -> None:
+    begun = False
+    try:
+        with closing(parts):
+            for part in parts:
+                begun = True
+                text = _CONTROLS.sub("", part.text) if sys.stdout.isatty() else part.text
+                print(text, end="", flush=True)
+    finally:
+        if begun:
+            print(flush=True)
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return flags.given(arguments, [*Options.__struct_fields__, "truncate", "timeout"])
+
+
+def _read_standard_input() -> str:
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as text:
+            return text.read()
+    except UnicodeDecodeError as cause:
+        raise NereidError(f"standard input is not UTF-8: {cause}") from None

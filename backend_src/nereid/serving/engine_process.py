@@ -1,0 +1,177 @@
+"""The engine's own process: `python -m nereid.serving.engine_process LISTENER_FD OWNER_PID`.
+
+It ends when its last attachment does, or with its owner.
+"""
+
+import gc
+import os
+import selectors
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from nereid.engine.core import Engine
+from nereid.engine.outputs import Output, Stats
+from nereid.engine.startup import start_engine
+from nereid.errors import Cancelled, NereidError, StartupError, Unavailable
+from nereid.logs import log_to_stderr
+from nereid.model.checkpoint import open_checkpoint
+from nereid.serving import protocol
+from nereid.serving.protocol import Channel, Message
+from nereid.settings import Settings
+
+REPORT_SECONDS = 0.25
+
+
+class EngineServer:
+    def __init__(
+        self, engine: Engine, listener: socket.socket, ready: protocol.Ready, drain_seconds: float
+    ) -> None:
+        self._engine = engine
+        self._listener = listener
+        self._ready = ready
+        self._drain_seconds = drain_seconds
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ)
+        self._subscribers: list[Channel] = []
+        self._owners: dict[str, Channel] = {}
+        self._drain_deadline: float | None = None
+        self._drainer: Channel | None = None
+        self._reported = Stats()
+        self._report_due = 0.0
+
+    def run(self) -> None:
+        self._read(timeout=0)
+        while len(self._selector.get_map()) > 1:
+            self._step()
+            self._read(timeout=0 if self._engine.busy else None)
+
+    def _read(self, timeout: float | None) -> None:
+        # Bounded in time, so that a flood of requests cannot starve those already running.
+        events, deadline = self._selector.select(timeout), time.monotonic() + REPORT_SECONDS
+        while events:
+            for key, _ in events:
+                if key.data is None:
+                    self._accept()
+                    continue
+                try:
+                    message = key.data.receive()
+                except (OSError, EOFError):
+                    self._detach(key.data)
+                else:
+                    self._handle(key.data, message)
+            events = self._selector.select(0) if time.monotonic() < deadline else []
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            channel = Channel(self._listener.accept()[0])
+            self._selector.register(channel, selectors.EVENT_READ, channel)
+            channel.send(self._ready)
+
+    def _detach(self, channel: Channel) -> None:
+        self._selector.unregister(channel)
+        channel.hang_up()
+        if channel in self._subscribers:
+            self._subscribers.remove(channel)
+        for request_id in [key for key, owner in self._owners.items() if owner is channel]:
+            self._drop(request_id)
+
+    def _handle(self, channel: Channel, message: Message) -> None:
+        match message:
+            case protocol.Subscribe():
+                self._subscribers.append(channel)
+            case protocol.Submit(request_id, prompt, options):
+                try:
+                    if self._drain_deadline:
+                        raise Unavailable("the server is shutting down")
+                    self._engine.submit(request_id, prompt, options)
+                    self._owners[request_id] = channel
+                except NereidError as error:
+                    _send(channel, protocol.Progress([Output.failure(request_id, error)]))
+            case protocol.Cancel(request_id):
+                self._drop(request_id)
+                # Also when it is unknown here: a turn may still be waiting in its conversation.
+                failure = Output.failure(request_id, Cancelled("the request was cancelled"))
+                for subscriber in self._subscribers:
+                    if subscriber is not channel:
+                        _send(subscriber, protocol.Progress([failure]))
+            case protocol.Drain():
+                self._drain_deadline = time.monotonic() + self._drain_seconds
+                self._drainer = channel
+
+    def _drop(self, request_id: str) -> None:
+        self._engine.cancel(request_id)
+        self._owners.pop(request_id, None)
+
+    def _step(self) -> None:
+        if self._drain_deadline and time.monotonic() > self._drain_deadline:
+            error = Unavailable("the server shut down before the reply was finished")
+            outputs = [Output.failure(request_id, error) for request_id in self._owners]
+        else:
+            outputs = self._engine.step()
+        progress = {owner: protocol.Progress([]) for owner in set(self._owners.values())}
+        for output in outputs:
+            progress[self._owners[output.request_id]].outputs.append(output)
+            if output.is_last:
+                self._drop(output.request_id)
+        # Before the outputs, so that the metrics include a reply by the time its client has it.
+        if not self._engine.busy or time.monotonic() > self._report_due:
+            self._report()
+        for owner, message in progress.items():
+            _send(owner, message)
+        if self._drainer and not self._engine.busy:
+            _send(self._drainer, protocol.Drained())
+
+    def _report(self) -> None:
+        if self._subscribers:
+            stats = self._engine.stats()
+            _send(self._subscribers[0], protocol.Report(stats.since(self._reported)))
+            self._reported, self._report_due = stats, time.monotonic() + REPORT_SECONDS
+
+
+def _send(channel: Channel, message: Message) -> None:
+    with suppress(OSError):  # the next read finds the connection closed
+        channel.send(message)
+
+
+def _end_with(owner: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
+    os._exit(0)
+
+
+def _load(listener: socket.socket) -> EngineServer:
+    settings = Settings.from_environment()
+    checkpoint = open_checkpoint(settings.model, settings.revision)
+    if checkpoint.tokenizer is None:
+        raise StartupError(f"cannot serve model {settings.model!r}: it has no tokenizer files")
+    ready = protocol.Ready(os.getpid(), checkpoint.tokenizer)
+    return EngineServer(start_engine(settings, checkpoint), listener, ready, settings.drain_seconds)
+
+
+def main() -> None:
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    listener.setblocking(False)
+    threading.Thread(target=_end_with, args=[psutil.Process(int(sys.argv[2]))], daemon=True).start()
+    log_to_stderr()
+    try:
+        server = _load(listener)
+    except StartupError as error:
+        with suppress(BlockingIOError):
+            while True:
+                _send(Channel(listener.accept()[0]), protocol.Failed(str(error)))
+    else:
+        # The libraries' objects would make every full collection a pause in all streams.
+        gc.freeze()
+        server.run()
+    # At once: while the interpreter unwound, a successor would find the address taken.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""A process's attachment to its server's one engine.
+
+No model owns the engine, because Triton loads, unloads and reloads them in any order. Whoever finds
+it missing starts it, at first or after a crash. Binding its socket is the lock that picks one.
+"""
+
+import errno
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from nereid.errors import StartupError, Unavailable
+from nereid.serving import protocol
+from nereid.serving.protocol import Channel, Message
+from nereid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Set by `nereid serve`, whose engine outlives a restart of Triton.
+OWNER_VARIABLE = "NEREID_ENGINE_OWNER"
+RETRY_SECONDS = 5
+EXIT_WAIT_SECONDS = 0.2
+
+
+class EngineLink:
+    """`on_message` runs on the link's thread, and gets None when the engine has died."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        owner_pid: int,
+        on_message: Callable[[Message | None], None] = lambda message: None,
+        subscribe: bool = False,
+    ) -> None:
+        self._settings, self._owner_pid = settings, owner_pid
+        self._on_message, self._subscribe = on_message, subscribe
+        self._closed = threading.Event()
+        self._sending = threading.Lock()
+        self._attach()
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        with self._sending, suppress(OSError):
+            if self.connected:
+                self._channel.send(message)
+                return
+        raise Unavailable("the engine is restarting")
+
+    def cancel(self, request_id: str) -> None:
+        with suppress(Unavailable):  # the request died with the engine
+            self.send(protocol.Cancel(request_id))
+
+    def kill_engine(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self.engine_process.kill()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._channel.hang_up()
+
+    def _follow(self) -> None:
+        while not self._closed.is_set():
+            with suppress(OSError, EOFError):
+                while True:
+                    self._on_message(self._channel.receive())
+            self.connected = False
+            self._channel.hang_up()
+            self._on_message(None)
+            # The pause lets a dying engine release its address and its memory.
+            while not self.connected and not self._closed.wait(EXIT_WAIT_SECONDS):
+                try:
+                    self._attach()
+                except StartupError as error:
+                    log.error("the engine did not restart: %s", error)
+                    self._closed.wait(RETRY_SECONDS)
+
+    def _attach(self) -> None:
+        # A second try, since the first may have reached an engine that was just ending.
+        for _ in range(2):
+            with suppress(ConnectionError, EOFError, psutil.NoSuchProcess):
+                self._channel = self._connect()
+                greeting = self._channel.receive()
+                if isinstance(greeting, protocol.Failed):
+                    raise StartupError(greeting.reason)
+                assert isinstance(greeting, protocol.Ready)
+                if self._subscribe:
+                    self._channel.send(protocol.Subscribe())
+                self.tokenizer_data = greeting.tokenizer
+                self.engine_process = psutil.Process(greeting.pid)
+                self.connected = True
+                return
+        raise StartupError(
+            "the engine died while loading. If no cause is shown above, the system probably "
+            "killed it for lack of memory"
+        )
+
+    def _connect(self) -> Channel:
+        # An abstract address leaves no file behind. Containers may share addresses and reuse pids.
+        namespace = Path("/proc/self/ns/pid").stat().st_ino
+        address = f"\0nereid-engine-{namespace}-{self._owner_pid}"
+        while True:
+            with socket.socket(socket.AF_UNIX) as listener:
+                starts = _try_bind(listener, address)
+                connection = socket.socket(socket.AF_UNIX)
+                if connection.connect_ex(address) == 0:
+                    if starts:
+                        self._start_engine(listener)
+                    return Channel(connection)
+                connection.close()
+            time.sleep(0.01)  # another process has bound the address and is about to listen
+
+    def _start_engine(self, listener: socket.socket) -> None:
+        # In Triton's stub sys.executable is a guess, so name the interpreter and all its paths.
+        python = Path(sys.base_exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
+        paths = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[2])])
+        arguments = [str(listener.fileno()), str(self._owner_pid)]
+        process = subprocess.Popen(
+            [python, "-S", "-P", "-m", "nereid.serving.engine_process", *arguments],
+            env=os.environ | self._settings.as_environment() | {"PYTHONPATH": paths},
+            stdin=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,  # out of reach of Ctrl-C, so that it can drain
+        )
+        threading.Thread(target=process.wait, daemon=True).start()
+
+
+def _try_bind(listener: socket.socket, address: str) -> bool:
+    try:
+        listener.bind(address)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    listener.listen()
+    return True

@@ -1,0 +1,58 @@
+"""Finds a `tritonserver`, and gives its Python backend this interpreter and its packages."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+
+from nereid.errors import StartupError
+
+MODEL_REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
+
+
+def tritonserver_command() -> tuple[list[str], dict[str, str]]:
+    """The command and its environment: the nvidia-pytriton wheel's, else the one on the PATH."""
+    wheel = importlib.util.find_spec("pytriton")
+    if wheel and wheel.origin:
+        return _bundled(Path(wheel.origin).parent / "tritonserver")
+    if installed := shutil.which("tritonserver"):
+        return [installed], dict(os.environ)
+    raise StartupError("there is no tritonserver: install Nereid with its [server] extra")
+
+
+def _bundled(root: Path) -> tuple[list[str], dict[str, str]]:
+    version = "{}.{}".format(*sys.version_info)
+    stub = root / "python_backend_stubs" / version / "triton_python_backend_stub"
+    if not stub.exists():
+        raise StartupError(f"the bundled tritonserver has no backend for Python {version}")
+    library = f"libpython{version}.so.1.0"
+    folders = [Path(sysconfig.get_config_var("LIBDIR")), Path(sys.base_prefix, "lib")]
+    libpython = next((folder for folder in folders if (folder / library).exists()), None)
+    if libpython is None:
+        raise StartupError(
+            f"Triton needs {library}, which is not in {folders[0]}: install it "
+            f"(libpython{version} on Debian), or use a Python built with --enable-shared"
+        )
+    libraries = [libpython, root.parents[1] / "nvidia_pytriton.libs", os.getenv("LD_LIBRARY_PATH")]
+    environment = os.environ | {
+        "LD_LIBRARY_PATH": os.pathsep.join(str(path) for path in libraries if path),
+        # The stub runs isolated and ignores PYTHONPATH. It takes on the first python3 on the PATH.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+    }
+    backends = _backend_directory(root / "backends" / "python", stub)
+    return [str(root / "bin" / "tritonserver"), f"--backend-directory={backends}"], environment
+
+
+def _backend_directory(backend: Path, stub: Path) -> Path:
+    """Triton wants the stub beside the backend, and the wheel keeps one stub for each Python."""
+    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
+    directory = cache / "nereid" / f"backends-{hashlib.sha256(bytes(stub)).hexdigest()[:16]}"
+    (directory / "python").mkdir(parents=True, exist_ok=True)
+    for file in (backend / "libtriton_python.so", backend / "triton_python_backend_utils.py", stub):
+        with suppress(FileExistsError):
+            (directory / "python" / file.name).symlink_to(file)
+    return directory

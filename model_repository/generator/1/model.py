@@ -1,0 +1,5 @@
+from nereid.backend.generator import Generator
+
+
+class TritonPythonModel(Generator):
+    pass

@@ -1,0 +1,5 @@
+from nereid.backend.postprocessing import Postprocessing
+
+
+class TritonPythonModel(Postprocessing):
+    pass

@@ -1,0 +1,5 @@
+from nereid.backend.preprocessing import Preprocessing
+
+
+class TritonPythonModel(Preprocessing):
+    pass

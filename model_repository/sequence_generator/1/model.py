@@ -1,0 +1,5 @@
+from nereid.backend.sequence_generator import SequenceGenerator
+
+
+class TritonPythonModel(SequenceGenerator):
+    pass
