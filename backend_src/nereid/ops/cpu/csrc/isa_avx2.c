@@ -8,6 +8,8 @@
 #define TILE_ROWS 6
 #define TILE_STRIPS(rows) ((rows) <= 2 ? 2 : 1)
 #define FMA _mm256_fmadd_ps
+/* Given the choice, GCC moves sums between registers, and with only 16 it then spills them. */
+#define ACCUMULATE(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #define MAX _mm256_max_ps
 #include "kernels.h"
 #endif

@@ -4,6 +4,7 @@
  *   LANES           floats in a vector
  *   TILE_ROWS       the most rows in a tile, and TILE_STRIPS(rows) the strips that then fit in registers
  *   FMA, MAX        a * b + c, and the larger of two vectors
+ *   ACCUMULATE      optional: sum += a * b, in the sum's own register
  *   DOT_PAIRS       optional: sums plus the dot products of bfloat16 pairs */
 #include "pool.h"
 #include "vector.h"

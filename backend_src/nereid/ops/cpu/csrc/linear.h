@@ -36,6 +36,13 @@ KERNEL void linear_panel(const void *job, int index) {
         .out = sums, .out_stride = j->panel_strips * STRIP,
     };
     for (int s = 0; s < p.strip_count; s++) p.strips[s] = (const char *)c->weight + (strip + s) * bytes;
+    /* Output rows lie too far apart for the processor to foresee. */
+    for (int r = 0; r < p.rows; r++)
+        for (int i = 0; i < columns; i += STRIP) {
+            size_t at = (size_t)(row + r) * c->out_width + column + i;
+            __builtin_prefetch(c->out + at, 1, 2);
+            if (c->residual) __builtin_prefetch(c->residual + at, 0, 2);
+        }
     multiply(&p);
 
     for (int r = 0; r < p.rows; r++)

@@ -37,6 +37,13 @@ INLINE size_t strip_index(Type type, int row, int column) {
 #define EACH_ROW UNROLL for (int r = 0; r < R; r++)
 #define EACH_VECTOR UNROLL for (int v = 0; v < S * STRIP_VECTORS; v++)
 
+/* A full tile needs nearly every register. This emits no instruction, but stops the compiler from
+ * keeping values derived from a variable, which would make it spill the sums. */
+#define OPAQUE(scalar) __asm__ volatile("" : "+r"(scalar))
+#ifndef ACCUMULATE
+#define ACCUMULATE(sum, a, b) (sum = FMA(a, b, sum))
+#endif
+
 /* R rows by S strips, with the sums in registers. R, S and type are constants at each call. */
 INLINE void tile(const Product *p, int row, int strip, const char *ahead, size_t ahead_step,
                  const int R, const int S, const Type type) {
@@ -45,19 +52,22 @@ INLINE void tile(const Product *p, int row, int strip, const char *ahead, size_t
 
     const int rows_per_line = 4 / type_bytes(type), lines = ceil_div(p->depth, rows_per_line);
     const int run = p->pages ? PAGE / rows_per_line : lines;
-    const char *x = p->x + row * p->x_stride;
-    const size_t x_stride = p->x_stride;
-#define WORDS(v) load(p->strips[strip + (v) / STRIP_VECTORS] + at + (v) % STRIP_VECTORS * 4 * LANES)
+    const size_t x_stride = p->x_stride, x_step = rows_per_line * type_bytes(operand_type(type));
+    const char *x = p->x + row * x_stride, *x3 = x + 3 * x_stride, *strips[MAX_STRIPS];
+    UNROLL for (int s = 0; s < S; s++) strips[s] = p->strips[strip + s];
+#define X(r) (((r) < 3 ? x : x3) + (r) % 3 * x_stride)
+#define WORDS(v) load(strips[(v) / STRIP_VECTORS] + at + (v) % STRIP_VECTORS * 4 * LANES)
 #define ADD_PRODUCTS(k) EACH_ROW { \
-        Floats value = splat(((const float *)(x + r * x_stride))[k]); \
-        EACH_VECTOR sums[r][v] = FMA(value, weights[v], sums[r][v]); \
+        Floats value = splat(((const float *)X(r))[k]); \
+        EACH_VECTOR ACCUMULATE(sums[r][v], value, weights[v]); \
     }
     for (int first = 0, page = 0; first < lines; first += run, page++) {
         size_t at = p->pages ? p->pages[page] * p->page_bytes : 0;
-        const char *end = x + min(run, lines - first) * rows_per_line * type_bytes(operand_type(type));
-        for (; x < end; x += rows_per_line * type_bytes(operand_type(type)), at += LINE_BYTES) {
+        const size_t end = at + (size_t)min(run, lines - first) * LINE_BYTES;
+        for (; at < end; at += LINE_BYTES, x += x_step, x3 += x_step, ahead += ahead_step) {
             UNROLL for (int s = 0; s < S; s++) __builtin_prefetch(ahead + s * LINE_BYTES, 0, 2);
-            ahead += ahead_step;
+            OPAQUE(x);
+            OPAQUE(x3);
             if (type == FLOAT32) {
                 EACH_VECTOR weights[v] = WORDS(v);
                 ADD_PRODUCTS(0)
@@ -67,16 +77,20 @@ INLINE void tile(const Product *p, int row, int strip, const char *ahead, size_t
             EACH_VECTOR weights[v] = WORDS(v);
             EACH_ROW {
                 uint32_t pair;
-                memcpy(&pair, x + r * x_stride, sizeof pair);
+                memcpy(&pair, X(r), sizeof pair);
                 EACH_VECTOR sums[r][v] = DOT_PAIRS(sums[r][v], pair + (Words){0}, weights[v]);
             }
 #else
             /* A bfloat16 is the upper half of a float32. */
             EACH_VECTOR weights[v] = (Floats)((Words)WORDS(v) << 16);
             ADD_PRODUCTS(0)
-            /* Makes the compiler load the line again: keeping it would spill the sums. */
-            __asm__("" : "+r"(at));
-            EACH_VECTOR weights[v] = (Floats)((Words)WORDS(v) & 0xffff0000);
+            /* The mask and the line are read again each time: no register is free for them. */
+            static const uint32_t upper_halves[LANES] = {[0 ... LANES - 1] = 0xffff0000};
+            const uint32_t *mask = upper_halves;
+            OPAQUE(mask);
+            OPAQUE(at);
+            const Words upper = (Words)load(mask);
+            EACH_VECTOR weights[v] = (Floats)((Words)WORDS(v) & upper);
             ADD_PRODUCTS(1)
 #endif
         }
@@ -85,20 +99,23 @@ INLINE void tile(const Product *p, int row, int strip, const char *ahead, size_t
     EACH_ROW EACH_VECTOR store(out + r * p->out_stride + v * LANES, sums[r][v]);
 }
 
-KERNEL __attribute__((noinline)) void any_tile(const Product *p, int row, int strip, int rows,
-                                               int strips, const char *ahead, size_t step) {
-#define TILE(R, S) \
-    if (R <= TILE_ROWS && rows == R && strips == S) { \
-        if (p->type == FLOAT32) tile(p, row, strip, ahead, step, min(R, TILE_ROWS), S, FLOAT32); \
-        else tile(p, row, strip, ahead, step, min(R, TILE_ROWS), S, BFLOAT16); \
-        return; \
+/* A function for each shape, so that each has the registers to itself. */
+typedef void Tile(const Product *p, int row, int strip, const char *ahead, size_t ahead_step);
+#define TILE(name, R, S, type) \
+    KERNEL void name(const Product *p, int row, int strip, const char *ahead, size_t step) { \
+        tile(p, row, strip, ahead, step, min(R, TILE_ROWS), S, type); \
     }
-#define TILES(R) TILE(R, TILE_STRIPS(R)) TILE(R, 1)
-    TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
-}
+#define DEFINE_TILES(R) \
+    TILE(float_##R, R, 1, FLOAT32) TILE(wide_float_##R, R, TILE_STRIPS(R), FLOAT32) \
+    TILE(bfloat_##R, R, 1, BFLOAT16) TILE(wide_bfloat_##R, R, TILE_STRIPS(R), BFLOAT16)
+#define NAME_TILES(R) [R] = {{float_##R, wide_float_##R}, {bfloat_##R, wide_bfloat_##R}},
+#define EACH_HEIGHT(apply) apply(1) apply(2) apply(3) apply(4) apply(5) apply(6)
+EACH_HEIGHT(DEFINE_TILES)
+static Tile *const TILES[][2][2] = {EACH_HEIGHT(NAME_TILES)};
 
 /* Rows are spread evenly over tiles, because a tile with few rows wastes the multipliers. */
 INLINE int tile_count(int rows) { return ceil_div(rows, TILE_ROWS); }
+/* TILE_STRIPS must give one width to all the tiles of an even spread, or 1 to the tallest. */
 INLINE int strips_at_once(int rows) { return TILE_STRIPS(ceil_div(rows, tile_count(rows))); }
 
 KERNEL void multiply(const Product *p) {
@@ -110,7 +127,7 @@ KERNEL void multiply(const Product *p) {
         size_t step = p->ahead ? ceil_div(strips * LINE_BYTES, tiles) : 0;
         for (int t = 0, row = 0, rows; t < tiles; t++, row += rows, ahead += step * lines) {
             rows = p->rows / tiles + (t < p->rows % tiles);
-            any_tile(p, row, strip, rows, strips, ahead, step);
+            TILES[rows][p->type][strips > 1](p, row, strip, ahead, step);
         }
     }
 }
