@@ -107,7 +107,7 @@ class LLM:
                 del self._inboxes[request_id]
 
     def _excerpter(self) -> Excerpter | None:
-        return self._engine.tokenizer and Excerpter(self._engine.tokenizer)
+        return Excerpter(self._engine.tokenizer) if self._engine.tokenizer else None
 
     def _completion(self, output: Output, excerpter: Excerpter | None) -> Completion:
         text = ""

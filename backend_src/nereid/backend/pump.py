@@ -1,4 +1,4 @@
-"""The thread that owns a generator's replies. Other threads post work to it, so it needs no lock."""
+"""The thread that owns a generator's replies. Others post work to it, so it needs no lock."""
 
 import itertools
 import logging

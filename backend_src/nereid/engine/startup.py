@@ -46,7 +46,8 @@ def start_engine(settings: Settings, checkpoint: Checkpoint) -> Engine:
         rules.context_length,
         rules.pool_tokens,
     )
-    return Engine(settings, runner, rules, checkpoint.tokenizer and Tokenizer(checkpoint.tokenizer))
+    tokenizer = Tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
+    return Engine(settings, runner, rules, tokenizer)
 
 
 def _pool_tokens(settings: Settings, checkpoint: Checkpoint, ops: Ops) -> int:

@@ -45,7 +45,7 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
             spec=spec,
             dtype=config.dtype or torch.float32,
             weights=Weights(_weight_files(folder), spec.names),
-            tokenizer=_read_tokenizer(folder),
+            tokenizer=_read_tokenizer(folder, config),
             generation_config=generation_config,
             eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
         )
@@ -108,10 +108,10 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
 
 
-def _read_tokenizer(folder: Path) -> TokenizerData | None:
+def _read_tokenizer(folder: Path, config: Any) -> TokenizerData | None:
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         return None
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     return TokenizerData(
         definition=tokenizer.backend_tokenizer.to_str(),
         chat_template=tokenizer.get_chat_template() if tokenizer.chat_template else None,

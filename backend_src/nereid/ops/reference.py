@@ -48,7 +48,7 @@ class ReferenceOps(Ops):
         return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
-        heads = qkv.unflatten(1, (-1, attention.head_dim))
+        heads = qkv.view(len(qkv), -1, attention.head_dim)
         queries, keys, values = heads.tensor_split([attention.heads, -attention.kv_heads], dim=1)
         if attention.query_norm and attention.key_norm:
             queries = self.norm(queries, attention.query_norm)

@@ -1,4 +1,4 @@
-"""`nereid serve`: starts the engine and Triton, restarts a dead Triton, and leaves nothing behind."""
+"""`nereid serve`: starts the engine and Triton, restarts a dead Triton, and cleans up."""
 
 import ctypes
 import itertools

@@ -55,7 +55,7 @@ class Tokenizer:
         return str(self._backend.decode(ids))
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds to a text: nothing if it is special, and maybe part of a character."""
+        """What the token adds to a text: nothing if it is special, maybe part of a character."""
         if token not in self._bytes:
             self._bytes[token] = self._find_bytes(token)
         return self._bytes[token]

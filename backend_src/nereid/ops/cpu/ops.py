@@ -61,7 +61,7 @@ class CpuOps(Ops):
         """Packs into strips (see csrc/product.h): a transposition of 32-bit words."""
         outputs, inputs = weight.shape
         padded = F.pad(weight.to(self.dtype), (0, inputs % 2, 0, -outputs % STRIP)).contiguous()
-        strips = padded.view(torch.int32).unflatten(0, (-1, STRIP)).transpose(1, 2)
+        strips = padded.view(torch.int32).view(len(padded) // STRIP, STRIP, -1).transpose(1, 2)
         packed = self._arena.empty(strips.shape, torch.int32).copy_(strips)
         return Matrix(packed, None if bias is None else self.constant(bias), outputs, inputs)
 

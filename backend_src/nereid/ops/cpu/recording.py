@@ -55,7 +55,7 @@ class Recording:
         self._buffers = recorder.buffers
         self._result = next(b for b in self._buffers if b.data_ptr() == result.data_ptr())
         self._calls = pack_calls(recorder.calls)
-        self._length_index = self._calls["rows"] - 1
+        self._length_index = np.array([call["rows"] - 1 for call in recorder.calls])
         # Which calls hold the address of which of the batch's tensors, and in which field.
         self._uses = [
             (self._calls[field], uses, index)
