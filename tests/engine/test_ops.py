@@ -1,0 +1,95 @@
+"""Each tuned op against the reference, at sizes that leave ragged tiles."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nereid.engine.runner import make_batch
+from nereid.engine.scheduler import Segment
+from nereid.ops.cpu import CpuOps
+from nereid.ops.interface import Attention, Norm
+from nereid.ops.reference import ReferenceOps
+
+CPU = torch.device("cpu")
+REFERENCE = ReferenceOps(CPU, torch.float32)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def ops(request, kernels):
+    torch.manual_seed(0)
+    return CpuOps(request.param, kernels, threads=3)
+
+
+def values(*shape):
+    """Exact in bfloat16, so that rounding the inputs is not mistaken for an error."""
+    return torch.randn(shape).bfloat16().float()
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 32), (75, 37), (200, 130)])
+def test_linear(ops, outputs, inputs):
+    weight, bias = values(outputs, inputs), values(outputs)
+    for rows in [*range(1, 15), 73, 150]:
+        x, residual = values(rows, inputs), values(rows, outputs)
+        for extras in [(None, None), (bias, residual)]:
+            actual = ops.linear(x, ops.matrix(weight, extras[0]), extras[1])
+            expected = REFERENCE.linear(x, REFERENCE.matrix(weight, extras[0]), extras[1])
+            assert_close(actual, expected, atol=1e-4, rtol=1e-5)
+
+
+def test_a_row_of_a_product_has_the_same_bits_in_any_batch_and_thread_count(ops, kernels):
+    weight, x = torch.randn(100, 90), torch.randn(150, 90)
+    whole = ops.linear(x, ops.matrix(weight))
+    alone = CpuOps(ops.dtype, kernels, threads=1)
+    for rows in range(1, 14):
+        assert torch.equal(alone.linear(x[-rows:], alone.matrix(weight)), whole[-rows:])
+
+
+def test_lookup_and_select(ops):
+    table, residual = values(41, 19), values(4, 19)
+    ids = torch.tensor([40, 0, 17, 17], dtype=torch.int32)
+    assert torch.equal(ops.lookup(ops.matrix(table), ids), table[ids])
+    assert torch.equal(ops.lookup(ops.matrix(table), ids, residual), table[ids] + residual)
+    assert torch.equal(ops.select(table, ids), table[ids])
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("width", [3, 64, 101])
+def test_norm(ops, centered, width):
+    x = values(20, width) * 5 + 3
+    norm = Norm(values(width), values(width) if centered else None, 1e-2, centered)
+    assert_close(ops.norm(x, norm), REFERENCE.norm(x, norm), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation(ops, activation, gated):
+    x = values(20, 74) * 4
+    x[0, :6] = torch.tensor([0, 1e4, -1e4, 90, -90, 1e-30])
+    assert_close(ops.activate(x, activation, gated), REFERENCE.activate(x, activation, gated))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window", "rotary", "normed"),
+    [
+        (9, 3, 64, None, True, False),
+        (2, 2, 7, None, False, False),
+        (7, 1, 80, 21, True, True),
+        (30, 1, 12, 1, True, False),
+    ],
+)
+def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed):
+    angles = torch.randn(200, head_dim // 2)
+    norms = [Norm(values(head_dim), None, 1e-6, False) if normed else None for _ in range(2)]
+    table = torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None
+    attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, table, *norms)
+    caches = [each.kv_cache(30, attention).fill_(torch.nan) for each in (ops, REFERENCE)]
+    pages = torch.randperm(30).view(3, 10).tolist()
+    cached = [0, 0, 0]
+    for lengths in [(1, 16, 101), (1, 1, 1), (37, 2, 1), (1, 1, 50)]:
+        segments = [Segment(pages[i], cached[i], [0] * n, 0) for i, n in enumerate(lengths)]
+        batch = make_batch(segments, CPU)
+        qkv = values(sum(lengths), (heads + 2 * kv_heads) * head_dim)
+        actual = ops.attend(qkv.clone(), attention, caches[0], batch)
+        expected = REFERENCE.attend(qkv, attention, caches[1], batch)
+        assert_close(actual, expected, atol=1e-5 if ops.dtype == torch.float32 else 4e-2, rtol=0)
+        cached = [before + new for before, new in zip(cached, lengths, strict=True)]

@@ -1,0 +1,132 @@
+"""The scheduler and the page pool, over a fake runner."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nereid.engine.budget import LEAST_TOKENS, PrefillBudget
+from nereid.engine.pages import PagePool
+from nereid.engine.scheduler import Scheduler, Sequence
+
+PAGE = 4
+
+
+class Simulation:
+    """A slot holds the whole prefix that led to it, as real keys and values depend on it."""
+
+    def __init__(self, pages, max_running=8):
+        self.scheduler = Scheduler(PagePool(pages), PAGE, max_running)
+        self.slots = {}
+        self.final_length = {}
+
+    def add(self, prompt, new_tokens):
+        sequence = Sequence(list(prompt))
+        self.final_length[sequence] = len(prompt) + new_tokens
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.final_length[sequence]
+
+    def step(self, budget):
+        step = self.scheduler.schedule(budget)
+        assert sum(len(segment.tokens) - 1 for segment in step.values()) <= budget
+        written = []
+        for sequence, segment in step.items():
+            assert segment.tokens == sequence.tokens[segment.cached :][: len(segment.tokens)] != []
+            for at in range(segment.cached, segment.cached + len(segment.tokens)):
+                written.append((segment.pages[at // PAGE], at % PAGE))
+                self.slots[written[-1]] = sequence.tokens[: at + 1]
+        assert len(written) == len(set(written))
+        for sequence, segment in step.items():
+            for at in range(segment.cached + len(segment.tokens)):
+                assert self.slots[segment.pages[at // PAGE], at % PAGE] == sequence.tokens[: at + 1]
+            if segment.logit_rows:
+                sequence.tokens.append(sum(sequence.tokens) % 2)
+                if len(sequence.tokens) == self.final_length[sequence]:
+                    self.remove(sequence)
+        return step
+
+    def check_ownership(self):
+        pool = self.scheduler.pool
+        held = Counter(page for sequence in self.scheduler.running for page in sequence.pages)
+        assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.page_count))
+        assert pool._users == [held[page] for page in range(pool.page_count)]
+        assert not any(sequence.pages for sequence in self.scheduler.waiting)
+        for sequence in self.scheduler.running:
+            unfilled = sequence.pages[sequence.computed // PAGE :]
+            assert all(held[page] == 1 for page in unfilled)
+
+
+PROMPTS = st.builds(
+    lambda stem, length, tail: [stem] * length + tail,
+    st.integers(0, 1),
+    st.integers(0, 12),
+    st.lists(st.integers(0, 1), min_size=1, max_size=6),
+)
+ACTIONS = st.one_of(
+    st.tuples(st.just("add"), PROMPTS, st.integers(1, 14)),
+    st.tuples(st.just("step"), st.integers(1, 20)),
+    st.tuples(st.sampled_from(["step", "step", "cancel", "cancel", "fail"]), st.integers(1, 20)),
+)
+
+
+@settings(max_examples=300)
+@given(st.integers(8, 20), st.integers(1, 6), st.lists(ACTIONS, min_size=15, max_size=60))
+def test_no_page_is_leaked_doubly_owned_or_stale(pages, max_running, actions):
+    simulation = Simulation(pages, max_running)
+    for action, *arguments in actions:
+        live = list(simulation.final_length)
+        if action == "add":
+            simulation.add(*arguments)
+        elif action == "step":
+            simulation.step(*arguments)
+        elif action == "fail":
+            simulation.scheduler.schedule(*arguments)
+            simulation.scheduler.start_over()
+        elif live:
+            simulation.remove(live[arguments[0] % len(live)])
+        simulation.check_ownership()
+        assert len(simulation.scheduler.running) <= max_running
+    while simulation.final_length:
+        assert simulation.step(5), "the queue is stuck"
+        simulation.check_ownership()
+    assert simulation.scheduler.pool.available == pages
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    simulation = Simulation(pages=20)
+    sequences = [simulation.add([7] * 12 + [own], 3) for own in range(3)]
+    step = simulation.step(budget=100)
+    assert [len(step[sequence].tokens) for sequence in sequences] == [13, 1, 1]
+
+
+def test_decoding_goes_on_beside_a_long_prompt():
+    simulation = Simulation(pages=40)
+    decoding = simulation.add([1], 50)
+    simulation.step(budget=8)
+    long = simulation.add([2] * 100, 1)
+    step = simulation.step(budget=8)
+    assert (len(step[decoding].tokens), len(step[long].tokens)) == (1, 9)
+
+
+def test_the_newest_is_preempted_and_keeps_its_place_in_the_queue():
+    simulation = Simulation(pages=4)
+    old, new, later = (simulation.add([own] * 8, 8) for own in (3, 4, 5))
+    assert list(simulation.step(budget=100)) == [old, new]
+    assert list(simulation.step(budget=100)) == [old]
+    assert list(simulation.scheduler.waiting) == [new, later]
+
+
+def test_the_budget_follows_the_speed_of_full_steps():
+    budget = PrefillBudget(most=1024)
+    budget.record(step_tokens=64, seconds=0.05)
+    assert budget.tokens == 320
+    budget.record(step_tokens=3, seconds=5)
+    assert budget.tokens == 320
+    budget.record(step_tokens=320, seconds=0.001)
+    assert budget.tokens == 1024
+    budget.record(step_tokens=1024, seconds=60)
+    assert budget.tokens == LEAST_TOKENS

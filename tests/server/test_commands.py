@@ -1,0 +1,88 @@
+import json
+import socket
+import subprocess
+
+import pytest
+
+from support.models import user
+from support.server import NEREID, ROOT, RawStream, clean_environment, free_ports
+
+
+def nereid(*arguments, stdin=b""):
+    done = subprocess.run(
+        [NEREID, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        timeout=120,
+        env=clean_environment(),
+    )
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def test_generate(server, client):
+    flags = ["--url", server.url, "--max-tokens", 8]
+    chat = client.generate(user("Hi there"), max_tokens=8)
+    assert nereid("generate", "Hi there", *flags) == (0, chat.text + "\n", "")
+    _, printed, _ = nereid("generate", "-", "--raw", "--json", *flags, stdin=b"\xef\xbb\xbfA\r\nB")
+    assert json.loads(printed)["token_ids"] == client.generate("A\nB", max_tokens=8).token_ids
+    refusal = (1, "", "nereid: top_p: expected float <= 1.0 (given 7.0)\n")
+    assert nereid("generate", "Hi", "--top-p", 7, *flags) == refusal
+
+
+def test_chat(server, client):
+    with client.conversation() as conversation:
+        first, second = (conversation.generate(t, max_tokens=6).text for t in ("Hi.", "Why?"))
+    lines = b"Hi.\r\n\r\nWhy?\n/new\nHi."
+    status, printed, _ = nereid("chat", "--url", server.url, "--max-tokens", 6, stdin=lines)
+    assert (status, printed) == (0, f"{first}\n{second}\n{first}\n")
+
+
+def test_bench(server):
+    flags = ["--url", server.url, "--requests=5", "--prompt-tokens=10", "--max-tokens=6"]
+    status, printed, progress = nereid("bench", *flags, "--json")
+    results = json.loads(printed)
+    assert (status, results["prompt_tokens"], results["output_tokens"]) == (0, 50, 30)
+    assert results["output_tokens_per_second"] == pytest.approx(30 / results["seconds"])
+    assert 0 < results["first_token_ms"]["p50"] <= results["request_ms"]["p99"]
+    assert results["inter_token_ms"]["p50"] > 0
+    assert "/5" in progress
+    assert "inter token" in nereid("bench", *flags)[1]
+
+
+@pytest.mark.parametrize("model", ["ensemble", "conversation"])
+def test_the_server_takes_every_row_of_the_perf_analyzer_files(server, model):
+    streams = json.loads((ROOT / "benchmarks" / f"perf_analyzer_{model}.json").read_text())["data"]
+    sequence = {"sequence_id": 21, "sequence_start": True, "sequence_end": True}
+    with RawStream(server) as raw:
+        for row in (row for stream in streams for row in stream):
+            values = row | {"max_tokens": 1}
+            (response,) = raw.ask(model, values, **(sequence if model == "conversation" else {}))
+            assert response["finish_reason"].tolist() == [b"length"]
+
+
+@pytest.mark.parametrize("command", ["generate x", "bench"])
+def test_no_server_is_one_line(command):
+    status, _, error = nereid(*command.split(), "--url", f"127.0.0.1:{free_ports()[0]}")
+    assert (status, error.count("\n")) == (1, 1)
+    assert "no connection to a server" in error
+
+
+def serve(*flags):
+    http, grpc, metrics = free_ports()
+    return nereid(
+        "serve", "--http-port", http, "--grpc-port", grpc, "--metrics-port", metrics, *flags
+    )
+
+
+def test_a_busy_port_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        cause = f"cannot listen on 127.0.0.1 port {port} (--grpc-port): Address already in use"
+        assert serve("--grpc-port", port) == (1, "", f"nereid: {cause}\n")
+
+
+def test_a_model_that_cannot_load_is_one_line(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    status, _, error = serve("--model", tmp_path)
+    assert (status, error.count("\n")) == (1, 1)
+    assert "architecture 't5'" in error

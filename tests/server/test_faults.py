@@ -1,0 +1,131 @@
+"""`nereid serve` while its parts die, its clients misbehave, and it is told to stop."""
+
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from nereid_client import Client, InvalidRequest, NereidError, Unavailable
+from support.models import user
+from support.server import ENDLESS, is_alive, serving, wait_until
+
+FOREVER = {"ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, long_tiny):
+    flags = ["--stall-seconds=4", "--drain-seconds=4", "--ask=hello"]
+    with serving(tmp_path_factory.mktemp("faults"), long_tiny, *flags) as started:
+        wait_until(lambda: "Still serving" in started.log)
+        yield started
+
+
+def answers(client):
+    with suppress(Unavailable):
+        return client.generate("the sea", max_tokens=9, timeout=30).token_ids
+    return None
+
+
+def shared_memory(server):
+    (triton,) = server.processes("bin/tritonserver")
+    return list(Path("/dev/shm").glob(triton.cmdline()[-1].partition("prefix-name=")[2] + "*"))
+
+
+def test_the_log_says_which_kernels_run(server):
+    assert " kernels, " in server.log
+
+
+def test_a_template_that_rewrites_earlier_turns_is_followed(client):
+    with client.conversation() as conversation:
+        said = conversation.generate("one", max_tokens=20, ignore_eos=True).text
+        reply = conversation.generate("two", max_tokens=9)
+    whole = client.generate(
+        [*user("one"), {"role": "assistant", "content": said}, *user("two")], max_tokens=9
+    )
+    assert len(said) > 6
+    assert (reply.token_ids, reply.prompt_tokens) == (whole.token_ids, whole.prompt_tokens)
+
+
+def test_a_stalled_reader_holds_up_nobody_and_loses_nothing(server, client):
+    options = {"max_tokens": 3000, "ignore_eos": True}
+    with Client(server.url) as slow:
+        stalled = slow.stream("the sea", **options)
+        text = next(stalled).text
+        others = client.generate_many(["the sea"] * 7, **options)
+        text += "".join(part.text for part in stalled)
+    assert [reply.text for reply in others] == [text] * 7
+
+
+def test_memory_levels_off_under_good_bad_and_cancelled_requests(server, client):
+    def traffic(rounds):
+        for index in range(rounds):
+            replies = client.generate_many([f"{index} a{i}" for i in range(20)], max_tokens=4)
+            assert not any(isinstance(reply, NereidError) for reply in replies)
+            assert all(
+                isinstance(r, InvalidRequest) for r in client.generate_many([*"abcde"], top_p=2)
+            )
+            with client.conversation() as conversation:
+                conversation.generate("a", max_tokens=2)
+            for _ in client.stream("a", **ENDLESS):
+                break
+        server.wait_until_idle()
+        resident = sum(p.memory_info().rss for p in server.processes() if p not in server.engines())
+        return resident, sum(region.stat().st_size for region in shared_memory(server))
+
+    warm, later = traffic(30), traffic(90)
+    assert later[0] - warm[0] < 12 << 20
+    assert later[1] - warm[1] < 2 << 20
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stalled"])
+def test_the_engine_comes_back_and_conversations_survive(server, client, fault):
+    expected = answers(client)
+    with client.conversation() as conversation:
+        first = conversation.generate("one", max_tokens=3)
+        streams = [client.stream("a", **FOREVER), conversation.stream("lost", **FOREVER)]
+        for stream in streams:
+            next(stream)
+        (engine,) = server.engines()
+        engine.send_signal(fault)
+        for stream in streams:
+            with pytest.raises(Unavailable, match="engine died"):
+                list(stream)
+        assert wait_until(lambda: answers(client), 90) == expected
+        reply = conversation.generate("two", max_tokens=3)
+    transcript = [*user("one"), {"role": "assistant", "content": first.text}, *user("two")]
+    assert reply.prompt_tokens == client.generate(transcript, max_tokens=1).prompt_tokens
+    assert not is_alive(engine)
+    assert len(server.engines()) == 1
+
+
+def test_a_dead_triton_is_restarted_on_the_same_engine(server, client):
+    expected, engines = answers(client), server.engines()
+    old, regions = server.processes("triton"), shared_memory(server)
+    server.processes("bin/tritonserver")[0].kill()
+    wait_until(lambda: not any(map(is_alive, old)))
+    wait_until(server.is_ready, 90)
+    assert wait_until(lambda: answers(client)) == expected
+    assert server.engines() == engines
+    assert regions
+    assert not any(region.exists() for region in regions)
+
+
+def test_ctrl_c_drains_and_leaves_nothing_behind(server):
+    regions = shared_memory(server)
+    with Client(server.url) as client:
+        client.conversation().generate("left open", max_tokens=1)
+        endless = client.stream("a", **FOREVER)
+        short = client.stream("b", max_tokens=1500, ignore_eos=True)
+        count = len(next(short).token_ids)
+        next(endless)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert count + sum(len(part.token_ids) for part in short) == 1500
+        wait_until(lambda: not answers(client))
+        with pytest.raises(Unavailable, match="shut down before the reply"):
+            list(endless)
+    assert server.process.wait(60) == 0
+    assert server.processes() == []
+    assert not any(region.exists() for region in regions)
+    assert "Traceback" not in server.log

@@ -1,0 +1,36 @@
+"""Drives the decoder directly, to compare logits."""
+
+import random
+
+import numpy as np
+
+from nereid.engine.scheduler import Segment
+from nereid.engine.startup import start_engine
+from nereid.model.checkpoint import open_checkpoint
+from nereid.ops.interface import PAGE_SIZE
+from nereid.settings import Settings
+
+
+def make_engine(model, **settings):
+    return start_engine(Settings(model=str(model), **settings), open_checkpoint(str(model)))
+
+
+def all_logits(runner, sequences, chunks):
+    """Every position's logits, from one batch that is fed in chunks, over shuffled NaN pages."""
+    for cache in runner.caches:
+        cache.fill_(float("nan"))
+    free = random.Random(0).sample(range(runner.page_count), runner.page_count)
+    tables = [[free.pop() for _ in range(0, len(ids), PAGE_SIZE)] for ids in sequences]
+    rows = [[] for _ in sequences]
+    for step in range(max(map(len, sequences))):
+        segments = {}
+        for index, ids in enumerate(sequences):
+            done = len(rows[index])
+            if new := ids[done : done + chunks[(step + index) % len(chunks)]]:
+                segments[index] = Segment(tables[index], done, new, len(new))
+        if not segments:
+            break
+        logits = iter(runner.collect(runner.submit(list(segments.values()))).copy())
+        for index, segment in segments.items():
+            rows[index] += [next(logits) for _ in segment.tokens]
+    return [np.stack(own) for own in rows]
