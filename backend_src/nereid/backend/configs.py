@@ -20,20 +20,23 @@ def model_configs() -> dict[str, str]:
     prompt = [t.TEXT_INPUT, t.MESSAGES, t.TRUNCATE]
     generated = [*t.TOKEN_OUTPUTS, t.CHUNK]
     postprocess = _step("postprocessing", _same([t.CHUNK]), _same(t.OUTPUTS))
+    # preprocessing reads none of them. But Triton refuses a step with no inputs, in words that
+    # would not tell a client that it forgot the prompt.
+    parameters = _same(t.PARAMETERS)
     ensemble_steps = [
-        _step("preprocessing", _same(prompt), _same([t.INPUT_IDS])),
+        _step("preprocessing", _same(prompt) | parameters, _same([t.INPUT_IDS])),
         _step("generator", _same([t.INPUT_IDS, *t.PARAMETERS]), _same([t.CHUNK])),
         postprocess,
     ]
     turn = {t.TURN_TEXT: t.TEXT_INPUT, t.TURN_MESSAGES: t.MESSAGES}
     turn_inputs = {t.MESSAGES: t.NEW_MESSAGES} | _same([t.TRUNCATE, *t.PARAMETERS])
     conversation_steps = [
-        _step("preprocessing", turn, _same([t.NEW_MESSAGES])),
+        _step("preprocessing", turn | parameters, _same([t.NEW_MESSAGES])),
         _step("sequence_generator", turn_inputs, _same([t.CHUNK])),
         postprocess,
     ]
     models = {
-        "preprocessing": _python([*prompt, *turn], [t.INPUT_IDS, t.NEW_MESSAGES]),
+        "preprocessing": _python([*prompt, *turn, *parameters], [t.INPUT_IDS, t.NEW_MESSAGES]),
         "generator": _python([t.INPUT_IDS, *t.PARAMETERS], generated, DECOUPLED),
         "sequence_generator": _python(list(turn_inputs), generated, DECOUPLED, SEQUENCE_BATCHING),
         "postprocessing": _python(
