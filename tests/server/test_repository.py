@@ -10,7 +10,7 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from nereid_client import Client, Unavailable
-from support.server import NEREID, ROOT, RawStream, running, wait_until
+from support.server import ENDLESS, NEREID, ROOT, RawStream, running, wait_until
 
 LOOPBACK = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
 PLAIN = [NEREID, "tritonserver", "--model-repository", ROOT / "model_repository", *LOOPBACK]
@@ -72,7 +72,7 @@ def test_reloading_under_a_running_stream_makes_no_second_engine(server, control
 def test_unloading_ends_a_stream_that_outlasts_the_drain(server, control):
     control.load_model("ensemble", client_timeout=120)
     with RawStream(server) as raw:
-        raw.send("generator", {"input_ids": [5], "ignore_eos": True, "stream": True})
+        raw.send("generator", {"input_ids": [5], "stream": True} | ENDLESS)
         responses = raw.responses()
         next(responses)
         control.unload_model("generator")
@@ -81,16 +81,15 @@ def test_unloading_ends_a_stream_that_outlasts_the_drain(server, control):
 
 
 def test_everything_ends_when_the_server_is_killed(tmp_path, long_tiny):
-    shm_prefix = (
-        f"--backend-config=python,shm-region-prefix-name=test_{tmp_path.name}_{os.getpid()}_"
-    )
-    with running(tmp_path, [*PLAIN, shm_prefix], NEREID_MODEL=str(long_tiny)) as server:
+    prefix = f"nereid_test_{os.getpid()}_"
+    command = [*PLAIN, f"--backend-config=python,shm-region-prefix-name={prefix}"]
+    with running(tmp_path, command, NEREID_MODEL=str(long_tiny)) as server:
         with Client(server.url) as client, client.conversation() as conversation:
-            assert client.generate("a", max_tokens=1).token_ids
-            assert conversation.generate("a", max_tokens=1).token_ids
-        assert len(server.engines()) == 1
-        server.process.kill()
+            streams = [asked.stream("a", **ENDLESS) for asked in (client, conversation)]
+            assert all(next(stream).token_ids for stream in streams)
+            assert len(server.engines()) == 1
+            server.process.kill()
         server.process.wait()
         wait_until(lambda: not server.processes())
-    for region in Path("/dev/shm").glob(shm_prefix.rpartition("=")[2] + "*"):
+    for region in Path("/dev/shm").glob(prefix + "*"):
         region.unlink()

@@ -16,6 +16,7 @@ from nereid.text.tokenizer import Tokenizer
 class AttachedModel:
     def initialize(self, args: dict[str, str]) -> None:
         log_to_stderr()
+        self.name = args["model_name"]
         try:
             if np.lib.NumpyVersion(np.__version__) >= "2.0.0":
                 raise StartupError("with NumPy 2 Triton sends empty tensors; install numpy<2")

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import triton_python_backend_utils as pb_utils
+
 from nereid.backend import tensors
 from nereid.backend.attached import AttachedModel
 from nereid.backend.inputs import Inputs
@@ -15,7 +17,7 @@ from nereid.serving.link import EngineLink
 
 class Generator(AttachedModel):
     def attach(self, owner_pid: int) -> EngineLink:
-        self.pump = Pump(self.settings, owner_pid)
+        self.pump = Pump(self.settings, owner_pid, self._is_loaded)
         return self.pump.link
 
     def execute(self, requests: list[Any]) -> None:
@@ -39,3 +41,9 @@ class Generator(AttachedModel):
     def finalize(self) -> None:
         self.pump.close()
         super().finalize()
+
+    def _is_loaded(self) -> bool:
+        try:
+            return bool(pb_utils.is_model_ready(self.name))
+        except pb_utils.TritonModelException:  # the whole server is stopping
+            return False

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import queue
 import threading
 import time
@@ -25,10 +26,12 @@ PROBED_IN_QUEUE = 64
 
 
 class Pump:
-    def __init__(self, settings: Settings, owner_pid: int) -> None:
+    def __init__(self, settings: Settings, owner_pid: int, is_loaded: Callable[[], bool]) -> None:
         self.metrics = Metrics()
         self.on_tick: Callable[[], None] = lambda: None
         self._settings = settings
+        self._is_loaded = is_loaded
+        self._drain_deadline = math.inf
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: dict[str, Reply] = {}  # oldest first
         self._in_engine: set[str] = set()
@@ -45,10 +48,6 @@ class Pump:
         self._work.put(work)
 
     def close(self) -> None:
-        deadline = time.monotonic() + self._settings.drain_seconds
-        while (self._open or not self._work.empty()) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        self.post(partial(self._fail_all, self._open, Unavailable("the model was unloaded")))
         self._work.put(None)
         self._thread.join()
 
@@ -134,7 +133,17 @@ class Pump:
             log.error("the engine has been silent for %.0f s; killing it", now - self._heard_at)
             self._heard_at = now
             self.link.kill_engine()
+        self._bound_unloading(now)
         self.on_tick()
+
+    def _bound_unloading(self, now: float) -> None:
+        # Triton does not tell a model that is being unloaded. It waits for every reply to end.
+        if not self._open:
+            self._drain_deadline = math.inf
+        elif now > self._drain_deadline:
+            self._fail_all(self._open, Unavailable("the model was unloaded"))
+        elif self._drain_deadline == math.inf and not self._is_loaded():
+            self._drain_deadline = now + self._settings.drain_seconds
 
     def _hear(self, message: protocol.Message | None) -> None:
         self._heard_at = time.monotonic()

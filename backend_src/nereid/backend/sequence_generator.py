@@ -48,6 +48,7 @@ class SequenceGenerator(Generator):
     def prepare(self) -> None:
         self.tokenizer.warm_up()
         self._conversations: dict[int | str, Conversation] = {}
+        self._reported_count = 0
         self.pump.on_tick = self._expire
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
@@ -128,4 +129,6 @@ class SequenceGenerator(Generator):
         for conversation in list(self._conversations.values()):
             if not conversation.turns and conversation.idle_since < oldest:
                 del self._conversations[conversation.id]
-        self.pump.metrics.record("conversations_open", len(self._conversations))
+        if self._reported_count != len(self._conversations):
+            self._reported_count = len(self._conversations)
+            self.pump.metrics.record("conversations_open", self._reported_count)

@@ -8,11 +8,8 @@ import os
 import selectors
 import socket
 import sys
-import threading
 import time
 from contextlib import suppress
-
-import psutil
 
 from nereid.engine.core import Engine
 from nereid.engine.outputs import Output, Stats
@@ -21,6 +18,7 @@ from nereid.errors import Cancelled, NereidError, StartupError, Unavailable
 from nereid.logs import log_to_stderr
 from nereid.model.checkpoint import open_checkpoint
 from nereid.serving import protocol
+from nereid.serving.owner import Owner
 from nereid.serving.protocol import Channel, Message
 from nereid.settings import Settings
 
@@ -29,16 +27,22 @@ REPORT_SECONDS = 0.25
 
 class EngineServer:
     def __init__(
-        self, engine: Engine, listener: socket.socket, ready: protocol.Ready, drain_seconds: float
+        self,
+        engine: Engine,
+        listener: socket.socket,
+        owner: Owner,
+        ready: protocol.Ready,
+        drain_seconds: float,
     ) -> None:
         self._engine = engine
         self._listener = listener
+        self._owner = owner
         self._ready = ready
         self._drain_seconds = drain_seconds
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         self._subscribers: list[Channel] = []
-        self._owners: dict[str, Channel] = {}
+        self._submitters: dict[str, Channel] = {}
         self._drain_deadline: float | None = None
         self._drainer: Channel | None = None
         self._reported = Stats()
@@ -70,6 +74,7 @@ class EngineServer:
         with suppress(OSError):
             channel = Channel(self._listener.accept()[0])
             self._selector.register(channel, selectors.EVENT_READ, channel)
+            self._owner.note_attached(channel.peer_pid)
             channel.send(self._ready)
 
     def _detach(self, channel: Channel) -> None:
@@ -77,7 +82,7 @@ class EngineServer:
         channel.hang_up()
         if channel in self._subscribers:
             self._subscribers.remove(channel)
-        for request_id in [key for key, owner in self._owners.items() if owner is channel]:
+        for request_id in [key for key, other in self._submitters.items() if other is channel]:
             self._drop(request_id)
 
     def _handle(self, channel: Channel, message: Message) -> None:
@@ -89,7 +94,7 @@ class EngineServer:
                     if self._drain_deadline:
                         raise Unavailable("the server is shutting down")
                     self._engine.submit(request_id, prompt, options)
-                    self._owners[request_id] = channel
+                    self._submitters[request_id] = channel
                 except NereidError as error:
                     _send(channel, protocol.Progress([Output.failure(request_id, error)]))
             case protocol.Cancel(request_id):
@@ -105,24 +110,24 @@ class EngineServer:
 
     def _drop(self, request_id: str) -> None:
         self._engine.cancel(request_id)
-        self._owners.pop(request_id, None)
+        self._submitters.pop(request_id, None)
 
     def _step(self) -> None:
         if self._drain_deadline and time.monotonic() > self._drain_deadline:
             error = Unavailable("the server shut down before the reply was finished")
-            outputs = [Output.failure(request_id, error) for request_id in self._owners]
+            outputs = [Output.failure(request_id, error) for request_id in self._submitters]
         else:
             outputs = self._engine.step()
-        progress = {owner: protocol.Progress([]) for owner in set(self._owners.values())}
+        progress = {channel: protocol.Progress([]) for channel in set(self._submitters.values())}
         for output in outputs:
-            progress[self._owners[output.request_id]].outputs.append(output)
+            progress[self._submitters[output.request_id]].outputs.append(output)
             if output.is_last:
                 self._drop(output.request_id)
         # Before the outputs, so that the metrics include a reply by the time its client has it.
         if not self._engine.busy or time.monotonic() > self._report_due:
             self._report()
-        for owner, message in progress.items():
-            _send(owner, message)
+        for channel, message in progress.items():
+            _send(channel, message)
         if self._drainer and not self._engine.busy:
             _send(self._drainer, protocol.Drained())
 
@@ -138,29 +143,23 @@ def _send(channel: Channel, message: Message) -> None:
         channel.send(message)
 
 
-def _end_with(owner: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(1)
-    os._exit(0)
-
-
-def _load(listener: socket.socket) -> EngineServer:
+def _load(listener: socket.socket, owner: Owner) -> EngineServer:
     settings = Settings.from_environment()
     checkpoint = open_checkpoint(settings.model, settings.revision)
     if checkpoint.tokenizer is None:
         raise StartupError(f"cannot serve model {settings.model!r}: it has no tokenizer files")
     ready = protocol.Ready(os.getpid(), checkpoint.tokenizer)
-    return EngineServer(start_engine(settings, checkpoint), listener, ready, settings.drain_seconds)
+    engine = start_engine(settings, checkpoint)
+    return EngineServer(engine, listener, owner, ready, settings.drain_seconds)
 
 
 def main() -> None:
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.setblocking(False)
-    threading.Thread(target=_end_with, args=[psutil.Process(int(sys.argv[2]))], daemon=True).start()
+    owner = Owner(int(sys.argv[2]))
     log_to_stderr()
     try:
-        server = _load(listener)
+        server = _load(listener, owner)
     except StartupError as error:
         with suppress(BlockingIOError):
             while True:

@@ -75,7 +75,7 @@ class Channel:
     def __init__(self, connected: socket.socket) -> None:
         # An abstract socket has no file permissions, so each end checks who the other is.
         credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        _, user, _ = struct.unpack("iII", credentials)
+        self.peer_pid, user, _ = struct.unpack("iII", credentials)
         if user != os.geteuid():
             connected.close()
             raise PermissionError(f"the other end of the engine's socket belongs to user {user}")
