@@ -55,6 +55,7 @@ def test_the_server_takes_every_row_of_the_perf_analyzer_files(server, model):
     sequence = {"sequence_id": 21, "sequence_start": True, "sequence_end": True}
     with RawStream(server) as raw:
         for row in (row for stream in streams for row in stream):
+            assert isinstance(row["temperature"][0], float)  # perf_analyzer refuses a bare 0
             values = row | {"max_tokens": 1}
             (response,) = raw.ask(model, values, **(sequence if model == "conversation" else {}))
             assert response["finish_reason"].tolist() == [b"length"]
