@@ -20,21 +20,20 @@ def main() -> None:
     settings = Settings.from_environment(model=parser.parse_args().model, kv_cache_tokens=8192)
     engine = start_engine(settings, open_checkpoint(settings.model, settings.revision))
     runner = engine.runner
-    for cache in runner.caches:
-        cache.normal_()
+    runner.cache.normal_()
     print("sequences  new  cached   best ms  median ms  tokens/s")
     for sequences, new, cached in SHAPES:
         if cached + new > engine.rules.context_length:
             continue
         pages = -(-(cached + new) // PAGE_SIZE)
         segments = [
-            Segment(list(range(i * pages, (i + 1) * pages)), cached, [1] * new, logit_rows=1)
+            Segment(list(range(i * pages, (i + 1) * pages)), cached, [1] * new, output_rows=1)
             for i in range(sequences)
         ]
         times = []
         for _ in range(ROUNDS):
             started = time.perf_counter()
-            runner.collect(runner.submit(segments))
+            runner.logits(runner.submit(segments)[0])
             times.append(time.perf_counter() - started)
         best, median = min(times), sorted(times)[ROUNDS // 2]
         print(

@@ -8,7 +8,7 @@ from msgspec import inspect
 from nereid.backend import tensors
 from nereid.backend.configs import model_configs
 from nereid.declared import Field, fields_of
-from nereid.options import Options
+from nereid.options import Options, PromptOptions
 from nereid.settings import Settings, flag_for
 
 ROOT = Path(__file__).parents[1]
@@ -26,34 +26,25 @@ def generated_files() -> dict[Path, str]:
 
 def _settings() -> str:
     rows = [
-        [f"`{flag_for(field.name)}`", _default(field), _range(field), field.description]
+        [f"`{flag_for(field.name)}`", _default(field), _range(field.type), field.description]
         for field in fields_of(Settings)
     ]
     return _table(["flag", "default", "values", "meaning"], rows)
 
 
 def _tensors() -> str:
-    fields = {field.name: field for field in fields_of(Options) + fields_of(tensors.Delivery)}
+    fields = {f.name: f for s in (PromptOptions, Options, tensors.Delivery) for f in fields_of(s)}
     inputs = []
-    for tensor in [tensors.TEXT_INPUT, tensors.MESSAGES, tensors.TRUNCATE, *tensors.PARAMETERS]:
-        if tensor not in tensors.NEUTRAL_ONLY:
-            field = fields.get(tensor.name)
-            limits = [_default(field), _range(field)] if field else ["", ""]
-            inputs.append([*_name_and_type(tensor), *limits, tensor.description])
-    neutral = [
-        [
-            *_name_and_type(tensor),
-            "any" if value is None else f"`{value}`" if value != "" else "empty",
-        ]
-        for tensor, value in tensors.NEUTRAL_ONLY.items()
-    ]
+    prompt = [tensors.TEXT_INPUT, tensors.MESSAGES, *tensors.PROMPT_OPTIONS]
+    for tensor in [*prompt, *tensors.PARAMETERS]:
+        field = fields.get(tensor.name)
+        limits = [_default(field), _range(field.type)] if field else ["", ""]
+        inputs.append([*_name_and_type(tensor), *limits, tensor.description])
     outputs = [[*_name_and_type(tensor), tensor.description] for tensor in tensors.OUTPUTS]
     return "\n".join(
         [
             "## Inputs\n",
             _table(["name", "type", "default", "values", "meaning"], inputs),
-            "## Inputs accepted only where they change nothing\n",
-            _table(["name", "type", "value"], neutral),
             "## Outputs\n",
             _table(["name", "type", "meaning"], outputs),
         ]
@@ -61,21 +52,21 @@ def _tensors() -> str:
 
 
 def _name_and_type(tensor: tensors.Tensor) -> list[str]:
-    return [f"`{tensor.name}`", tensor.type + " list" * tensor.is_list]
+    return [f"`{tensor.name}`", tensor.type + ("", " list", " table")[tensor.rank]]
 
 
 def _default(field: Field) -> str:
     value = str(field.default).lower() if isinstance(field.default, bool) else field.default
-    return "" if value is None else f"`{value}`"
+    return "" if value in (None, "", b"", ()) else f"`{value}`"
 
 
-def _range(field: Field) -> str:
-    kind: Any = field.type
+def _range(kind: Any) -> str:
     if isinstance(kind, inspect.LiteralType):
-        return ", ".join(map(str, kind.values))
+        return ", ".join(str(value) for value in kind.values if value)
     if isinstance(kind, inspect.VarTupleType):
-        item: Any = kind.item_type
-        return f"up to {kind.max_length}, of {item.max_length} characters"
+        return f"{kind.max_length} at most, each {_range(kind.item_type)}"
+    if isinstance(kind, inspect.StrType) and kind.max_length:
+        return f"up to {kind.max_length} characters"
     if not isinstance(kind, inspect.IntType | inspect.FloatType):
         return ""
     low = f"over {kind.gt:g}" if kind.ge is None else f"{kind.ge:g}"

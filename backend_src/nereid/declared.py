@@ -20,6 +20,11 @@ class Field:
     default: Any
     description: str
 
+    @property
+    def item_type(self) -> inspect.Type:
+        """A list's items' type, or else the field's own."""
+        return self.type.item_type if isinstance(self.type, inspect.VarTupleType) else self.type
+
 
 def fields_of(struct: type[msgspec.Struct]) -> list[Field]:
     info = inspect.type_info(struct)
@@ -45,6 +50,6 @@ def build(struct: type[S], values: Mapping[str, Any], error: type[NereidError]) 
         reason, name = found.groups()
         kind = next(field.type for field in fields_of(struct) if field.name == name)
         if isinstance(kind, inspect.LiteralType):
-            reason = "expected one of " + ", ".join(map(str, kind.values))
+            reason = "expected one of " + ", ".join(str(value) for value in kind.values if value)
         given = f"{values[name]!r:.60}"
         raise error(f"{name}: {reason[0].lower()}{reason[1:]} (given {given})") from None

@@ -20,7 +20,7 @@ CGROUP = Path("/sys/fs/cgroup")
 
 
 def choose_ops(settings: Settings, checkpoint_dtype: torch.dtype) -> Ops:
-    device = _choose_device(settings.device)
+    device = choose_device(settings.device)
     if settings.dtype != "auto":
         dtype = getattr(torch, settings.dtype)
     elif device.type == "cpu" and checkpoint_dtype == torch.float16:
@@ -59,7 +59,7 @@ def _usable_cores() -> int:
     return cores
 
 
-def _choose_device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:

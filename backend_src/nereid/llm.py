@@ -1,22 +1,25 @@
 """The engine in your own process, with no Triton."""
 
+import json
 import uuid
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from nereid.declared import build
-from nereid.engine.outputs import FinishReason, Output
+from nereid.engine.outputs import Details, FinishReason, Output, gather
 from nereid.engine.startup import start_engine
 from nereid.errors import InvalidRequest, NereidError, StartupError
 from nereid.model.checkpoint import open_checkpoint
-from nereid.options import Options
+from nereid.options import Options, PromptOptions
 from nereid.settings import Settings
 from nereid.text.excerpts import Excerpter
 from nereid.text.prompts import check_messages
-from nereid.text.tokenizer import Message
+from nereid.text.template import Message
 
 Prompt = str | list[Message] | list[int]
 
@@ -30,6 +33,12 @@ class Completion:
     log_probs: list[float]
     finish_reason: FinishReason
     cached_tokens: int
+    index: int  # which of the request's sequences
+    beam_score: float | None
+    top_log_probs: list[dict[int, float]]
+    prompt_log_probs: list[float]
+    details: Details | None  # when the request ends
+    others: list["Completion"] = field(default_factory=list)  # the sequences after the first
 
 
 class LLM:
@@ -55,25 +64,37 @@ class LLM:
             raise InvalidRequest("prompts: expected a list of prompts, not one text")
         pairs = [item if isinstance(item, tuple) else (item, {}) for item in prompts]
         requests = [self._check(prompt, options | own) for prompt, own in pairs]
-        replies = [Output("") for _ in requests]
+        replies: list[dict[int, Output]] = [{} for _ in requests]
         with closing(self._run(requests)) as outputs:
             for index, output in outputs:
-                replies[index].absorb(output)
-        return [self._completion(reply, self._excerpter()) for reply in replies]
+                gather(replies[index], output)
+        return [self._whole(reply) for reply in replies]
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Completion, None, None]:
         """Leaving the loop cancels the request."""
-        excerpter = self._excerpter()
+        excerpters: dict[int, Excerpter] = {}
         with closing(self._run([self._check(prompt, options)])) as outputs:
             for _, output in outputs:
-                yield self._completion(output, excerpter)
+                if (tokenizer := self._engine.tokenizer) and output.index not in excerpters:
+                    excerpters[output.index] = Excerpter(tokenizer)
+                yield self._completion(output, excerpters.get(output.index))
 
     def _check(self, prompt: Any, values: dict[str, Any]) -> tuple[list[int], Options]:
+        values = {name: value for name, value in values.items() if value is not None}
+        if "draft_logits" in values:
+            values["draft_logits"] = np.asarray(values["draft_logits"], np.float32).tobytes()
+        if isinstance(values.get("chat_template_kwargs"), dict):
+            values["chat_template_kwargs"] = json.dumps(values["chat_template_kwargs"])
+        of_prompt = {n: values.pop(n) for n in PromptOptions.__struct_fields__ if n in values}
+        how = build(PromptOptions, of_prompt, InvalidRequest)
         options = build(Options, values, InvalidRequest)
         if isinstance(prompt, list) and all(isinstance(token, int) for token in prompt):
+            for name in of_prompt:
+                raise InvalidRequest(f"{name}: it does not apply to a prompt of token ids")
             ids = prompt
         elif tokenizer := self._engine.tokenizer:
-            ids = tokenizer.encode(prompt if isinstance(prompt, str) else check_messages(prompt))
+            checked = prompt if isinstance(prompt, str) else check_messages(prompt)
+            ids = tokenizer.encode(checked, how)
         else:
             raise InvalidRequest("the model has no tokenizer, so a prompt must be token ids")
         # Now, so that a bad prompt is refused before work is spent on the others.
@@ -97,7 +118,8 @@ class LLM:
                     continue
                 output = inbox.popleft()
                 if output.error:
-                    raise NereidError(output.error)
+                    invalid = output.error_code == InvalidRequest.code
+                    raise (InvalidRequest if invalid else NereidError)(output.error)
                 yield unfinished[output.request_id], output
                 if output.is_last:
                     del unfinished[output.request_id], self._inboxes[output.request_id]
@@ -106,13 +128,28 @@ class LLM:
                 self._engine.cancel(request_id)
                 del self._inboxes[request_id]
 
-    def _excerpter(self) -> Excerpter | None:
-        return Excerpter(self._engine.tokenizer) if self._engine.tokenizer else None
-
-    def _completion(self, output: Output, excerpter: Excerpter | None) -> Completion:
+    def _completion(self, output: Output, excerpter: Excerpter | None = None) -> Completion:
         text = ""
-        if excerpter and (tokenizer := self._engine.tokenizer):
-            text = excerpter.next(output.ids, output.held, output.is_last).text(tokenizer)
+        if tokenizer := self._engine.tokenizer:
+            excerpter = excerpter or Excerpter(tokenizer)
+            text = excerpter.next(output.ids, output.held, bool(output.finish_reason)).text(
+                tokenizer
+            )
+        scored = output.prompt_log_probs
         return Completion(
-            text, output.ids, output.log_probs, output.finish_reason, output.cached_tokens
+            text=text,
+            token_ids=output.ids,
+            log_probs=output.log_probs,
+            finish_reason=output.finish_reason,
+            cached_tokens=output.cached_tokens,
+            index=output.index,
+            beam_score=output.beam_score,
+            top_log_probs=[dict(pairs) for pairs in output.alternatives],
+            prompt_log_probs=[] if scored is None else [0.0, *scored],
+            details=output.details,
         )
+
+    def _whole(self, by_index: dict[int, Output]) -> Completion:
+        first, *others = (self._completion(by_index[index]) for index in sorted(by_index))
+        details = next(output.details for output in by_index.values() if output.details)
+        return replace(first, others=others, details=details)

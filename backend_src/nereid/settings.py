@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from nereid.declared import build
 from nereid.errors import StartupError
+from nereid.options import MAX_DRAFT_LENGTH, Speculation
 
 
 def _count(description: str, least: int = 1) -> Meta:
@@ -39,13 +40,24 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "auto"
     threads: Annotated[int, _count("CPU threads. Unset: one for each usable core.")] | None = None
     speculation: Annotated[
-        Literal["off"], Meta(description="Speculative decoding. This release has no drafter.")
-    ] = "off"
+        Speculation, Meta(description="The drafter for requests that name none.")
+    ] = "auto"
+    draft_model: (
+        Annotated[str, Meta(description="A smaller model, or Medusa, EAGLE or ReDrafter weights.")]
+        | None
+    ) = None
+    draft_length: (
+        Annotated[
+            int,
+            Meta(ge=1, le=MAX_DRAFT_LENGTH, description="Unset: each drafter has its own default."),
+        ]
+        | None
+    ) = None
 
     kv_cache_tokens: (
         Annotated[int, _count("Tokens in the KV pool. Unset: sized from free memory.", 16)] | None
     ) = None
-    max_batch_size: Annotated[int, _count("Requests that run at once.")] = 64
+    max_batch_size: Annotated[int, _count("Sequences that run at once. A beam is one.")] = 64
     max_queue: Annotated[int, _count("Further requests that may wait.", 0)] = 1024
     max_prefill_tokens: Annotated[
         int, _count("The most prompt tokens in a step. Slow steps get fewer.")

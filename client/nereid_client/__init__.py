@@ -10,7 +10,7 @@ from nereid_client.errors import (
     Unavailable,
     UnknownConversation,
 )
-from nereid_client.types import Completion, Message, Options, Prompt
+from nereid_client.types import Completion, Details, Message, Options, Prompt
 
 __all__ = [
     "AsyncClient",
@@ -19,6 +19,7 @@ __all__ = [
     "Completion",
     "Conversation",
     "DeadlineExceeded",
+    "Details",
     "InvalidRequest",
     "Message",
     "NereidError",

@@ -74,7 +74,7 @@ class AsyncClient:
             finished = False
             async for response in call:
                 part = wire.read_response(response)
-                finished = bool(part.finish_reason)
+                finished = part.is_last
                 yield part
             if not finished:
                 raise Unavailable("the server ended the stream before the reply")

@@ -13,25 +13,69 @@ class Options(TypedDict, total=False):
 
     max_tokens: int | None
     min_tokens: int | None
+    stop_words: Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    end_id: int | None
+    ignore_eos: bool | None
+
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
+    typical_p: float | None
+    epsilon_cutoff: float | None
+    eta_cutoff: float | None
     seed: int | None
+
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
-    stop_words: Sequence[str] | None
-    end_id: int | None
-    ignore_eos: bool | None
+    bad_words: Sequence[str] | None
+    embedding_bias_words: Sequence[str] | None
+    embedding_bias_weights: Sequence[float] | None
+    logit_bias_ids: Sequence[int] | None
+    logit_bias_weights: Sequence[float] | None
+    guided_decoding_guide_type: str | None
+    guided_decoding_guide: str | Mapping[str, Any] | None
+
+    num_return_sequences: int | None
+    beam_width: int | None
+    length_penalty: float | None
+    early_stopping: bool | None
+
+    speculation: str | None
+    draft_length: int | None
+    draft_input_ids: Sequence[int] | None
+    draft_logits: Sequence[Sequence[float]] | None
+
     return_log_probs: bool | None
+    num_top_log_probs: int | None
+    return_prompt_log_probs: bool | None
+    return_details: bool | None
     exclude_input_in_output: bool | None
+
     truncate: int | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    thinking: bool | None
     timeout: float | None
 
 
 @dataclass(frozen=True)
+class Details:
+    """A whole request's figures. Each is the output tensor of the same name."""
+
+    used_seed: int
+    queue_ms: float
+    first_token_ms: float
+    total_ms: float
+    num_steps: int
+    num_drafted_tokens: int
+    num_accepted_tokens: int
+
+
+@dataclass(frozen=True)
 class Completion:
-    """A whole reply or, from `stream`, the part of one that is new."""
+    """A whole reply or, from `stream`, the part of one sequence that is new."""
 
     text: str
     token_ids: list[int]
@@ -39,3 +83,12 @@ class Completion:
     prompt_tokens: int
     cached_tokens: int
     log_probs: list[float] = field(default_factory=list)
+    cum_log_prob: float | None = None
+    top_log_probs: list[dict[int, float]] = field(default_factory=list)  # for each token
+    prompt_ids: list[int] = field(default_factory=list)
+    prompt_log_probs: list[float] = field(default_factory=list)
+    index: int = 0  # which of the request's sequences
+    beam_score: float | None = None
+    details: Details | None = None
+    others: list["Completion"] = field(default_factory=list)  # the sequences after the first
+    is_last: bool = True  # of the whole request

@@ -6,15 +6,16 @@ Each request has a gRPC stream of its own, because cancelling is done to a whole
 import json
 import operator
 import uuid
-from collections.abc import Callable, Iterable
-from typing import Any, get_args, get_type_hints
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields, replace
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 from tritonclient.grpc import InferResult, service_pb2
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
 from nereid_client.errors import InvalidRequest, UnknownConversation, from_message
-from nereid_client.types import Completion, Message, Options, Prompt
+from nereid_client.types import Completion, Details, Message, Options, Prompt
 
 DEFAULT_URL = "127.0.0.1:8001"
 CLOSE_SECONDS = 5
@@ -25,9 +26,18 @@ CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 
-_TRITON_TYPES = {bool: "BOOL", int: "INT32", float: "FP32"}
+
+def _tensor_type(name: str, hint: Any) -> tuple[str, int]:
+    """Triton's name for an option's type, and how deep it is in lists."""
+    hint, rank = get_args(hint)[0], 0
+    while get_origin(hint) is Sequence:
+        hint, rank = get_args(hint)[0], rank + 1
+    names = {bool: "BOOL", int: "UINT64" if name == "seed" else "INT32", float: "FP32"}
+    return names.get(hint, "BYTES"), rank
+
+
 TENSOR_TYPES = {
-    name: "UINT64" if name == "seed" else _TRITON_TYPES.get(get_args(hint)[0], "BYTES")
+    name: _tensor_type(name, hint)
     for name, hint in get_type_hints(Options).items()
     if name != "timeout"
 }
@@ -36,7 +46,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "INT32": operator.index,
     "UINT64": operator.index,
     "FP32": float,
-    "BYTES": str.encode,
+    "BYTES": lambda value: str.encode(json.dumps(value) if isinstance(value, dict) else value),
 }
 
 
@@ -50,16 +60,16 @@ def open_channel(api: Any, url: str, credentials: Any) -> Any:
 def make_request(prompt: Prompt, options: Options, stream: bool, model: str = "ensemble") -> Any:
     request = service_pb2.ModelInferRequest(model_name=model)
     if isinstance(prompt, str):
-        _add_input(request, "text_input", "BYTES", prompt)
+        _add_input(request, "text_input", prompt, "BYTES")
     else:
-        _add_input(request, "messages", "BYTES", _as_json(prompt))
-    _add_input(request, "stream", "BOOL", stream)
-    _add_input(request, "return_num_input_tokens", "BOOL", True)
+        _add_input(request, "messages", _as_json(prompt), "BYTES")
+    _add_input(request, "stream", stream, "BOOL")
+    _add_input(request, "return_num_input_tokens", True, "BOOL")
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise InvalidRequest(f"{name}: there is no such option")
         if value is not None and name in TENSOR_TYPES:
-            _add_input(request, name, TENSOR_TYPES[name], value)
+            _add_input(request, name, value, *TENSOR_TYPES[name])
     return request
 
 
@@ -76,17 +86,33 @@ def read_response(response: Any) -> Completion:
         raise from_message(response.error_message)
     result = InferResult(response.infer_response)
 
-    def row(name: str, absent: Any = None) -> Any:
-        array = result.as_numpy(name)
-        return absent if array is None else array.tolist()[0]
+    values = {x.name: result.as_numpy(x.name).tolist() for x in response.infer_response.outputs}
+    is_last = response.infer_response.parameters["triton_final_response"].bool_param
+    first, *others = (
+        _completion({name: rows[index] for name, rows in values.items()}, is_last)
+        for index in range(len(values["text_output"]))
+    )
+    return replace(first, others=others) if others else first
 
+
+def _completion(row: dict[str, Any], is_last: bool) -> Completion:
+    kept = slice(row.get("sequence_length"))  # the rest is padding
+    tops = zip(row.get("top_ids", [])[kept], row.get("top_log_probs", []), strict=False)
     return Completion(
-        text=row("text_output").decode(),
-        token_ids=row("output_ids", []),
-        finish_reason=row("finish_reason", b"").decode(),
-        prompt_tokens=row("num_input_tokens"),
-        cached_tokens=row("num_cached_tokens"),
-        log_probs=row("output_log_probs", []),
+        text=row["text_output"].decode(),
+        token_ids=row.get("output_ids", [])[kept],
+        finish_reason=row.get("finish_reason", b"").decode(),
+        prompt_tokens=row["num_input_tokens"],
+        cached_tokens=row["num_cached_tokens"],
+        log_probs=row.get("output_log_probs", [])[kept],
+        cum_log_prob=row.get("cum_log_probs"),
+        top_log_probs=[dict(zip(ids, log_probs, strict=True)) for ids, log_probs in tops],
+        prompt_ids=row.get("prompt_ids", []),
+        prompt_log_probs=row.get("prompt_log_probs", []),
+        index=row["sequence_index"],
+        beam_score=row.get("beam_score"),
+        details=Details(*(row[x.name] for x in fields(Details))) if "used_seed" in row else None,
+        is_last=is_last,
     )
 
 
@@ -113,7 +139,7 @@ class Turns:
         return self._request([*self._opening, *new], options, stream, "sequence_start")
 
     def note(self, part: Completion) -> Completion:
-        self._begun |= bool(part.finish_reason)
+        self._begun |= part.is_last
         return part
 
     def closing_request(self) -> Any | None:
@@ -135,17 +161,25 @@ def _as_json(messages: Any) -> str:
         raise InvalidRequest(f"a prompt is text or a list of messages: {cause}") from None
 
 
-def _add_input(request: Any, name: str, kind: str, value: Any) -> None:
-    dtype = triton_to_np_dtype(kind)
+def _add_input(request: Any, name: str, value: Any, kind: str, rank: int = 0) -> None:
     try:
-        listed = name == "stop_words" and not isinstance(value, str)
-        values = [_CONVERSIONS[kind](item) for item in (value if listed else [value])]
+        array = _as_array(value, kind, rank)
     except (TypeError, ValueError) as cause:
         raise InvalidRequest(f"{name}: {cause}") from None
-    if "INT" in kind and not (limits := np.iinfo(dtype)).min <= values[0] <= limits.max:
-        raise InvalidRequest(f"{name}: {value} is not in {limits.min} to {limits.max}")
-    # An empty stop word is ignored, and still replaces the model's own.
-    array = np.array([values or [b""]], dtype)
-    request.inputs.add(name=name, datatype=kind, shape=array.shape)
-    content = serialize_byte_tensor(array).item() if kind == "BYTES" else array.tobytes()
-    request.raw_input_contents.append(content)
+    if array.size:
+        request.inputs.add(name=name, datatype=kind, shape=array.shape)
+        content = serialize_byte_tensor(array).item() if kind == "BYTES" else array.tobytes()
+        request.raw_input_contents.append(content)
+
+
+def _as_array(value: Any, kind: str, rank: int) -> Any:
+    dtype = triton_to_np_dtype(kind)
+    if rank == 2:
+        return np.array(value, dtype, ndmin=2)[None]
+    items = value if rank and not isinstance(value, str) else [value]
+    values = [_CONVERSIONS[kind](item) for item in items]
+    for item in values if "INT" in kind else ():
+        if not (limits := np.iinfo(dtype)).min <= item <= limits.max:
+            raise ValueError(f"{item} is not in {limits.min} to {limits.max}")
+    # An empty word is ignored, and still replaces the model's own.
+    return np.array([values or [b""] * (kind == "BYTES")], dtype)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nereid.engine.runner import make_batch
+from nereid.engine.runner import make_batch, slot_of
 from nereid.engine.scheduler import Segment
 from nereid.ops.cpu import CpuOps
 from nereid.ops.interface import Attention, Norm
@@ -82,7 +82,7 @@ def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed):
     norms = [Norm(values(head_dim), None, 1e-6, False) if normed else None for _ in range(2)]
     table = torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None
     attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, table, *norms)
-    caches = [each.kv_cache(30, attention).fill_(torch.nan) for each in (ops, REFERENCE)]
+    caches = [each.kv_cache(1, 30, attention).fill_(torch.nan)[0] for each in (ops, REFERENCE)]
     pages = torch.randperm(30).view(3, 10).tolist()
     cached = [0, 0, 0]
     for lengths in [(1, 16, 101), (1, 1, 1), (37, 2, 1), (1, 1, 50)]:
@@ -93,3 +93,33 @@ def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed):
         expected = REFERENCE.attend(qkv, attention, caches[1], batch)
         assert_close(actual, expected, atol=1e-5 if ops.dtype == torch.float32 else 4e-2, rtol=0)
         cached = [before + new for before, new in zip(cached, lengths, strict=True)]
+
+
+@pytest.mark.parametrize("window", [None, 2, 19])
+def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, window):
+    angles = torch.randn(99, 5)
+    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    attention = Attention(4, 2, 10, 0.3, window, table, None, None)
+    parents = [-1, -1, 0, 1, 1, -1, 4, 2, 3, 3, 5, 6, 0, 11, 7, 8, 9, 10, 12, 13]
+    path, trunk = [1, 4, 6, 11, 13, 19], 29
+    qkv, following = values(trunk + len(parents), 80), values(1, 80)
+
+    def attend(each, cache, rows, cached=0, parents=()):
+        batch = make_batch([Segment([3, 0, 2, 1], cached, [0] * len(rows), 0, list(parents))], CPU)
+        return each.attend(rows.clone(), attention, cache[1], batch)
+
+    results = []
+    for each in (ops, REFERENCE):
+        tree, chain = (each.kv_cache(2, 4, attention).fill_(torch.nan) for _ in range(2))
+        nodes = [trunk + node for node in path]
+        expected = attend(each, chain, torch.cat([qkv[:trunk], qkv[nodes], following]))[trunk:]
+        # In two steps, so that the second finds part of its tree in the cache.
+        first = attend(each, tree, qkv[: trunk + 5], 0, parents[:5])
+        results.append(torch.cat([first, attend(each, tree, qkv[trunk + 5 :], trunk + 5, parents)]))
+        moves = [(slot, trunk + depth) for depth, slot in enumerate(nodes)]
+        each.move(tree, attention, [tuple(slot_of([3, 0, 2, 1], i) for i in m) for m in moves])
+        actual = torch.cat([results[-1][nodes], attend(each, tree, following, trunk + len(path))])
+        # Products of bfloat16 pairs depend on which tokens are paired.
+        exact = each is ops and (ops.dtype == torch.float32 or "avx512" not in ops.description)
+        assert_close(actual, expected, atol=0 if exact else 1e-5, rtol=0)
+    assert_close(*results, atol=1e-5 if ops.dtype == torch.float32 else 4e-2, rtol=0)

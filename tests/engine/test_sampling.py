@@ -3,42 +3,80 @@ import pytest
 import torch
 import transformers
 
-from nereid.engine.sampling import Sampler
+from nereid.engine.search.sampling import Sampler
 from nereid.options import Options
+
+# In transformers' order.
+WARPERS = {
+    "temperature": transformers.TemperatureLogitsWarper,
+    "top_k": transformers.TopKLogitsWarper,
+    "top_p": transformers.TopPLogitsWarper,
+    "min_p": transformers.MinPLogitsWarper,
+    "typical_p": transformers.TypicalLogitsWarper,
+    "epsilon_cutoff": transformers.EpsilonLogitsWarper,
+    "eta_cutoff": transformers.EtaLogitsWarper,
+}
+CUTOFFS = [
+    {},
+    *({"top_k": k} for k in (2, 50, 4000, 9999)),
+    *({"top_p": p} for p in (1e-6, 0.5, 0.95)),
+    *({"min_p": p} for p in (0.01, 1.0)),
+    *({"typical_p": p} for p in (0.01, 0.5, 0.95)),
+    *({"epsilon_cutoff": p} for p in (3e-4, 0.99)),
+    *({"eta_cutoff": p} for p in (3e-4, 0.3)),
+    {"top_k": 50, "top_p": 0.8},
+    {"typical_p": 0.7, "min_p": 0.02},
+    {"top_k": 900, "top_p": 0.97, "min_p": 1e-3, "typical_p": 0.9}
+    | {"epsilon_cutoff": 1e-3, "eta_cutoff": 0.02},
+]
 
 
 def random_logits(size, seed=0):
     return np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
 
 
+def chi_squared(tokens, shares):
+    expected = shares * len(tokens)
+    return ((np.bincount(tokens, minlength=len(shares)) - expected) ** 2 / expected).sum()
+
+
 @pytest.mark.parametrize("temperature", [0.3, 1.0, 2.5])
-@pytest.mark.parametrize("top_k", [0, 2, 50, 4000, 9999])
-@pytest.mark.parametrize("top_p", [1e-6, 0.5, 0.95, 1.0])
-def test_the_distribution_is_that_of_transformers(temperature, top_k, top_p):
+@pytest.mark.parametrize("banned", [0, 4970])
+def test_the_distribution_is_that_of_transformers(temperature, banned):
     logits = random_logits(5000)
-    warpers = [transformers.TemperatureLogitsWarper(temperature)]
-    warpers += [transformers.TopKLogitsWarper(top_k)] if top_k else []
-    warpers += [transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []
-    scores = torch.from_numpy(logits).double()[None]
-    expected = transformers.LogitsProcessorList(warpers)(None, scores)[0].softmax(0).numpy()
+    logits[:banned] = -np.inf
+    for cutoffs in CUTOFFS:
+        values = {"temperature": temperature} | cutoffs
+        scores = torch.from_numpy(logits).double()[None]
+        for name in filter(values.get, WARPERS):
+            scores = WARPERS[name](values[name])(None, scores)
+        expected = scores[0].softmax(0).numpy()
 
-    options = Options(temperature=temperature, top_k=top_k, top_p=top_p)
-    ids, weights = Sampler(options, []).candidates(logits)
-    assert ids.tolist() == expected.nonzero()[0].tolist()
-    np.testing.assert_allclose(weights / weights.sum(), expected[ids], atol=1e-6)
+        ids, weights = Sampler(Options(**values), 0).candidates(logits)
+        assert ids[weights > 0].tolist() == expected.nonzero()[0].tolist(), cutoffs
+        np.testing.assert_allclose(weights / weights.sum(), expected[ids], atol=1e-6)
 
 
-@pytest.mark.parametrize("varies", ["seed", "position"])
+@pytest.mark.parametrize("varies", ["seed", "sequence", "position"])
 def test_draws_follow_the_distribution(varies):
-    shares, draws = np.array([0.5, 0.3, 0.15, 0.05], np.float32), 4000
+    shares, tokens = np.array([0.5, 0.3, 0.15, 0.05], np.float32), []
+    for draw in range(4000):
+        seed, *place = (draw * (varies == name) for name in ("seed", "sequence", "position"))
+        tokens.append(Sampler(Options(temperature=1), seed).choose(np.log(shares), *place))
+    assert chi_squared(tokens, shares) < 16.3  # once in a thousand, with 3 degrees of freedom
+
+
+def test_rejection_sampling_keeps_the_distribution_and_accepts_all_that_it_can():
+    ours = np.array([0.45, 0.27, 0.135, 0.045, 0.04, 0.03, 0.03], np.float32)
+    theirs = np.array([0.1, 0.4, 0.1, 0.2, 0.1, 0.05, 0.05], np.float32)
+    proposals = np.random.default_rng(0).choice(7, 4000, p=theirs / theirs.sum()).tolist()
+    options = Options(temperature=1, top_k=4)
     tokens = [
-        Sampler(Options(temperature=1, seed=i * (varies == "seed")), []).choose(
-            np.log(shares), i * (varies == "position"), []
-        )
-        for i in range(draws)
+        Sampler(options, seed).choose(np.log(ours), 0, 5, (proposal, np.log(theirs) + 3))
+        for seed, proposal in enumerate(proposals)
     ]
-    chi_squared = ((np.bincount(tokens) - shares * draws) ** 2 / (shares * draws)).sum()
-    assert chi_squared < 16.3  # exceeded once in a thousand, with three degrees of freedom
+    assert chi_squared(tokens, ours[:4] / 0.9) < 16.3
+    assert np.equal(tokens, proposals).mean() == pytest.approx(0.1 + 0.3 + 0.1 + 0.05, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -46,28 +84,5 @@ def test_draws_follow_the_distribution(varies):
 )
 def test_extreme_values_are_greedy(options):
     logits = random_logits(1000)
-    sampler = Sampler(Options(**{"temperature": 5} | options), [])
-    assert {sampler.choose(logits, position, []) for position in range(20)} == {logits.argmax()}
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, 0),
-        ({"presence_penalty": 0.4}, 0),
-        ({"presence_penalty": 1.1}, 2),
-        ({"frequency_penalty": 0.4}, 1),
-        ({"frequency_penalty": 0.7}, 2),
-    ],
-)
-def test_presence_and_frequency_count_the_reply_and_not_the_prompt(options, expected):
-    sampler = Sampler(Options(**options), prompt=[2, 2, 2])
-    for token in (0, 0, 0, 1):
-        sampler.keep(token)
-    assert sampler.choose(np.array([3, 2.5, 2], np.float32), 7, []) == expected
-
-
-def test_a_banned_token_is_never_drawn():
-    sampler = Sampler(Options(temperature=100, top_k=3, seed=1), [])
-    logits = np.array([50, 0, 0], np.float32)
-    assert {sampler.choose(logits, position, [0]) for position in range(50)} == {1, 2}
+    sampler = Sampler(Options(**{"temperature": 5} | options), 0)
+    assert {sampler.choose(logits, 0, position) for position in range(20)} == {logits.argmax()}

@@ -30,11 +30,18 @@ class Simulation:
         self.scheduler.remove(sequence)
         del self.final_length[sequence]
 
-    def step(self, budget):
+    def step(self, budget, draft=0):
         step = self.scheduler.schedule(budget)
         assert sum(len(segment.tokens) - 1 for segment in step.values()) <= budget
         written = []
+        self.slots |= {
+            (segment.pages[segment.cached // PAGE], offset): self.slots[segment.copy_of, offset]
+            for segment in step.values()
+            if segment.copy_of is not None
+            for offset in range(segment.cached % PAGE)
+        }
         for sequence, segment in step.items():
+            assert not sequence.paused
             assert segment.tokens == sequence.tokens[segment.cached :][: len(segment.tokens)] != []
             for at in range(segment.cached, segment.cached + len(segment.tokens)):
                 written.append((segment.pages[at // PAGE], at % PAGE))
@@ -43,11 +50,31 @@ class Simulation:
         for sequence, segment in step.items():
             for at in range(segment.cached + len(segment.tokens)):
                 assert self.slots[segment.pages[at // PAGE], at % PAGE] == sequence.tokens[: at + 1]
-            if segment.logit_rows:
+        for sequence, segment in step.items():
+            if segment.output_rows:
+                self.accept_draft(sequence, draft)
                 sequence.tokens.append(sum(sequence.tokens) % 2)
                 if len(sequence.tokens) == self.final_length[sequence]:
                     self.remove(sequence)
         return step
+
+    def accept_draft(self, sequence, size):
+        """Half of it is right."""
+        known = len(sequence.tokens)
+        size = min(size, self.final_length[sequence] - known - 1)
+        if size and self.scheduler.reserve(sequence, size):
+            sequence.tokens += [1] * (size // 2)
+            for at in range(known, known + size):
+                is_right = at < len(sequence.tokens)
+                slot = sequence.pages[at // PAGE], at % PAGE
+                self.slots[slot] = sequence.tokens[: at + 1] if is_right else "wrong"
+            self.scheduler.settle(sequence, len(sequence.tokens))
+
+    def fork(self, parent):
+        child = Sequence([*parent.tokens[:-1], 1 - parent.tokens[-1]])
+        self.final_length[child] = self.final_length[parent]
+        self.scheduler.fork(parent, child)
+        del child.page_keys[(len(child.tokens) - 1) // PAGE :]
 
     def check_ownership(self):
         pool = self.scheduler.pool
@@ -56,8 +83,8 @@ class Simulation:
         assert pool._users == [held[page] for page in range(pool.page_count)]
         assert not any(sequence.pages for sequence in self.scheduler.waiting)
         for sequence in self.scheduler.running:
-            unfilled = sequence.pages[sequence.computed // PAGE :]
-            assert all(held[page] == 1 for page in unfilled)
+            unwritten = sequence.pages[-(-sequence.computed // PAGE) :]
+            assert all(held[page] == 1 for page in unwritten)
 
 
 PROMPTS = st.builds(
@@ -68,15 +95,17 @@ PROMPTS = st.builds(
 )
 ACTIONS = st.one_of(
     st.tuples(st.just("add"), PROMPTS, st.integers(1, 14)),
-    st.tuples(st.just("step"), st.integers(1, 20)),
-    st.tuples(st.sampled_from(["step", "step", "cancel", "cancel", "fail"]), st.integers(1, 20)),
+    st.tuples(st.just("step"), st.integers(1, 20), st.integers(0, 9)),
+    st.tuples(
+        st.sampled_from(["step", "fork", "fork", "pause", "cancel", "fail"]), st.integers(1, 20)
+    ),
 )
 
 
 @settings(max_examples=300)
 @given(st.integers(8, 20), st.integers(1, 6), st.lists(ACTIONS, min_size=15, max_size=60))
 def test_no_page_is_leaked_doubly_owned_or_stale(pages, max_running, actions):
-    simulation = Simulation(pages, max_running)
+    simulation, forks = Simulation(pages, max_running), 0
     for action, *arguments in actions:
         live = list(simulation.final_length)
         if action == "add":
@@ -87,10 +116,19 @@ def test_no_page_is_leaked_doubly_owned_or_stale(pages, max_running, actions):
             simulation.scheduler.schedule(*arguments)
             simulation.scheduler.start_over()
         elif live:
-            simulation.remove(live[arguments[0] % len(live)])
+            chosen = live[arguments[0] % len(live)]
+            if action == "cancel":
+                simulation.remove(chosen)
+            elif action == "pause":
+                chosen.paused = not chosen.paused
+            elif len(chosen.pages) * PAGE < chosen.computed + PAGE:
+                simulation.fork(chosen)
+                forks += 1
         simulation.check_ownership()
-        assert len(simulation.scheduler.running) <= max_running
-    while simulation.final_length:
+        assert len(simulation.scheduler.running) <= max_running + forks
+    while live := list(simulation.final_length):
+        if all(sequence.paused for sequence in live):
+            live[-1].paused = False
         assert simulation.step(5), "the queue is stuck"
         simulation.check_ownership()
     assert simulation.scheduler.pool.available == pages

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from nereid import InvalidRequest
 from nereid.model.checkpoint import open_checkpoint
+from nereid.options import PromptOptions
 from nereid.text.excerpts import Excerpter
 from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer
@@ -97,9 +98,9 @@ def test_truncation_keeps_the_end_and_any_bos(both):
     ours, theirs = both
     text = "one two three four five six seven"
     ids, bos = theirs.encode(text), theirs.encode("")
-    assert ours.encode(text, truncate=4) == bos + ids[len(bos) - 4 :]
-    assert ours.encode(text, truncate=1) == ids[-1:]
-    assert ours.encode(text, truncate=500) == ids
+    assert ours.encode(text, PromptOptions(truncate=4)) == bos + ids[len(bos) - 4 :]
+    assert ours.encode(text, PromptOptions(truncate=1)) == ids[-1:]
+    assert ours.encode(text, PromptOptions(truncate=500)) == ids
 
 
 def test_a_template_that_refuses_gives_its_reason(tiny):

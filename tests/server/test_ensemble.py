@@ -115,7 +115,7 @@ def test_truncation_is_from_the_left(client, smol, smol_tokenizer):
 def test_what_tensorrt_llm_clients_send(raw, story):
     values = {"text_input": PROMPT, "max_tokens": 16, "top_k": 1, "top_p": 0, "temperature": 1}
     values |= {"random_seed": 2**64 - 1, "min_length": 1, "beam_width": 1, "length_penalty": 1}
-    values |= {"stop_words": [""], "bad_words": [""], "pad_id": 2, "repetition_penalty": 1}
+    values |= {"stop_words": [""], "bad_words": [""], "embedding_bias_words": [""], "pad_id": 2}
     only_text = [triton.InferRequestedOutput("text_output")]
     responses = raw.ask("ensemble", values, outputs=only_text)
     assert [list(response) for response in responses] == [["text_output"]]
@@ -166,7 +166,10 @@ BAD_REQUESTS = [
     ("ensemble", {"text_input": "a", "top_p": 1.5}, "top_p: expected float <= 1.0"),
     ("ensemble", {"text_input": "a", "truncate": 0}, "truncate: expected int >= 1"),
     ("ensemble", {"text_input": "a", "stop_words": ["x" * 257]}, "stop_words: .*256"),
-    ("ensemble", {"text_input": "a", "beam_width": 2}, "beam_width: only 1 is supported"),
+    ("ensemble", {"text_input": "a", "beam_width": 17}, "beam_width: expected int <= 16"),
+    ("ensemble", {"text_input": "a", "speculation": "eagle"}, "speculation: .*--draft-model"),
+    ("ensemble", {"text_input": "a", "draft_input_ids": [49152]}, "draft_input_ids: 49152"),
+    ("ensemble", {"text_input": "a", "guided_decoding_guide_type": "x"}, "one of .*regex"),
     ("ensemble", {"text_input": "a", "seed": 1, "random_seed": 2}, "random_seed: .*seed"),
     ("generator", {"input_ids": [1, 49152]}, "input_ids: 49152 is not in 0 to 49151"),
     ("generator", {"max_tokens": 1}, "input_ids: expected at least 1"),

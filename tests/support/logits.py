@@ -17,8 +17,7 @@ def make_engine(model, **settings):
 
 def all_logits(runner, sequences, chunks):
     """Every position's logits, from one batch that is fed in chunks, over shuffled NaN pages."""
-    for cache in runner.caches:
-        cache.fill_(float("nan"))
+    runner.cache.fill_(float("nan"))
     free = random.Random(0).sample(range(runner.page_count), runner.page_count)
     tables = [[free.pop() for _ in range(0, len(ids), PAGE_SIZE)] for ids in sequences]
     rows = [[] for _ in sequences]
@@ -30,7 +29,7 @@ def all_logits(runner, sequences, chunks):
                 segments[index] = Segment(tables[index], done, new, len(new))
         if not segments:
             break
-        logits = iter(runner.collect(runner.submit(list(segments.values()))).copy())
+        logits = iter(runner.logits(runner.submit(list(segments.values()))[0]))
         for index, segment in segments.items():
             rows[index] += [next(logits) for _ in segment.tokens]
     return [np.stack(own) for own in rows]

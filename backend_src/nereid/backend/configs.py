@@ -17,19 +17,19 @@ SEQUENCE_BATCHING = f"""sequence_batching {{
 
 
 def model_configs() -> dict[str, str]:
-    prompt = [t.TEXT_INPUT, t.MESSAGES, t.TRUNCATE]
+    prompt = [t.TEXT_INPUT, t.MESSAGES, *t.PROMPT_OPTIONS]
     generated = [*t.TOKEN_OUTPUTS, t.CHUNK]
     postprocess = _step("postprocessing", _same([t.CHUNK]), _same(t.OUTPUTS))
     # preprocessing reads none of them. But Triton refuses a step with no inputs, in words that
     # would not tell a client that it forgot the prompt.
-    parameters = _same(t.PARAMETERS)
+    parameters = _same([tensor for tensor in t.PARAMETERS if not tensor.rank])
     ensemble_steps = [
         _step("preprocessing", _same(prompt) | parameters, _same([t.INPUT_IDS])),
         _step("generator", _same([t.INPUT_IDS, *t.PARAMETERS]), _same([t.CHUNK])),
         postprocess,
     ]
     turn = {t.TURN_TEXT: t.TEXT_INPUT, t.TURN_MESSAGES: t.MESSAGES}
-    turn_inputs = {t.MESSAGES: t.NEW_MESSAGES} | _same([t.TRUNCATE, *t.PARAMETERS])
+    turn_inputs = {t.MESSAGES: t.NEW_MESSAGES} | _same([*t.PROMPT_OPTIONS, *t.PARAMETERS])
     conversation_steps = [
         _step("preprocessing", turn | parameters, _same([t.NEW_MESSAGES])),
         _step("sequence_generator", turn_inputs, _same([t.CHUNK])),
@@ -70,7 +70,8 @@ def _ensemble(inputs: list[Tensor], steps: list[str]) -> str:
 
 def _signature(inputs: list[Tensor], outputs: list[Tensor]) -> str:
     def declare(x: Tensor) -> str:
-        return f'name: "{x.name}" data_type: TYPE_{x.type} dims: [ {-1 if x.is_list else 1} ]'
+        dims = ", ".join(["-1"] * x.rank) or "1"
+        return f'name: "{x.name}" data_type: TYPE_{x.type} dims: [ {dims} ]'
 
     return "\n".join(
         [

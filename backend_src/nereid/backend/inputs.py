@@ -6,8 +6,10 @@ from nereid.backend import tensors
 from nereid.backend.tensors import Delivery, Tensor
 from nereid.declared import build
 from nereid.errors import InvalidRequest
-from nereid.options import Options
+from nereid.options import Options, PromptOptions
 from nereid.text.prompts import check_size
+
+MAX_DRAFT_LOGITS = 1 << 24
 
 
 class Inputs:
@@ -20,35 +22,33 @@ class Inputs:
         array, name = self._arrays.get(tensor.name), called or tensor.name
         if array is None:
             return None
-        if array.size > self._max_bytes:
-            raise InvalidRequest(f"{name}: {array.size} values, and the limit is {self._max_bytes}")
+        most = MAX_DRAFT_LOGITS if tensor.rank == 2 else self._max_bytes
+        if array.size > most:
+            raise InvalidRequest(f"{name}: {array.size} values, and the limit is {most}")
+        if tensor.rank == 2:
+            return array.tobytes()
         if tensor.type == "STRING":
             check_size(name, sum(map(len, array.flat)), self._max_bytes)
             try:
                 values = [item.decode() for item in array.flat]
             except UnicodeDecodeError as cause:
                 raise InvalidRequest(f"{name}: byte {cause.start} is not valid UTF-8") from None
-        elif tensor.type == "FP32":
+        elif tensor.type == "FP32" and not tensor.rank:
             # By way of its shortest decimal, so that the 0.01 that a client sent is not below 0.01.
             values = [float(str(item)) for item in array.flat]
         else:
             values = array.ravel().tolist()
-        return values if tensor.is_list else values[0]
+        return values if tensor.rank else values[0]
 
-    def truncate(self) -> int | None:
-        count: int | None = self.get(tensors.TRUNCATE)
-        if count is not None and count < 1:
-            raise InvalidRequest(f"truncate: expected int >= 1 (given {count})")
-        return count
+    def prompt_options(self) -> PromptOptions:
+        values = {x.name: self.get(x) for x in tensors.PROMPT_OPTIONS if x.name in self._arrays}
+        return build(PromptOptions, values, InvalidRequest)
 
     def parameters(self) -> tuple[Options, Delivery]:
         values: dict[str, Any] = {}
         for tensor in tensors.PARAMETERS:
             value = self.get(tensor)
-            if value is None:
-                continue
-            if tensor in tensors.NEUTRAL_ONLY:
-                _check_neutral(tensor, value)
+            if value is None or tensor is tensors.PAD_ID:
                 continue
             name = tensors.OLDER_NAMES.get(tensor.name, tensor.name)
             if name in values and values[name] != value:
@@ -56,9 +56,3 @@ class Inputs:
             values[name] = value
         delivery = {name: values.pop(name) for name in Delivery.__struct_fields__ if name in values}
         return build(Options, values, InvalidRequest), Delivery(**delivery)
-
-
-def _check_neutral(tensor: Tensor, value: Any) -> None:
-    neutral = tensors.NEUTRAL_ONLY[tensor]
-    if neutral is not None and any(x != neutral for x in (value if tensor.is_list else [value])):
-        raise InvalidRequest(f"{tensor.name}: only {neutral!r} is supported")

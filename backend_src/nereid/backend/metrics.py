@@ -8,6 +8,8 @@ from nereid.engine.outputs import Stats
 DESCRIPTIONS = {
     "generated_tokens_total": "Tokens that the engine has generated and kept",
     "cached_tokens_total": "Prompt tokens found in the prefix cache",
+    "drafted_tokens_total": "Draft tokens that were verified",
+    "accepted_tokens_total": "Draft tokens that were right",
     "preemptions_total": "Times that a request gave up its KV pages to an older one",
     "requests_running": "Requests in the batch",
     "requests_waiting": "Requests in the queue",

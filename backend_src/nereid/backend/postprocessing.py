@@ -28,7 +28,7 @@ class Postprocessing(AttachedModel):
     def _answer(self, request: Any) -> Any:
         packed = pb_utils.get_input_tensor_by_name(request, tensors.CHUNK.name)
         if packed is None:
-            return response({tensors.TEXT_OUTPUT.name: self._whole_text(request).encode()})
+            return response({tensors.TEXT_OUTPUT.name: [self._whole_text(request).encode()]})
         try:
             chunk = msgspec.msgpack.decode(packed.as_numpy().tobytes(), type=Chunk)
         except msgspec.DecodeError:
@@ -39,8 +39,13 @@ class Postprocessing(AttachedModel):
         piece = chunk.piece
         if piece is None:
             return None
-        text = self.tokenizer.decode(piece.echoed_ids) + piece.excerpt.text(self.tokenizer)
-        return response({tensors.TEXT_OUTPUT.name: text.encode()} | piece.token_outputs())
+        texts = [
+            (self.tokenizer.decode(piece.prompt) if row.echoes else "")
+            + row.excerpt.text(self.tokenizer)
+            for row in piece.rows
+        ]
+        values = {tensors.TEXT_OUTPUT.name: [text.encode() for text in texts]}
+        return response(values | piece.token_outputs())
 
     def _whole_text(self, request: Any) -> str:
         ids = Inputs(request, self.settings.max_prompt_bytes).get(tensors.TOKEN_IDS)

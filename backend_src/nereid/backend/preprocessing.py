@@ -33,12 +33,12 @@ class Preprocessing(AttachedModel):
             turn = _one_of(turn_text, turn_messages)
             if isinstance(turn, str):
                 turn = [{"role": "user", "content": turn}] if turn else []
-            return {tensors.NEW_MESSAGES.name: [msgspec.json.encode(turn)]}
+            return {tensors.NEW_MESSAGES.name: [[msgspec.json.encode(turn)]]}
         prompt = _one_of(inputs.get(tensors.TEXT_INPUT), inputs.get(tensors.MESSAGES))
-        ids = self.tokenizer.encode(prompt, inputs.truncate())
+        ids = self.tokenizer.encode(prompt, inputs.prompt_options())
         if not ids:
             raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
-        return {tensors.INPUT_IDS.name: ids}
+        return {tensors.INPUT_IDS.name: [ids]}
 
 
 def _one_of(text: str | None, messages: str | None) -> str | list[dict[str, Any]]:

@@ -2,16 +2,36 @@
 
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from nereid.backend import tensors
-from nereid.backend.responses import FINAL, Chunk, Piece, chunk_response, error_response, response
+from nereid.backend.responses import (
+    FINAL,
+    Chunk,
+    Piece,
+    Row,
+    chunk_response,
+    error_response,
+    response,
+)
 from nereid.backend.tensors import Delivery
-from nereid.engine.outputs import Output
+from nereid.engine.outputs import Output, gather
 from nereid.options import Options
 from nereid.text.excerpts import Excerpter
 from nereid.text.tokenizer import Tokenizer
+
+
+@dataclass
+class Sent:
+    """What the client has had of one sequence."""
+
+    excerpter: Excerpter
+    ids: list[int] = field(default_factory=list)
+    held: int = 0
+    log_prob: float = 0
 
 
 class Reply:
@@ -26,36 +46,24 @@ class Reply:
         self.has_begun = False
         self._sender = request.get_response_sender()
         self._tokenizer = tokenizer
-        self._excerpter = Excerpter(tokenizer)
-        self._unsent = Output(self.id)
-        self._ids: list[int] = []
-        self._total_log_prob = 0.0
+        self._sequences: dict[int, Sent] = defaultdict(lambda: Sent(Excerpter(tokenizer)))
+        self._unsent: dict[int, Output] = {}
 
     def add(self, output: Output) -> None:
-        self._unsent.absorb(output)
+        gather(self._unsent, output)
 
     def flush(self) -> None:
-        output, self._unsent = self._unsent, Output(self.id)
-        self._total_log_prob += sum(output.log_probs)
-        self._ids += output.ids
-        echoes = not (self.has_begun or self.delivery.exclude_input_in_output)
-        piece = Piece(
-            excerpt=self._excerpter.next(output.ids, output.held, output.is_last),
-            delivery=self.delivery,
-            echoed_ids=self.prompt if echoes else [],
-            finish_reason=output.finish_reason,
-            log_probs=output.log_probs if self.options.return_log_probs else None,
-            total_log_prob=self._total_log_prob,
-            input_tokens=len(self.prompt),
-            cached_tokens=output.cached_tokens,
-        )
-        self.has_begun = True
-        if self.in_ensemble:
-            self._send(chunk_response(Chunk(self.id, piece)), output.is_last)
+        """A streamed response has one sequence, and an unstreamed one has them all."""
+        outputs, self._unsent = list(self._unsent.values()), {}
+        if self.delivery.stream:
+            for output in sorted(outputs, key=lambda output: output.is_last):
+                self._respond([output])
         else:
-            self._send(response(piece.token_outputs()), output.is_last)
-        if output.is_last and self.on_end:
-            whole = Excerpter(self._tokenizer).next(self._ids, output.held, final=True)
+            self._respond(sorted(outputs, key=lambda output: output.index))
+        self.has_begun = True
+        if self.on_end and any(output.is_last for output in outputs):
+            first = self._sequences[0]
+            whole = Excerpter(self._tokenizer).next(first.ids, first.held, final=True)
             self.on_end(whole.text(self._tokenizer))
 
     def fail(self, failure: Output) -> None:
@@ -69,6 +77,27 @@ class Reply:
             return bool(self._sender.is_cancelled())
         self._send(chunk_response(Chunk(self.id, None)), final=False)
         return False
+
+    def _respond(self, outputs: list[Output]) -> None:
+        rows = [self._row(output) for output in outputs]
+        has_prompt = any(row.echoes or row.output.prompt_log_probs is not None for row in rows)
+        prompt = self.prompt if has_prompt else []
+        piece = Piece(rows, self.delivery, self.options.num_top_log_probs, len(self.prompt), prompt)
+        final = any(output.is_last for output in outputs)
+        if self.in_ensemble:
+            self._send(chunk_response(Chunk(self.id, piece)), final)
+        else:
+            self._send(response(piece.token_outputs()), final)
+
+    def _row(self, output: Output) -> Row:
+        sent = self._sequences[output.index]
+        echoes = not (sent.ids or self.delivery.exclude_input_in_output)
+        sent.ids += output.ids
+        sent.held, sent.log_prob = output.held, sent.log_prob + sum(output.log_probs)
+        excerpt = sent.excerpter.next(output.ids, output.held, bool(output.finish_reason))
+        return Row(
+            output, excerpt, sent.log_prob if self.options.return_log_probs else None, echoes
+        )
 
     def _send(self, answer: Any, final: bool) -> None:
         # The flag goes on a real response: gRPC drops one that is only a flag.

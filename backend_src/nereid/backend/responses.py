@@ -5,15 +5,16 @@ from typing import Any
 import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from nereid.backend import tensors
 from nereid.backend.tensors import Delivery
+from nereid.engine.outputs import Output
 from nereid.text.excerpts import Excerpt
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
-_NUMPY_TYPES = {"INT32": np.int32, "FP32": np.float32, "STRING": object}
+_NUMPY_TYPES = {"INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32, "STRING": object}
 _OUTPUT_TYPES = {
     tensor.name: _NUMPY_TYPES[tensor.type]
     for tensor in (*tensors.OUTPUTS, tensors.INPUT_IDS, tensors.NEW_MESSAGES)
@@ -28,34 +29,62 @@ _STATUS = {
 }
 
 
+class Row(Struct, array_like=True):
+    """One sequence's share of a response."""
+
+    output: Output
+    excerpt: Excerpt
+    total_log_prob: float | None
+    echoes: bool
+
+
 class Piece(Struct, array_like=True):
     """What one response tells the client."""
 
-    excerpt: Excerpt
+    rows: list[Row]
     delivery: Delivery
-    echoed_ids: list[int]
-    finish_reason: str
-    log_probs: list[float] | None
-    total_log_prob: float
+    alternatives: int  # how many each token is to have
     input_tokens: int
-    cached_tokens: int
+    prompt: list[int]  # empty unless it is needed
 
     def token_outputs(self) -> dict[str, Any]:
-        ids = self.excerpt.ids
-        values: dict[str, Any] = {"output_ids": ids, "sequence_index": 0}
-        if self.finish_reason:
-            values["finish_reason"] = self.finish_reason.encode()
-        if not self.delivery.stream:
-            values["sequence_length"] = len(ids)
-        if self.log_probs is not None:
-            values |= {"output_log_probs": self.log_probs, "cum_log_probs": self.total_log_prob}
-        if self.delivery.return_num_input_tokens:
-            values |= {
-                "num_input_tokens": self.input_tokens,
-                "num_cached_tokens": self.cached_tokens,
-            }
-        if self.delivery.return_num_output_tokens:
-            values["num_output_tokens"] = len(ids)
+        """Each has a row for every sequence. What belongs to the whole request is repeated."""
+        outputs, delivery = [row.output for row in self.rows], self.delivery
+        first, lengths = outputs[0], [len(output.ids) for output in outputs]
+        values: dict[str, Any] = {
+            "output_ids": _padded([output.ids for output in outputs], -1),
+            "sequence_index": [output.index for output in outputs],
+        }
+        if first.finish_reason:
+            values["finish_reason"] = [output.finish_reason.encode() for output in outputs]
+        if first.beam_score is not None:
+            values["beam_score"] = [output.beam_score for output in outputs]
+        if not delivery.stream:
+            values["sequence_length"] = lengths
+        if self.rows[0].total_log_prob is not None:
+            values["output_log_probs"] = _padded([output.log_probs for output in outputs], 0)
+            values["cum_log_probs"] = [row.total_log_prob for row in self.rows]
+        if self.alternatives:
+            top = np.full((len(outputs), max(lengths), self.alternatives, 2), [-1.0, 0])
+            for row, output in enumerate(outputs):
+                for place, pairs in enumerate(output.alternatives):
+                    top[row, place, : len(pairs)] = pairs
+            values |= {"top_ids": top[..., 0], "top_log_probs": top[..., 1]}
+        if delivery.return_num_output_tokens:
+            values["num_output_tokens"] = lengths
+        return values | {name: [x] * len(outputs) for name, x in self._of_request().items()}
+
+    def _of_request(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for output in (row.output for row in self.rows):
+            if self.delivery.return_num_input_tokens or self.delivery.return_details:
+                values["num_input_tokens"] = self.input_tokens
+                values["num_cached_tokens"] = output.cached_tokens
+            if output.prompt_log_probs is not None:
+                values["prompt_ids"] = self.prompt
+                values["prompt_log_probs"] = [0, *output.prompt_log_probs]
+            if self.delivery.return_details and output.details:
+                values |= structs.asdict(output.details)
         return values
 
 
@@ -67,9 +96,8 @@ class Chunk(Struct, array_like=True):
 
 
 def response(values: dict[str, Any]) -> Any:
-    """Each output has one row, for the one sequence."""
     return pb_utils.InferenceResponse(
-        [pb_utils.Tensor(name, np.array([v], _OUTPUT_TYPES[name])) for name, v in values.items()]
+        [pb_utils.Tensor(name, np.array(v, _OUTPUT_TYPES[name])) for name, v in values.items()]
     )
 
 
@@ -82,3 +110,8 @@ def error_response(code: str, message: str) -> Any:
     # The code is in the text too, because a gRPC stream carries nothing else of an error.
     status = getattr(pb_utils.TritonError, _STATUS.get(code, "INTERNAL"))
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"[{code}] {message}", status))
+
+
+def _padded(rows: list[list[Any]], filler: int) -> list[list[Any]]:
+    longest = max(map(len, rows))
+    return [row + [filler] * (longest - len(row)) for row in rows]

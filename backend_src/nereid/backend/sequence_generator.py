@@ -18,10 +18,11 @@ from nereid.backend import tensors
 from nereid.backend.generator import Generator
 from nereid.backend.inputs import Inputs
 from nereid.backend.reply import Reply
-from nereid.engine.outputs import Output
+from nereid.engine.outputs import Details, Output
 from nereid.errors import InvalidRequest, NereidError, Overloaded, UnknownConversation
+from nereid.options import PromptOptions
 from nereid.text.prompts import check_size, parse_messages
-from nereid.text.tokenizer import Message
+from nereid.text.template import Message, template_arguments
 
 # Triton hands over every turn at once, so without this one client could queue any number.
 MAX_WAITING_TURNS = 64
@@ -33,7 +34,7 @@ class Turn:
     starts: bool
     ends: bool
     messages: list[Message] = field(default_factory=list)
-    truncate: int | None = None
+    how: PromptOptions = field(default_factory=PromptOptions)
 
 
 @dataclass
@@ -61,7 +62,7 @@ class SequenceGenerator(Generator):
             inputs = Inputs(request, self.settings.max_prompt_bytes)
             reply.options, reply.delivery = inputs.parameters()
             turn.messages = parse_messages(inputs.get(tensors.MESSAGES) or "[]")
-            turn.truncate = inputs.truncate()
+            turn.how = inputs.prompt_options()
             if not (turn.messages or turn.starts or turn.ends):
                 raise InvalidRequest("messages: only a START or END turn may be empty")
         except NereidError as error:
@@ -96,7 +97,7 @@ class SequenceGenerator(Generator):
             if turn.messages:
                 self.pump.submit(turn.reply, self._prompt(conversation, turn))
             else:
-                self.pump.deliver(Output(turn.reply.id, finish_reason="stop"))
+                self.pump.deliver(Output(turn.reply.id, finish_reason="stop", details=Details()))
         except NereidError as error:
             self.pump.fail(turn.reply, error)
 
@@ -109,14 +110,18 @@ class SequenceGenerator(Generator):
         transcript = conversation.history + turn.messages
         size = len(msgspec.json.encode(transcript))
         check_size("the conversation's messages", size, self.settings.max_prompt_bytes)
-        return self.tokenizer.encode(transcript, turn.truncate)
+        return self.tokenizer.encode(transcript, turn.how)
 
     def _end(self, conversation: Conversation, answer: str | None) -> None:
         turn = conversation.turns.popleft()
         if turn.ends:
             conversation.history = None
         elif turn.messages and answer is not None and conversation.history is not None:
-            conversation.history += [*turn.messages, {"role": "assistant", "content": answer}]
+            *earlier, last = turn.messages
+            if template_arguments(turn.how).get("continue_final_message"):
+                conversation.history += [*earlier, last | {"content": last["content"] + answer}]
+            else:
+                conversation.history += [*earlier, last, {"role": "assistant", "content": answer}]
         conversation.idle_since = time.monotonic()
         if conversation.turns:
             self._begin(conversation)

@@ -1,12 +1,12 @@
 """Every input and output tensor. The config.pbtxt files and the reference page come from here."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct, inspect
 
-from nereid.declared import fields_of
-from nereid.options import Options
+from nereid.declared import Field, fields_of
+from nereid.options import Options, PromptOptions
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Tensor:
     name: str
     type: str
     description: str = ""
-    is_list: bool = False
+    rank: int = 0  # dimensions, besides the batch's
 
 
 class Delivery(Struct, frozen=True):
@@ -30,30 +30,23 @@ class Delivery(Struct, frozen=True):
     return_num_output_tokens: Annotated[bool, Meta(description="Return `num_output_tokens`.")] = (
         False
     )
+    return_details: Annotated[
+        bool, Meta(description="Return the prompt's counts, and the details in the last response.")
+    ] = False
 
 
-def _tensors_for(struct: type[Struct]) -> list[Tensor]:
-    types = {
-        inspect.BoolType: "BOOL",
-        inspect.IntType: "INT32",
-        inspect.FloatType: "FP32",
-        inspect.VarTupleType: "STRING",
-    }
-    return [
-        Tensor(
-            field.name,
-            "UINT64" if field.name == "seed" else types[type(field.type)],
-            field.description,
-            is_list=isinstance(field.type, inspect.VarTupleType),
-        )
-        for field in fields_of(struct)
-    ]
+def _tensor_for(field: Field) -> Tensor:
+    if isinstance(field.type, inspect.BytesType):
+        return Tensor(field.name, "FP32", field.description, rank=2)
+    names = {inspect.BoolType: "BOOL", inspect.IntType: "INT32", inspect.FloatType: "FP32"}
+    kind = "UINT64" if field.name == "seed" else names.get(type(field.item_type), "STRING")
+    return Tensor(field.name, kind, field.description, rank=int(field.item_type is not field.type))
 
 
 TEXT_INPUT = Tensor("text_input", "STRING", "A plain prompt. In `conversation`, a user's message.")
 MESSAGES = Tensor("messages", "STRING", "JSON chat messages, rendered with the model's template.")
-TRUNCATE = Tensor("truncate", "INT32", "Keep only the prompt's last n tokens, and its BOS.")
-INPUT_IDS = Tensor("input_ids", "INT32", is_list=True)
+PROMPT_OPTIONS = [_tensor_for(field) for field in fields_of(PromptOptions)]
+INPUT_IDS = Tensor("input_ids", "INT32", rank=1)
 
 # What `conversation` calls the prompt's tensors, which is how `preprocessing` knows a turn.
 TURN_TEXT = replace(TEXT_INPUT, name="turn_text")
@@ -61,48 +54,45 @@ TURN_MESSAGES = replace(MESSAGES, name="turn_messages")
 NEW_MESSAGES = replace(MESSAGES, name="new_messages")
 
 # A generator's response to postprocessing: one packed tensor, since each tensor costs CPU time.
-CHUNK = Tensor("chunk", "UINT8", is_list=True)
+CHUNK = Tensor("chunk", "UINT8", rank=1)
 TOKEN_IDS = replace(INPUT_IDS, name="token_ids")
 
 OLDER_NAMES = {"min_length": "min_tokens", "random_seed": "seed"}
 
-# Clients send these unasked, so each is accepted with the value that changes nothing. None: any.
-NEUTRAL_ONLY: dict[Tensor, Any] = {
-    Tensor("beam_width", "INT32"): 1,
-    Tensor("num_return_sequences", "INT32"): 1,
-    Tensor("length_penalty", "FP32"): None,
-    Tensor("pad_id", "INT32"): None,
-    Tensor("min_p", "FP32"): 0,
-    Tensor("typical_p", "FP32"): 1,
-    Tensor("epsilon_cutoff", "FP32"): 0,
-    Tensor("eta_cutoff", "FP32"): 0,
-    Tensor("bad_words", "STRING", is_list=True): "",
-    Tensor("embedding_bias_words", "STRING", is_list=True): "",
-    Tensor("embedding_bias_weights", "FP32", is_list=True): 0,
-    Tensor("guided_decoding_guide_type", "STRING"): "",
-    Tensor("guided_decoding_guide", "STRING"): "",
-}
+PAD_ID = Tensor("pad_id", "INT32", "Ignored. Clients send it unasked.")
 
-_CURRENT = {tensor.name: tensor for tensor in _tensors_for(Options) + _tensors_for(Delivery)}
+_CURRENT = {field.name: _tensor_for(field) for field in fields_of(Options) + fields_of(Delivery)}
 PARAMETERS = [
     *_CURRENT.values(),
     *(
         Tensor(old, _CURRENT[new].type, f"The older name of `{new}`.")
         for old, new in OLDER_NAMES.items()
     ),
-    *NEUTRAL_ONLY,
+    PAD_ID,
 ]
 
 TEXT_OUTPUT = Tensor("text_output", "STRING", "This response's new text.")
 TOKEN_OUTPUTS = [
-    Tensor("output_ids", "INT32", "This response's new tokens, with a closing EOS.", is_list=True),
-    Tensor("finish_reason", "STRING", "`length`, `eos` or `stop`. Only in the last response."),
-    Tensor("sequence_index", "INT32", "Always 0."),
+    Tensor("output_ids", "INT32", "This response's new tokens, with a closing EOS.", rank=1),
+    Tensor("finish_reason", "STRING", "`length`, `eos` or `stop`, when the sequence ends."),
+    Tensor("sequence_index", "INT32", "Which sequence. The best beam is 0."),
     Tensor("sequence_length", "INT32", "The length of `output_ids`. Only when not streaming."),
-    Tensor("output_log_probs", "FP32", "One for each of `output_ids`.", is_list=True),
-    Tensor("cum_log_probs", "FP32", "Their sum over the reply so far."),
+    Tensor("beam_score", "FP32", "A finished beam's score."),
+    Tensor("output_log_probs", "FP32", "One for each of `output_ids`.", rank=1),
+    Tensor("cum_log_probs", "FP32", "Their sum over the sequence so far."),
+    Tensor("top_ids", "INT32", "For each of `output_ids`, the likeliest tokens.", rank=2),
+    Tensor("top_log_probs", "FP32", "Their log probabilities.", rank=2),
+    Tensor("prompt_ids", "INT32", "The prompt's tokens, in the first response.", rank=1),
+    Tensor("prompt_log_probs", "FP32", "One for each. The first has none, and gets 0.", rank=1),
     Tensor("num_input_tokens", "INT32", "The prompt's tokens, after any truncation."),
     Tensor("num_cached_tokens", "INT32", "How many of them came from the prefix cache."),
     Tensor("num_output_tokens", "INT32", "This response's tokens."),
+    Tensor("used_seed", "UINT64", "A detail: the seed, which repeats this reply."),
+    Tensor("queue_ms", "FP32", "A detail: from reaching the engine to the first step."),
+    Tensor("first_token_ms", "FP32", "A detail: from reaching the engine to the first token."),
+    Tensor("total_ms", "FP32", "A detail: from reaching the engine to the last token."),
+    Tensor("num_steps", "INT32", "A detail: steps that chose tokens, summed over sequences."),
+    Tensor("num_drafted_tokens", "INT32", "A detail: draft tokens that were verified."),
+    Tensor("num_accepted_tokens", "INT32", "A detail: how many of them were right."),
 ]
 OUTPUTS = [TEXT_OUTPUT, *TOKEN_OUTPUTS]

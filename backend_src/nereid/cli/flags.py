@@ -15,15 +15,15 @@ _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
 
 def add_field(parser: argparse.ArgumentParser, field: Field) -> None:
     """The value is None unless the flag is given."""
-    how: dict[str, Any] = {"type": _PARSERS.get(type(field.type), str), "metavar": "VALUE"}
+    how: dict[str, Any] = {"type": _PARSERS.get(type(field.item_type), str), "metavar": "VALUE"}
     if isinstance(field.type, inspect.BoolType):
-        how = {"action": "store_true", "default": None}
+        how = {"action": argparse.BooleanOptionalAction if field.default is None else "store_true"}
     elif isinstance(field.type, inspect.LiteralType):
-        how = {"choices": field.type.values}
+        how = {"choices": [value for value in field.type.values if value]}
     elif isinstance(field.type, inspect.VarTupleType):
-        how = {"action": "extend", "nargs": "+", "metavar": "TEXT"}
+        how |= {"action": "extend", "nargs": "+"}
     default = f" Default: {field.default}." if field.default else ""
-    parser.add_argument(flag_for(field.name), help=field.description + default, **how)
+    parser.add_argument(flag_for(field.name), default=None, help=field.description + default, **how)
 
 
 def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

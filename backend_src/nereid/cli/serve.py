@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def serve(arguments: argparse.Namespace) -> int:
-    _need_server_extra()
+    need_server_extra()
     from nereid.serving import supervisor
 
     settings = Settings.from_environment(**flags.given(arguments, Settings.__struct_fields__))
@@ -36,17 +36,17 @@ def serve(arguments: argparse.Namespace) -> int:
 
 
 def tritonserver(arguments: list[str]) -> NoReturn:
-    _need_server_extra()
+    need_server_extra()
     from nereid.serving.tritonserver import tritonserver_command
 
     command, environment = tritonserver_command()
     os.execve(command[0], command + arguments, environment)
 
 
-def _need_server_extra() -> None:
+def need_server_extra() -> None:
     for module in ("torch", "transformers", "psutil"):
         if importlib.util.find_spec(module) is None:
-            raise StartupError(f"serving needs {module}: install Nereid with its [server] extra")
+            raise StartupError(f"this needs {module}: install Nereid with its [server] extra")
 
 
 def _ask(settings: Settings, question: str | None) -> None:

@@ -5,15 +5,17 @@ import dataclasses
 import json
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Generator
 from contextlib import closing, suppress
 from typing import Any
 
 from nereid.cli import flags
 from nereid.declared import fields_of
-from nereid.options import Options
+from nereid.options import Options, PromptOptions
 from nereid_client import Client, Completion, NereidError, Prompt, UnknownConversation
 
+_FIELDS = [f for f in fields_of(PromptOptions) + fields_of(Options) if f.name != "draft_logits"]
 # A model can be made to write escape sequences, which a terminal would obey.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -21,8 +23,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_connection(parser)
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
-    parser.add_argument("--truncate", type=int, metavar="N", help="Keep the last N prompt tokens.")
-    for field in fields_of(Options):
+    for field in _FIELDS:
         flags.add_field(parser, field)
 
 
@@ -41,7 +42,8 @@ def generate(arguments: argparse.Namespace) -> int:
     prompt: Prompt = text if arguments.raw else [*system, {"role": "user", "content": text}]
     with Client(arguments.url) as client:
         if arguments.json:
-            print(json.dumps(dataclasses.asdict(client.generate(prompt, **_options(arguments)))))
+            reply = client.generate(prompt, return_details=True, **_options(arguments))
+            print(json.dumps(dataclasses.asdict(reply)))
         else:
             print_reply(client.stream(prompt, **_options(arguments)))
     return 0
@@ -78,20 +80,24 @@ def chat(arguments: argparse.Namespace) -> int:
 
 
 def print_reply(parts: Generator[Completion, None, None]) -> None:
-    begun = False
+    """Streams the first sequence. Any others follow when it has ended."""
+    texts: dict[int, str] = defaultdict(str)
     try:
         with closing(parts):
             for part in parts:
-                begun = True
                 text = _CONTROLS.sub("", part.text) if sys.stdout.isatty() else part.text
-                print(text, end="", flush=True)
+                texts[part.index] += text
+                if not part.index:
+                    print(text, end="", flush=True)
     finally:
-        if begun:
-            print(flush=True)
+        if texts:
+            print(
+                "", *(texts[index] for index in sorted(texts) if index), sep="\n---\n", flush=True
+            )
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return flags.given(arguments, [*Options.__struct_fields__, "truncate", "timeout"])
+    return flags.given(arguments, [*(field.name for field in _FIELDS), "timeout"])
 
 
 def _read_standard_input() -> str:

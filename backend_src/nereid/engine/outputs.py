@@ -7,17 +7,35 @@ from msgspec import Struct, structs
 from nereid.errors import NereidError
 
 FinishReason = Literal["", "length", "eos", "stop"]
+Alternatives = list[tuple[int, float]]  # tokens and their log probabilities, likeliest first
+
+
+class Details(Struct, array_like=True):
+    """A whole request's figures. Times count from when the engine received it."""
+
+    used_seed: int = 0
+    queue_ms: float = 0
+    first_token_ms: float = 0
+    total_ms: float = 0
+    num_steps: int = 0
+    num_drafted_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 class Output(Struct, array_like=True):
-    """A request's progress. It is the last if it has a finish reason or an error."""
+    """Progress in one of a request's sequences. The request's last has details or an error."""
 
     request_id: str
+    index: int = 0
     ids: list[int] = []
     log_probs: list[float] = []
+    alternatives: list[Alternatives] = []
     held: int = 0  # bytes at the end of the reply so far that may not be shown
-    cached_tokens: int = 0
     finish_reason: FinishReason = ""
+    beam_score: float | None = None
+    cached_tokens: int = 0
+    prompt_log_probs: list[float] | None = None  # in the request's first output
+    details: Details | None = None
     error: str = ""
     error_code: str = ""
 
@@ -27,13 +45,14 @@ class Output(Struct, array_like=True):
 
     @property
     def is_last(self) -> bool:
-        return bool(self.finish_reason or self.error)
+        return bool(self.details or self.error)
 
     def absorb(self, later: "Output") -> None:
         self.ids += later.ids
         self.log_probs += later.log_probs
-        self.held, self.cached_tokens = later.held, later.cached_tokens
-        self.finish_reason = later.finish_reason
+        self.alternatives += later.alternatives
+        self.held, self.finish_reason = later.held, later.finish_reason
+        self.beam_score, self.details = later.beam_score, later.details
 
 
 class Stats(Struct):
@@ -41,6 +60,8 @@ class Stats(Struct):
 
     generated_tokens_total: int = 0
     cached_tokens_total: int = 0
+    drafted_tokens_total: int = 0
+    accepted_tokens_total: int = 0
     preemptions_total: int = 0
     requests_running: int = 0
     requests_waiting: int = 0
@@ -50,3 +71,11 @@ class Stats(Struct):
     def since(self, earlier: "Stats") -> "Stats":
         totals = [name for name in self.__struct_fields__ if name.endswith("_total")]
         return structs.replace(self, **{n: getattr(self, n) - getattr(earlier, n) for n in totals})
+
+
+def gather(by_index: dict[int, Output], output: Output) -> None:
+    """Adds an output to those of its sequence."""
+    if output.index in by_index:
+        by_index[output.index].absorb(output)
+    else:
+        by_index[output.index] = output

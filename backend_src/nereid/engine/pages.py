@@ -46,6 +46,9 @@ class PagePool:
             self._users[page] += 1
         return pages
 
+    def is_shared(self, page: int) -> bool:
+        return self._users[page] > 1
+
     def publish(self, page: int, key: bytes) -> None:
         if key not in self._page_by_key:
             self._page_by_key[key] = page

@@ -1,34 +1,53 @@
 """Completes a request from the model's defaults, and holds it to the model's limits."""
 
+import math
+import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
 from nereid.declared import build
 from nereid.errors import InvalidRequest, StartupError
 from nereid.options import Options
+from nereid.text.tokenizer import Tokenizer
 
 # The keys of generation_config.json, and the options that they give a default.
 CONFIG_KEYS = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "repetition_penalty": "repetition_penalty",
     "stop_strings": "stop_words",
+    "num_beams": "beam_width",
+} | {
+    name: name
+    for name in (
+        *("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+        *("repetition_penalty", "length_penalty", "early_stopping"),
+    )
 }
+
+# After these tokens, each of those gets its weight added. The empty prefix always applies.
+Biases = dict[tuple[int, ...], dict[int, float]]
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
     options: Options
+    seed: int
     max_tokens: int
     min_tokens: int
     eos_ids: frozenset[int]
+    stop_ids: frozenset[int]
     stop_words: list[str]
+    biases: Biases
+    beam_width: int
+    speculation: str
+    supplied_draft: list[int]
+    draft_logits: NDArray[np.float32] | None
 
 
 @dataclass(frozen=True)
@@ -39,20 +58,19 @@ class Rules:
     eos_ids: frozenset[int]
     defaults: Options
     samples_by_default: bool
+    speculations: list[str]  # those that a request may name
+    tokenizer: Tokenizer | None
 
-    def apply(self, prompt: list[int], options: Options) -> Request:
+    def apply(self, prompt: list[int], given: Options) -> Request:
         room = self._room_after(prompt)
-        if options.end_id is not None and options.end_id >= self.vocab_size:
-            raise InvalidRequest(f"end_id: {options.end_id} is not below {self.vocab_size}")
-        if options.max_tokens and (options.min_tokens or 0) > options.max_tokens:
-            raise InvalidRequest(
-                f"min_tokens: {options.min_tokens} is over max_tokens, {options.max_tokens}"
-            )
-        options = self._with_defaults(options)
+        options = self._with_defaults(given)
+        self._check(given, options)
         eos_ids = self.eos_ids if options.end_id is None else frozenset([options.end_id])
+        width = options.beam_width or 1
         return Request(
             prompt=prompt,
             options=options,
+            seed=secrets.randbits(64) if options.seed is None else options.seed,
             max_tokens=min(room, options.max_tokens or room),
             min_tokens=options.min_tokens or 0,
             eos_ids=frozenset(
@@ -60,7 +78,16 @@ class Rules:
                 for token in eos_ids
                 if 0 <= token < self.vocab_size and not options.ignore_eos
             ),
+            stop_ids=frozenset(options.stop_token_ids),
             stop_words=[word for word in options.stop_words or () if word],
+            biases=self._biases(options),
+            beam_width=width,
+            # Beams already fill the rows that a draft would use, and rarely outlive a few steps.
+            speculation="off" if width > 1 else options.speculation or "off",
+            supplied_draft=[]
+            if width > 1 or given.speculation == "off"
+            else list(options.draft_input_ids),
+            draft_logits=self._draft_logits(options),
         )
 
     def _room_after(self, prompt: list[int]) -> int:
@@ -72,22 +99,98 @@ class Rules:
                 f"the prompt has {len(prompt)} tokens, and the {what} holds {limit} with the "
                 "reply; shorten it or set truncate"
             )
-        for token in (min(prompt), max(prompt)):
-            if not 0 <= token < self.vocab_size:
-                raise InvalidRequest(f"input_ids: {token} is not in 0 to {self.vocab_size - 1}")
+        self._check_ids("input_ids", (min(prompt), max(prompt)))
         return limit - len(prompt)
 
     def _with_defaults(self, options: Options) -> Options:
         unset = {
             name: getattr(self.defaults, name)
-            for name in CONFIG_KEYS.values()
+            for name in (*CONFIG_KEYS.values(), "speculation", "draft_length")
             if getattr(options, name) is None
         }
         # Narrowing the choice asks for sampling, even of a model that is greedy by default.
-        narrows = bool(options.top_k) or (options.top_p is not None and options.top_p < 1)
+        narrows = any((options.top_k, options.min_p, options.epsilon_cutoff, options.eta_cutoff))
+        narrows |= any(mass is not None and mass < 1 for mass in (options.top_p, options.typical_p))
         if "temperature" in unset and not (self.samples_by_default or narrows):
             unset["temperature"] = 0.0
         return structs.replace(options, **unset)
+
+    def _check(self, given: Options, options: Options) -> None:
+        if options.end_id is not None and options.end_id >= self.vocab_size:
+            raise InvalidRequest(f"end_id: {options.end_id} is not below {self.vocab_size}")
+        for name in ("stop_token_ids", "logit_bias_ids", "draft_input_ids"):
+            self._check_ids(name, getattr(options, name))
+        if given.max_tokens and (given.min_tokens or 0) > given.max_tokens:
+            raise InvalidRequest(
+                f"min_tokens: {given.min_tokens} is over max_tokens, {given.max_tokens}"
+            )
+        if 1 < (width := options.beam_width or 1) < options.num_return_sequences:
+            raise InvalidRequest(
+                f"num_return_sequences: {options.num_return_sequences} is over beam_width, {width}"
+            )
+        if options.speculation not in self.speculations:
+            raise InvalidRequest(
+                f"speculation: this server has {', '.join(self.speculations)}; "
+                f"{options.speculation} needs its --draft-model"
+            )
+        kind, guide = options.guided_decoding_guide_type, options.guided_decoding_guide
+        if bool(guide) != (kind not in ("", "json")):
+            raise InvalidRequest(
+                f"guided_decoding_guide: guided_decoding_guide_type {kind!r} "
+                + ("takes none" if guide else "needs one")
+            )
+        for name in ("stop_words", "bad_words", "embedding_bias_words"):
+            if not self.tokenizer and any(getattr(options, name) or ()):
+                raise InvalidRequest(f"{name}: the model has no tokenizer")
+
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise InvalidRequest(f"{name}: {token} is not in 0 to {self.vocab_size - 1}")
+
+    def _biases(self, options: Options) -> Biases:
+        biases: Biases = {}
+
+        def add(ids: list[int], weight: float) -> None:
+            weights = biases.setdefault(tuple(ids[:-1]), {})
+            weights[ids[-1]] = weights.get(ids[-1], 0) + weight
+
+        def spellings(word: str) -> list[list[int]]:
+            found = self.tokenizer.spellings(word) if self.tokenizer else []
+            return [ids for ids in found if max(ids) < self.vocab_size]
+
+        for token, weight in _pairs(options, "logit_bias_ids", "logit_bias_weights"):
+            add([token], weight)
+        for word, weight in _pairs(options, "embedding_bias_words", "embedding_bias_weights"):
+            for ids in spellings(word):
+                for end in range(len(ids)):
+                    add(ids[: end + 1], weight)
+        for word in options.bad_words:
+            for ids in spellings(word):
+                add(ids, -math.inf)
+        return biases
+
+    def _draft_logits(self, options: Options) -> NDArray[np.float32] | None:
+        if not options.draft_logits:
+            return None
+        ids = options.draft_input_ids
+        if len(options.draft_logits) != 4 * len(ids) * self.vocab_size:
+            raise InvalidRequest(
+                f"draft_logits: expected a row of {self.vocab_size} for each of the {len(ids)} "
+                f"draft_input_ids, not {len(options.draft_logits) // 4} values"
+            )
+        logits = np.frombuffer(options.draft_logits, np.float32).reshape(len(ids), -1)
+        if not np.isfinite([logits.max(1), logits[range(len(ids)), ids]]).all():
+            raise InvalidRequest("draft_logits: a value is NaN or +inf, or a draft token's is -inf")
+        return logits
+
+
+def _pairs(options: Options, keys: str, weights: str) -> Iterable[tuple[Any, float]]:
+    left, right = getattr(options, keys), getattr(options, weights)
+    # Clients send one empty word to mean none.
+    if len(left) != len(right) and not (left == ("",) and not right):
+        raise InvalidRequest(f"{weights}: {len(right)} values for {len(left)} {keys}")
+    return zip(left, right, strict=False)
 
 
 def read_defaults(generation_config: dict[str, Any]) -> Options:
@@ -96,6 +199,7 @@ def read_defaults(generation_config: dict[str, Any]) -> Options:
         values["temperature"] = 1.0
     if isinstance(values["stop_words"], str):
         values["stop_words"] = [values["stop_words"]]
+    values["early_stopping"] = values["early_stopping"] is True  # it may be "never"
     try:
         return build(Options, values, StartupError)
     except StartupError as cause:

@@ -4,19 +4,28 @@ There are no phases: a sequence's computed tokens catch up with its known ones. 
 behind, a decoding sequence is one behind, and a preempted one starts again from what is cached.
 """
 
+import sys
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from nereid.engine.pages import PagePool, page_key
 
 
-@dataclass(eq=False, slots=True)
 class Sequence:
-    tokens: list[int]
-    computed: int = 0
-    pages: list[int] = field(default_factory=list)
-    page_keys: list[bytes] = field(default_factory=list)
-    cached_tokens: int | None = None  # found in the prefix cache when it first ran
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        self.paused = False  # it keeps its place, and is not computed
+        self.seats = 1  # its share of the batch: more if it is going to fork
+        self.outputs_from = sys.maxsize  # tokens from here on need states, as the last always does
+        self.computed = 0
+        self.pages: list[int] = []
+        self.page_keys: list[bytes] = []
+        self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
+
+    @property
+    def first_output(self) -> int:
+        return min(self.outputs_from, len(self.tokens) - 1)
 
 
 @dataclass(slots=True)
@@ -26,24 +35,40 @@ class Segment:
     pages: list[int]
     cached: int
     tokens: list[int]
-    logit_rows: int  # how many of the last tokens need logits
+    output_rows: int  # how many of the last tokens need states
+    # The last slots may be a tree. This is each node's parent, or -1 for the slot before them.
+    parents: list[int] = field(default_factory=list)
+    copy_of: int | None = None  # the shared page that its first page to write must start from
 
 
-class Scheduler:
-    def __init__(self, pool: PagePool, page_size: int, max_running: int) -> None:
+S = TypeVar("S", bound=Sequence)
+
+
+class Scheduler(Generic[S]):
+    def __init__(self, pool: PagePool, page_size: int, seats: int) -> None:
         self.pool = pool
-        self.running: list[Sequence] = []  # oldest first
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: list[S] = []  # oldest first
+        self.waiting: OrderedDict[S, None] = OrderedDict()
         self.preemptions = 0
         self.cached_tokens = 0
         self._page_size = page_size
-        self._max_running = max_running
+        self._seats = seats
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: S) -> None:
         """The sequence must never outgrow the whole pool, or it would block the queue."""
         self.waiting[sequence] = None
 
-    def remove(self, sequence: Sequence) -> None:
+    def fork(self, parent: S, child: S) -> None:
+        """The child starts with the parent's tokens and shares its pages, until either writes."""
+        child.computed, child.page_keys = parent.computed, list(parent.page_keys)
+        child.pages = self.pool.acquire(parent.pages, 0) or []
+        child.cached_tokens = parent.cached_tokens
+        if parent in self.waiting:
+            self._put_first(child)
+        else:
+            self.running.insert(self.running.index(parent) + 1, child)
+
+    def remove(self, sequence: S) -> None:
         if sequence in self.waiting:
             del self.waiting[sequence]
             return
@@ -51,20 +76,29 @@ class Scheduler:
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed = [], 0
 
-    def schedule(self, budget: int) -> dict[Sequence, Segment]:
+    def schedule(self, budget: int) -> dict[S, Segment]:
         """Gives each running sequence a token, and spends `budget` more on the oldest ones.
 
         The step counts as computed from here on. If it then fails, call `start_over`.
         """
-        step: dict[Sequence, Segment] = {}
-        while len(step) < len(self.running) or (budget > 0 and self._admit()):
-            sequence = self.running[len(step)]
-            if self._extend(sequence):
-                step[sequence] = self._advance(sequence, 1 + budget)
-                budget -= len(step[sequence].tokens) - 1
-            else:
-                self._preempt_newest()
+        # Paused sequences may be waiting for the very one that they keep out.
+        while not (step := self._plan(budget)) and self.running and self._next_waiting():
+            self._preempt_newest()
         return step
+
+    def reserve(self, sequence: S, slots: int) -> bool:
+        """Makes room past a scheduled sequence's known tokens, if that costs nobody their pages."""
+        missing = self._pages_for(len(sequence.tokens) + slots) - len(sequence.pages)
+        pages = self.pool.acquire([], missing) if missing > 0 else []
+        sequence.pages += pages or []
+        return pages is not None
+
+    def settle(self, sequence: S, computed: int) -> None:
+        """Keeps the reserved slots that turned out to hold its tokens, and frees the rest."""
+        self._mark_computed(sequence, computed)
+        kept = self._pages_for(len(sequence.tokens))
+        self.pool.release(sequence.pages[kept:])
+        del sequence.pages[kept:]
 
     def start_over(self) -> None:
         """Stops trusting every page. Sequences keep their tokens and their order."""
@@ -72,14 +106,33 @@ class Scheduler:
             self._preempt_newest()
         self.pool.forget()
 
+    def _plan(self, budget: int) -> dict[S, Segment]:
+        step: dict[S, Segment] = {}
+        index = 0
+        while index < len(self.running) or (budget > 0 and self._admit()):
+            sequence = self.running[index]
+            if sequence.paused:
+                index += 1
+            elif segment := self._advance(sequence, 1 + budget):
+                step[sequence] = segment
+                budget -= len(segment.tokens) - 1
+                index += 1
+            else:
+                self._preempt_newest()
+        return step
+
+    def _next_waiting(self) -> S | None:
+        return next((sequence for sequence in self.waiting if not sequence.paused), None)
+
     def _admit(self) -> bool:
         """Reserves pages for all known tokens, so that a prompt is not begun only to be dropped."""
-        if not self.waiting or len(self.running) >= self._max_running:
+        sequence = self._next_waiting()
+        if sequence is None:
             return False
-        sequence = next(iter(self.waiting))
-        # The last token is always computed, because its logits are needed.
-        shared = self.pool.find(self._keys(sequence, (len(sequence.tokens) - 1) // self._page_size))
-        pages = self.pool.acquire(shared, self._pages_needed(sequence) - len(shared))
+        if self.running and sum(s.seats for s in [*self.running, sequence]) > self._seats:
+            return False
+        shared = self.pool.find(self._keys(sequence, sequence.first_output // self._page_size))
+        pages = self.pool.acquire(shared, self._pages_for(len(sequence.tokens)) - len(shared))
         if pages is None:
             return False
         del self.waiting[sequence]
@@ -90,32 +143,43 @@ class Scheduler:
             self.cached_tokens += sequence.computed
         return True
 
-    def _extend(self, sequence: Sequence) -> bool:
-        missing = self._pages_needed(sequence) - len(sequence.pages)
-        pages = self.pool.acquire([], missing) if missing else []
-        sequence.pages += pages or []
-        return pages is not None
+    def _advance(self, sequence: S, most: int) -> Segment | None:
+        """None if there are too few pages."""
+        if not self.reserve(sequence, 0):
+            return None
+        start, copy_of = sequence.computed, None
+        if self.pool.is_shared(written := sequence.pages[start // self._page_size]):
+            own = self.pool.acquire([], 1)
+            if own is None:
+                return None
+            self.pool.release([written])
+            sequence.pages[start // self._page_size], copy_of = own[0], written
+        end = min(len(sequence.tokens), start + most)
+        # Before they really are, so that requests which arrive together share their pages.
+        self._mark_computed(sequence, end)
+        output_rows = max(0, end - max(start, sequence.first_output))
+        tokens = sequence.tokens[start:end]
+        return Segment(sequence.pages, start, tokens, output_rows, copy_of=copy_of)
 
-    def _advance(self, sequence: Sequence, most: int) -> Segment:
-        start = sequence.computed
-        end = sequence.computed = min(len(sequence.tokens), start + most)
-        # Published before they are computed, so that requests which arrive together share them.
-        for index in range(start // self._page_size, end // self._page_size):
+    def _mark_computed(self, sequence: S, end: int) -> None:
+        for index in range(sequence.computed // self._page_size, end // self._page_size):
             self.pool.publish(sequence.pages[index], self._keys(sequence, index + 1)[index])
-        caught_up = end == len(sequence.tokens)
-        return Segment(sequence.pages, start, sequence.tokens[start:end], int(caught_up))
+        sequence.computed = end
 
     def _preempt_newest(self) -> None:
         sequence = self.running[-1]
         self.remove(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self._put_first(sequence)
         self.preemptions += 1
 
-    def _pages_needed(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self._page_size)
+    def _put_first(self, sequence: S) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
 
-    def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
+    def _pages_for(self, slots: int) -> int:
+        return -(-slots // self._page_size)
+
+    def _keys(self, sequence: S, count: int) -> list[bytes]:
         keys, size = sequence.page_keys, self._page_size
         for index in range(len(keys), count):
             tokens = sequence.tokens[index * size : (index + 1) * size]

@@ -2,11 +2,15 @@
 
 import logging
 
+from msgspec import structs
+
 from nereid import devices
 from nereid.engine.core import Engine
 from nereid.engine.rules import Rules, read_defaults
 from nereid.engine.runner import Runner
-from nereid.engine.scheduler import Segment
+from nereid.engine.search.grammar import Grammars
+from nereid.engine.speculation.loading import DrafterMaker, open_drafter
+from nereid.engine.speculation.speculator import Speculator
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.loader import load_decoder
@@ -21,33 +25,52 @@ GIB = 1 << 30
 CPU_POOL_BYTES = 2 * GIB
 
 
-def start_engine(settings: Settings, checkpoint: Checkpoint) -> Engine:
+def start_engine(
+    settings: Settings, checkpoint: Checkpoint, make_drafter: DrafterMaker | None = None
+) -> Engine:
     spec = checkpoint.spec
     defaults = read_defaults(checkpoint.generation_config)
+    if settings.draft_model:
+        make_drafter = open_drafter(settings.draft_model, settings.speculation, checkpoint)
+    elif settings.speculation in ("draft", "medusa", "eagle", "redrafter") and not make_drafter:
+        raise StartupError(f"--speculation {settings.speculation} needs a --draft-model")
     ops = devices.choose_ops(settings, checkpoint.dtype)
     page_count = _pool_tokens(settings, checkpoint, ops) // PAGE_SIZE
-    runner = Runner(load_decoder(spec, checkpoint.weights, ops), page_count)
+    decoder = load_decoder(spec, checkpoint.weights, ops)
+    drafter = make_drafter(decoder, page_count) if make_drafter else None
+    runner = Runner(decoder, page_count, drafter.taps if drafter else ())
+    speculator = Speculator(runner, drafter)
     # The first step starts threads and touches memory. No request should wait for that.
-    runner.collect(runner.submit([Segment(pages=[0], cached=0, tokens=[0], logit_rows=1)]))
+    runner.rehearse(1)
+    if settings.speculation == "auto":
+        one, eight = 1000 * speculator.auto.cost.seconds([1, 8])
+        log.info("a step takes %.1f ms for one token, and %.1f ms for eight", one, eight)
     rules = Rules(
         vocab_size=spec.vocab_size,
         context_length=spec.context_length,
         pool_tokens=page_count * PAGE_SIZE,
         eos_ids=checkpoint.eos_ids,
-        defaults=defaults,
+        defaults=structs.replace(
+            defaults, speculation=settings.speculation, draft_length=settings.draft_length
+        ),
         samples_by_default=bool(checkpoint.generation_config.get("do_sample")),
+        speculations=speculator.names,
+        tokenizer=Tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None,
     )
     log.info(
-        "loaded %s in %s on %s (%s); context %d tokens, KV pool %d tokens",
+        "loaded %s in %s on %s (%s); context %d tokens, KV pool %d tokens; speculation %s%s",
         settings.model,
         str(ops.dtype).removeprefix("torch."),
         ops.device,
         ops.description,
         rules.context_length,
         rules.pool_tokens,
+        settings.speculation,
+        f", with {drafter.name} weights" if drafter else "",
     )
-    tokenizer = Tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
-    return Engine(settings, runner, rules, tokenizer)
+    eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < spec.vocab_size)
+    grammars = Grammars(checkpoint.tokenizer, spec.vocab_size, eos_ids)
+    return Engine(settings, runner, rules, grammars, speculator)
 
 
 def _pool_tokens(settings: Settings, checkpoint: Checkpoint, ops: Ops) -> int:

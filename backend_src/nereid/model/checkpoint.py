@@ -32,19 +32,19 @@ class Checkpoint:
 
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
-    with _blame(model):
-        folder = _fetch(model, revision, DESCRIPTION_FILES)
+    with blame(model):
+        folder = fetch(model, revision, DESCRIPTION_FILES)
         config = _read_config(folder)
         spec = FAMILIES[config.model_type](config)
         # Only now, so that an unsupported model is refused before its weights are downloaded.
-        _fetch(model, revision, ["model*.safetensors"])
+        fetch(model, revision, ["model*.safetensors"])
         path = folder / "generation_config.json"
-        generation_config = _read_json(path) if path.exists() else {}
+        generation_config = read_json(path) if path.exists() else {}
         eos = generation_config.get("eos_token_id", config.eos_token_id)
         return Checkpoint(
             spec=spec,
             dtype=config.dtype or torch.float32,
-            weights=Weights(_weight_files(folder), spec.names),
+            weights=Weights(_weight_files(folder), spec.names.prefix, spec.names.ignored),
             tokenizer=_read_tokenizer(folder, config),
             generation_config=generation_config,
             eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
@@ -52,17 +52,16 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
 
 
 @contextmanager
-def _blame(model: str) -> Iterator[None]:
+def blame(model: str, role: str = "model") -> Iterator[None]:
     # The libraries raise many types for a bad file or a failed download.
     try:
         yield
     except Exception as cause:
-        raise StartupError(
-            f"cannot load model {model!r}: {' '.join(str(cause).split())}"
-        ) from cause
+        reason = f"it has no {cause}" if isinstance(cause, KeyError) else str(cause)
+        raise StartupError(f"cannot load {role} {model!r}: {' '.join(reason.split())}") from cause
 
 
-def _fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
+def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         return path
@@ -82,7 +81,7 @@ def _fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
         ) from cause
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except ValueError as cause:
@@ -90,7 +89,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _read_config(folder: Path) -> Any:
-    values = _read_json(folder / "config.json")
+    values = read_json(folder / "config.json")
     kind = values.pop("model_type", None)
     if kind not in FAMILIES:
         raise StartupError(f"its architecture {kind!r} is not one of {', '.join(FAMILIES)}")
@@ -105,7 +104,7 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / "model.safetensors"]
     if not index.exists():
         raise StartupError(f"it has neither model.safetensors nor {index.name}")
-    return [folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
+    return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
 
 
 def _read_tokenizer(folder: Path, config: Any) -> TokenizerData | None:

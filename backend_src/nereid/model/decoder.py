@@ -1,22 +1,37 @@
-"""The decoder: packed tokens in, logits out."""
+"""The decoder: packed tokens in, hidden states out. `head` turns a state into logits."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from nereid.model.spec import DecoderSpec
-from nereid.ops.interface import Attention, Batch, Matrix, Norm, Ops
+from nereid.ops.interface import Activation, Attention, Batch, Matrix, Norm, Ops
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
+    attention_norm: Norm | None
     qkv: Matrix
     attention: Attention
     attention_out: Matrix
     mlp_norm: Norm
     mlp_in: Matrix
+    activation: Activation
+    gated: bool
     mlp_out: Matrix
+
+    def forward(
+        self, ops: Ops, x: Tensor, residual: Tensor, cache: Tensor, batch: Batch, is_last: bool
+    ) -> Tensor:
+        if self.attention_norm:
+            x = ops.norm(x, self.attention_norm)
+        x = ops.attend(ops.linear(x, self.qkv), self.attention, cache, batch)
+        if is_last:
+            # Every key and value is cached by now, so the other rows have no further use.
+            x, residual = ops.select(x, batch.output_rows), ops.select(residual, batch.output_rows)
+        hidden = ops.linear(x, self.attention_out, residual)
+        x = ops.linear(ops.norm(hidden, self.mlp_norm), self.mlp_in)
+        return ops.linear(ops.activate(x, self.activation, self.gated), self.mlp_out, hidden)
 
 
 @dataclass(frozen=True)
@@ -29,20 +44,15 @@ class Decoder:
     final_norm: Norm
     head: Matrix
 
-    def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
-        """Returns [len(batch.logit_rows), vocabulary]."""
-        ops = self.ops
+    def forward(self, batch: Batch, cache: Tensor, taps: tuple[int, ...] = ()) -> list[Tensor]:
+        """For the batch's output rows: the final state, then the input of each tapped layer."""
+        ops, tapped = self.ops, {}
         hidden = ops.lookup(self.embedding, batch.tokens)
         if self.positions:
             hidden = ops.lookup(self.positions, batch.positions, residual=hidden)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = ops.linear(ops.norm(hidden, layer.attention_norm), layer.qkv)
-            x = ops.attend(x, layer.attention, cache, batch)
-            if layer is self.layers[-1]:
-                # Every key and value is cached by now, so the other rows have no further use.
-                x, hidden = ops.select(x, batch.logit_rows), ops.select(hidden, batch.logit_rows)
-            hidden = ops.linear(x, layer.attention_out, residual=hidden)
-            x = ops.linear(ops.norm(hidden, layer.mlp_norm), layer.mlp_in)
-            x = ops.activate(x, self.spec.activation, self.spec.gated_mlp)
-            hidden = ops.linear(x, layer.mlp_out, residual=hidden)
-        return ops.linear(ops.norm(hidden, self.final_norm), self.head)
+        for index, layer in enumerate(self.layers):
+            if index in taps:
+                tapped[index] = ops.select(hidden, batch.output_rows)
+            is_last = layer is self.layers[-1]
+            hidden = layer.forward(ops, hidden, hidden, cache[index], batch, is_last)
+        return [ops.norm(hidden, self.final_norm), *(tapped[index] for index in taps)]

@@ -11,10 +11,10 @@ from nereid.ops.interface import Attention, Matrix, Norm, Ops
 
 
 def load_decoder(spec: DecoderSpec, weights: Weights, ops: Ops) -> Decoder:
-    return _Loader(spec, weights, ops).decoder()
+    return Loader(spec, weights, ops).decoder()
 
 
-class _Loader:
+class Loader:
     def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops) -> None:
         self.spec, self.names, self.weights, self.ops = spec, spec.names, weights, ops
         self.rotary = None
@@ -43,7 +43,7 @@ class _Loader:
         head = self.table("lm_head", self.spec.vocab_size)
         return embedding, embedding if torch.equal(head, table) else self.ops.matrix(head)
 
-    def layer(self, at: str, layer: LayerSpec) -> Layer:
+    def layer(self, at: str, layer: LayerSpec, normed: bool = True, inputs: int = 0) -> Layer:
         spec, names = self.spec, self.names
         hidden, mlp = spec.hidden_size, spec.mlp_size
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
@@ -51,8 +51,8 @@ class _Loader:
         if names.query_key_norms:
             query_norm, key_norm = (self.norm(at + n, spec.head_dim) for n in names.query_key_norms)
         return Layer(
-            attention_norm=self.norm(at + names.attention_norm, hidden),
-            qkv=self.linear(at, names.qkv, [queries, keys, keys], hidden, spec.qkv_bias),
+            attention_norm=self.norm(at + names.attention_norm, hidden) if normed else None,
+            qkv=self.linear(at, names.qkv, [queries, keys, keys], inputs or hidden, spec.qkv_bias),
             attention=Attention(
                 heads=spec.heads,
                 kv_heads=spec.kv_heads,
@@ -70,6 +70,8 @@ class _Loader:
             mlp_in=self.linear(
                 at, names.mlp_in, [mlp, mlp] if spec.gated_mlp else [mlp], hidden, spec.mlp_bias
             ),
+            activation=spec.activation,
+            gated=spec.gated_mlp,
             mlp_out=self.linear(at, (names.mlp_out,), [hidden], mlp, spec.mlp_bias),
         )
 

@@ -14,17 +14,23 @@ Activation = Literal["silu", "gelu_tanh", "gelu"]
 
 
 class Batch(NamedTuple):
-    """One step's tokens, packed without padding. All int32."""
+    """One step's tokens, packed without padding. All int32.
+
+    A sequence's first `trunk` slots are a chain. The rest are the nodes of a tree, and each sees
+    the trunk and its own ancestors.
+    """
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens], page * PAGE_SIZE + offset: where each key and value goes
-    logit_rows: Tensor  # the tokens whose logits are wanted
+    output_rows: Tensor  # the tokens whose states are wanted
     pages: Tensor  # every sequence's page table, end to end
-    spans: Tensor  # [sequences, 4] on the host: first row, rows, cached tokens, start in `pages`
+    parents: Tensor  # on the host: every tree's parents, end to end, with -1 for the trunk
+    # [sequences, 6] on the host: first row, rows, cached, first page, trunk, first parent
+    spans: Tensor
 
 
-Forward = Callable[[Batch], Tensor]
+Forward = Callable[[Batch], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,12 @@ class Ops(ABC):
         """Places a [outputs, inputs] weight, for both `linear` and `lookup`."""
 
     @abstractmethod
-    def kv_cache(self, pages: int, attention: Attention) -> Tensor:
-        """One layer's keys and values, [2, ...]. Its first contents never affect a result."""
+    def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
+        """Keys and values, [layers, 2, ...]. Its first contents never affect a result."""
+
+    @abstractmethod
+    def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
+        """Copies (from, to) slots in every layer. None may read what an earlier one wrote."""
 
     @abstractmethod
     def lookup(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor: ...
@@ -98,5 +108,5 @@ class Ops(ABC):
         """
 
     def capture(self, forward: Forward) -> Forward:
-        """Gives a faster equal of `forward`, whose result lasts until its next call."""
+        """Gives a faster equal of `forward`, whose results last until its next call."""
         return forward

@@ -19,9 +19,14 @@ class ReferenceOps(Ops):
         placed_bias = None if bias is None else self.constant(bias)
         return Matrix(self.constant(weight).contiguous(), placed_bias, *weight.shape)
 
-    def kv_cache(self, pages: int, attention: Attention) -> Tensor:
-        shape = (2, pages, PAGE_SIZE, attention.kv_heads, attention.head_dim)
+    def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
+        shape = (layers, 2, pages, PAGE_SIZE, attention.kv_heads, attention.head_dim)
         return torch.empty(shape, device=self.device, dtype=self.dtype)
+
+    def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
+        sources, targets = torch.tensor(moves, device=self.device).T
+        slots = cache.flatten(2, 3)
+        slots.index_copy_(2, targets, slots.index_select(2, sources))
 
     def lookup(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = F.embedding(ids, table.data)
@@ -59,23 +64,37 @@ class ReferenceOps(Ops):
         cache.flatten(1, 2).index_copy_(1, batch.slots.long(), torch.stack([keys, values]))
 
         attended = []
-        for first_row, rows, cached, first_page in batch.spans.tolist():
+        for first_row, rows, cached, first_page, trunk, first_parent in batch.spans.tolist():
             length = cached + rows
             pages = batch.pages[first_page : first_page + -(-length // PAGE_SIZE)]
             # [2, kv heads, length, head_dim]
             context = cache.index_select(1, pages).flatten(1, 2)[:, :length].transpose(1, 2)
-            index = torch.arange(length, device=self.device)
-            distance = index[cached:, None] - index
+            parents = batch.parents[first_parent : first_parent + length - trunk].tolist()
             result = F.scaled_dot_product_attention(
                 queries[None, first_row : first_row + rows].transpose(1, 2),
                 context[:1],
                 context[1:],
-                attn_mask=(distance >= 0) & (distance < (attention.window or length)),
+                attn_mask=_visible(cached, trunk, parents, attention.window).to(self.device),
                 scale=attention.scale,
                 enable_gqa=True,
             )
             attended.append(result[0].transpose(0, 1).flatten(1))
         return torch.cat(attended)
+
+
+def _visible(cached: int, trunk: int, parents: list[int], window: int | None) -> Tensor:
+    """[new slots, all slots]"""
+    slots = torch.arange(trunk + len(parents))
+    positions, sees = slots.clone(), slots[cached:, None] >= slots
+    if parents:
+        ancestors = torch.eye(len(parents), dtype=torch.bool)
+        for node, parent in enumerate(parents):
+            if parent >= 0:
+                ancestors[node] |= ancestors[parent]
+        positions[trunk:] = trunk - 1 + ancestors.sum(1)
+        new_nodes = min(len(parents), len(sees))
+        sees[-new_nodes:, trunk:] = ancestors[-new_nodes:]
+    return sees & (positions[cached:, None] - positions < window) if window else sees
 
 
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:

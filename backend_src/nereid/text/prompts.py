@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from nereid.errors import InvalidRequest
-from nereid.text.tokenizer import Message
+from nereid.text.template import Message
 
 
 def check_size(field: str, size: int, limit: int) -> None:

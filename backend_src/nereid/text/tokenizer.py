@@ -8,8 +8,8 @@ import tokenizers
 from msgspec import Struct
 
 from nereid.errors import InvalidRequest
-
-Message = dict[str, Any]
+from nereid.options import PromptOptions
+from nereid.text.template import Message, render
 
 # Byte-level vocabularies write a printable byte as itself, and the rest, in order, from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -33,17 +33,28 @@ class Tokenizer:
         self._special_tokens = data.special_tokens
         self._bytes: dict[int, bytes] = {}
 
-    def encode(self, prompt: str | list[Message], truncate: int | None = None) -> list[int]:
+    def encode(self, prompt: str | list[Message], how: PromptOptions | None = None) -> list[int]:
         """Text is taken as it is. Messages go through the chat template, which adds any BOS."""
+        how = how or PromptOptions()
         if isinstance(prompt, str):
+            if how.chat_template_kwargs or how.thinking is not None:
+                raise InvalidRequest("chat_template_kwargs and thinking need messages, not text")
             ids: list[int] = self._backend.encode(prompt).ids
         else:
-            ids = self._backend.encode(self._render(prompt), add_special_tokens=False).ids
+            text = render(self._chat_template, self._special_tokens, prompt, how)
+            ids = self._backend.encode(text, add_special_tokens=False).ids
+        truncate = how.truncate
         if truncate is None or len(ids) <= truncate:
             return ids
         # If the tokenizer starts every text with a BOS, the model answers badly without it.
         kept = int(truncate > 1 and self._backend.encode("").ids[:1] == ids[:1])
         return ids[:kept] + ids[kept - truncate :]
+
+    def spellings(self, word: str) -> list[list[int]]:
+        """The word's tokens as it is given and, unless it starts with a space, after one."""
+        texts = [word] if word[:1].isspace() or not word else [word, " " + word]
+        found = {tuple(self._fragment(text)) for text in texts}
+        return [list(ids) for ids in sorted(found) if ids]
 
     def warm_up(self) -> None:
         """Loads the template engine now, so that the first chat request does not wait for it."""
@@ -60,6 +71,15 @@ class Tokenizer:
             self._bytes[token] = self._find_bytes(token)
         return self._bytes[token]
 
+    def _fragment(self, text: str) -> list[int]:
+        # After a line break, because SentencePiece puts a space before the start of a text.
+        lead, alone, whole = (
+            self._backend.encode(each, add_special_tokens=False).ids
+            for each in ("\n", text, "\n" + text)
+        )
+        is_exact = b"".join(map(self.token_bytes, alone)) == text.encode()
+        return list(alone if is_exact or whole[: len(lead)] != lead else whole[len(lead) :])
+
     def _find_bytes(self, token: int) -> bytes:
         alone = self.decode([token])
         if "\ufffd" not in alone:
@@ -71,22 +91,3 @@ class Tokenizer:
         if all(letter in _BYTE_OF for letter in piece):
             return bytes(_BYTE_OF[letter] for letter in piece)
         return alone.encode()
-
-    def _render(self, messages: list[Message]) -> str:
-        if self._chat_template is None:
-            raise InvalidRequest("messages: the model has no chat template; send plain text")
-        if not messages:
-            raise InvalidRequest("messages: expected at least 1 message")
-        # Imported here because it takes a second, and only some processes render.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        try:
-            (text,), _ = render_jinja_template(
-                conversations=[messages],
-                chat_template=self._chat_template,
-                add_generation_prompt=True,
-                **self._special_tokens,
-            )
-        except Exception as cause:  # a template is a program, and may raise anything
-            raise InvalidRequest(f"messages: the chat template refused them: {cause}") from cause
-        return str(text)

@@ -8,14 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Op = IntEnum("Op", "LOOKUP SELECT NORM LINEAR ACTIVATE STORE ATTEND", start=0)
+Op = IntEnum("Op", "LOOKUP SELECT NORM LINEAR ACTIVATE STORE ATTEND MOVE", start=0)
 TYPES = {torch.float32: 0, torch.bfloat16: 1}
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "gelu": 2}
 STRIP = 16
 
 POINTERS = (
     *("x", "residual", "bias", "out", "weight", "indices"),
-    *("keys", "values", "rotary", "query_norm", "key_norm", "slots", "pages", "spans"),
+    *("keys", "values", "rotary", "query_norm", "key_norm"),
+    *("slots", "pages", "parents", "spans"),
 )
 _INTEGERS = (
     *("op", "type", "rows", "width", "out_width", "centered", "activation"),

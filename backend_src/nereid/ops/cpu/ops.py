@@ -65,9 +65,25 @@ class CpuOps(Ops):
         packed = self._arena.empty(strips.shape, torch.int32).copy_(strips)
         return Matrix(packed, None if bias is None else self.constant(bias), outputs, inputs)
 
-    def kv_cache(self, pages: int, attention: Attention) -> Tensor:
+    def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         page = PAGE_SIZE * (attention.head_dim + -attention.head_dim % STRIP)
-        return self._arena.empty((2, attention.kv_heads, pages, page), self.dtype)
+        return self._arena.empty((layers, 2, attention.kv_heads, pages, page), self.dtype)
+
+    def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
+        sources, targets = torch.tensor(list(zip(*moves, strict=True)), dtype=torch.int32)
+        self._call(
+            Op.MOVE,
+            None,
+            cache,
+            rows=len(moves),
+            width=len(cache),
+            keys=cache,
+            indices=sources,
+            slots=targets,
+            page_count=cache.shape[3],
+            kv_heads=attention.kv_heads,
+            head_dim=attention.head_dim,
+        )
 
     def lookup(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         out = self._empty(len(ids), table.inputs)
@@ -117,20 +133,21 @@ class CpuOps(Ops):
             rows=len(batch.spans),
             spans=batch.spans,
             pages=batch.pages,
+            parents=batch.parents,
             **layer,
         )
 
     def capture(self, forward: Forward) -> Forward:
         recording = self._record(forward, (64, 64, 512))
 
-        def replay(batch: Batch) -> Tensor:
+        def replay(batch: Batch) -> list[Tensor]:
             nonlocal recording
             sizes = list(zip(lengths_of(batch), recording.capacity, strict=True))
             if any(needed > held for needed, held in sizes):
                 recording = self._record(forward, tuple(max(2 * n, held) for n, held in sizes))
-            calls, result = recording.bind(batch)
+            calls, results = recording.bind(batch)
             _kernels.run(calls, *self._target)
-            return result
+            return results
 
         return replay
 

@@ -16,10 +16,10 @@ from nereid.ops.interface import Batch
 
 
 def lengths_of(batch: Batch) -> tuple[int, int, int]:
-    return batch.logit_rows.shape[0], batch.spans.shape[0], batch.tokens.shape[0]
+    return batch.output_rows.shape[0], batch.spans.shape[0], batch.tokens.shape[0]
 
 
-LOGIT_ROWS, SPANS, TOKENS = 1, 2, 3  # one more than their places in lengths_of
+OUTPUT_ROWS, SPANS, TOKENS = 1, 2, 3  # one more than their places in lengths_of
 
 
 class Recorder:
@@ -30,9 +30,10 @@ class Recorder:
             tokens=torch.empty(TOKENS),
             positions=torch.empty(TOKENS),
             slots=torch.empty(TOKENS),
-            logit_rows=torch.empty(LOGIT_ROWS),
+            output_rows=torch.empty(OUTPUT_ROWS),
             pages=torch.empty(SPANS),
-            spans=torch.empty(SPANS, 4),
+            parents=torch.empty(SPANS),
+            spans=torch.empty(SPANS, 6),
         )
         self.buffers: list[Tensor] = []
         self._spare: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
@@ -50,10 +51,11 @@ class Recorder:
 
 
 class Recording:
-    def __init__(self, recorder: Recorder, result: Tensor) -> None:
+    def __init__(self, recorder: Recorder, results: list[Tensor]) -> None:
         self.capacity = recorder.capacity
         self._buffers = recorder.buffers
-        self._result = next(b for b in self._buffers if b.data_ptr() == result.data_ptr())
+        by_address = {buffer.data_ptr(): buffer for buffer in self._buffers}
+        self._results = [by_address[result.data_ptr()] for result in results]
         self._calls = pack_calls(recorder.calls)
         self._length_index = np.array([call["rows"] - 1 for call in recorder.calls])
         # Which calls hold the address of which of the batch's tensors, and in which field.
@@ -64,10 +66,10 @@ class Recording:
             if len(uses := np.flatnonzero(self._calls[field] == part.data_ptr()))
         ]
 
-    def bind(self, batch: Batch) -> tuple[Calls, Tensor]:
-        """The calls for this batch, and the tensor that they will fill."""
+    def bind(self, batch: Batch) -> tuple[Calls, list[Tensor]]:
+        """The calls for this batch, and the tensors that they will fill."""
         lengths = lengths_of(batch)
         self._calls["rows"] = np.array(lengths)[self._length_index]
         for field, uses, index in self._uses:
             field[uses] = batch[index].data_ptr()
-        return self._calls, self._result[: lengths[0]]
+        return self._calls, [result[: lengths[0]] for result in self._results]

@@ -13,6 +13,10 @@ INLINE char *page_of(const Call *c, void *cache, int kv_head, int page) {
     return (char *)cache + ((size_t)kv_head * c->page_count + page) * page_bytes(c);
 }
 
+INLINE size_t value_index(Type type, int token, int dimension) {
+    return dimension / STRIP * STRIP * PAGE + strip_index(type, token, dimension % STRIP);
+}
+
 INLINE void rotate(float *head, const float *cos_sin, int half) {
     for (int i = 0; i < half; i += LANES) {
         int left = half - i;
@@ -38,7 +42,7 @@ INLINE void store_token(const Call *c, int row, const float *keys, const float *
         page = page_of(c, c->values, head, slot / PAGE);
         convert_row(type, converted, values + head * dim, dim);
         for (size_t i = 0; i < (size_t)dim; i++) {
-            char *to = page + (i / STRIP * STRIP * PAGE + strip_index(type, token, i % STRIP)) * bytes;
+            char *to = page + value_index(type, token, i) * bytes;
             memcpy(to, converted + i * bytes, bytes);
             if (lone) memset(to + bytes, 0, bytes);
         }
@@ -59,6 +63,27 @@ KERNEL void store_row(const void *call, int row) {
     const float *keys = qkv + c->heads * dim, *values = keys + c->kv_heads * dim;
     if (c->type == FLOAT32) store_token(c, row, keys, values, FLOAT32);
     else store_token(c, row, keys, values, BFLOAT16);
+}
+
+/* Copies slots `indices` to `slots`, in order. `keys` is the cache of all `width` layers. */
+KERNEL void move_in_layer(const void *call, int layer) {
+    const Call *c = call;
+    const size_t bytes = type_bytes(c->type);
+    for (int head = 0; head < c->kv_heads; head++)
+        for (int row = 0; row < c->rows; row++) {
+            const int from = c->indices[row], to = c->slots[row];
+            const int keys = 2 * layer * c->kv_heads + head, values = keys + c->kv_heads;
+            char *source = page_of(c, c->keys, keys, from / PAGE), *target = page_of(c, c->keys, keys, to / PAGE);
+            for (size_t line = 0; line < (c->head_dim * bytes + 3) / 4 * LINE_BYTES; line += LINE_BYTES)
+                memcpy(target + line + to % PAGE * 4, source + line + from % PAGE * 4, 4);
+
+            source = page_of(c, c->keys, values, from / PAGE), target = page_of(c, c->keys, values, to / PAGE);
+            for (int i = 0; i < c->head_dim; i++) {
+                size_t read = value_index(c->type, from % PAGE, i), write = value_index(c->type, to % PAGE, i);
+                if (c->type == FLOAT32) memcpy(target + write * 4, source + read * 4, 4);
+                else memcpy(target + write * 2, source + read * 2, 2);
+            }
+        }
 }
 
 /* Turns scores[begin:end] into weights of `type`, in place and not yet divided by their sum, which
@@ -82,6 +107,26 @@ INLINE float softmax(float *scores, int begin, int end, int length, float scale,
     return sum_lanes(sums);
 }
 
+INLINE int window_start(const Call *c, int end) { return c->window && end > c->window ? end - c->window : 0; }
+
+/* The softmax for the query in `slot`, whose scores start at slot `origin`. A tree node sees only
+ * its ancestors. Their scores are gathered where a chain would have them, so the bits are a chain's. */
+INLINE float weigh(const Call *c, const Span *span, int slot, float *scores, int origin, int length, Type type) {
+    const int trunk = span->trunk - origin, node = slot - span->trunk;
+    int path[node < 0 ? 1 : node + 1], depth = 0; /* the deepest first */
+    for (int at = node; at >= 0; at = c->parents[span->first_parent + at]) path[depth++] = at;
+    for (int d = 0; d < depth; d++) scores[trunk + d] = scores[trunk + path[depth - 1 - d]];
+    const int end = depth ? span->trunk + depth : slot + 1;
+    float sum = softmax(scores, window_start(c, end) - origin, end - origin, length, c->scale, type);
+    const size_t bytes = type_bytes(type);
+    for (int d = depth - 1; d >= 0 && path[depth - 1 - d] != d; d--) {
+        char *weights = (char *)scores + trunk * bytes;
+        memcpy(weights + path[depth - 1 - d] * bytes, weights + d * bytes, bytes);
+        memset(weights + d * bytes, 0, bytes);
+    }
+    return sum;
+}
+
 typedef struct {
     const Span *span;
     int kv_head, first_query, queries;
@@ -100,9 +145,9 @@ KERNEL void attend_block(const void *job, int index) {
 #define TOKEN(q) ((b.first_query + (q)) / group)
 #define HEAD_AT(q, width) \
     ((size_t)(b.span->first_row + TOKEN(q)) * (width) + (b.kv_head * group + (b.first_query + (q)) % group) * dim)
-#define END(q) (b.span->cached + TOKEN(q) + 1)
-#define BEGIN(q) (c->window && END(q) > c->window ? END(q) - c->window : 0)
-    const int origin = BEGIN(0) / PAGE * PAGE, depth = END(b.queries - 1) - origin;
+#define SLOT(q) (b.span->cached + TOKEN(q))
+    const int origin = window_start(c, min(SLOT(0), b.span->trunk) + 1) / PAGE * PAGE;
+    const int depth = SLOT(b.queries - 1) + 1 - origin;
     const int length = round_up(depth, PAGE), stride = length | PAGE;
     const int32_t *pages = c->pages + b.span->first_page + origin / PAGE;
     float *heads = scratch(FOR_TASK, b.queries * (size_t)(padded + stride) * sizeof(float));
@@ -122,9 +167,8 @@ KERNEL void attend_block(const void *job, int index) {
 
     for (int q = 0; q < b.queries; q++) {
         float *row = scores + q * stride;
-        int begin = BEGIN(q) - origin, end = END(q) - origin;
-        sums[q] = operand == FLOAT32 ? softmax(row, begin, end, length, c->scale, FLOAT32)
-                                     : softmax(row, begin, end, length, c->scale, BFLOAT16);
+        sums[q] = operand == FLOAT32 ? weigh(c, b.span, SLOT(q), row, origin, length, FLOAT32)
+                                     : weigh(c, b.span, SLOT(q), row, origin, length, BFLOAT16);
     }
 
     p = (Product){.type = c->type, .rows = b.queries, .depth = depth, .x = (char *)scores,

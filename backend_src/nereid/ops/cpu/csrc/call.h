@@ -7,13 +7,13 @@
 #define STRIP 16
 #define PAGE STRIP
 
-typedef enum { LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND } Op;
+typedef enum { LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND, MOVE } Op;
 typedef enum { FLOAT32, BFLOAT16 } Type;
 typedef enum { SILU, GELU_TANH, GELU } Activation;
 
-/* One sequence's share of a step. */
+/* One sequence's share of a step. Its slots from `trunk` on are the nodes of a tree. */
 typedef struct {
-    int32_t first_row, rows, cached, first_page;
+    int32_t first_row, rows, cached, first_page, trunk, first_parent;
 } Span;
 
 /* Activations are dense float32 rows. A field that an op does not use is zero. */
@@ -25,7 +25,7 @@ typedef struct {
 
     void *keys, *values;
     const float *rotary, *query_norm, *key_norm;
-    const int32_t *slots, *pages;
+    const int32_t *slots, *pages, *parents;
     const Span *spans;
 
     int32_t op, type, rows, width, out_width, centered, activation;

@@ -26,5 +26,6 @@ TARGET void RUN(const Call *c) {
     case ACTIVATE: each_row(activate_row, c, c->rows); break;
     case STORE: each_row(store_row, c, c->rows); break;
     case ATTEND: attend(c); break;
+    case MOVE: pool_run(move_in_layer, c, c->width); break;
     }
 }

@@ -1,0 +1,104 @@
+"""One continuation of a prompt: which tokens may come next, and which would end it."""
+
+import copy
+from typing import NamedTuple
+
+import numpy as np
+
+from nereid.engine.outputs import Alternatives, FinishReason
+from nereid.engine.rules import Request
+from nereid.engine.scheduler import Sequence
+from nereid.engine.search.grammar import Constraint
+from nereid.engine.search.penalties import Penalties
+from nereid.engine.search.rows import Row
+from nereid.text.stops import StopFinder
+from nereid.text.tokenizer import Tokenizer
+
+
+class Choice(NamedTuple):
+    token: int
+    finish_reason: FinishReason
+    held: int  # bytes at the end of the text that may not be shown
+    stops: StopFinder | None
+    log_prob: float = 0
+    alternatives: Alternatives | None = None
+
+
+class Branch(Sequence):
+    def __init__(
+        self,
+        request_id: str,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        constraint: Constraint | None,
+    ) -> None:
+        super().__init__(list(request.prompt))
+        self.request_id, self.request, self.constraint = request_id, request, constraint
+        self.index = 0
+        self.has_ended = False
+        self._tokenizer = tokenizer
+        self._penalties = Penalties(request)
+        self._stops = StopFinder(request.stop_words) if request.stop_words else None
+        self._end_ids = list(request.eos_ids | request.stop_ids)
+
+    @property
+    def made(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.constraint is None or self.constraint.is_ready()
+
+    def supplied_draft(self) -> list[int]:
+        """What is left of the request's own draft, while the reply keeps to it."""
+        draft, made = self.request.supplied_draft, self.made
+        if self.index or made >= len(draft):
+            return []
+        return draft[made:] if self.tokens[len(self.request.prompt) :] == draft[:made] else []
+
+    def scores(self, row: Row) -> Row:
+        too_early = self.made < self.request.min_tokens
+        if not (self._penalties.active or too_early or self.constraint):
+            return row
+        scores = row.copy()
+        self._penalties.apply(scores, self.tokens)
+        if self.constraint:
+            mask, ends = self.constraint.mask, self._end_ids
+            end_scores = scores[ends]
+            np.putmask(scores, mask.forbidden, -np.inf)
+            if mask.must_end:  # whatever else the request says
+                eos_ids = self.constraint.eos_ids
+                eos = eos_ids[row[eos_ids].argmax()]
+                scores[eos] = row[eos]
+                return scores
+            scores[ends] = end_scores if mask.may_end else -np.inf
+        if too_early:
+            scores[self._end_ids] = -np.inf
+        return scores
+
+    def consider(self, token: int) -> Choice:
+        """What would follow from this token. Nothing changes until `take`."""
+        request, made = self.request, self.made + 1
+        text = self._tokenizer.token_bytes(token) if self._tokenizer else b""
+        if token in request.eos_ids or (self.constraint and self.constraint.mask.must_end):
+            return Choice(token, "eos", len(text), None)
+        if token in request.stop_ids:
+            return Choice(token, "stop", len(text), None)
+        stops = copy.copy(self._stops) if self._stops else None
+        if stops and stops.add(text, made >= request.min_tokens):
+            return Choice(token, "stop", stops.held, None)
+        if made == request.max_tokens:
+            return Choice(token, "length", 0, None)
+        return Choice(token, "", stops.held if stops else 0, stops)
+
+    def take(self, choice: Choice, is_forked: bool) -> None:
+        self.tokens.append(choice.token)
+        self._penalties.keep(choice.token)
+        self._stops = choice.stops
+        if self.constraint and not choice.finish_reason:
+            self.constraint = self.constraint.after(choice.token, is_forked)
+
+    def fork(self) -> "Branch":
+        other = copy.copy(self)
+        other.tokens, other._penalties = list(self.tokens), self._penalties.fork()
+        return other

@@ -1,0 +1,106 @@
+"""One request in the engine: its branches, and what it reports. A subclass is a way to search."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from nereid.engine.outputs import Details, Output
+from nereid.engine.scheduler import Scheduler
+from nereid.engine.search.branch import Branch, Choice
+from nereid.engine.search.rows import Row, log_softmax, ranked
+from nereid.engine.tree import Tree
+from nereid.errors import InvalidRequest, NereidError
+
+
+class Generation(ABC):
+    def __init__(self, root: Branch, scheduler: Scheduler[Branch]) -> None:
+        self.request_id, self.request = root.request_id, root.request
+        self.branches = [root]
+        self.details = Details(used_seed=self.request.seed)
+        self._scheduler = scheduler
+        self._received = time.perf_counter()
+        self._cached_tokens = 0
+        self._prompt_log_probs: list[float] | None = None
+        if self.request.options.return_prompt_log_probs:
+            self._prompt_log_probs, root.outputs_from = [], 0
+        root.seats = max(self.request.beam_width, self.request.options.num_return_sequences)
+        root.paused = root.constraint is not None
+        scheduler.add(root)
+
+    @abstractmethod
+    def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
+        """`logits` has a row for the branch's last token, then one for each node of the draft."""
+
+    def wake(self) -> None:
+        """Lets branches run whose grammar has caught up."""
+        for branch in self.branches:
+            branch.paused = not branch.is_ready
+
+    def note_scheduled(self, branch: Branch) -> None:
+        if not self.details.queue_ms:
+            self.details.queue_ms = self._elapsed_ms()
+            self._cached_tokens = branch.cached_tokens or 0
+
+    def unscored_prompt(self) -> list[int]:
+        """The prompt's tokens whose log probabilities are still wanted."""
+        scored = self._prompt_log_probs
+        return [] if scored is None else self.request.prompt[len(scored) + 1 :]
+
+    def score_prompt(self, logits: Sequence[Row]) -> None:
+        assert self._prompt_log_probs is not None
+        for row, token in zip(logits, self.unscored_prompt(), strict=False):
+            self._prompt_log_probs.append(float(log_softmax(row)[token]))
+
+    def report(self, outputs: list[Output]) -> None:
+        """Adds what belongs to the whole request."""
+        for output in outputs:
+            output.cached_tokens = self._cached_tokens
+        if outputs and not self.details.first_token_ms:
+            self.details.first_token_ms = self._elapsed_ms()
+            outputs[0].prompt_log_probs = self._prompt_log_probs
+        if outputs and all(branch.has_ended for branch in self.branches):
+            self.details.total_ms = self._elapsed_ms()
+            outputs[-1].details = self.details
+
+    def remove_ended(self) -> None:
+        for branch in self.branches:
+            if branch.has_ended:
+                self._scheduler.remove(branch)
+                if branch.constraint:
+                    branch.constraint.abandon()
+        self.branches = [branch for branch in self.branches if not branch.has_ended]
+
+    def _fork(self, parent: Branch) -> Branch:
+        child = parent.fork()
+        parent.seats = child.seats = 1
+        self._scheduler.fork(parent, child)
+        self.branches.append(child)
+        return child
+
+    def _described(self, choice: Choice, log_probs: Row) -> Choice:
+        count = self.request.options.num_top_log_probs
+        ids = ranked(log_probs, count).tolist() if count else []
+        alternatives = [(token, float(log_probs[token])) for token in ids]
+        return choice._replace(log_prob=float(log_probs[choice.token]), alternatives=alternatives)
+
+    def _output(self, index: int, choices: list[Choice]) -> Output:
+        options, last = self.request.options, choices[-1]
+        output = Output(self.request_id, index, [choice.token for choice in choices])
+        output.held, output.finish_reason = last.held, last.finish_reason
+        if options.return_log_probs:
+            output.log_probs = [choice.log_prob for choice in choices]
+        if options.num_top_log_probs:
+            output.alternatives = [choice.alternatives or [] for choice in choices]
+        return output
+
+    def _elapsed_ms(self) -> float:
+        return 1000 * (time.perf_counter() - self._received)
+
+
+def dead_end(logits: Row) -> NereidError:
+    """Why no token could be chosen."""
+    if not np.isfinite(logits).all():
+        return NereidError("the model's logits are not finite")
+    return InvalidRequest("no token is left: bad_words, min_tokens and the guide rule out all")

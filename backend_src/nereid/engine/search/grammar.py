@@ -1,0 +1,136 @@
+"""Holds a reply to a JSON schema, a regex or a grammar, with llguidance.
+
+All of its work is done on other threads. A sequence whose mask is late sits out steps, so a slow
+grammar holds up only its own request.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+import llguidance
+import msgspec
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from nereid.errors import InvalidRequest
+from nereid.text.tokenizer import TokenizerData
+
+# A step waits this long for a mask. Most take a fraction of a millisecond.
+PATIENCE_SECONDS = 0.02
+LIMIT_SECONDS = 2
+# llguidance recurses once for each rule in a chain of them, and overflows an ordinary stack.
+STACK_BYTES = 256 << 20
+# Free whitespace lets a model write it for ever.
+JSON_LAYOUT: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
+
+
+@dataclass(frozen=True)
+class Mask:
+    forbidden: NDArray[np.bool_]
+    may_end: bool
+    must_end: bool
+
+
+class Grammars:
+    def __init__(
+        self, tokenizer: TokenizerData | None, vocab_size: int, eos_ids: list[int]
+    ) -> None:
+        self.eos_ids = eos_ids
+        # Apart, so that a flood of new grammars does not delay the masks of running ones.
+        self.compiling, self.masking = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
+        self._obstacle = "" if tokenizer and eos_ids else "it has no tokenizer or no EOS token"
+        if tokenizer and eos_ids:
+            try:
+                self._tokenizer = llguidance.LLTokenizer(tokenizer.definition, vocab_size, eos_ids)
+            except ValueError as cause:
+                self._obstacle = str(cause)
+
+    def start(self, kind: str, guide: str) -> "Constraint":
+        if self._obstacle:
+            raise InvalidRequest(f"guided_decoding_guide: not for this model: {self._obstacle}")
+        return Constraint(self, self.compiling, lambda: self._compile(kind, guide))
+
+    def _compile(self, kind: str, guide: str) -> LLMatcher:
+        try:
+            if kind in ("json", "json_schema"):
+                schema = msgspec.json.decode(guide or '{"type": "object"}')
+                text = msgspec.json.encode(
+                    {"allOf": [schema]} if isinstance(schema, bool) else schema
+                ).decode()
+                grammar = LLMatcher.grammar_from_json_schema(text, defaults=JSON_LAYOUT)
+            else:
+                grammar = llguidance.grammar_from("regex" if kind == "regex" else "ebnf", guide)
+        except (ValueError, msgspec.DecodeError, RecursionError) as cause:
+            raise _refusal(str(cause)) from None
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+
+
+class Constraint:
+    """What the grammar allows at one place in a reply."""
+
+    def __init__(
+        self, grammars: Grammars, pool: ThreadPoolExecutor, reach: Callable[[], LLMatcher]
+    ) -> None:
+        self.eos_ids = grammars.eos_ids
+        self._grammars = grammars
+        self._started: float | None = None
+        self._was_quick = True
+        usual = threading.stack_size(STACK_BYTES)  # a pool starts its threads as work comes
+        try:
+            self._mask: Future[Mask] = pool.submit(self._work, reach)
+        finally:
+            threading.stack_size(usual)
+
+    def is_ready(self) -> bool:
+        """Raises if the grammar has failed."""
+        if self._mask.done():
+            return bool(self.mask)
+        if self._started and time.monotonic() - self._started > LIMIT_SECONDS:
+            raise _refusal(f"it is too complex: one token took over {LIMIT_SECONDS} s")
+        return False
+
+    @property
+    def mask(self) -> Mask:
+        return self._mask.result()
+
+    def after(self, token: int, is_forked: bool) -> "Constraint":
+        """Uses this one up, unless it is forked."""
+        earlier = self._matcher
+
+        def reach() -> LLMatcher:
+            matcher = earlier.deep_copy() if is_forked else earlier
+            matcher.consume_token(token)
+            return matcher
+
+        later = Constraint(self._grammars, self._grammars.masking, reach)
+        if self._was_quick:
+            wait([later._mask], PATIENCE_SECONDS)
+        return later
+
+    def abandon(self) -> None:
+        self._mask.cancel()
+
+    def _work(self, reach: Callable[[], LLMatcher]) -> Mask:
+        self._started = started = time.monotonic()
+        self._matcher = matcher = reach()
+        forbidden = np.frombuffer(matcher.compute_logit_bias(), np.uint8) == 0
+        if matcher.is_error():
+            raise _refusal(matcher.get_error().replace("NoExtensionBias", "no text can match it"))
+        forbidden[self.eos_ids] = True  # the request has its own say in which tokens end it
+        self._was_quick = time.monotonic() - started < PATIENCE_SECONDS
+        return Mask(forbidden, matcher.is_accepting(), must_end=bool(forbidden.all()))
+
+
+def _refusal(reason: str) -> InvalidRequest:
+    reason = " ".join(reason.replace("<non-verbose/>", "").split())
+    return InvalidRequest(f"guided_decoding_guide: {reason:.300}")

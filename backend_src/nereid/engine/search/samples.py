@@ -1,0 +1,53 @@
+"""Greedy and sampled replies, and the one verifier of drafts.
+
+A token is chosen just as it would be without a draft. If the draft has that token, its logits are
+already there, and the next is chosen from them. So a draft changes only how many steps it takes.
+"""
+
+import math
+from collections.abc import Sequence
+
+from nereid.engine.outputs import Output
+from nereid.engine.scheduler import Scheduler
+from nereid.engine.search.branch import Branch, Choice
+from nereid.engine.search.generation import Generation, dead_end
+from nereid.engine.search.rows import Row, log_softmax
+from nereid.engine.search.sampling import Sampler
+from nereid.engine.tree import ROOT, Tree
+
+
+class Samples(Generation):
+    def __init__(self, root: Branch, scheduler: Scheduler[Branch]) -> None:
+        super().__init__(root, scheduler)
+        options = self.request.options
+        self._sampler = Sampler(options, self.request.seed)
+        self._describes = options.return_log_probs or options.num_top_log_probs
+
+    def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
+        # Forking waits until now, so that the prompt is computed once and its pages are shared.
+        siblings = [branch, *(self._fork(branch) for _ in range(branch.seats - 1))]
+        for index, sibling in enumerate(siblings[1:], 1):
+            sibling.index = index
+        return [self._extend(sibling, logits, draft, len(siblings) > 1) for sibling in siblings]
+
+    def _extend(self, branch: Branch, logits: Sequence[Row], draft: Tree, forked: bool) -> Output:
+        choices: list[Choice] = []
+        node: int | None = ROOT
+        while node is not None and not branch.has_ended and branch.is_ready:
+            choice = self._choose(branch, logits[node + 1])
+            branch.take(choice, forked)
+            branch.has_ended = bool(choice.finish_reason)
+            choices.append(choice)
+            node = draft.child(node, choice.token)
+        return self._output(branch.index, choices)
+
+    def _choose(self, branch: Branch, logits: Row) -> Choice:
+        proposal, drawn_from = None, self.request.draft_logits
+        if drawn_from is not None and (supplied := branch.supplied_draft()):
+            proposal = supplied[0], drawn_from[branch.made]
+        scores = branch.scores(logits)
+        token = self._sampler.choose(scores, branch.index, len(branch.tokens), proposal)
+        if not math.isfinite(scores[token]):
+            raise dead_end(logits)
+        choice = branch.consider(token)
+        return self._described(choice, log_softmax(logits)) if self._describes else choice

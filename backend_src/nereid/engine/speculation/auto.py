@@ -1,0 +1,129 @@
+"""`auto`: verifies the draft tokens that are likely enough to pay for their rows, and no others."""
+
+import time
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from nereid.engine.runner import Runner
+from nereid.engine.search.branch import Branch
+from nereid.engine.speculation.cost import StepCost
+from nereid.engine.speculation.drafter import Ask, Drafter, LevelDrafter
+from nereid.engine.tree import ROOT, Tree
+
+NODES = 23
+# If one more row costs this share of a whole token, the machine is busy and nothing is drafted.
+BUSY = 0.8
+# A look-up that is this likely to be right saves asking the network.
+GOOD_LOOK_UP = 0.6
+# A network that is not paying for itself may still use this share of the time, to try again.
+TRIAL_SHARE = 0.02
+# What it may lose before it rests, at first and at most, in steps.
+FIRST_CREDIT, MOST_CREDIT = 2, 8
+
+
+class Acceptance:
+    """How often a drafter has been right for one request, at each level of its confidence."""
+
+    LEVELS = 10
+    TRUST = 4  # the drafter's own confidence counts as this many trials
+
+    def __init__(self) -> None:
+        self._hits, self._trials = [0] * (self.LEVELS + 1), [0] * (self.LEVELS + 1)
+
+    def calibrated(self, tree: Tree) -> Tree:
+        result = Tree()
+        for parent, token, claim in zip(tree.parents, tree.tokens, tree.confidences, strict=True):
+            level = int(claim * self.LEVELS)
+            rate = (self._hits[level] + self.TRUST * claim) / (self._trials[level] + self.TRUST)
+            result.add(parent, token, rate)
+        return result
+
+    def record(self, tree: Tree, tokens: list[int]) -> None:
+        """Nodes that were never verified count too: the real tokens show if they were right."""
+        truth = dict(zip([ROOT, *tree.follow(tokens)], tokens, strict=False))
+        for parent, token, claim in zip(tree.parents, tree.tokens, tree.confidences, strict=True):
+            if parent in truth:
+                self._trials[int(claim * self.LEVELS)] += 1
+                self._hits[int(claim * self.LEVELS)] += token == truth[parent]
+
+
+@dataclass
+class Record:
+    look_up: Acceptance = field(default_factory=Acceptance)
+    network: Acceptance = field(default_factory=Acceptance)
+    credit: float = FIRST_CREDIT  # steps that the network has saved, less what it has cost
+    has_asked: bool = False
+    known: int = 0
+    proposals: list[tuple[Acceptance, Tree]] = field(default_factory=list)
+
+
+class Auto:
+    def __init__(self, runner: Runner, ngram: Drafter, network: LevelDrafter | None) -> None:
+        self._runner, self._ngram, self._network = runner, ngram, network
+        self._records: dict[Branch, Record] = {}
+
+    @cached_property
+    def cost(self) -> StepCost:
+        return StepCost.measure(self._runner)
+
+    def propose(self, asks: list[Ask], rows: int) -> dict[Branch, Tree]:
+        """`rows` is what the step holds without these drafts."""
+        plain, fuller = self.cost.seconds([rows, rows + 4])
+        if (fuller - plain) / 4 > BUSY * plain / rows:
+            return {}
+        self._ngram.propose(asks)
+        trees, doubtful = {}, []
+        for ask in asks:
+            record = self._records.setdefault(ask.branch, Record())
+            record.known, record.proposals = len(ask.branch.tokens), [(record.look_up, ask.tree)]
+            record.credit = min(record.credit + TRIAL_SHARE, MOST_CREDIT)
+            tree = trees[ask.branch] = record.look_up.calibrated(ask.tree)
+            if record.credit > 0 and max(tree.chances, default=0) < GOOD_LOOK_UP:
+                doubtful.append(ask)
+        from_network = self._ask_network(doubtful, trees, plain)
+
+        chances = sorted((c for tree in trees.values() for c in tree.chances), reverse=True)
+        seconds = self.cost.seconds(rows + np.arange(len(chances) + 1))
+        count = int(((rows + np.cumsum([0, *chances])) / seconds).argmax())
+        least = chances[count - 1] if count else np.inf
+        for ask in asks:
+            tree = trees[ask.branch]
+            trees[ask.branch] = tree.best(min(ask.nodes, sum(c >= least for c in tree.chances)))
+        for branch in from_network:
+            self._records[branch].credit -= seconds[count] / plain - 1
+        return trees
+
+    def observe(self, branch: Branch) -> None:
+        if record := self._records.get(branch):
+            tokens = branch.tokens[record.known :]
+            for acceptance, tree in record.proposals:
+                acceptance.record(tree, tokens)
+                if acceptance is record.network:
+                    record.credit += len(tokens) - 1
+            record.proposals = []
+
+    def forget(self, branch: Branch) -> None:
+        self._records.pop(branch, None)
+
+    def _ask_network(
+        self, asks: list[Ask], trees: dict[Branch, Tree], step_seconds: float
+    ) -> list[Branch]:
+        if not (self._network and asks):
+            return []
+        # A further level gains a token about half as often as its parent is right.
+        floor = 2 * self._network.level_seconds / step_seconds
+        asks = [replace(ask, floor=floor, tree=Tree()) for ask in asks]
+        started = time.perf_counter()
+        self._network.propose(asks)
+        steps_spent = (time.perf_counter() - started) / step_seconds
+        for ask in asks:
+            record = self._records[ask.branch]
+            # Reading the prompt is paid once, and says nothing of what later drafts will gain.
+            record.credit -= steps_spent * record.has_asked
+            if ask.tree:
+                record.has_asked = True
+                record.proposals.append((record.network, ask.tree))
+                trees[ask.branch] = record.network.calibrated(ask.tree)
+        return [ask.branch for ask in asks if ask.tree]

@@ -1,0 +1,39 @@
+"""What a step costs on this machine, by its number of rows."""
+
+import time
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nereid.engine.runner import Runner
+
+ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
+ROUNDS = 3
+# A step this many times as slow as one of a single row is limited by arithmetic, as all larger are.
+SATURATED = 3
+
+
+class StepCost:
+    def __init__(self, seconds_by_rows: dict[int, float]) -> None:
+        self._rows = np.array(list(seconds_by_rows))
+        # Noise only adds time, so no step counts as slower than a larger one.
+        self._seconds = np.minimum.accumulate(list(seconds_by_rows.values())[::-1])[::-1]
+
+    @classmethod
+    def measure(cls, runner: Runner) -> "StepCost":
+        def timed(rows: int) -> float:
+            started = time.perf_counter()
+            runner.rehearse(rows)
+            return time.perf_counter() - started
+
+        best: dict[int, float] = {}
+        for _ in range(ROUNDS):
+            for rows in ROWS:
+                best[rows] = min(best.get(rows, np.inf), timed(rows))
+                if rows >= 16 and best[rows] > SATURATED * best[1]:
+                    break
+        return cls(best)
+
+    def seconds(self, rows: ArrayLike) -> NDArray[np.float64]:
+        beyond = np.maximum(1, np.divide(rows, self._rows[-1]))
+        return np.interp(np.asarray(rows), self._rows, self._seconds) * beyond  # type: ignore[no-any-return]

@@ -1,0 +1,90 @@
+"""A smaller model with the same tokenizer. It has its own scheduler, pages and prefix cache."""
+
+from nereid.engine.pages import PagePool
+from nereid.engine.runner import Runner
+from nereid.engine.scheduler import Scheduler, Segment, Sequence
+from nereid.engine.search.branch import Branch
+from nereid.engine.speculation.drafter import Ask, Guesses, LevelDrafter, Pick, likeliest
+from nereid.ops.interface import PAGE_SIZE
+from nereid.options import MAX_DRAFT_LENGTH
+
+# A long prompt is read over several steps, in which it gets no draft.
+CATCH_UP_TOKENS = 256
+
+
+class Shadow(Sequence):
+    """A branch as the drafter has read it."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self.drafted: list[int] = []  # guesses whose keys and values follow the tokens'
+
+
+class DraftModel(LevelDrafter):
+    name = "draft"
+    default_nodes = 4
+    width = 1
+    levels = MAX_DRAFT_LENGTH
+
+    def __init__(self, runner: Runner, target_vocab_size: int) -> None:
+        self._runner, self._target_vocab_size = runner, target_vocab_size
+        self._longest = min(runner.decoder.spec.context_length, runner.page_count * PAGE_SIZE)
+        pool = PagePool(runner.page_count)
+        self._scheduler = Scheduler[Shadow](pool, PAGE_SIZE, seats=runner.page_count)
+        self._shadows: dict[Branch, Shadow] = {}
+
+    def propose(self, asks: list[Ask]) -> None:
+        for shadow in self._shadows.values():
+            shadow.paused = True
+        asks = [a for a in asks if len(a.branch.tokens) + min(a.nodes, a.depth) <= self._longest]
+        shadows = {ask: self._follow(ask.branch) for ask in asks}
+        step = self._scheduler.schedule(CATCH_UP_TOKENS)
+        ready = [shadow for shadow, segment in step.items() if segment.output_rows]
+        first = dict(zip(ready, self._guess(list(step.values())), strict=True))
+
+        def expand(level: int, picks: list[Pick]) -> list[Guesses]:
+            if not level:
+                return [first[shadows[ask]] for ask, _ in picks]
+            segments = []
+            for ask, node in picks:
+                shadow, token = shadows[ask], ask.tree.tokens[node]
+                segments.append(Segment(shadow.pages, shadow.computed + node, [token], 1))
+                shadow.drafted.append(token)
+            return self._guess(segments)
+
+        self.grow(
+            [
+                ask
+                for ask, shadow in shadows.items()
+                if shadow in first and self._scheduler.reserve(shadow, min(ask.nodes, ask.depth))
+            ],
+            expand,
+        )
+
+    def forget(self, branch: Branch) -> None:
+        if shadow := self._shadows.pop(branch, None):
+            self._scheduler.remove(shadow)
+
+    def start_over(self) -> None:
+        self._scheduler.start_over()
+
+    def _follow(self, branch: Branch) -> Shadow:
+        if branch not in self._shadows:
+            self._shadows[branch] = Shadow()
+            self._scheduler.add(self._shadows[branch])
+        shadow = self._shadows[branch]
+        known, last_id = len(shadow.tokens), self._runner.decoder.spec.vocab_size - 1
+        # Two models may pad one tokenizer's vocabulary to different sizes.
+        shadow.tokens += [min(token, last_id) for token in branch.tokens[known:]]
+        if shadow.computed == known > 0:
+            pairs = zip(shadow.drafted, shadow.tokens[known:-1], strict=False)
+            right = [guess == token for guess, token in pairs]
+            self._scheduler.settle(shadow, known + [*right, False].index(False))
+        shadow.drafted, shadow.paused = [], False
+        return shadow
+
+    def _guess(self, segments: list[Segment]) -> list[Guesses]:
+        if not segments:
+            return []
+        logits = self._runner.logits(self._runner.submit(segments)[0])
+        return [likeliest(row[: self._target_vocab_size], 1) for row in logits]

@@ -1,0 +1,107 @@
+"""What a drafter is. Nothing that it proposes can change a reply."""
+
+import heapq
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nereid.engine.search.branch import Branch
+from nereid.engine.search.rows import Row, ranked
+from nereid.engine.tree import ROOT, Tree
+
+
+@dataclass(eq=False)
+class Ask:
+    """For a drafter to fill in. Beyond `nodes`, the least likely are dropped afterwards."""
+
+    branch: Branch
+    nodes: int
+    depth: int  # no path may be longer
+    floor: float = 0  # a node less likely than this is not worth a further level
+    tree: Tree = field(default_factory=Tree)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What a step computed for one branch. The tensors last only until the next step."""
+
+    first_position: int
+    rows: list[int]  # in `states`, for the kept tokens from `first_position` on
+    states: list[Tensor]  # the final state, then those of the drafter's taps
+    draft: Tree
+    path: list[int]  # the draft's nodes that were kept
+    logits: list[Row]  # the last known token's, then each node's
+
+
+class Drafter(ABC):
+    name: str
+    default_nodes = 5
+    taps: tuple[int, ...] = ()  # the model's layers whose inputs it reads
+    context = 0  # how many of a prompt's last tokens it needs states for, cached or not
+
+    @abstractmethod
+    def propose(self, asks: list[Ask]) -> None: ...
+
+    def observe(self, branch: Branch, outcome: Outcome) -> None:  # noqa: B027
+        pass
+
+    def forget(self, branch: Branch) -> None:  # noqa: B027
+        pass
+
+    def start_over(self) -> None:  # noqa: B027
+        """A step was interrupted, so no cache can be trusted."""
+
+
+Pick = tuple[Ask, int]  # a node whose children are wanted
+Guesses = tuple[list[int], list[float]]  # tokens and their probabilities, likeliest first
+
+
+class LevelDrafter(Drafter):
+    """A network that grows all its trees together, one level for each pass."""
+
+    default_nodes = 11
+    width = 4  # nodes of a tree that one pass expands
+    levels = 6
+    level_seconds = 0.0
+
+    def grow(self, asks: list[Ask], expand: Callable[[int, list[Pick]], list[Guesses]]) -> None:
+        picks = [(ask, ROOT) for ask in asks]
+        for level in range(self.levels):
+            if not picks:
+                break
+            started = time.perf_counter()
+            fresh: dict[Ask, list[int]] = defaultdict(list)
+            for (ask, parent), guesses in zip(picks, expand(level, picks), strict=True):
+                fresh[ask] += [ask.tree.add(parent, *guess) for guess in zip(*guesses, strict=True)]
+            if level or not self.level_seconds:  # the first may also catch up with a prompt
+                seconds = time.perf_counter() - started
+                self.level_seconds = min(seconds, 1.1 * (self.level_seconds or seconds))
+            picks = [
+                (ask, node)
+                for ask, nodes in fresh.items()
+                if level + 1 < ask.depth
+                for node in self._promising(ask, nodes)
+            ]
+
+    def _promising(self, ask: Ask, nodes: list[int]) -> list[int]:
+        chances, floor = ask.tree.chances, ask.floor
+        if len(chances) >= ask.nodes:  # a child must beat one of the nodes that would be kept
+            floor = max(floor, heapq.nlargest(ask.nodes, chances)[-1])
+        best = heapq.nlargest(self.width, nodes, key=chances.__getitem__)
+        return [node for node in best if chances[node] > floor]
+
+
+def likeliest(logits: Row, count: int, token_map: NDArray[np.int64] | None = None) -> Guesses:
+    # The 50 best stand in for the vocabulary, which saves a softmax over all of it.
+    ids = ranked(logits, 50)
+    if not len(ids) or not np.isfinite(logits[ids[0]]):
+        return [], []
+    weights = np.exp(logits[ids] - logits[ids[0]])
+    tokens = ids if token_map is None else token_map[ids]
+    return tokens[:count].tolist(), (weights[:count] / weights.sum()).tolist()

@@ -1,0 +1,116 @@
+"""EAGLE 1, 2 and 3: a small decoder, with its own pages, that continues the model's features."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from nereid.engine.pages import PagePool
+from nereid.engine.runner import make_batch, to_host
+from nereid.engine.scheduler import Segment
+from nereid.engine.search.branch import Branch
+from nereid.engine.speculation.drafter import Ask, Guesses, LevelDrafter, Outcome, Pick, likeliest
+from nereid.engine.tree import ROOT
+from nereid.model.eagle import EagleNetwork
+from nereid.ops.interface import PAGE_SIZE
+
+GUESSES = 10
+
+
+@dataclass
+class Context:
+    """An entry pairs the feature at one position with the token at the next."""
+
+    end: int  # the position after the last feature
+    unread: list[Tensor] = field(default_factory=list)
+    cached: int = 0
+    pages: list[int] = field(default_factory=list)
+
+
+class Eagle(LevelDrafter):
+    name = "eagle"
+    # Features are not in the prefix cache, so each token of context must be computed again.
+    context = 256
+
+    def __init__(self, network: EagleNetwork, page_count: int) -> None:
+        self._network, self.taps = network, network.taps
+        self._pool = PagePool(page_count)
+        self._cache = network.kv_cache(page_count)
+        self._contexts: dict[Branch, Context] = {}
+
+    def observe(self, branch: Branch, outcome: Outcome) -> None:
+        context = self._contexts.setdefault(branch, Context(outcome.first_position))
+        if context.end != outcome.first_position:
+            context.unread = []
+            self._empty(context)
+        rows = outcome.rows[-self.context :]
+        sources = outcome.states[1:] or outcome.states
+        context.unread += torch.cat([states[rows] for states in sources], dim=1).unbind()
+        context.end = outcome.first_position + len(outcome.rows)
+        if len(context.unread) > self.context or len(rows) < len(outcome.rows):
+            context.unread = context.unread[-self.context :]
+            self._empty(context)
+
+    def propose(self, asks: list[Ask]) -> None:
+        contexts = {ask: context for ask in asks if (context := self._prepare(ask.branch))}
+        features: dict[Pick, Tensor] = {}
+        # The nodes in the drafter's pages: where each is, and its parent's place.
+        places: dict[Pick, int] = {(ask, ROOT): ROOT for ask in contexts}
+        parents: dict[Ask, list[int]] = defaultdict(list)
+
+        def expand(level: int, picks: list[Pick]) -> list[Guesses]:
+            if level:
+                segments: dict[Ask, Segment] = {}
+                for ask, node in picks:
+                    pages, cached = contexts[ask].pages, contexts[ask].cached + len(parents[ask])
+                    segment = segments.setdefault(ask, Segment(pages, cached, [], 0, parents[ask]))
+                    segment.tokens.append(ask.tree.tokens[node])
+                    segment.output_rows += 1
+                    places[ask, node] = len(parents[ask])
+                    parents[ask].append(places[ask, ask.tree.parents[node]])
+                inputs = torch.stack([features[ask, ask.tree.parents[n]] for ask, n in picks])
+                outputs = self._run(list(segments.values()), inputs)
+            else:
+                outputs = self._catch_up(contexts)
+            features.update(zip(picks, outputs, strict=True))
+            logits = to_host(self._network.logits(outputs))
+            return [likeliest(row, GUESSES, self._network.token_map) for row in logits]
+
+        self.grow(list(contexts), expand)
+
+    def forget(self, branch: Branch) -> None:
+        if context := self._contexts.pop(branch, None):
+            self._empty(context)
+
+    def start_over(self) -> None:
+        for branch in list(self._contexts):
+            self.forget(branch)
+
+    def _prepare(self, branch: Branch) -> Context | None:
+        context = self._contexts.get(branch)
+        if not (context and context.unread and context.end == len(branch.tokens) - 1):
+            return None
+        slots = context.cached + len(context.unread) + self.width * (self.levels - 1)
+        pages = self._pool.acquire([], max(0, -(-slots // PAGE_SIZE) - len(context.pages)))
+        if pages is None:
+            self._empty(context)  # a shorter context only makes worse guesses
+            return None
+        context.pages += pages
+        return context
+
+    def _catch_up(self, contexts: dict[Ask, Context]) -> Tensor:
+        segments, unread = [], []
+        for ask, context in contexts.items():
+            tokens = ask.branch.tokens[-len(context.unread) :]
+            segments.append(Segment(context.pages, context.cached, tokens, output_rows=1))
+            unread += context.unread
+            context.cached, context.unread = context.cached + len(tokens), []
+        return self._run(segments, self._network.read(torch.stack(unread)))
+
+    def _run(self, segments: list[Segment], features: Tensor) -> Tensor:
+        return self._network.forward(make_batch(segments, features.device), features, self._cache)
+
+    def _empty(self, context: Context) -> None:
+        self._pool.release(context.pages)
+        context.pages, context.cached = [], 0

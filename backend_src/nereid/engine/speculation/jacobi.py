@@ -1,0 +1,29 @@
+"""Fixed-point iteration: what the model made of the last window is the guess for the next."""
+
+from nereid.engine.search.branch import Branch
+from nereid.engine.speculation.drafter import Ask, Drafter, Outcome
+
+
+class Jacobi(Drafter):
+    name = "jacobi"
+
+    def __init__(self) -> None:
+        self._guesses: dict[Branch, list[int]] = {}
+
+    def propose(self, asks: list[Ask]) -> None:
+        for ask in asks:
+            size = min(ask.nodes, ask.depth)
+            window = self._guesses.get(ask.branch, []) + filler(ask.branch, size)
+            ask.tree.add_chain(window[:size])
+
+    def observe(self, branch: Branch, outcome: Outcome) -> None:
+        unsettled = outcome.logits[len(outcome.path) + 1 :]
+        self._guesses[branch] = [int(row.argmax()) for row in unsettled]
+
+    def forget(self, branch: Branch) -> None:
+        self._guesses.pop(branch, None)
+
+
+def filler(branch: Branch, count: int) -> list[int]:
+    """A start for places that have no guess yet. Any tokens would do."""
+    return (branch.tokens[-count:] * count)[:count]

@@ -1,0 +1,116 @@
+"""Opens `--draft-model`, whichever kind of drafter it is, and checks that it fits the model."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from nereid import devices
+from nereid.engine.runner import Runner
+from nereid.engine.speculation.draft_model import DraftModel
+from nereid.engine.speculation.drafter import LevelDrafter
+from nereid.engine.speculation.eagle import Eagle
+from nereid.engine.speculation.medusa import Medusa
+from nereid.engine.speculation.redrafter import ReDrafter
+from nereid.errors import StartupError
+from nereid.model.checkpoint import Checkpoint, blame, fetch, open_checkpoint, read_json
+from nereid.model.decoder import Decoder
+from nereid.model.eagle import EagleNetwork
+from nereid.model.loader import load_decoder
+from nereid.model.spec import DecoderSpec
+from nereid.model.weights import Weights
+from nereid.ops.interface import PAGE_SIZE
+
+# The first of these that finds any file is used.
+WEIGHT_FILES = [
+    "medusa_lm_head.safetensors",
+    "medusa_lm_head.pt",
+    "model*.safetensors",
+    "pytorch_model*.bin",
+]
+
+# Takes the model's decoder, and the pages in its pool.
+DrafterMaker = Callable[[Decoder, int], LevelDrafter]
+
+
+def open_drafter(name: str, wanted: str, target: Checkpoint) -> DrafterMaker:
+    """Refuses what it can before the model's own weights are loaded."""
+    with blame(name, "draft model"):
+        config = read_json(fetch(name, None, ["*.json"]) / "config.json")
+        weights = _open_weights(name)
+        kind = _kind(config, weights)
+        if wanted not in ("auto", "off", "ngram", "jacobi", "lookahead", kind):
+            raise StartupError(f"it is for --speculation {kind}, not {wanted}")
+        if kind != "draft":
+            _check_sizes(config, target.spec)
+    small = open_checkpoint(name) if kind == "draft" else None
+
+    def make(decoder: Decoder, pages: int) -> LevelDrafter:
+        with blame(name, "draft model"):
+            if small:
+                _check_tokenizers(small, target)
+                pages = _affordable(pages, small.spec, weights, decoder)
+                runner = Runner(load_decoder(small.spec, small.weights, decoder.ops), pages)
+                return DraftModel(runner, target.spec.vocab_size)
+            drafter: LevelDrafter
+            if kind == "eagle":
+                network = EagleNetwork(config, weights, decoder)
+                drafter = Eagle(network, _affordable(pages, network.spec, weights, decoder))
+            else:
+                drafter = (Medusa if kind == "medusa" else ReDrafter)(config, weights, decoder)
+            weights.check_all_taken()
+            return drafter
+
+    return make
+
+
+def _open_weights(name: str) -> Weights:
+    files: list[Path] = []
+    for pattern in WEIGHT_FILES:
+        files = files or sorted(fetch(name, None, [pattern]).glob(pattern))
+    if not files:
+        raise StartupError(f"it has none of {', '.join(WEIGHT_FILES)}")
+    weights = Weights(files, ignored=("rotary_emb.inv_freq",))
+    # Medusa's heads may be saved inside a copy of the whole model.
+    for prefix in ("medusa_head.", "medusa_heads."):
+        weights.keep_only(prefix)
+    return weights
+
+
+def _kind(config: dict[str, Any], weights: Weights) -> str:
+    if config.get("model_type") == "recurrent_drafting_drafter":
+        return "redrafter"
+    if "fc.weight" in weights or "draft_vocab_size" in config:
+        return "eagle"
+    has_heads = "0.0.linear.weight" in weights or "blocks.0.layers.0.weight" in weights
+    return "medusa" if has_heads or "medusa_num_heads" in config else "draft"
+
+
+def _check_sizes(config: dict[str, Any], target: DecoderSpec) -> None:
+    sizes = config | config.get("transformer_layer_config", {})
+    sizes["hidden_size"] = config.get("target_hidden_size") or sizes.get("hidden_size")
+    for name in ("hidden_size", "vocab_size"):
+        if sizes.get(name) not in (None, own := getattr(target, name)):
+            raise StartupError(f"it is for a model of {name} {sizes[name]}, and this one has {own}")
+
+
+def _check_tokenizers(small: Checkpoint, target: Checkpoint) -> None:
+    def vocabulary(checkpoint: Checkpoint) -> Any:
+        if small.tokenizer and target.tokenizer and checkpoint.tokenizer:
+            # Without added tokens, in which a base model and its chat version may differ.
+            return tokenizers.Tokenizer.from_str(checkpoint.tokenizer.definition).get_vocab(False)
+        return checkpoint.spec.vocab_size
+
+    if vocabulary(small) != vocabulary(target):
+        raise StartupError("its vocabulary is not the model's")
+
+
+def _affordable(pages: int, spec: DecoderSpec, weights: Weights, target: Decoder) -> int:
+    """As many pages as the model has, if they fit in half of the memory that is left."""
+    value_bytes = target.ops.dtype.itemsize
+    left = devices.free_bytes(target.ops.device) - weights.parameter_count * value_bytes
+    pages = min(pages, left // 2 // (PAGE_SIZE * spec.kv_values_per_token * value_bytes))
+    if pages < 1:
+        raise StartupError("too little memory is left for it; lower --kv-cache-tokens")
+    return pages

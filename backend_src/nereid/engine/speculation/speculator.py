@@ -1,0 +1,76 @@
+"""Gets each branch its draft, from the drafter that its request names."""
+
+from collections import defaultdict
+
+from nereid.engine.runner import Runner
+from nereid.engine.scheduler import Segment
+from nereid.engine.search.branch import Branch
+from nereid.engine.speculation import auto
+from nereid.engine.speculation.drafter import Ask, Drafter, LevelDrafter, Outcome
+from nereid.engine.speculation.jacobi import Jacobi
+from nereid.engine.speculation.lookahead import Lookahead
+from nereid.engine.speculation.ngram import Ngram
+from nereid.engine.tree import Tree
+from nereid.options import MAX_DRAFT_LENGTH
+
+# Each draft token needs a row of logits.
+MAX_DRAFT_ROWS = 512
+
+
+class Speculator:
+    def __init__(self, runner: Runner, network: LevelDrafter | None) -> None:
+        given = [network] if network else []
+        self._drafters = {each.name: each for each in [Ngram(), Jacobi(), Lookahead(), *given]}
+        # Who watches the steps of a request, by its `speculation`.
+        self._observers: dict[str, list[Drafter]] = {"off": [], "auto": [*given]}
+        self._observers |= {name: [drafter] for name, drafter in self._drafters.items()}
+        self.auto = auto.Auto(runner, self._drafters["ngram"], network)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._observers)
+
+    def admit(self, root: Branch) -> None:
+        for drafter in self._observers[root.request.speculation]:
+            if drafter.context:
+                first = max(0, len(root.tokens) - drafter.context)
+                root.outputs_from = min(root.outputs_from, first)
+
+    def propose(self, step: dict[Branch, Segment]) -> dict[Branch, Tree]:
+        drafts: dict[Branch, Tree] = {}
+        asks: dict[str, list[Ask]] = defaultdict(list)
+        for branch in step:
+            request = branch.request
+            depth = request.max_tokens - branch.made - 1
+            if branch.computed < len(branch.tokens) or branch.seats > 1 or depth < 1:
+                continue
+            most, length = max(1, MAX_DRAFT_ROWS // len(step)), request.options.draft_length
+            if supplied := branch.supplied_draft():
+                drafts[branch] = Tree()
+                drafts[branch].add_chain(supplied[: min(length or MAX_DRAFT_LENGTH, most, depth)])
+            elif request.speculation != "off":
+                drafter = self._drafters.get(request.speculation)
+                length = length or (drafter.default_nodes if drafter else auto.NODES)
+                asks[request.speculation].append(Ask(branch, min(length, most), depth))
+        adaptive = asks.pop("auto", [])
+        for name, own in asks.items():
+            self._drafters[name].propose(own)
+            drafts |= {ask.branch: ask.tree.best(ask.nodes) for ask in own}
+        if adaptive:
+            rows = sum(len(segment.tokens) for segment in step.values())
+            drafts |= self.auto.propose(adaptive, rows + sum(map(len, drafts.values())))
+        return drafts
+
+    def observe(self, branch: Branch, outcome: Outcome) -> None:
+        for drafter in self._observers[branch.request.speculation]:
+            drafter.observe(branch, outcome)
+        self.auto.observe(branch)
+
+    def forget(self, branch: Branch) -> None:
+        for drafter in self._drafters.values():
+            drafter.forget(branch)
+        self.auto.forget(branch)
+
+    def start_over(self) -> None:
+        for drafter in self._drafters.values():
+            drafter.start_over()

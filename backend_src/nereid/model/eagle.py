@@ -1,0 +1,103 @@
+"""EAGLE's network: Llama layers that read a token's embedding and the feature before it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import AutoConfig
+
+from nereid.errors import StartupError
+from nereid.model.decoder import Decoder
+from nereid.model.families import llama
+from nereid.model.loader import Loader
+from nereid.model.weights import Weights
+from nereid.ops.interface import Batch
+
+UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
+
+
+class EagleNetwork:
+    """EAGLE 1 and 2 read the model's final state. EAGLE 3 reads the inputs of three layers."""
+
+    def __init__(self, config: dict[str, Any], weights: Weights, target: Decoder) -> None:
+        for flag in filter(config.get, UNSUPPORTED):
+            raise StartupError(f"{flag} is not supported")
+        values = dict(config.get("transformer_layer_config", config))
+        values.pop("model_type", None)
+        spec = llama(AutoConfig.for_model("llama", **values))
+        self.spec = spec = replace(
+            spec,
+            context_length=target.spec.context_length,
+            qkv_bias=config.get("qkv_bias", spec.qkv_bias),
+        )
+        self._ops, loader = target.ops, Loader(spec, weights, target.ops)
+        self._embedding, self._head = target.embedding, target.head
+        if "embed_tokens.weight" in weights or spec.hidden_size != target.spec.hidden_size:
+            self._embedding = self._ops.matrix(loader.table("embed_tokens", spec.vocab_size))
+        self.taps: tuple[int, ...] = ()
+        self.token_map: NDArray[np.int64] | None = None
+        if "draft_vocab_size" in config:
+            self._load_third(config, loader, target)
+            return
+        hidden = spec.hidden_size
+        self._fc = loader.linear("", ("fc",), [hidden], 2 * hidden, config.get("bias", True))
+        self._layers = [
+            loader.layer(f"layers.{index}.", layer, normed=index > 0)
+            for index, layer in enumerate(spec.layers)
+        ]
+
+    def kv_cache(self, pages: int) -> Tensor:
+        return self._ops.kv_cache(len(self._layers), pages, self._layers[0].attention)
+
+    def read(self, model_features: Tensor) -> Tensor:
+        """Turns the model's features into the kind that `forward` takes and gives."""
+        return self._ops.linear(model_features, self._fc) if self.taps else model_features
+
+    def forward(self, batch: Batch, features: Tensor, cache: Tensor) -> Tensor:
+        ops = self._ops
+        embedded = ops.lookup(self._embedding, batch.tokens)
+        if self.taps:
+            normed = ops.norm(features, self._feature_norm)
+            x = torch.cat([ops.norm(embedded, self._embedding_norm), normed], dim=1)
+            hidden = normed if self._norm_before_residual else features
+        else:
+            hidden = x = ops.linear(torch.cat([embedded, features], dim=1), self._fc)
+        for layer, own_cache in zip(self._layers, cache, strict=True):
+            x = hidden = layer.forward(ops, x, hidden, own_cache, batch, layer is self._layers[-1])
+        return hidden
+
+    def logits(self, features: Tensor) -> Tensor:
+        x = self._ops.norm(features, self._final_norm) if self.taps else features
+        return self._ops.linear(x, self._head)
+
+    def _load_third(self, config: dict[str, Any], loader: Loader, target: Decoder) -> None:
+        hidden, weights, vocab = self.spec.hidden_size, loader.weights, target.spec.vocab_size
+        self.taps = tuple(
+            config.get("eagle_aux_hidden_state_layer_ids") or usual_taps(len(target.layers))
+        )
+        if not all(0 <= tap < len(target.layers) for tap in self.taps):
+            raise StartupError(
+                f"it reads layers {list(self.taps)}, and the model has {len(target.layers)}"
+            )
+        inputs = len(self.taps) * target.spec.hidden_size
+        self._fc = loader.linear("", ("fc",), [hidden], inputs, biased=False)
+        at = "layers.0." if "transformer_layer_config" in config else "midlayer."
+        self._layers = [loader.layer(at, self.spec.layers[0], normed=False, inputs=2 * hidden)]
+        self._embedding_norm = loader.norm(at + "input_layernorm", hidden)
+        self._feature_norm = loader.norm(at + "hidden_norm", hidden)
+        self._final_norm = loader.norm("norm", hidden)
+        self._norm_before_residual = config.get("norm_before_residual", False)
+        kept = config["draft_vocab_size"]
+        self._head = self._ops.matrix(loader.table("lm_head", kept))
+        if kept != vocab:
+            self.token_map = weights.take_ids("d2t", kept, below=vocab, relative=True)
+        for unused in ("d2t", "t2d"):
+            if unused in weights:
+                weights.take(unused, vocab)
+
+
+def usual_taps(layers: int) -> tuple[int, ...]:
+    return 2, layers // 2, layers - 3

@@ -1,0 +1,1 @@
+"""`nereid train-drafter`: distils a drafter from the model's own text."""

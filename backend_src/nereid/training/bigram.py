@@ -1,0 +1,35 @@
+"""The baseline that a trained drafter must beat: a table of what followed each token."""
+
+import itertools
+from collections import Counter, defaultdict
+
+from nereid.engine.speculation.drafter import Ask, Guesses, LevelDrafter, Pick
+from nereid.engine.tree import ROOT
+from nereid.training.corpus import Text
+
+GUESSES = 10
+
+
+class Bigram(LevelDrafter):
+    name = "draft"
+
+    def __init__(self, texts: list[Text]) -> None:
+        followers: dict[int, Counter[int]] = defaultdict(Counter)
+        for text in texts:
+            for token, following in itertools.pairwise(text.tokens[text.prompt_length :]):
+                followers[token][following] += 1
+        self._guesses = {token: _guesses(counts) for token, counts in followers.items()}
+        self._for_unseen = _guesses(Counter(t for c in followers.values() for t in c.elements()))
+
+    def propose(self, asks: list[Ask]) -> None:
+        def expand(level: int, picks: list[Pick]) -> list[Guesses]:
+            tokens = (a.branch.tokens[-1] if n == ROOT else a.tree.tokens[n] for a, n in picks)
+            return [self._guesses.get(token, self._for_unseen) for token in tokens]
+
+        self.grow(asks, expand)
+
+
+def _guesses(counts: Counter[int]) -> Guesses:
+    best = counts.most_common(GUESSES)
+    # One more than the total, so that a pair seen once is not taken for certain.
+    return [token for token, _ in best], [count / (counts.total() + 1) for _, count in best]

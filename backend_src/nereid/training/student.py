@@ -1,0 +1,95 @@
+"""What the trainable drafters have in common."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nereid.model.spec import DecoderSpec
+
+
+@dataclass(frozen=True)
+class Teacher:
+    spec: DecoderSpec
+    embedding: Tensor
+    head: Tensor
+    taps: tuple[int, ...]
+    # Training looks only at the tokens that the text has, which makes it several times faster.
+    vocabulary: Tensor
+    sizes: Tensor  # the typical size of each value in the states and the taps
+
+    @property
+    def short_head(self) -> Tensor:
+        return self.head[self.vocabulary]
+
+    @property
+    def state_sizes(self) -> Tensor:
+        return self.sizes[: self.spec.hidden_size]
+
+    @property
+    def embedding_sizes(self) -> Tensor:
+        return self.embedding[self.vocabulary].square().mean().sqrt().expand(self.spec.hidden_size)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Texts padded to one length. `tokens` are shifted: each is the one chosen from its state."""
+
+    tokens: Tensor  # [texts, length]
+    states: Tensor  # [texts, length, hidden]
+    taps: Tensor
+    starts: Tensor  # [texts, length], true where a draft could start
+
+
+@dataclass(frozen=True)
+class Guess:
+    """For each start, at one depth: logits over the short vocabulary, and perhaps the state."""
+
+    logits: Tensor
+    state: Tensor | None = None
+
+
+class Student(nn.Module):
+    depth = 3
+
+    def guesses(self, lesson: Lesson) -> Iterator[Guess]:
+        """The d-th stands for the state d + 1 places after each start."""
+        raise NotImplementedError
+
+    def config(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def extra_tensors(self) -> dict[str, Tensor]:
+        return {}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The checkpoint. Modules are named as the published formats name them."""
+        tensors = dict(self.state_dict())
+        for name, module in self.named_modules():
+            if isinstance(module, EvenLinear):
+                tensors[f"{name}.weight"] = module.folded_weight().detach()
+        return tensors | self.extra_tensors()
+
+
+class EvenLinear(nn.Linear):
+    """Learns as if its inputs were all of size 1. A model's differ by orders of magnitude."""
+
+    sizes: Tensor
+
+    def __init__(self, sizes: Tensor, outputs: int, bias: bool = True) -> None:
+        super().__init__(len(sizes), outputs, bias)
+        self.register_buffer("sizes", sizes.clamp(min=1e-3), persistent=False)
+
+    def folded_weight(self) -> Tensor:
+        return self.weight / self.sizes
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.folded_weight(), self.bias)
+
+
+def ahead(values: Tensor, places: int) -> Tensor:
+    """What lies `places` later in each text. Past the end it wraps, which the loss ignores."""
+    return torch.roll(values, -places, dims=1)

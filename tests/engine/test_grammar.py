@@ -1,0 +1,129 @@
+import json
+import re
+import threading
+
+import pytest
+
+from nereid import LLM, InvalidRequest
+from nereid.engine.search import grammar
+from support.models import greedy, random_ids
+
+PROMPT = random_ids(20)
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "legs": {"type": "integer", "minimum": 0, "maximum": 8},
+        "home": {"enum": ["sea", "land"]},
+    },
+    "required": ["name", "legs", "home"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return LLM(str(tiny[0]), kv_cache_tokens=2048)
+
+
+def guided(kind, guide):
+    return {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        {},
+        {"temperature": 2, "seed": 1, "num_return_sequences": 6},
+        {"beam_width": 4, "num_return_sequences": 4},
+        {"ignore_eos": True, "min_tokens": 200},
+    ],
+    ids=["greedy", "samples", "beams", "unwilling to end"],
+)
+def test_a_random_model_is_held_to_a_schema_a_regex_and_a_grammar(llm, search):
+    pattern = r"(the|a) [a-z]{2,5}, [0-9]{2}🦑"
+    guides = [
+        guided("json_schema", json.dumps(SCHEMA)),
+        guided("regex", pattern),
+        guided("ebnf_grammar", 'root ::= "(" ("a" | "b") ("c" | "d") ")"'),
+        guided("ebnf_grammar", 'start: "(" /[ab][cd]/ ")"'),
+    ]
+    replies = llm.generate_many([(PROMPT, guide) for guide in guides], **search)
+    texts = [[each.text for each in (reply, *reply.others)] for reply in replies]
+    assert {len(own) for own in texts} == {search.get("num_return_sequences", 1)}
+    assert {reply.finish_reason for reply in replies} == {"eos"}
+    for animal in map(json.loads, texts[0]):
+        assert list(animal) == ["name", "legs", "home"]
+        assert (len(animal["name"]) <= 6, animal["legs"] in range(9)) == (True, True)
+        assert animal["home"] in ("sea", "land")
+    assert all(re.fullmatch(pattern, text) for text in texts[1])
+    assert all(re.fullmatch(r"\([ab][cd]\)", text) for text in texts[2] + texts[3])
+
+
+def test_a_reply_may_end_only_where_the_guide_allows(llm):
+    eager = {"logit_bias_ids": [2], "logit_bias_weights": [100]}
+    assert llm.generate(PROMPT, **guided("regex", "xyz+"), **eager).text == "xyz"
+    assert llm.generate(PROMPT, **guided("regex", "xyz+"), **eager, min_tokens=5).text == "xyzzz"
+    assert llm.generate(PROMPT, guided_decoding_guide_type="json", max_tokens=1).text == "{"
+
+
+def test_beams_return_fewer_sequences_if_the_guide_has_fewer(llm):
+    reply = llm.generate(PROMPT, **guided("regex", "[12]"), beam_width=4, num_return_sequences=4)
+    assert sorted(each.text for each in (reply, *reply.others)) == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "guide", "message"),
+    [
+        ("json_schema", "{", "truncated"),
+        ("json_schema", "[" * 30000, ""),
+        ("json_schema", '{"type": "obj"}', "Invalid type: obj"),
+        ("json_schema", "false", "Unsatisfiable"),
+        ("json_schema", " " * 65537, "length <= 65536"),
+        ("regex", "(", "unclosed group"),
+        ("regex", r"[^\s\S]", "no text can match"),
+        ("ebnf_grammar", "root ::= (", "Expected"),
+        ("ebnf_grammar", "start: " + "(" * 20000, "nested"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_guide_is_refused_and_harms_no_other(llm, tiny, kind, guide, message):
+    bystander = llm.stream(PROMPT, max_tokens=30)
+    ids = next(bystander).token_ids
+    with pytest.raises(InvalidRequest, match=f"guided_decoding_guide: .*{message}"):
+        llm.generate(PROMPT, **guided(kind, guide))
+    assert ids + [t for part in bystander for t in part.token_ids] == greedy(tiny[1], PROMPT, 30)
+
+
+@pytest.mark.parametrize("name", ["a", "A"], ids=["rules", "terminals"])
+def test_the_longest_chain_of_rules_does_not_overflow_the_stack(llm, monkeypatch, name):
+    monkeypatch.setattr(grammar, "LIMIT_SECONDS", 60)
+    rules = "".join(f"{name}{i}:{name}{i + 1}\n" for i in range(5600))
+    guide = f'start: {name}0\n{rules}{name}5600: "x"'
+    assert llm.generate(PROMPT, **guided("ebnf_grammar", guide)).text == "x"
+
+
+def test_bad_words_that_leave_no_token_are_an_error(llm):
+    with pytest.raises(InvalidRequest, match="no token is left"):
+        llm.generate(PROMPT, **guided("regex", "7"), bad_words=["7"])
+
+
+@pytest.mark.parametrize("stuck_at", [1, 3], ids=["compiling", "later"])
+def test_a_slow_guide_holds_up_nobody_and_is_refused_in_the_end(tiny, monkeypatch, stuck_at):
+    llm, release, calls = LLM(str(tiny[0]), kv_cache_tokens=256), threading.Event(), []
+    work = grammar.Constraint._work
+
+    def stuck(constraint, reach):
+        calls.append(constraint)
+        return work(constraint, lambda: (len(calls) == stuck_at and release.wait(60), reach())[1])
+
+    monkeypatch.setattr(grammar.Constraint, "_work", stuck)
+    monkeypatch.setattr(grammar, "LIMIT_SECONDS", 60)
+    slow = (PROMPT, guided("regex", "a{40}"))
+    outputs = llm._run([llm._check(*slow), llm._check(PROMPT, {"max_tokens": 30})])
+    assert next(index for index, output in outputs if output.is_last) == 1
+    monkeypatch.setattr(grammar, "LIMIT_SECONDS", 0)
+    with pytest.raises(InvalidRequest, match="too complex"):
+        list(outputs)
+    release.set()
+    assert llm._engine.stats().kv_pages_used == 0
