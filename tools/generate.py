@@ -36,7 +36,7 @@ def _tensors() -> str:
     fields = {f.name: f for s in (PromptOptions, Options, tensors.Delivery) for f in fields_of(s)}
     inputs = []
     prompt = [tensors.TEXT_INPUT, tensors.MESSAGES, *tensors.PROMPT_OPTIONS]
-    for tensor in [*prompt, *tensors.PARAMETERS]:
+    for tensor in [*prompt, *tensors.PARAMETERS, tensors.COMPLETED_TURNS]:
         field = fields.get(tensor.name)
         limits = [_default(field), _range(field.type)] if field else ["", ""]
         inputs.append([*_name_and_type(tensor), *limits, tensor.description])

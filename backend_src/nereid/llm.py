@@ -81,10 +81,7 @@ class LLM:
 
     def _check(self, prompt: Any, values: dict[str, Any]) -> tuple[list[int], Options]:
         values = {name: value for name, value in values.items() if value is not None}
-        if "draft_logits" in values:
-            values["draft_logits"] = np.asarray(values["draft_logits"], np.float32).tobytes()
-        if isinstance(values.get("chat_template_kwargs"), dict):
-            values["chat_template_kwargs"] = json.dumps(values["chat_template_kwargs"])
+        values = {name: _as_sent(name, value) for name, value in values.items()}
         of_prompt = {n: values.pop(n) for n in PromptOptions.__struct_fields__ if n in values}
         how = build(PromptOptions, of_prompt, InvalidRequest)
         options = build(Options, values, InvalidRequest)
@@ -153,3 +150,18 @@ class LLM:
         first, *others = (self._completion(by_index[index]) for index in sorted(by_index))
         details = next(output.details for output in by_index.values() if output.details)
         return replace(first, others=others, details=details)
+
+
+def _as_sent(name: str, value: Any) -> Any:
+    """The value as it would arrive in a tensor."""
+    try:
+        if name == "draft_logits":
+            return np.asarray(value, np.float32).tobytes()
+        if isinstance(value, dict):
+            return json.dumps(value)
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, str):
+                item.encode()
+    except (TypeError, ValueError) as cause:
+        raise InvalidRequest(f"{name}: {cause}") from None
+    return value

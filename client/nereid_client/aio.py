@@ -69,7 +69,7 @@ class AsyncClient:
         return reply
 
     async def _send(self, request: Any, options: Options) -> AsyncStream:
-        call = self._stub.ModelStreamInfer(iter([request]), timeout=options.get("timeout"))
+        call = self._stub.ModelStreamInfer(iter([request]), timeout=wire.timeout_of(options))
         try:
             finished = False
             async for response in call:

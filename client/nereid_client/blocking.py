@@ -74,7 +74,7 @@ class Client:
 
     def _send(self, request: Any, options: Options, calls: set[Any] | None = None) -> Stream:
         calls = set() if calls is None else calls
-        call = self._stub.ModelStreamInfer(iter([request]), options.get("timeout"))
+        call = self._stub.ModelStreamInfer(iter([request]), wire.timeout_of(options))
         calls.add(call)
         try:
             # Read to the end, past the last response, or Triton would take it for a cancellation.

@@ -42,6 +42,7 @@ _BY_PHRASE = {
     "unknown model": Unavailable,
     "Server is stopping": Unavailable,
     "not ready": Unavailable,
+    "is not healthy": Unavailable,
     "unexpected inference input": InvalidRequest,
 }
 

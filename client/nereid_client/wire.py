@@ -19,6 +19,7 @@ from nereid_client.types import Completion, Details, Message, Options, Prompt
 
 DEFAULT_URL = "127.0.0.1:8001"
 CLOSE_SECONDS = 5
+LONGEST_TIMEOUT = 1e8  # gRPC takes a much longer one for a time in the past
 CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -73,6 +74,13 @@ def make_request(prompt: Prompt, options: Options, stream: bool, model: str = "e
     return request
 
 
+def timeout_of(options: Options) -> float | None:
+    seconds = options.get("timeout")
+    if seconds is not None and not seconds > 0:
+        raise InvalidRequest(f"timeout: expected seconds > 0 (given {seconds})")
+    return seconds and min(seconds, LONGEST_TIMEOUT)
+
+
 def several(prompts: Iterable[Prompt], concurrency: int) -> list[Prompt]:
     if concurrency < 1:
         raise InvalidRequest(f"concurrency: expected int >= 1 (given {concurrency})")
@@ -122,7 +130,8 @@ class Turns:
     def __init__(self, system: str | None) -> None:
         self.id = uuid.uuid4().hex
         self._opening = [{"role": "system", "content": system}] if system else []
-        self._sent = self._begun = self._closed = False
+        self._sent = self._closed = False
+        self._completed = 0
 
     def request(self, message: Prompt, options: Options, stream: bool) -> Any:
         if self._closed:
@@ -134,12 +143,12 @@ class Turns:
             raise InvalidRequest("messages: expected at least 1 message")
         self._sent = True
         # Until a turn has succeeded the history is empty, so starting again loses nothing.
-        if self._begun:
+        if self._completed:
             return self._request(new, options, stream)
         return self._request([*self._opening, *new], options, stream, "sequence_start")
 
     def note(self, part: Completion) -> Completion:
-        self._begun |= part.is_last
+        self._completed += part.is_last
         return part
 
     def closing_request(self) -> Any | None:
@@ -148,6 +157,8 @@ class Turns:
 
     def _request(self, new: list[Message], options: Options, stream: bool, *flags: str) -> Any:
         request = make_request(new, options, stream, "conversation")
+        # The server may have finished a turn that timed out here, or whose loop was left.
+        _add_input(request, "completed_turns", self._completed, "INT32")
         request.parameters["sequence_id"].string_param = self.id
         for flag in flags:
             request.parameters[flag].bool_param = True

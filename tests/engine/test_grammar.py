@@ -64,6 +64,7 @@ def test_a_reply_may_end_only_where_the_guide_allows(llm):
     eager = {"logit_bias_ids": [2], "logit_bias_weights": [100]}
     assert llm.generate(PROMPT, **guided("regex", "xyz+"), **eager).text == "xyz"
     assert llm.generate(PROMPT, **guided("regex", "xyz+"), **eager, min_tokens=5).text == "xyzzz"
+    assert llm.generate(PROMPT, **guided("regex", "1;2"), stop_token_ids=[3 + ord(";")]).text == "1"
     assert llm.generate(PROMPT, guided_decoding_guide_type="json", max_tokens=1).text == "{"
 
 
@@ -80,6 +81,8 @@ def test_beams_return_fewer_sequences_if_the_guide_has_fewer(llm):
         ("json_schema", '{"type": "obj"}', "Invalid type: obj"),
         ("json_schema", "false", "Unsatisfiable"),
         ("json_schema", " " * 65537, "length <= 65536"),
+        ("regex", "a\\", "lone backslash"),
+        ("ebnf_grammar", 'root ::= "a"\n' * 257, "257 GBNF rules"),
         ("regex", "(", "unclosed group"),
         ("regex", r"[^\s\S]", "no text can match"),
         ("ebnf_grammar", "root ::= (", "Expected"),

@@ -15,6 +15,7 @@ from nereid.engine.speculation.cost import StepCost
 from nereid.training.prompts import read_prompts
 from support.models import (
     PASSAGE,
+    edit_json,
     greedy,
     random_ids,
     save_tiny,
@@ -51,10 +52,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokens_a_step(folder):
+    edit_json(folder / "model" / "generation_config.json", num_beams=2)  # which it must not follow
     flags = [f"--model={folder / 'model'}", f"--out={folder}", "--tokens=4000", "--epochs=8"]
     arguments = make_parser().parse_args(["train-drafter", *TRAINED, *flags])
     with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()) as progress:
         assert arguments.run(arguments) == 0
+    edit_json(folder / "model" / "generation_config.json", num_beams=1)
     assert "Training medusa" in progress.getvalue()
     return {n: float(x) for n, x in re.findall(r"(\w+): ([\d.]+) tokens", printed.getvalue())}
 

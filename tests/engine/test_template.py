@@ -1,10 +1,14 @@
 import json
+import shutil
 
 import pytest
 
 from nereid import InvalidRequest
+from nereid.model.checkpoint import open_checkpoint
 from nereid.options import PromptOptions
+from nereid.text.prompts import parse_messages
 from nereid.text.template import render
+from nereid.text.tokenizer import Tokenizer
 from support.models import user
 
 TURNS = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}"
@@ -51,3 +55,18 @@ def test_arguments_do_what_they_do_in_transformers(smol_tokenizer, given):
 def test_bad_arguments_are_refused(text):
     with pytest.raises(InvalidRequest, match="chat_template_kwargs: "):
         render(SILENT, {}, user("Q"), PromptOptions(chat_template_kwargs=text))
+
+
+def test_a_tool_call_needs_no_content():
+    calls = [{"role": "assistant", "content": None, "tool_calls": [{"name": "tide"}]}]
+    assert parse_messages("\ufeff" + json.dumps(calls)) == calls
+    with pytest.raises(InvalidRequest, match="content"):
+        parse_messages('[{"role": "assistant", "content": null}]')
+
+
+def test_a_checkpoint_saved_by_a_windows_editor_gives_the_same_prompt(tmp_path, tiny):
+    shutil.copytree(tiny[0], tmp_path, dirs_exist_ok=True)
+    for path in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    saved, clean = (Tokenizer(open_checkpoint(str(f)).tokenizer) for f in (tmp_path, tiny[0]))
+    assert saved.encode(user("the sea")) == clean.encode(user("the sea"))

@@ -44,7 +44,10 @@ def test_many_requests_keep_their_order_and_a_bad_one_spoils_no_other(server, cl
 
 def test_a_seeded_reply_is_the_same_streamed_or_not(client):
     options = {"temperature": 1, "seed": 2**63 + 5, "max_tokens": 12, "return_log_probs": True}
-    whole, parts = client.generate("The sea", **options), list(client.stream("The sea", **options))
+    whole, parts = (
+        client.generate("The sea", timeout=float("inf"), **options),
+        list(client.stream("The sea", **options)),
+    )
     assert "".join(part.text for part in parts) == whole.text
     assert [value for part in parts for value in part.log_probs] == whole.log_probs != []
 
@@ -74,7 +77,14 @@ def test_asyncio_conversations_cancellation_and_deadlines(server, client):
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_tokens": 2**40}, {"max_tokens": 1.5}, {"seed": -1}, {"stop_words": [3]}, {"top_q": 1}],
+    [
+        {"timeout": -1},
+        {"max_tokens": 2**40},
+        {"max_tokens": 1.5},
+        {"seed": -1},
+        {"stop_words": [3]},
+        {"top_q": 1},
+    ],
 )
 def test_a_value_that_no_tensor_can_hold_is_refused_by_name(client, options):
     with pytest.raises(InvalidRequest, match=next(iter(options))):

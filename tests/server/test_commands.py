@@ -31,8 +31,10 @@ def test_generate(server, client):
 
 def test_chat(server, client):
     with client.conversation() as conversation:
-        first, second = (conversation.generate(t, max_tokens=6).text for t in ("Hi.", "Why?"))
-    lines = b"Hi.\r\n\r\nWhy?\n/new\nHi."
+        first, second = (
+            conversation.generate(t, max_tokens=6).text for t in ("Hi.", "Why\u2028so?")
+        )
+    lines = "\ufeffHi.\r\n\r\nWhy\u2028so?\n/new\nHi.".encode()
     status, printed, _ = nereid("chat", "--url", server.url, "--max-tokens", 6, stdin=lines)
     assert (status, printed) == (0, f"{first}\n{second}\n{first}\n")
 

@@ -62,6 +62,18 @@ def test_start_resets_and_end_frees(server):
             answer(raw)
 
 
+def test_start_and_end_act_even_if_their_turn_has_a_bad_prompt_or_none(server):
+    with RawStream(server) as raw:
+        turn(raw, 14, QUESTIONS[0], sequence_start=True)
+        first = answer(raw)
+        with pytest.raises(InferenceServerException, match=r"\[invalid_request\] messages: "):
+            raw.ask("conversation", {"messages": "[{"}, sequence_id=14, sequence_start=True)
+        turn(raw, 14, QUESTIONS[0])
+        assert answer(raw) == first
+        raw.ask("conversation", {"stream": False}, sequence_id=14, sequence_end=True)
+        wait_until(lambda: server.metric("conversations_open") == 0)
+
+
 def test_conversations_do_not_mix(client):
     with client.conversation() as one, client.conversation() as other:
         said = one.generate(QUESTIONS[0], max_tokens=8).text
@@ -71,7 +83,7 @@ def test_conversations_do_not_mix(client):
     assert (reply.token_ids, reply.prompt_tokens) == (whole.token_ids, whole.prompt_tokens)
 
 
-def test_failed_and_cancelled_turns_leave_the_history_as_it_was(client):
+def test_failed_and_cancelled_turns_leave_the_history_as_it_was(server, client):
     def disturb():
         with pytest.raises(InvalidRequest, match="top_p"):
             conversation.generate("Lost.", top_p=9)
@@ -80,6 +92,9 @@ def test_failed_and_cancelled_turns_leave_the_history_as_it_was(client):
         with pytest.raises(InvalidRequest, match="content"):
             conversation.generate([{"role": "user"}])
         for _ in conversation.stream("Also lost.", **ENDLESS):
+            break
+        for _ in conversation.stream("Finished, but not read.", max_tokens=2, speculation="off"):
+            server.wait_until_idle()
             break
 
     with client.conversation(system="Be kind.") as conversation:

@@ -157,6 +157,7 @@ BAD_REQUESTS = [
     ("ensemble", {"text_input": b"ab\xff"}, "text_input: byte 2 is not valid UTF-8"),
     ("ensemble", {"text_input": "a" * (2**20 + 1)}, "text_input: 1048577 bytes .* 1048576"),
     ("ensemble", {"text_input": " a" * 8192}, "8192 tokens.* context holds 8192"),
+    ("ensemble", {"text_input": " a" * 400000}, "far more tokens than the 8192"),
     ("ensemble", {"messages": "[{"}, "messages: "),
     ("ensemble", {"messages": "[" * 100000}, "messages: "),
     ("ensemble", {"messages": "[]"}, "messages: expected at least 1"),

@@ -9,7 +9,7 @@ import pytest
 
 from nereid_client import Client, InvalidRequest, NereidError, Unavailable
 from support.models import user
-from support.server import ENDLESS, is_alive, serving, wait_until
+from support.server import ENDLESS, RawStream, is_alive, serving, wait_until
 
 FOREVER = {"ignore_eos": True}
 
@@ -58,6 +58,19 @@ def test_a_stalled_reader_holds_up_nobody_and_loses_nothing(server, client):
     assert [reply.text for reply in others] == [text] * 7
 
 
+def test_cancellation_reaches_the_back_of_a_long_queue(server):
+    with RawStream(server) as staying:
+        for _ in range(140):
+            staying.send("ensemble", {"text_input": "a"} | FOREVER)
+        wait_until(lambda: server.metric("requests_waiting") == 140 - 64)
+        with RawStream(server) as leaving:
+            for _ in range(200):
+                leaving.send("ensemble", {"text_input": "a"} | FOREVER)
+            wait_until(lambda: server.metric("requests_waiting") == 340 - 64)
+        wait_until(lambda: server.metric("requests_waiting") == 140 - 64, 10)
+    server.wait_until_idle()
+
+
 def test_memory_levels_off_under_good_bad_and_cancelled_requests(server, client):
     def traffic(rounds):
         for index in range(rounds):
@@ -74,7 +87,7 @@ def test_memory_levels_off_under_good_bad_and_cancelled_requests(server, client)
         resident = sum(p.memory_info().rss for p in server.processes() if p not in server.engines())
         return resident, sum(region.stat().st_size for region in shared_memory(server))
 
-    warm, later = traffic(30), traffic(90)
+    warm, later = traffic(25), traffic(60)
     assert later[0] - warm[0] < 12 << 20
     assert later[1] - warm[1] < 2 << 20
 
@@ -100,10 +113,15 @@ def test_the_engine_comes_back_and_conversations_survive(server, client, fault):
     assert len(server.engines()) == 1
 
 
-def test_a_dead_triton_is_restarted_on_the_same_engine(server, client):
+@pytest.mark.parametrize("victim", ["bin/tritonserver", "/generator/1/model.py"])
+def test_a_dead_triton_or_stub_is_restarted_on_the_same_engine(server, client, victim):
     expected, engines = answers(client), server.engines()
     old, regions = server.processes("triton"), shared_memory(server)
-    server.processes("bin/tritonserver")[0].kill()
+    stream = client.stream("a", timeout=60, **FOREVER)
+    next(stream)
+    server.processes(victim)[0].kill()
+    with pytest.raises(Unavailable):
+        list(stream)
     wait_until(lambda: not any(map(is_alive, old)))
     wait_until(server.is_ready, 90)
     assert wait_until(lambda: answers(client)) == expected

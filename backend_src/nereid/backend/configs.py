@@ -28,15 +28,16 @@ def model_configs() -> dict[str, str]:
         _step("generator", _same([t.INPUT_IDS, *t.PARAMETERS]), _same([t.CHUNK])),
         postprocess,
     ]
-    turn = {t.TURN_TEXT: t.TEXT_INPUT, t.TURN_MESSAGES: t.MESSAGES}
-    turn_inputs = {t.MESSAGES: t.NEW_MESSAGES} | _same([*t.PROMPT_OPTIONS, *t.PARAMETERS])
+    turn_inputs = {t.MESSAGES: t.NEW_MESSAGES} | _same(
+        [t.REFUSAL, t.COMPLETED_TURNS, *t.PROMPT_OPTIONS, *t.PARAMETERS]
+    )
     conversation_steps = [
-        _step("preprocessing", turn | parameters, _same([t.NEW_MESSAGES])),
+        _step("preprocessing", _same(prompt) | parameters, _same([t.NEW_MESSAGES, t.REFUSAL])),
         _step("sequence_generator", turn_inputs, _same([t.CHUNK])),
         postprocess,
     ]
     models = {
-        "preprocessing": _python([*prompt, *turn, *parameters], [t.INPUT_IDS, t.NEW_MESSAGES]),
+        "preprocessing": _python([*prompt, *parameters], [t.INPUT_IDS, t.NEW_MESSAGES, t.REFUSAL]),
         "generator": _python([t.INPUT_IDS, *t.PARAMETERS], generated, DECOUPLED),
         "sequence_generator": _python(list(turn_inputs), generated, DECOUPLED, SEQUENCE_BATCHING),
         "postprocessing": _python(
@@ -46,7 +47,7 @@ def model_configs() -> dict[str, str]:
             DECOUPLED,
         ),
         "ensemble": _ensemble([*prompt, *t.PARAMETERS], ensemble_steps),
-        "conversation": _ensemble([*prompt, *t.PARAMETERS], conversation_steps),
+        "conversation": _ensemble([*prompt, t.COMPLETED_TURNS, *t.PARAMETERS], conversation_steps),
     }
     return {name: f'{HEADER}\nname: "{name}"\n{body}\n' for name, body in models.items()}
 

@@ -17,9 +17,9 @@ class Inputs:
         self._arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         self._max_bytes = max_bytes
 
-    def get(self, tensor: Tensor, called: str | None = None) -> Any:
-        """The value, or None if it was not sent. `called` is the name that the client used."""
-        array, name = self._arrays.get(tensor.name), called or tensor.name
+    def get(self, tensor: Tensor) -> Any:
+        """The value, or None if it was not sent."""
+        array, name = self._arrays.get(tensor.name), tensor.name
         if array is None:
             return None
         most = MAX_DRAFT_LOGITS if tensor.rank == 2 else self._max_bytes

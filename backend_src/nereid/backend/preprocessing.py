@@ -20,25 +20,37 @@ class Preprocessing(AttachedModel):
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
+        inputs = Inputs(request, self.settings.max_prompt_bytes)
+        # Only sequence_generator can tokenize a turn: the template needs the whole history.
+        is_turn = tensors.INPUT_IDS.name not in request.requested_output_names()
         try:
-            return response(self._process(Inputs(request, self.settings.max_prompt_bytes)))
+            return _turn(_new_messages(inputs)) if is_turn else self._tokenized(inputs)
         except NereidError as error:
-            return error_response(error.code, str(error))
+            return _turn([], str(error)) if is_turn else error_response(error.code, str(error))
 
-    def _process(self, inputs: Inputs) -> dict[str, Any]:
-        turn_text = inputs.get(tensors.TURN_TEXT, called="text_input")
-        turn_messages = inputs.get(tensors.TURN_MESSAGES, called="messages")
-        if turn_text is not None or turn_messages is not None:
-            # Only sequence_generator can tokenize a turn: the template needs the whole history.
-            turn = _one_of(turn_text, turn_messages)
-            if isinstance(turn, str):
-                turn = [{"role": "user", "content": turn}] if turn else []
-            return {tensors.NEW_MESSAGES.name: [[msgspec.json.encode(turn)]]}
+    def _tokenized(self, inputs: Inputs) -> Any:
         prompt = _one_of(inputs.get(tensors.TEXT_INPUT), inputs.get(tensors.MESSAGES))
         ids = self.tokenizer.encode(prompt, inputs.prompt_options())
         if not ids:
             raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
-        return {tensors.INPUT_IDS.name: [ids]}
+        return response({tensors.INPUT_IDS.name: [ids]})
+
+
+def _new_messages(inputs: Inputs) -> list[dict[str, Any]]:
+    text, messages = inputs.get(tensors.TEXT_INPUT), inputs.get(tensors.MESSAGES)
+    if not text and messages is None:
+        return []
+    turn = _one_of(text, messages)
+    return [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
+
+
+def _turn(messages: list[dict[str, Any]], refusal: str = "") -> Any:
+    return response(
+        {
+            tensors.NEW_MESSAGES.name: [[msgspec.json.encode(messages)]],
+            tensors.REFUSAL.name: [[refusal.encode()]],
+        }
+    )
 
 
 def _one_of(text: str | None, messages: str | None) -> str | list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The thread that owns a generator's replies. Others post work to it, so it needs no lock."""
 
+import heapq
 import itertools
 import logging
 import math
@@ -21,8 +22,9 @@ log = logging.getLogger(__name__)
 
 # A request that sends nothing is probed this often, so that it stops within a second if cancelled.
 PROBE_SECONDS = 0.3
-# Probes cost CPU time, so a long queue gets them only near its front, before any work is done.
+# Probes cost CPU time, so beyond the front of the queue only a few go out at a time, in turn.
 PROBED_IN_QUEUE = 64
+PROBED_IN_TURN = 16
 
 
 class Pump:
@@ -34,7 +36,8 @@ class Pump:
         self._drain_deadline = math.inf
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: dict[str, Reply] = {}  # oldest first
-        self._in_engine: set[str] = set()
+        self._in_engine: dict[str, Reply] = {}  # in the order in which it will run them
+        self._just_cancelled = 0
         self._unflushed: dict[str, Reply] = {}
         self._flush_due = self._tick_due = self._heard_at = 0.0
         self.link = EngineLink(
@@ -66,7 +69,7 @@ class Pump:
             return
         if not self._in_engine:
             self._heard_at = time.monotonic()
-        self._in_engine.add(reply.id)
+        self._in_engine[reply.id] = reply
 
     def fail(self, reply: Reply, error: NereidError) -> None:
         self.deliver(Output.failure(reply.id, error))
@@ -79,9 +82,10 @@ class Pump:
             self.link.cancel(reply.id)
         if output.is_last:
             del self._open[reply.id]
-            self._in_engine.discard(reply.id)
+            self._in_engine.pop(reply.id, None)
             self._unflushed.pop(reply.id, None)
         if output.error:
+            self._just_cancelled += output.error_code == Cancelled.code
             reply.fail(output)
             return
         reply.add(output)
@@ -118,13 +122,11 @@ class Pump:
             self._tick(now)
 
     def _tick(self, now: float) -> None:
-        front = itertools.islice(
-            self._open.values(), self._settings.max_batch_size + PROBED_IN_QUEUE
-        )
-        for reply in list(front):
-            silent = not reply.in_ensemble or now - reply.last_sent > PROBE_SECONDS
-            if silent and self.is_open(reply) and reply.probe():
-                self.fail(reply, Cancelled("the request was cancelled"))
+        count = self._settings.max_batch_size + PROBED_IN_QUEUE
+        self._probe(list(itertools.islice(self._in_engine.values(), count)), now)
+        # Clients tend to give up together, so each that has is a reason to ask more of the rest.
+        count, self._just_cancelled = PROBED_IN_TURN + 2 * self._just_cancelled, 0
+        self._probe(heapq.nsmallest(count, self._open.values(), lambda r: r.last_heard), now)
         if (
             self._in_engine
             and self._work.empty()
@@ -135,6 +137,11 @@ class Pump:
             self.link.kill_engine()
         self._bound_unloading(now)
         self.on_tick()
+
+    def _probe(self, replies: list[Reply], now: float) -> None:
+        for reply in replies:
+            if now - reply.last_heard > PROBE_SECONDS and self.is_open(reply) and reply.probe():
+                self.fail(reply, Cancelled("the request was cancelled"))
 
     def _bound_unloading(self, now: float) -> None:
         # Triton does not tell a model that is being unloaded. It waits for every reply to end.

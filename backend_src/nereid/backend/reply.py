@@ -42,7 +42,7 @@ class Reply:
         self.prompt: list[int] = []
         self.on_end: Callable[[str | None], None] | None = None  # gets the text; None if it failed
         self.in_ensemble = list(request.requested_output_names()) == [tensors.CHUNK.name]
-        self.last_sent = time.monotonic()
+        self.last_heard = time.monotonic()  # when a cancellation last had a chance to show
         self.has_begun = False
         self._sender = request.get_response_sender()
         self._tokenizer = tokenizer
@@ -74,6 +74,7 @@ class Reply:
     def probe(self) -> bool:
         """Whether the client is known to have left. In an ensemble, this asks postprocessing."""
         if not self.in_ensemble:
+            self.last_heard = time.monotonic()
             return bool(self._sender.is_cancelled())
         self._send(chunk_response(Chunk(self.id, None)), final=False)
         return False
@@ -102,6 +103,7 @@ class Reply:
     def _send(self, answer: Any, final: bool) -> None:
         # The flag goes on a real response: gRPC drops one that is only a flag.
         self._sender.send(answer, FINAL if final else 0)
-        self.last_sent = time.monotonic()
+        if self.in_ensemble:
+            self.last_heard = time.monotonic()
         if final:
             del self._sender  # Triton holds the request's memory until this is gone

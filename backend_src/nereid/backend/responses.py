@@ -17,7 +17,7 @@ FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _NUMPY_TYPES = {"INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32, "STRING": object}
 _OUTPUT_TYPES = {
     tensor.name: _NUMPY_TYPES[tensor.type]
-    for tensor in (*tensors.OUTPUTS, tensors.INPUT_IDS, tensors.NEW_MESSAGES)
+    for tensor in (*tensors.OUTPUTS, tensors.INPUT_IDS, tensors.NEW_MESSAGES, tensors.REFUSAL)
 }
 # By name, because the stub adds TritonError to pb_utils only after it has imported the model.
 _STATUS = {

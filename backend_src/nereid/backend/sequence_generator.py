@@ -4,9 +4,11 @@ A conversation is its messages, and each turn renders all of them: templates may
 turns or add a system prompt. The prefix cache supplies the reuse, so no pages are held in between.
 """
 
+import copy
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,12 +37,13 @@ class Turn:
     ends: bool
     messages: list[Message] = field(default_factory=list)
     how: PromptOptions = field(default_factory=PromptOptions)
+    completed_turns: int | None = None
 
 
 @dataclass
 class Conversation:
     id: int | str
-    history: list[Message] | None = None  # None before START and after END
+    history: list[list[Message]] | None = None  # by turn; None before START and after END
     turns: deque[Turn] = field(default_factory=deque)  # the first is under way
     idle_since: float = 0
 
@@ -50,6 +53,8 @@ class SequenceGenerator(Generator):
         self.tokenizer.warm_up()
         self._conversations: dict[int | str, Conversation] = {}
         self._reported_count = 0
+        # A long transcript takes a while, and the pump has every conversation's tokens to send.
+        self._tokenizing = ThreadPoolExecutor(1)
         self.pump.on_tick = self._expire
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
@@ -60,9 +65,14 @@ class SequenceGenerator(Generator):
         )
         try:
             inputs = Inputs(request, self.settings.max_prompt_bytes)
+            if refusal := inputs.get(tensors.REFUSAL):
+                raise InvalidRequest(refusal)
             reply.options, reply.delivery = inputs.parameters()
             turn.messages = parse_messages(inputs.get(tensors.MESSAGES) or "[]")
             turn.how = inputs.prompt_options()
+            turn.completed_turns = inputs.get(tensors.COMPLETED_TURNS)
+            if (turn.completed_turns or 0) < 0:
+                raise InvalidRequest("completed_turns: expected int >= 0")
             if not (turn.messages or turn.starts or turn.ends):
                 raise InvalidRequest("messages: only a START or END turn may be empty")
         except NereidError as error:
@@ -79,6 +89,10 @@ class SequenceGenerator(Generator):
         elif len(conversation.turns) > MAX_WAITING_TURNS:
             error = Overloaded(f"{MAX_WAITING_TURNS} turns of this conversation wait, the limit")
             self.pump.fail(turn.reply, error)
+            if turn.starts or turn.ends:  # of the refused ones' flags, only the last matter
+                if len(conversation.turns) > MAX_WAITING_TURNS + 1:
+                    conversation.turns.pop()
+                conversation.turns.append(turn)
         else:
             self._conversations[sequence_id] = conversation
             conversation.turns.append(turn)
@@ -93,21 +107,30 @@ class SequenceGenerator(Generator):
             self._end(conversation, None)
             return
         turn.reply.on_end = partial(self._end, conversation)
-        try:
-            if turn.messages:
-                self.pump.submit(turn.reply, self._prompt(conversation, turn))
-            else:
-                self.pump.deliver(Output(turn.reply.id, finish_reason="stop", details=Details()))
-        except NereidError as error:
-            self.pump.fail(turn.reply, error)
+        if not turn.messages:
+            self.pump.deliver(Output(turn.reply.id, finish_reason="stop", details=Details()))
+            return
+        if conversation.history and turn.completed_turns is not None:
+            del conversation.history[turn.completed_turns :]
+        prompt = self._tokenizing.submit(self._prompt, copy.copy(conversation.history), turn)
+        prompt.add_done_callback(lambda _: self.pump.post(partial(self._submit, turn, prompt)))
 
-    def _prompt(self, conversation: Conversation, turn: Turn) -> list[int]:
-        if conversation.history is None:
+    def _submit(self, turn: Turn, prompt: Future[list[int]]) -> None:
+        if not self.pump.is_open(turn.reply):
+            return
+        try:
+            self.pump.submit(turn.reply, prompt.result())
+        except Exception as error:  # whatever it is, the conversation must move on
+            known = error if isinstance(error, NereidError) else NereidError(repr(error))
+            self.pump.fail(turn.reply, known)
+
+    def _prompt(self, history: list[list[Message]] | None, turn: Turn) -> list[int]:
+        if history is None:
             raise UnknownConversation(
                 f"the conversation has ended, or was idle for over "
                 f"{self.settings.conversation_idle_seconds:g} s; begin again with START"
             )
-        transcript = conversation.history + turn.messages
+        transcript = [message for messages in [*history, turn.messages] for message in messages]
         size = len(msgspec.json.encode(transcript))
         check_size("the conversation's messages", size, self.settings.max_prompt_bytes)
         return self.tokenizer.encode(transcript, turn.how)
@@ -119,9 +142,13 @@ class SequenceGenerator(Generator):
         elif turn.messages and answer is not None and conversation.history is not None:
             *earlier, last = turn.messages
             if template_arguments(turn.how).get("continue_final_message"):
-                conversation.history += [*earlier, last | {"content": last["content"] + answer}]
+                conversation.history.append(
+                    [*earlier, last | {"content": (last.get("content") or "") + answer}]
+                )
             else:
-                conversation.history += [*earlier, last, {"role": "assistant", "content": answer}]
+                conversation.history.append(
+                    [*earlier, last, {"role": "assistant", "content": answer}]
+                )
         conversation.idle_since = time.monotonic()
         if conversation.turns:
             self._begin(conversation)

@@ -48,10 +48,12 @@ MESSAGES = Tensor("messages", "STRING", "JSON chat messages, rendered with the m
 PROMPT_OPTIONS = [_tensor_for(field) for field in fields_of(PromptOptions)]
 INPUT_IDS = Tensor("input_ids", "INT32", rank=1)
 
-# What `conversation` calls the prompt's tensors, which is how `preprocessing` knows a turn.
-TURN_TEXT = replace(TEXT_INPUT, name="turn_text")
-TURN_MESSAGES = replace(MESSAGES, name="turn_messages")
+COMPLETED_TURNS = Tensor(
+    "completed_turns", "INT32", "In `conversation`: first drop any later turns from the history."
+)
+# From preprocessing, for a turn. An error travels on, so that the turn's START or END still acts.
 NEW_MESSAGES = replace(MESSAGES, name="new_messages")
+REFUSAL = Tensor("refusal", "STRING")
 
 # A generator's response to postprocessing: one packed tensor, since each tensor costs CPU time.
 CHUNK = Tensor("chunk", "UINT8", rank=1)

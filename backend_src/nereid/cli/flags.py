@@ -21,7 +21,7 @@ def add_field(parser: argparse.ArgumentParser, field: Field) -> None:
     elif isinstance(field.type, inspect.LiteralType):
         how = {"choices": [value for value in field.type.values if value]}
     elif isinstance(field.type, inspect.VarTupleType):
-        how |= {"action": "extend", "nargs": "+"}
+        how["action"] = "append"
     default = f" Default: {field.default}." if field.default else ""
     parser.add_argument(flag_for(field.name), default=None, help=field.description + default, **how)
 

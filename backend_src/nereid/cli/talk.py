@@ -6,7 +6,7 @@ import json
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from typing import Any
 
@@ -35,7 +35,7 @@ def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def generate(arguments: argparse.Namespace) -> int:
-    text = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
+    text = "".join(_piped_lines()) if arguments.prompt == "-" else arguments.prompt
     if arguments.raw and arguments.system:
         raise NereidError("--system needs the chat template, which --raw turns off")
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
@@ -55,7 +55,7 @@ def chat(arguments: argparse.Namespace) -> int:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives input() its line editing)
         print("/new starts again. Ctrl-C drops a reply. Ctrl-D leaves.", file=sys.stderr)
-    lines = iter(lambda: input("> "), None) if interactive else _read_standard_input().splitlines()
+    lines = iter(lambda: input("> "), None) if interactive else _piped_lines()
     failed = False
     with Client(arguments.url) as client:
         conversation = client.conversation(arguments.system)
@@ -64,7 +64,9 @@ def chat(arguments: argparse.Namespace) -> int:
                 starts_again = line.strip() == "/new"
                 try:
                     if not starts_again:
-                        print_reply(conversation.stream(line, **_options(arguments)))
+                        print_reply(
+                            conversation.stream(line.removesuffix("\n"), **_options(arguments))
+                        )
                 except KeyboardInterrupt:
                     if not interactive:
                         raise
@@ -100,9 +102,9 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     return flags.given(arguments, [*(field.name for field in _FIELDS), "timeout"])
 
 
-def _read_standard_input() -> str:
+def _piped_lines() -> Iterator[str]:
     try:
         with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as text:
-            return text.read()
+            yield from text
     except UnicodeDecodeError as cause:
         raise NereidError(f"standard input is not UTF-8: {cause}") from None

@@ -143,7 +143,9 @@ class Engine:
                     outputs.append(self._fail(generation, error))
         self.runner.move(self._moves)
         step_tokens = sum(len(segment.tokens) for segment in step.values())
-        self._budget.record(step_tokens, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        self._budget.record(step_tokens, seconds)
+        self._grammars.renew_patience(seconds)
         return outputs
 
     def _add_drafts(self, step: dict[Branch, Segment]) -> list[Share]:

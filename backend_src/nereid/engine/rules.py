@@ -29,6 +29,9 @@ CONFIG_KEYS = {
     )
 }
 
+# A biased word costs the square of its length, in time that all requests wait for.
+MAX_WORD_TOKENS = 16
+
 # After these tokens, each of those gets its weight added. The empty prefix always applies.
 Biases = dict[tuple[int, ...], dict[int, float]]
 
@@ -139,6 +142,8 @@ class Rules:
                 f"guided_decoding_guide: guided_decoding_guide_type {kind!r} "
                 + ("takes none" if guide else "needs one")
             )
+        if (options.seed or 0) >= 2**64:
+            raise InvalidRequest("seed: expected int < 2**64")
         for name in ("stop_words", "bad_words", "embedding_bias_words"):
             if not self.tokenizer and any(getattr(options, name) or ()):
                 raise InvalidRequest(f"{name}: the model has no tokenizer")
@@ -155,18 +160,20 @@ class Rules:
             weights = biases.setdefault(tuple(ids[:-1]), {})
             weights[ids[-1]] = weights.get(ids[-1], 0) + weight
 
-        def spellings(word: str) -> list[list[int]]:
+        def spellings(name: str, word: str) -> list[list[int]]:
             found = self.tokenizer.spellings(word) if self.tokenizer else []
+            if (count := max(map(len, found), default=0)) > MAX_WORD_TOKENS:
+                raise InvalidRequest(f"{name}: one has {count} tokens, over {MAX_WORD_TOKENS}")
             return [ids for ids in found if max(ids) < self.vocab_size]
 
         for token, weight in _pairs(options, "logit_bias_ids", "logit_bias_weights"):
             add([token], weight)
         for word, weight in _pairs(options, "embedding_bias_words", "embedding_bias_weights"):
-            for ids in spellings(word):
+            for ids in spellings("embedding_bias_words", word):
                 for end in range(len(ids)):
                     add(ids[: end + 1], weight)
         for word in options.bad_words:
-            for ids in spellings(word):
+            for ids in spellings("bad_words", word):
                 add(ids, -math.inf)
         return biases
 

@@ -9,6 +9,7 @@ from nereid.engine.core import Engine
 from nereid.engine.rules import Rules, read_defaults
 from nereid.engine.runner import Runner
 from nereid.engine.search.grammar import Grammars
+from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.loading import DrafterMaker, open_drafter
 from nereid.engine.speculation.speculator import Speculator
 from nereid.errors import StartupError
@@ -39,12 +40,10 @@ def start_engine(
     decoder = load_decoder(spec, checkpoint.weights, ops)
     drafter = make_drafter(decoder, page_count) if make_drafter else None
     runner = Runner(decoder, page_count, drafter.taps if drafter else ())
-    speculator = Speculator(runner, drafter)
-    # The first step starts threads and touches memory. No request should wait for that.
-    runner.rehearse(1)
-    if settings.speculation == "auto":
-        one, eight = 1000 * speculator.auto.cost.seconds([1, 8])
-        log.info("a step takes %.1f ms for one token, and %.1f ms for eight", one, eight)
+    # This is the warm-up too: the first steps start threads and touch memory.
+    cost = StepCost.measure(runner)
+    log.info("a step takes %.1f ms for one token, and %.1f for eight", *1000 * cost.seconds([1, 8]))
+    speculator = Speculator(cost, drafter)
     rules = Rules(
         vocab_size=spec.vocab_size,
         context_length=spec.context_length,

@@ -1,10 +1,12 @@
 """Finds a model on disk or on the hub, and reads what describes it."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import huggingface_hub
@@ -45,7 +47,7 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
             spec=spec,
             dtype=config.dtype or torch.float32,
             weights=Weights(_weight_files(folder), spec.names.prefix, spec.names.ignored),
-            tokenizer=_read_tokenizer(folder, config),
+            tokenizer=_read_tokenizer(folder, config, spec.context_length),
             generation_config=generation_config,
             eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
         )
@@ -107,12 +109,17 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
 
 
-def _read_tokenizer(folder: Path, config: Any) -> TokenizerData | None:
+def _read_tokenizer(folder: Path, config: Any, context_length: int) -> TokenizerData | None:
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         return None
-    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    # From copies, because transformers fails on a BOM in JSON, and puts a template's in prompts.
+    with TemporaryDirectory() as clean:
+        for path in (path for pattern in DESCRIPTION_FILES for path in folder.glob(pattern)):
+            Path(clean, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        tokenizer = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
     return TokenizerData(
         definition=tokenizer.backend_tokenizer.to_str(),
         chat_template=tokenizer.get_chat_template() if tokenizer.chat_template else None,
         special_tokens=tokenizer.special_tokens_map,
+        context_length=context_length,
     )

@@ -50,13 +50,13 @@ def serve(settings: Settings, triton_arguments: list[str], on_ready: Callable[[]
                 try:
                     if not restarts:
                         on_ready()
-                    status = triton.wait()
+                    fault = _watch(triton)
                 except KeyboardInterrupt:
                     engine.drain()
                     raise
-            if status == 0:
+            if not fault:
                 return
-            log.error("tritonserver died with status %d; restarting it", status)
+            log.error("%s; restarting tritonserver", fault)
 
 
 def _check_ports(settings: Settings) -> None:
@@ -158,6 +158,21 @@ def _await_ready(triton: "subprocess.Popen[bytes]", settings: Settings) -> None:
                 return
         time.sleep(0.1)
     raise StartupError(f"tritonserver ended with status {triton.returncode}; its reason is above")
+
+
+def _watch(triton: "subprocess.Popen[bytes]") -> str | None:
+    """Waits until Triton ends or is broken, and says what went wrong."""
+    dead: set[int] = set()
+    while triton.poll() is None:
+        with suppress(subprocess.TimeoutExpired):
+            triton.wait(1)
+        # Triton does not restart a stub that died, and stays ready. One that it ended, it reaps.
+        with suppress(psutil.NoSuchProcess):
+            stubs, earlier = psutil.Process(triton.pid).children(), dead
+            dead = {stub.pid for stub in stubs if stub.status() == psutil.STATUS_ZOMBIE}
+            if dead & earlier:
+                return "the process of one of Triton's models died"
+    return f"tritonserver died with status {triton.returncode}" if triton.returncode else None
 
 
 def _kill(processes: list[psutil.Process]) -> None:

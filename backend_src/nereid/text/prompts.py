@@ -13,9 +13,9 @@ def check_size(field: str, size: int, limit: int) -> None:
         raise InvalidRequest(f"{field}: {size} bytes is over the limit of {limit}")
 
 
-def parse_messages(text: str | bytes) -> list[Message]:
+def parse_messages(text: str) -> list[Message]:
     try:
-        return check_messages(msgspec.json.decode(text))
+        return check_messages(msgspec.json.decode(text.removeprefix("\ufeff")))
     except (msgspec.DecodeError, RecursionError) as cause:
         raise InvalidRequest(f"messages: {cause}") from None
 
@@ -25,7 +25,8 @@ def check_messages(messages: Any) -> list[Message]:
     if not isinstance(messages, list):
         raise InvalidRequest('messages: expected a list of {"role": ..., "content": ...}')
     for index, message in enumerate(messages):
-        for key in ("role", "content"):
+        calls_tools = isinstance(message, dict) and message.get("tool_calls")
+        for key in ["role"] if calls_tools and not message.get("content") else ["role", "content"]:
             if not isinstance(message, dict) or not isinstance(message.get(key), str):
                 raise InvalidRequest(f"messages[{index}]: expected a string under {key!r}")
     return messages

@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template, in a form that can be sent to another process."""
 
 import re
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +23,7 @@ class TokenizerData(Struct):
     definition: str
     chat_template: str | None
     special_tokens: dict[str, Any]
+    context_length: int = sys.maxsize
 
 
 class Tokenizer:
@@ -31,6 +33,7 @@ class Tokenizer:
         self._backend.no_padding()
         self._chat_template = data.chat_template
         self._special_tokens = data.special_tokens
+        self._context_length = data.context_length
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, prompt: str | list[Message], how: PromptOptions | None = None) -> list[int]:
@@ -39,11 +42,13 @@ class Tokenizer:
         if isinstance(prompt, str):
             if how.chat_template_kwargs or how.thinking is not None:
                 raise InvalidRequest("chat_template_kwargs and thinking need messages, not text")
-            ids: list[int] = self._backend.encode(prompt).ids
+            text = prompt
         else:
             text = render(self._chat_template, self._special_tokens, prompt, how)
-            ids = self._backend.encode(text, add_special_tokens=False).ids
         truncate = how.truncate
+        if truncate is None:
+            self._refuse_if_far_too_long(text)
+        ids = self._ids(text, add_special_tokens=isinstance(prompt, str))
         if truncate is None or len(ids) <= truncate:
             return ids
         # If the tokenizer starts every text with a BOS, the model answers badly without it.
@@ -70,6 +75,20 @@ class Tokenizer:
         if token not in self._bytes:
             self._bytes[token] = self._find_bytes(token)
         return self._bytes[token]
+
+    def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Unlike `encode`, this lets other threads run.
+        (encoding,) = self._backend.encode_batch_fast([text], False, add_special_tokens)
+        return list(encoding.ids)
+
+    def _refuse_if_far_too_long(self, text: str) -> None:
+        """A megabyte takes a second to tokenize, and its beginning is enough to tell."""
+        limit, size = self._context_length, 10 * self._context_length
+        if len(text) > 2 * size and len(self._ids(text[:size])) > 1.25 * limit:
+            raise InvalidRequest(
+                f"the prompt has far more tokens than the {limit} that the context holds; "
+                "shorten it or set truncate"
+            )
 
     def _fragment(self, text: str) -> list[int]:
         # After a line break, because SentencePiece puts a space before the start of a text.

@@ -56,7 +56,7 @@ class Recorder(LevelDrafter):
 
 def write_corpus(engine: Engine, prompts: list[list[int]], tokens: int) -> None:
     requests = (
-        (prompt, Options(max_tokens=REPLY_TOKENS, temperature=TEMPERATURE, seed=seed))
+        (prompt, Options(max_tokens=REPLY_TOKENS, temperature=TEMPERATURE, seed=seed, beam_width=1))
         for seed, prompt in enumerate(itertools.cycle(prompts))
     )
     with tqdm(desc="Writing text", total=tokens, unit="token") as progress:

@@ -116,7 +116,7 @@ def _engine(settings: Settings, drafter: LevelDrafter | None) -> Engine:
 
 
 def _tokens_a_step(engine: Engine, prompts: list[list[int]], name: str) -> float:
-    options = Options(max_tokens=HELD_OUT_TOKENS, temperature=0)
+    options = Options(max_tokens=HELD_OUT_TOKENS, temperature=0, beam_width=1)
     tokens = steps = 0
     with tqdm(desc=f"Trying {name}", total=len(prompts), unit="prompt") as progress:
         for output in run_all(engine, ((prompt, options) for prompt in prompts)):

@@ -71,7 +71,8 @@ class Branch(Sequence):
                 eos = eos_ids[row[eos_ids].argmax()]
                 scores[eos] = row[eos]
                 return scores
-            scores[ends] = end_scores if mask.may_end else -np.inf
+            if mask.may_end:
+                scores[ends] = end_scores
         if too_early:
             scores[self._end_ids] = -np.inf
         return scores

@@ -1,7 +1,7 @@
 """Holds a reply to a JSON schema, a regex or a grammar, with llguidance.
 
-All of its work is done on other threads. A sequence whose mask is late sits out steps, so a slow
-grammar holds up only its own request.
+All of its work is done on other threads. A step waits only a little for masks, and a sequence whose
+mask is late sits out.
 """
 
 import threading
@@ -20,9 +20,11 @@ from numpy.typing import NDArray
 from nereid.errors import InvalidRequest
 from nereid.text.tokenizer import TokenizerData
 
-# A step waits this long for a mask. Most take a fraction of a millisecond.
-PATIENCE_SECONDS = 0.02
+# What a step may spend waiting for all its masks. Most take a fraction of a millisecond.
+PATIENCE_SECONDS, PATIENCE_SHARE = 0.002, 0.2
 LIMIT_SECONDS = 2
+# GBNF is converted in Python, in time that grows with the square of this, and cannot be stopped.
+MAX_GBNF_RULES = 256
 # llguidance recurses once for each rule in a chain of them, and overflows an ordinary stack.
 STACK_BYTES = 256 << 20
 # Free whitespace lets a model write it for ever.
@@ -45,6 +47,7 @@ class Grammars:
         self, tokenizer: TokenizerData | None, vocab_size: int, eos_ids: list[int]
     ) -> None:
         self.eos_ids = eos_ids
+        self.patience = PATIENCE_SECONDS
         # Apart, so that a flood of new grammars does not delay the masks of running ones.
         self.compiling, self.masking = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
         self._obstacle = "" if tokenizer and eos_ids else "it has no tokenizer or no EOS token"
@@ -59,7 +62,14 @@ class Grammars:
             raise InvalidRequest(f"guided_decoding_guide: not for this model: {self._obstacle}")
         return Constraint(self, self.compiling, lambda: self._compile(kind, guide))
 
+    def renew_patience(self, step_seconds: float) -> None:
+        self.patience = PATIENCE_SECONDS + PATIENCE_SHARE * step_seconds
+
     def _compile(self, kind: str, guide: str) -> LLMatcher:
+        if kind == "ebnf_grammar" and (rules := guide.count("::=")) > MAX_GBNF_RULES:
+            raise _refusal(f"{rules} GBNF rules are over the limit of {MAX_GBNF_RULES}; use Lark")
+        if kind == "regex" and (len(guide) - len(guide.rstrip("\\"))) % 2:
+            raise _refusal("it ends in a lone backslash")  # which llguidance would drop
         try:
             if kind in ("json", "json_schema"):
                 schema = msgspec.json.decode(guide or '{"type": "object"}')
@@ -84,7 +94,7 @@ class Constraint:
         self.eos_ids = grammars.eos_ids
         self._grammars = grammars
         self._started: float | None = None
-        self._was_quick = True
+        self._is_worth_waiting = pool is grammars.masking
         usual = threading.stack_size(STACK_BYTES)  # a pool starts its threads as work comes
         try:
             self._mask: Future[Mask] = pool.submit(self._work, reach)
@@ -93,6 +103,10 @@ class Constraint:
 
     def is_ready(self) -> bool:
         """Raises if the grammar has failed."""
+        if self._is_worth_waiting and not self._mask.done():
+            started, self._is_worth_waiting = time.monotonic(), False
+            wait([self._mask], max(0, self._grammars.patience))
+            self._grammars.patience -= time.monotonic() - started
         if self._mask.done():
             return bool(self.mask)
         if self._started and time.monotonic() - self._started > LIMIT_SECONDS:
@@ -112,22 +126,18 @@ class Constraint:
             matcher.consume_token(token)
             return matcher
 
-        later = Constraint(self._grammars, self._grammars.masking, reach)
-        if self._was_quick:
-            wait([later._mask], PATIENCE_SECONDS)
-        return later
+        return Constraint(self._grammars, self._grammars.masking, reach)
 
     def abandon(self) -> None:
         self._mask.cancel()
 
     def _work(self, reach: Callable[[], LLMatcher]) -> Mask:
-        self._started = started = time.monotonic()
+        self._started = time.monotonic()
         self._matcher = matcher = reach()
         forbidden = np.frombuffer(matcher.compute_logit_bias(), np.uint8) == 0
         if matcher.is_error():
             raise _refusal(matcher.get_error().replace("NoExtensionBias", "no text can match it"))
         forbidden[self.eos_ids] = True  # the request has its own say in which tokens end it
-        self._was_quick = time.monotonic() - started < PATIENCE_SECONDS
         return Mask(forbidden, matcher.is_accepting(), must_end=bool(forbidden.all()))
 
 

@@ -2,11 +2,9 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
-from nereid.engine.runner import Runner
 from nereid.engine.search.branch import Branch
 from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import Ask, Drafter, LevelDrafter
@@ -60,13 +58,9 @@ class Record:
 
 
 class Auto:
-    def __init__(self, runner: Runner, ngram: Drafter, network: LevelDrafter | None) -> None:
-        self._runner, self._ngram, self._network = runner, ngram, network
+    def __init__(self, cost: StepCost, ngram: Drafter, network: LevelDrafter | None) -> None:
+        self.cost, self._ngram, self._network = cost, ngram, network
         self._records: dict[Branch, Record] = {}
-
-    @cached_property
-    def cost(self) -> StepCost:
-        return StepCost.measure(self._runner)
 
     def propose(self, asks: list[Ask], rows: int) -> dict[Branch, Tree]:
         """`rows` is what the step holds without these drafts."""

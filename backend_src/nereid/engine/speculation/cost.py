@@ -9,6 +9,7 @@ from nereid.engine.runner import Runner
 
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 ROUNDS = 3
+PATIENCE_SECONDS = 3  # after which no further round begins
 # A step this many times as slow as one of a single row is limited by arithmetic, as all larger are.
 SATURATED = 3
 
@@ -26,12 +27,16 @@ class StepCost:
             runner.rehearse(rows)
             return time.perf_counter() - started
 
+        runner.rehearse(1)
         best: dict[int, float] = {}
+        deadline = time.monotonic() + PATIENCE_SECONDS
         for _ in range(ROUNDS):
             for rows in ROWS:
                 best[rows] = min(best.get(rows, np.inf), timed(rows))
-                if rows >= 16 and best[rows] > SATURATED * best[1]:
+                if rows >= 8 and best[rows] > SATURATED * best[1]:
                     break
+            if time.monotonic() > deadline:
+                break
         return cls(best)
 
     def seconds(self, rows: ArrayLike) -> NDArray[np.float64]:

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from nereid.engine.runner import Runner
 from nereid.engine.scheduler import Segment
 from nereid.engine.search.branch import Branch
 from nereid.engine.speculation import auto
+from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import Ask, Drafter, LevelDrafter, Outcome
 from nereid.engine.speculation.jacobi import Jacobi
 from nereid.engine.speculation.lookahead import Lookahead
@@ -18,13 +18,13 @@ MAX_DRAFT_ROWS = 512
 
 
 class Speculator:
-    def __init__(self, runner: Runner, network: LevelDrafter | None) -> None:
+    def __init__(self, cost: StepCost, network: LevelDrafter | None) -> None:
         given = [network] if network else []
         self._drafters = {each.name: each for each in [Ngram(), Jacobi(), Lookahead(), *given]}
         # Who watches the steps of a request, by its `speculation`.
         self._observers: dict[str, list[Drafter]] = {"off": [], "auto": [*given]}
         self._observers |= {name: [drafter] for name, drafter in self._drafters.items()}
-        self.auto = auto.Auto(runner, self._drafters["ngram"], network)
+        self.auto = auto.Auto(cost, self._drafters["ngram"], network)
 
     @property
     def names(self) -> list[str]:
