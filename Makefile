@@ -26,8 +26,8 @@ generated: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install torch==2.13.0
-	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --no-compile torch==2.13.0
+	$(BIN)/pip install --no-compile --editable ".[dev]"
 	@$(BIN)/python -c "import nereid.ops.cpu._kernels" 2>/dev/null || \
 		echo "The CPU kernels were not built (no C compiler?). Nereid will use its slower reference ops."
 	touch $@

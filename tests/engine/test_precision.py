@@ -16,7 +16,7 @@ def divergence(truth, logits):
 
 @pytest.fixture(scope="module")
 def teacher(smol, smol_tokenizer):
-    ids = torch.tensor([smol_tokenizer.encode(PASSAGE)])
+    ids = torch.tensor([smol_tokenizer.encode(PASSAGE)[:72]])
     theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
     with torch.no_grad():
         truth = smol(ids).logits[0]

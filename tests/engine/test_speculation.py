@@ -230,3 +230,10 @@ def test_a_bad_prompt_line_is_named(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt": "one"}\n\n{"text": "two"}')
     with pytest.raises(StartupError, match=r"a\.jsonl, line 3: expected an object"):
         read_prompts(tmp_path / "a.jsonl")
+
+
+def test_auto_does_not_give_up_the_prefix_cache_for_eagle(folder, tokens_a_step):
+    llm = LLM(str(folder / "model"), kv_cache_tokens=512, draft_model=str(folder / "eagle"))
+    ways = ["auto", "auto", "eagle"]
+    replies = [llm.generate(random_ids(70), max_tokens=5, speculation=way) for way in ways]
+    assert [reply.cached_tokens for reply in replies] == [0, 64, 0]

@@ -18,6 +18,7 @@ class Sequence:
         self.paused = False  # it keeps its place, and is not computed
         self.seats = 1  # its share of the batch: more if it is going to fork
         self.outputs_from = sys.maxsize  # tokens from here on need states, as the last always does
+        self.needs_all_outputs = False  # even of tokens that are in the prefix cache
         self.computed = 0
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []
@@ -131,7 +132,10 @@ class Scheduler(Generic[S]):
             return False
         if self.running and sum(s.seats for s in [*self.running, sequence]) > self._seats:
             return False
-        shared = self.pool.find(self._keys(sequence, sequence.first_output // self._page_size))
+        skippable = (
+            sequence.first_output if sequence.needs_all_outputs else len(sequence.tokens) - 1
+        )
+        shared = self.pool.find(self._keys(sequence, skippable // self._page_size))
         pages = self.pool.acquire(shared, self._pages_for(len(sequence.tokens)) - len(shared))
         if pages is None:
             return False

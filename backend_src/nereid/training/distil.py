@@ -35,6 +35,7 @@ STUDENTS: dict[str, Callable[[Teacher], Student]] = {
 SHORT_VOCABULARY = 8192
 PROMPT_TOKENS = 512
 HELD_OUT_TOKENS = 64
+HELD_OUT_NODES = 11
 
 
 def distil(
@@ -116,7 +117,9 @@ def _engine(settings: Settings, drafter: LevelDrafter | None) -> Engine:
 
 
 def _tokens_a_step(engine: Engine, prompts: list[list[int]], name: str) -> float:
-    options = Options(max_tokens=HELD_OUT_TOKENS, temperature=0, beam_width=1)
+    options = Options(
+        max_tokens=HELD_OUT_TOKENS, temperature=0, beam_width=1, draft_length=HELD_OUT_NODES
+    )
     tokens = steps = 0
     with tqdm(desc=f"Trying {name}", total=len(prompts), unit="prompt") as progress:
         for output in run_all(engine, ((prompt, options) for prompt in prompts)):

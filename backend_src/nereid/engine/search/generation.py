@@ -24,7 +24,7 @@ class Generation(ABC):
         self._cached_tokens = 0
         self._prompt_log_probs: list[float] | None = None
         if self.request.options.return_prompt_log_probs:
-            self._prompt_log_probs, root.outputs_from = [], 0
+            self._prompt_log_probs, root.outputs_from, root.needs_all_outputs = [], 0, True
         root.seats = max(self.request.beam_width, self.request.options.num_return_sequences)
         root.paused = root.constraint is not None
         scheduler.add(root)

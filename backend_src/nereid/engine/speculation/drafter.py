@@ -43,7 +43,7 @@ class Drafter(ABC):
     name: str
     default_nodes = 5
     taps: tuple[int, ...] = ()  # the model's layers whose inputs it reads
-    context = 0  # how many of a prompt's last tokens it needs states for, cached or not
+    context = 0  # how many of a prompt's last tokens it needs states for
 
     @abstractmethod
     def propose(self, asks: list[Ask]) -> None: ...
@@ -65,7 +65,6 @@ Guesses = tuple[list[int], list[float]]  # tokens and their probabilities, likel
 class LevelDrafter(Drafter):
     """A network that grows all its trees together, one level for each pass."""
 
-    default_nodes = 11
     width = 4  # nodes of a tree that one pass expands
     levels = 6
     level_seconds = 0.0

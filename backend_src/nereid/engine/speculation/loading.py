@@ -68,7 +68,7 @@ def open_drafter(name: str, wanted: str, target: Checkpoint) -> DrafterMaker:
 def _open_weights(name: str) -> Weights:
     files: list[Path] = []
     for pattern in WEIGHT_FILES:
-        files = files or sorted(fetch(name, None, [pattern]).glob(pattern))
+        files = files or sorted(fetch(name, None, ["config.json", pattern]).glob(pattern))
     if not files:
         raise StartupError(f"it has none of {', '.join(WEIGHT_FILES)}")
     weights = Weights(files, ignored=("rotary_emb.inv_freq",))

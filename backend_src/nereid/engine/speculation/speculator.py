@@ -35,6 +35,8 @@ class Speculator:
             if drafter.context:
                 first = max(0, len(root.tokens) - drafter.context)
                 root.outputs_from = min(root.outputs_from, first)
+                # Better guesses would not make up for computing a cached prompt again.
+                root.needs_all_outputs |= root.request.speculation != "auto"
 
     def propose(self, step: dict[Branch, Segment]) -> dict[Branch, Tree]:
         drafts: dict[Branch, Tree] = {}
