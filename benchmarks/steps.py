@@ -20,7 +20,7 @@ def main() -> None:
     settings = Settings.from_environment(model=parser.parse_args().model, kv_cache_tokens=8192)
     engine = start_engine(settings, open_checkpoint(settings.model, settings.revision))
     runner = engine.runner
-    runner.cache.normal_()
+    runner.cache.normal_()  # type: ignore[attr-defined]
     print("sequences  new  cached   best ms  median ms  tokens/s")
     for sequences, new, cached in SHAPES:
         if cached + new > engine.rules.context_length:
@@ -33,7 +33,8 @@ def main() -> None:
         times = []
         for _ in range(ROUNDS):
             started = time.perf_counter()
-            runner.logits(runner.submit(segments)[0])
+            runner.submit(segments)
+            runner.logits(range(sequences))
             times.append(time.perf_counter() - started)
         best, median = min(times), sorted(times)[ROUNDS // 2]
         print(

@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 MAX_SEQUENCES = 16
 MAX_DRAFT_LENGTH = 63
+MAX_DRAFT_ROWS = 512  # in a step, as each needs a row of logits
+MAX_TOP_LOG_PROBS = 20
 
 Speculation = Literal[
     "off", "auto", "ngram", "draft", "jacobi", "lookahead", "medusa", "eagle", "redrafter"
@@ -123,7 +125,8 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
         bool, _about("Return log probabilities, taken before penalties and temperature.")
     ] = False
     num_top_log_probs: Annotated[
-        int, _between(0, 20, "Return this many of the likeliest tokens at each place.")
+        int,
+        _between(0, MAX_TOP_LOG_PROBS, "Return this many of the likeliest tokens at each place."),
     ] = 0
     return_prompt_log_probs: Annotated[
         bool, _about("Return `prompt_ids` and `prompt_log_probs`. The prefix cache is not read.")

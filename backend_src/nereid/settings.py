@@ -32,8 +32,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Meta(description="auto is the checkpoint's, but bfloat16 for float16 on a CPU."),
     ] = "auto"
     device: Annotated[
-        str, Meta(description="A torch device such as cpu or cuda:1. auto prefers an accelerator.")
+        str, Meta(description="cpu, cuda, hpu, npu, xpu or tt, or the first to use, as in cuda:1.")
     ] = "auto"
+    tensor_parallel: Annotated[int, _count("Devices that share each layer of the model.")] = 1
+    replicas: Annotated[int, _count("Copies of the model, each on devices of its own.")] = 1
     kernels: Annotated[
         Literal["auto", "avx512bf16", "avx2", "portable", "reference"],
         Meta(description="auto is the best that can run. reference is plain torch."),
@@ -54,6 +56,34 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         | None
     ) = None
 
+    shapes: Annotated[
+        Literal["auto", "static", "dynamic"],
+        Meta(description="static pads steps to buckets. auto does so on an accelerator."),
+    ] = "auto"
+    graphs: Annotated[
+        Literal["auto", "replay", "compile", "off"],
+        Meta(description="How static steps run: as the device's graphs, or by torch.compile."),
+    ] = "auto"
+    graph_prompts: Annotated[
+        bool, Meta(description="Capture graphs of prompts and drafts, not only of decoding.")
+    ] = True
+    max_buckets: Annotated[int, _count("Buckets are spaced to number about this at most.")] = 96
+    batch_bucket: (
+        Annotated[int, _count("Pad decoding batches to a multiple of this. Unset: 1, 2, 4, 8s.")]
+        | None
+    ) = None
+    prefill_batch_bucket: Annotated[int, _count("The same, for batches of prompts.")] = 1
+    prompt_bucket: Annotated[int, _count("Pad prompts to a multiple of this.", 2)] = 128
+    warmup_seconds: Annotated[
+        float, Meta(ge=0, le=1e6, description="Buckets not warm by then are prepared when met.")
+    ] = 1800
+
+    context_length: (
+        Annotated[int, _count("The most tokens of prompt and reply. Unset: the model's.", 2)] | None
+    ) = None
+    memory_share: Annotated[
+        float, Meta(gt=0, le=1, description="Of an accelerator's free memory, how much to use.")
+    ] = 0.9
     kv_cache_tokens: (
         Annotated[int, _count("Tokens in the KV pool. Unset: sized from free memory.", 16)] | None
     ) = None
@@ -79,6 +109,18 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     drain_seconds: Annotated[
         float, _seconds("How long running requests get to finish at shutdown or unload.")
     ] = 10
+
+    step_trace: (
+        Annotated[str, Meta(description="A file that gets a line of JSON for each step.")] | None
+    ) = None
+    profile_steps: Annotated[int, _count("Steps to record with the device's profiler.", 0)] = 0
+    profile_wait: Annotated[int, _count("Steps to let pass first.", 0)] = 0
+    profile_warmup: Annotated[int, _count("Steps to record and discard after those.", 0)] = 1
+    profile_dir: Annotated[str, Meta(description="The folder for profiles.")] = "profile"
+    profile_shapes: Annotated[bool, Meta(description="Record each operator's shapes.")] = False
+    profile_ranks: Annotated[
+        str, Meta(pattern=r"^\d+(,\d+)*$", description="The ranks to profile, as in 0,1.")
+    ] = "0"
 
     host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
     http_port: Annotated[int, _port("Triton's HTTP port.")] = 8000

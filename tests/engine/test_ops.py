@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nereid.engine.runner import make_batch, slot_of
+from nereid.engine.runners.batches import make_batch, slot_of
 from nereid.engine.scheduler import Segment
 from nereid.ops.cpu import CpuOps
 from nereid.ops.interface import Attention, Norm

@@ -29,7 +29,8 @@ def all_logits(runner, sequences, chunks):
                 segments[index] = Segment(tables[index], done, new, len(new))
         if not segments:
             break
-        logits = iter(runner.logits(runner.submit(list(segments.values()))[0]))
+        runner.submit(list(segments.values()))
+        logits = iter(runner.logits(range(sum(len(s.tokens) for s in segments.values()))))
         for index, segment in segments.items():
             rows[index] += [next(logits) for _ in segment.tokens]
     return [np.stack(own) for own in rows]

@@ -11,6 +11,7 @@ DESCRIPTIONS = {
     "drafted_tokens_total": "Draft tokens that were verified",
     "accepted_tokens_total": "Draft tokens that were right",
     "preemptions_total": "Times that a request gave up its KV pages to an older one",
+    "late_shapes_total": "Shapes that were compiled or captured after the warm-up",
     "requests_running": "Requests in the batch",
     "requests_waiting": "Requests in the queue",
     "kv_pages_used": "KV pages held by running requests",

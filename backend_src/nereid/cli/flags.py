@@ -17,7 +17,7 @@ def add_field(parser: argparse.ArgumentParser, field: Field) -> None:
     """The value is None unless the flag is given."""
     how: dict[str, Any] = {"type": _PARSERS.get(type(field.item_type), str), "metavar": "VALUE"}
     if isinstance(field.type, inspect.BoolType):
-        how = {"action": argparse.BooleanOptionalAction if field.default is None else "store_true"}
+        how = {"action": "store_true" if field.default is False else argparse.BooleanOptionalAction}
     elif isinstance(field.type, inspect.LiteralType):
         how = {"choices": [value for value in field.type.values if value]}
     elif isinstance(field.type, inspect.VarTupleType):

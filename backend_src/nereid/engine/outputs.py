@@ -63,6 +63,7 @@ class Stats(Struct):
     drafted_tokens_total: int = 0
     accepted_tokens_total: int = 0
     preemptions_total: int = 0
+    late_shapes_total: int = 0
     requests_running: int = 0
     requests_waiting: int = 0
     kv_pages_used: int = 0

@@ -13,8 +13,9 @@ def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
 class PagePool:
     """A page is blank, in use by one or more sequences, or idle: unused but still findable."""
 
-    def __init__(self, page_count: int) -> None:
+    def __init__(self, page_count: int, caches_prefixes: bool = True) -> None:
         self.page_count = page_count
+        self._caches_prefixes = caches_prefixes
         # A stack, so that a server that needs few pages touches little memory.
         self._blank = list(reversed(range(page_count)))
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -50,7 +51,7 @@ class PagePool:
         return self._users[page] > 1
 
     def publish(self, page: int, key: bytes) -> None:
-        if key not in self._page_by_key:
+        if self._caches_prefixes and key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
 

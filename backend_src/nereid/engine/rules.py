@@ -63,6 +63,7 @@ class Rules:
     samples_by_default: bool
     speculations: list[str]  # those that a request may name
     tokenizer: Tokenizer | None
+    lacking: tuple[str, ...] = ()  # options that the device can serve only at their defaults
 
     def apply(self, prompt: list[int], given: Options) -> Request:
         room = self._room_after(prompt)
@@ -131,6 +132,9 @@ class Rules:
             raise InvalidRequest(
                 f"num_return_sequences: {options.num_return_sequences} is over beam_width, {width}"
             )
+        for name in self.lacking:
+            if (value := getattr(options, name)) and (value != 1 or value is True):
+                raise InvalidRequest(f"{name}: this server's device does not support it")
         if options.speculation not in self.speculations:
             raise InvalidRequest(
                 f"speculation: this server has {', '.join(self.speculations)}; "

@@ -14,7 +14,7 @@ from nereid.engine.pages import PagePool, page_key
 
 class Sequence:
     def __init__(self, tokens: list[int]) -> None:
-        self.tokens = tokens
+        self.tokens = tokens  # the last is negative while a device is still choosing it
         self.paused = False  # it keeps its place, and is not computed
         self.seats = 1  # its share of the batch: more if it is going to fork
         self.outputs_from = sys.maxsize  # tokens from here on need states, as the last always does
@@ -40,13 +40,14 @@ class Segment:
     # The last slots may be a tree. This is each node's parent, or -1 for the slot before them.
     parents: list[int] = field(default_factory=list)
     copy_of: int | None = None  # the shared page that its first page to write must start from
+    sequence: Sequence | None = None  # for a runner that keeps state for each
 
 
 S = TypeVar("S", bound=Sequence)
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, pool: PagePool, page_size: int, seats: int) -> None:
+    def __init__(self, pool: PagePool, page_size: int, seats: int, chunks: bool = True) -> None:
         self.pool = pool
         self.running: list[S] = []  # oldest first
         self.waiting: OrderedDict[S, None] = OrderedDict()
@@ -54,6 +55,7 @@ class Scheduler(Generic[S]):
         self.cached_tokens = 0
         self._page_size = page_size
         self._seats = seats
+        self._chunks = chunks
 
     def add(self, sequence: S) -> None:
         """The sequence must never outgrow the whole pool, or it would block the queue."""
@@ -74,16 +76,14 @@ class Scheduler(Generic[S]):
             del self.waiting[sequence]
             return
         self.running.remove(sequence)
+        self._mark_computed(sequence, sequence.computed)
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed = [], 0
 
     def schedule(self, budget: int) -> dict[S, Segment]:
-        """Gives each running sequence a token, and spends `budget` more on the oldest ones.
-
-        The step counts as computed from here on. If it then fails, call `start_over`.
-        """
+        """As `plan`, for when no step is under way."""
         # Paused sequences may be waiting for the very one that they keep out.
-        while not (step := self._plan(budget)) and self.running and self._next_waiting():
+        while not (step := self.plan(budget)) and self.running and self._next_waiting():
             self._preempt_newest()
         return step
 
@@ -107,14 +107,18 @@ class Scheduler(Generic[S]):
             self._preempt_newest()
         self.pool.forget()
 
-    def _plan(self, budget: int) -> dict[S, Segment]:
+    def plan(self, budget: int) -> dict[S, Segment]:
+        """Gives each running sequence a token, and spends `budget` more on the oldest ones.
+
+        The step counts as computed from here on. If it then fails, call `start_over`.
+        """
         step: dict[S, Segment] = {}
         index = 0
         while index < len(self.running) or (budget > 0 and self._admit()):
             sequence = self.running[index]
             if sequence.paused:
                 index += 1
-            elif segment := self._advance(sequence, 1 + budget):
+            elif segment := self._advance(sequence, 1 + budget if self._chunks else sys.maxsize):
                 step[sequence] = segment
                 budget -= len(segment.tokens) - 1
                 index += 1
@@ -163,10 +167,13 @@ class Scheduler(Generic[S]):
         self._mark_computed(sequence, end)
         output_rows = max(0, end - max(start, sequence.first_output))
         tokens = sequence.tokens[start:end]
-        return Segment(sequence.pages, start, tokens, output_rows, copy_of=copy_of)
+        return Segment(sequence.pages, start, tokens, output_rows, [], copy_of, sequence)
 
     def _mark_computed(self, sequence: S, end: int) -> None:
-        for index in range(sequence.computed // self._page_size, end // self._page_size):
+        # A page that ends in a token still being chosen is named at the next call.
+        first = max(0, sequence.computed - 1) // self._page_size
+        known = min(end, len(sequence.tokens) - (sequence.tokens[-1] < 0))
+        for index in range(first, known // self._page_size):
             self.pool.publish(sequence.pages[index], self._keys(sequence, index + 1)[index])
         sequence.computed = end
 

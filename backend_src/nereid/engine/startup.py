@@ -1,94 +1,126 @@
-"""Builds a warm engine from a checkpoint, or says why the machine cannot hold it."""
+"""Builds a warm engine from a checkpoint."""
 
 import logging
+import time
+from dataclasses import replace
 
 from msgspec import structs
+from tqdm import tqdm
 
-from nereid import devices
+from nereid.devices import Device, open_device
 from nereid.engine.core import Engine
+from nereid.engine.memory import pool_pages
 from nereid.engine.rules import Rules, read_defaults
-from nereid.engine.runner import Runner
+from nereid.engine.runners.base import Runner
+from nereid.engine.runners.choice import make_runner
 from nereid.engine.search.grammar import Grammars
 from nereid.engine.speculation.cost import StepCost
+from nereid.engine.speculation.drafter import LevelDrafter
 from nereid.engine.speculation.loading import DrafterMaker, open_drafter
 from nereid.engine.speculation.speculator import Speculator
+from nereid.engine.watch import Watch
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.loader import load_decoder
-from nereid.ops.interface import PAGE_SIZE, Ops
+from nereid.options import Options
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-GIB = 1 << 30
-# A CPU shares its memory with other programs, and is too slow to use a large pool.
-CPU_POOL_BYTES = 2 * GIB
-
 
 def start_engine(
-    settings: Settings, checkpoint: Checkpoint, make_drafter: DrafterMaker | None = None
+    settings: Settings,
+    checkpoint: Checkpoint,
+    make_drafter: DrafterMaker | None = None,
+    replica: int = 0,
 ) -> Engine:
-    spec = checkpoint.spec
     defaults = read_defaults(checkpoint.generation_config)
-    if settings.draft_model:
-        make_drafter = open_drafter(settings.draft_model, settings.speculation, checkpoint)
-    elif settings.speculation in ("draft", "medusa", "eagle", "redrafter") and not make_drafter:
-        raise StartupError(f"--speculation {settings.speculation} needs a --draft-model")
-    ops = devices.choose_ops(settings, checkpoint.dtype)
-    page_count = _pool_tokens(settings, checkpoint, ops) // PAGE_SIZE
-    decoder = load_decoder(spec, checkpoint.weights, ops)
-    drafter = make_drafter(decoder, page_count) if make_drafter else None
-    runner = Runner(decoder, page_count, drafter.taps if drafter else ())
-    # This is the warm-up too: the first steps start threads and touch memory.
-    cost = StepCost.measure(runner)
-    log.info("a step takes %.1f ms for one token, and %.1f for eight", *1000 * cost.seconds([1, 8]))
-    speculator = Speculator(cost, drafter)
-    rules = Rules(
-        vocab_size=spec.vocab_size,
-        context_length=spec.context_length,
-        pool_tokens=page_count * PAGE_SIZE,
-        eos_ids=checkpoint.eos_ids,
-        defaults=structs.replace(
-            defaults, speculation=settings.speculation, draft_length=settings.draft_length
-        ),
-        samples_by_default=bool(checkpoint.generation_config.get("do_sample")),
-        speculations=speculator.names,
-        tokenizer=Tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None,
-    )
+    device = open_device(settings, replica, settings.replicas)
+    settings, checkpoint = device.settings, _within_context(checkpoint, device.settings)
+    runner, drafter = _load(device, checkpoint, make_drafter)
+    speculator = Speculator(_warm_up(device, runner, drafter), drafter)
+    rules = _rules(settings, checkpoint, defaults, runner, speculator)
     log.info(
-        "loaded %s in %s on %s (%s); context %d tokens, KV pool %d tokens; speculation %s%s",
-        settings.model,
-        str(ops.dtype).removeprefix("torch."),
-        ops.device,
-        ops.description,
+        "context %d tokens, KV pool %d tokens; speculation %s%s",
         rules.context_length,
         rules.pool_tokens,
-        settings.speculation,
+        rules.defaults.speculation,
         f", with {drafter.name} weights" if drafter else "",
     )
-    eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < spec.vocab_size)
-    grammars = Grammars(checkpoint.tokenizer, spec.vocab_size, eos_ids)
-    return Engine(settings, runner, rules, grammars, speculator)
+    vocab_size = checkpoint.spec.vocab_size
+    eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < vocab_size)
+    grammars = Grammars(checkpoint.tokenizer, vocab_size, eos_ids)
+    return Engine(settings, runner, rules, grammars, speculator, Watch(device, runner, replica))
 
 
-def _pool_tokens(settings: Settings, checkpoint: Checkpoint, ops: Ops) -> int:
-    spec = checkpoint.spec
-    free = devices.free_bytes(ops.device)
-    weight_bytes = checkpoint.weights.parameter_count * ops.dtype.itemsize
-    token_bytes = spec.kv_values_per_token * ops.dtype.itemsize
-    tokens = settings.kv_cache_tokens
-    if tokens is None:
-        on_cpu = ops.device.type == "cpu"
-        tokens = int((free - weight_bytes) * (0.5 if on_cpu else 0.8)) // token_bytes
-        if on_cpu:
-            tokens = min(tokens, max(CPU_POOL_BYTES // token_bytes, spec.context_length))
-        whole_context = spec.context_length + -spec.context_length % PAGE_SIZE
-        tokens = max(PAGE_SIZE, min(tokens, settings.max_batch_size * whole_context))
-    if weight_bytes + tokens * token_bytes > free:
-        raise StartupError(
-            f"too little memory on {ops.device}: the weights need {weight_bytes / GIB:.1f} GiB and "
-            f"a KV pool of {tokens} tokens {tokens * token_bytes / GIB:.1f} GiB, but "
-            f"{free / GIB:.1f} GiB is free; lower --kv-cache-tokens or choose a smaller model"
-        )
-    return tokens
+def _within_context(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    length, most = settings.context_length, checkpoint.spec.context_length
+    if length and length > most:
+        raise StartupError(f"--context-length {length} is over the model's, {most}")
+    return replace(checkpoint, spec=replace(checkpoint.spec, context_length=length or most))
+
+
+def _load(
+    device: Device, checkpoint: Checkpoint, make_drafter: DrafterMaker | None
+) -> tuple[Runner, LevelDrafter | None]:
+    settings, spec = device.settings, checkpoint.spec
+    if settings.draft_model:
+        make_drafter = open_drafter(settings.draft_model, checkpoint, device)
+    elif settings.speculation in ("draft", "medusa", "eagle", "redrafter") and not make_drafter:
+        raise StartupError(f"--speculation {settings.speculation} needs a --draft-model")
+    ops = device.ops(checkpoint.dtype)
+    page_count = pool_pages(device, ops, spec, checkpoint.weights.parameter_count)
+    decoder = device.prepare(load_decoder(spec, checkpoint.weights, ops))
+    dtype = str(ops.dtype).removeprefix("torch.")
+    log.info("loaded %s in %s on %s (%s)", settings.model, dtype, ops.device, ops.description)
+    drafter = make_drafter(decoder, page_count) if make_drafter else None
+    return make_runner(device, decoder, page_count, drafter.taps if drafter else ()), drafter
+
+
+def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> StepCost:
+    runners = [runner, *([drafter.runner] if drafter and drafter.runner else [])]
+    shapes = [(each, shape) for each in runners for shape in range(each.shape_count)]
+    started = time.monotonic()
+    for done, (each, shape) in enumerate(tqdm(shapes, "Warming up", delay=2, leave=False)):
+        if time.monotonic() - started >= device.settings.warmup_seconds:
+            log.warning("--warmup-seconds ran out after %d of %d shapes", done, len(shapes))
+            return StepCost.assumed()
+        each.warm(shape)
+    if shapes:
+        seconds, graphs = time.monotonic() - started, device.graph_count
+        log.info("warmed %d shapes in %.0f s, making %d graphs", len(shapes), seconds, graphs)
+    if not runner.has_every_row:
+        return StepCost.assumed()
+    # With dynamic shapes this is the whole warm-up: the first steps start threads and touch memory.
+    cost = StepCost.measure(runner)
+    log.info("a step takes %.1f ms for one token, and %.1f for eight", *1000 * cost.seconds([1, 8]))
+    return cost
+
+
+def _rules(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    defaults: Options,
+    runner: Runner,
+    speculator: Speculator,
+) -> Rules:
+    speculations, speculation, lacking = speculator.names, settings.speculation, []
+    if not runner.can_move:
+        lacking += ["beam_width", "num_return_sequences"]
+    if not runner.has_every_row:
+        lacking += ["return_prompt_log_probs", "draft_input_ids"]
+        speculations, speculation = ["off"], "off"
+    return Rules(
+        vocab_size=checkpoint.spec.vocab_size,
+        context_length=checkpoint.spec.context_length,
+        pool_tokens=runner.page_count * runner.page_size,
+        eos_ids=checkpoint.eos_ids,
+        defaults=structs.replace(
+            defaults, speculation=speculation, draft_length=settings.draft_length
+        ),
+        samples_by_default=bool(checkpoint.generation_config.get("do_sample")),
+        speculations=speculations,
+        tokenizer=Tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None,
+        lacking=tuple(lacking),
+    )

@@ -1,5 +1,6 @@
 """The decoder: packed tokens in, hidden states out. `head` turns a state into logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -43,6 +44,13 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
     head: Matrix
+    run_layer: Callable[..., Tensor] = Layer.forward  # compiled once, for all layers
+
+    def kv_cache(self, pages: int) -> Tensor:
+        return self.ops.kv_cache(len(self.layers), pages, self.layers[0].attention)
+
+    def move(self, cache: Tensor, moves: list[tuple[int, int]]) -> None:
+        self.ops.move(cache, self.layers[0].attention, moves)
 
     def forward(self, batch: Batch, cache: Tensor, taps: tuple[int, ...] = ()) -> list[Tensor]:
         """For the batch's output rows: the final state, then the input of each tapped layer."""
@@ -54,5 +62,5 @@ class Decoder:
             if index in taps:
                 tapped[index] = ops.select(hidden, batch.output_rows)
             is_last = layer is self.layers[-1]
-            hidden = layer.forward(ops, hidden, hidden, cache[index], batch, is_last)
+            hidden = self.run_layer(layer, ops, hidden, hidden, cache[index], batch, is_last)
         return [ops.norm(hidden, self.final_norm), *(tapped[index] for index in taps)]

@@ -101,6 +101,7 @@ def gpt2(config: PretrainedConfig) -> DecoderSpec:
         ),
         vocab_size=config.vocab_size,
         context_length=config.n_positions,
+        learned_positions=config.n_positions,
         hidden_size=config.n_embd,
         heads=config.n_head,
         kv_heads=config.n_head,

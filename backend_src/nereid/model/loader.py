@@ -28,7 +28,8 @@ class Loader:
         embedding, head = self.embedding_and_head()
         positions = None
         if names.positions:
-            positions = self.ops.matrix(self.table(names.positions, spec.context_length))
+            table = self.table(names.positions, spec.learned_positions)
+            positions = self.ops.matrix(table)
         progress = tqdm(spec.layers, "Loading layers", delay=2, leave=False)
         layers = [self.layer(names.layer.format(i), layer) for i, layer in enumerate(progress)]
         final_norm = self.norm(names.final_norm, spec.hidden_size)

@@ -62,6 +62,7 @@ class DecoderSpec:
     qkv_bias: bool
     attention_out_bias: bool
     mlp_bias: bool
+    learned_positions: int = 0
 
     @property
     def kv_values_per_token(self) -> int:

@@ -8,8 +8,10 @@ from nereid.ops.interface import PAGE_SIZE, Activation, Attention, Batch, Matrix
 
 
 class ReferenceOps(Ops):
+    name = "reference ops"
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__("reference ops", device, dtype)
+        super().__init__(self.name, device, dtype)
 
     def constant(self, values: Tensor) -> Tensor:
         # A copy, so that nothing stays mapped to a checkpoint file that may be replaced.
@@ -53,16 +55,7 @@ class ReferenceOps(Ops):
         return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
-        heads = qkv.view(len(qkv), -1, attention.head_dim)
-        queries, keys, values = heads.tensor_split([attention.heads, -attention.kv_heads], dim=1)
-        if attention.query_norm and attention.key_norm:
-            queries = self.norm(queries, attention.query_norm)
-            keys = self.norm(keys, attention.key_norm)
-        if attention.rotary is not None:
-            cos_sin = attention.rotary[batch.positions, None]
-            queries, keys = _rotate(queries, cos_sin), _rotate(keys, cos_sin)
-        cache.flatten(1, 2).index_copy_(1, batch.slots.long(), torch.stack([keys, values]))
-
+        queries = self.store(qkv, attention, cache, batch)
         attended = []
         for first_row, rows, cached, first_page, trunk, first_parent in batch.spans.tolist():
             length = cached + rows
@@ -70,19 +63,68 @@ class ReferenceOps(Ops):
             # [2, kv heads, length, head_dim]
             context = cache.index_select(1, pages).flatten(1, 2)[:, :length].transpose(1, 2)
             parents = batch.parents[first_parent : first_parent + length - trunk].tolist()
-            result = F.scaled_dot_product_attention(
-                queries[None, first_row : first_row + rows].transpose(1, 2),
-                context[:1],
-                context[1:],
-                attn_mask=_visible(cached, trunk, parents, attention.window).to(self.device),
-                scale=attention.scale,
-                enable_gqa=True,
-            )
+            distances = _distances(cached, trunk, parents).to(self.device)
+            own = queries[None, first_row : first_row + rows].transpose(1, 2)
+            result = self.mix(own, context[:1], context[1:], distances[None], attention)
             attended.append(result[0].transpose(0, 1).flatten(1))
         return torch.cat(attended)
 
+    def store(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        """Caches the keys and values, and gives the queries: [rows, heads, head_dim]."""
+        heads = qkv.view(len(qkv), -1, attention.head_dim)
+        queries, keys, values = torch.split(heads, [attention.heads, *[attention.kv_heads] * 2], 1)
+        if attention.query_norm and attention.key_norm:
+            queries = self.norm(queries, attention.query_norm)
+            keys = self.norm(keys, attention.key_norm)
+        if attention.rotary is not None:
+            cos_sin = attention.rotary.index_select(0, batch.positions)[:, None]
+            queries, keys = _rotate(queries, cos_sin), _rotate(keys, cos_sin)
+        cache.flatten(1, 2).index_copy_(1, batch.slots.long(), torch.stack([keys, values]))
+        return queries
 
-def _visible(cached: int, trunk: int, parents: list[int], window: int | None) -> Tensor:
+    def mix(
+        self, queries: Tensor, keys: Tensor, values: Tensor, distances: Tensor, attention: Attention
+    ) -> Tensor:
+        """Attention over [sequences, heads, tokens, head_dim]. `scores` explains `distances`."""
+        if attention.softcap or attention.slopes is not None:
+            weights = scores(queries, keys, distances, attention).softmax(-1)
+            return weighted(weights, values)
+        return self.fused_attention(
+            queries, keys, values, _is_seen(distances, attention)[:, None], attention.scale
+        )
+
+    def fused_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor, scale: float
+    ) -> Tensor:
+        return F.scaled_dot_product_attention(
+            queries, keys, values, attn_mask=is_seen, scale=scale, enable_gqa=True
+        )
+
+
+def scores(queries: Tensor, keys: Tensor, distances: Tensor, attention: Attention) -> Tensor:
+    """Float32 [sequences, heads, queries, keys], ready for a softmax.
+
+    `distances` is how many positions each key is behind each query, or negative if it is hidden.
+    """
+    grouped = queries.reshape(len(queries), attention.kv_heads, -1, attention.head_dim)
+    result = (grouped @ keys.transpose(2, 3)).view(*queries.shape[:3], -1).float() * attention.scale
+    if attention.softcap:
+        result = attention.softcap * torch.tanh(result / attention.softcap)
+    if attention.slopes is not None:
+        result = result - attention.slopes[:, None, None] * distances[:, None]
+    return result.masked_fill(~_is_seen(distances, attention)[:, None], -torch.inf)
+
+
+def weighted(weights: Tensor, values: Tensor) -> Tensor:
+    grouped = weights.to(values.dtype).view(*values.shape[:2], -1, values.shape[2])
+    return (grouped @ values).view(*weights.shape[:3], -1)
+
+
+def _is_seen(distances: Tensor, attention: Attention) -> Tensor:
+    return (distances >= 0) & (distances < attention.window) if attention.window else distances >= 0
+
+
+def _distances(cached: int, trunk: int, parents: list[int]) -> Tensor:
     """[new slots, all slots]"""
     slots = torch.arange(trunk + len(parents))
     positions, sees = slots.clone(), slots[cached:, None] >= slots
@@ -94,7 +136,7 @@ def _visible(cached: int, trunk: int, parents: list[int], window: int | None) ->
         positions[trunk:] = trunk - 1 + ancestors.sum(1)
         new_nodes = min(len(parents), len(sees))
         sees[-new_nodes:, trunk:] = ancestors[-new_nodes:]
-    return sees & (positions[cached:, None] - positions < window) if window else sees
+    return torch.where(sees, positions[cached:, None] - positions, -1)
 
 
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def distil(
         raise StartupError("the model ended every reply at once, so there is no text to learn from")
     yield "bigram", _tokens_a_step(_engine(settings, Bigram(recorder.texts)), held_out, "bigram")
 
-    device = devices.choose_device(settings.device)
+    device = devices.open_device(settings).torch
     teacher = make_teacher(checkpoint, recorder.texts, recorder.taps, device)
     for kind, folder in folders.items():
         torch.manual_seed(0)

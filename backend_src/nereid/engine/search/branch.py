@@ -8,8 +8,9 @@ import numpy as np
 from nereid.engine.outputs import Alternatives, FinishReason
 from nereid.engine.rules import Request
 from nereid.engine.scheduler import Sequence
+from nereid.engine.search import penalties
+from nereid.engine.search.draws import Edit, Edits
 from nereid.engine.search.grammar import Constraint
-from nereid.engine.search.penalties import Penalties
 from nereid.engine.search.rows import Row
 from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer
@@ -37,7 +38,7 @@ class Branch(Sequence):
         self.index = 0
         self.has_ended = False
         self._tokenizer = tokenizer
-        self._penalties = Penalties(request)
+        self._penalties = penalties.Penalties(request)
         self._stops = StopFinder(request.stop_words) if request.stop_words else None
         self._end_ids = list(request.eos_ids | request.stop_ids)
 
@@ -48,6 +49,11 @@ class Branch(Sequence):
     @property
     def is_ready(self) -> bool:
         return self.constraint is None or self.constraint.is_ready()
+
+    @property
+    def follows_tokens(self) -> bool:
+        """Whether the scores of a token depend on more than its position."""
+        return self._penalties.follow_tokens or self.constraint is not None
 
     def supplied_draft(self) -> list[int]:
         """What is left of the request's own draft, while the reply keeps to it."""
@@ -61,7 +67,7 @@ class Branch(Sequence):
         if not (self._penalties.active or too_early or self.constraint):
             return row
         scores = row.copy()
-        self._penalties.apply(scores, self.tokens)
+        penalties.apply(self._penalties.edits(self.tokens), scores)
         if self.constraint:
             mask, ends = self.constraint.mask, self._end_ids
             end_scores = scores[ends]
@@ -76,6 +82,16 @@ class Branch(Sequence):
         if too_early:
             scores[self._end_ids] = -np.inf
         return scores
+
+    def edits(self, depth: int) -> Edits | None:
+        """What `scores` does without a grammar, for the token `depth` places after the next."""
+        too_early = self.made + depth < self.request.min_tokens
+        if not (self._penalties.active or too_early):
+            return None
+        edits = self._penalties.edits(self.tokens)
+        if too_early:
+            edits.shifts.append(Edit(np.array(self._end_ids, np.intp), -np.inf))
+        return edits
 
     def consider(self, token: int) -> Choice:
         """What would follow from this token. Nothing changes until `take`."""

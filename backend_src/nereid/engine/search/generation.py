@@ -9,6 +9,7 @@ import numpy as np
 from nereid.engine.outputs import Details, Output
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch, Choice
+from nereid.engine.search.draws import NOT_FINITE, Draw, Drawn
 from nereid.engine.search.rows import Row, log_softmax, ranked
 from nereid.engine.tree import Tree
 from nereid.errors import InvalidRequest, NereidError
@@ -33,6 +34,14 @@ class Generation(ABC):
     def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
         """`logits` has a row for the branch's last token, then one for each node of the draft."""
 
+    def draws(self, branch: Branch, first_row: int, draft: Tree) -> list[Draw] | None:
+        """How a device can choose from those rows itself, or None if the logits must come back."""
+        return None
+
+    def take(self, branch: Branch, drawn: Sequence[Drawn], draft: Tree) -> list[Output]:
+        """As `advance`, with the results of `draws`."""
+        raise NotImplementedError
+
     def wake(self) -> None:
         """Lets branches run whose grammar has caught up."""
         for branch in self.branches:
@@ -43,10 +52,14 @@ class Generation(ABC):
             self.details.queue_ms = self._elapsed_ms()
             self._cached_tokens = branch.cached_tokens or 0
 
-    def unscored_prompt(self) -> list[int]:
-        """The prompt's tokens whose log probabilities are still wanted."""
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether log probabilities of the prompt are still wanted."""
         scored = self._prompt_log_probs
-        return [] if scored is None else self.request.prompt[len(scored) + 1 :]
+        return scored is not None and len(scored) + 1 < len(self.request.prompt)
+
+    def unscored_prompt(self) -> list[int]:
+        return self.request.prompt[len(self._prompt_log_probs or ()) + 1 :]
 
     def score_prompt(self, logits: Sequence[Row]) -> None:
         assert self._prompt_log_probs is not None
@@ -99,8 +112,8 @@ class Generation(ABC):
         return 1000 * (time.perf_counter() - self._received)
 
 
-def dead_end(logits: Row) -> NereidError:
+def dead_end(logits: Row | Drawn) -> NereidError:
     """Why no token could be chosen."""
-    if not np.isfinite(logits).all():
+    if logits.token == NOT_FINITE if isinstance(logits, Drawn) else not np.isfinite(logits).all():
         return NereidError("the model's logits are not finite")
     return InvalidRequest("no token is left: bad_words, min_tokens and the guide rule out all")

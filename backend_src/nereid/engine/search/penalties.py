@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 
 from nereid.engine.rules import Request
+from nereid.engine.search.draws import Edit, Edits
 from nereid.engine.search.rows import Row
 
 
@@ -13,7 +14,7 @@ class Penalties:
     def __init__(self, request: Request) -> None:
         options = request.options
         self._biases = {
-            prefix: (np.fromiter(weights, np.intp), np.fromiter(weights.values(), np.float32))
+            prefix: Edit(np.fromiter(weights, np.intp), np.fromiter(weights.values(), np.float32))
             for prefix, weights in request.biases.items()
         }
         self._prefix_lengths = sorted({len(prefix) for prefix in request.biases})
@@ -21,24 +22,28 @@ class Penalties:
         self._presence, self._frequency = options.presence_penalty, options.frequency_penalty
         self._seen = set(request.prompt) if self._repetition != 1 else set()
         self._counts: Counter[int] = Counter()
-        self.active = bool(self._biases or self._seen or self._presence or self._frequency)
+        self.follow_tokens = bool(
+            any(self._prefix_lengths) or self._seen or self._presence or self._frequency
+        )
+        self.active = self.follow_tokens or bool(self._biases)
 
-    def apply(self, scores: Row, tokens: list[int]) -> None:
+    def edits(self, tokens: list[int]) -> Edits:
+        edits = Edits([], [], [])
         for length in self._prefix_lengths:
             if length <= len(tokens) and (
                 bias := self._biases.get(tuple(tokens[len(tokens) - length :]))
             ):
-                scores[bias[0]] += bias[1]
+                edits.biases.append(bias)
         if self._repetition != 1:
-            ids = np.fromiter(self._seen, np.intp)
-            seen = scores[ids]
-            scores[ids] = np.where(seen < 0, seen * self._repetition, seen / self._repetition)
+            edits.repetitions.append(Edit(np.fromiter(self._seen, np.intp), self._repetition))
         if self._presence or self._frequency:
             counts = np.fromiter(self._counts.values(), np.float32)
-            scores[np.fromiter(self._counts, np.intp)] -= self._presence + self._frequency * counts
+            amounts = -(self._presence + self._frequency * counts)
+            edits.shifts.append(Edit(np.fromiter(self._counts, np.intp), amounts))
+        return edits
 
     def keep(self, token: int) -> None:
-        if self.active:
+        if self.follow_tokens:
             self._seen.add(token)
             self._counts[token] += 1
 
@@ -46,3 +51,13 @@ class Penalties:
         other = copy.copy(self)
         other._seen, other._counts = self._seen.copy(), self._counts.copy()
         return other
+
+
+def apply(edits: Edits, scores: Row) -> None:
+    for ids, amounts in edits.biases:
+        scores[ids] += amounts
+    for ids, penalty in edits.repetitions:
+        seen = scores[ids]
+        scores[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
+    for ids, amounts in edits.shifts:
+        scores[ids] += amounts

@@ -5,11 +5,12 @@ already there, and the next is chosen from them. So a draft changes only how man
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nereid.engine.outputs import Output
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch, Choice
+from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.search.generation import Generation, dead_end
 from nereid.engine.search.rows import Row, log_softmax
 from nereid.engine.search.sampling import Sampler
@@ -21,25 +22,60 @@ class Samples(Generation):
         super().__init__(root, scheduler)
         options = self.request.options
         self._sampler = Sampler(options, self.request.seed)
-        self._describes = options.return_log_probs or options.num_top_log_probs
+        self._describes = options.return_log_probs or options.num_top_log_probs > 0
 
     def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
         # Forking waits until now, so that the prompt is computed once and its pages are shared.
         siblings = [branch, *(self._fork(branch) for _ in range(branch.seats - 1))]
         for index, sibling in enumerate(siblings[1:], 1):
             sibling.index = index
-        return [self._extend(sibling, logits, draft, len(siblings) > 1) for sibling in siblings]
+        return [
+            self._extend(sibling, lambda b, row: self._choose(b, logits[row]), draft, len(siblings))
+            for sibling in siblings
+        ]
 
-    def _extend(self, branch: Branch, logits: Sequence[Row], draft: Tree, forked: bool) -> Output:
+    def draws(self, branch: Branch, first_row: int, draft: Tree) -> list[Draw] | None:
+        is_special = branch.seats > 1 or branch.constraint or self.request.draft_logits is not None
+        if is_special or (draft and branch.follows_tokens):
+            return None
+        depths, sampler = [0], self._sampler
+        for parent in draft.parents:
+            depths.append(depths[parent + 1] + 1)
+        return [
+            Draw(
+                row,
+                sampler.cutoffs,
+                sampler.chance(branch.index, len(branch.tokens) + depth),
+                branch.edits(depth),
+                self._describes,
+            )
+            for row, depth in enumerate(depths, first_row)
+        ]
+
+    def take(self, branch: Branch, drawn: Sequence[Drawn], draft: Tree) -> list[Output]:
+        return [self._extend(branch, lambda b, row: self._accept(b, drawn[row]), draft, 1)]
+
+    def _extend(
+        self, branch: Branch, choose: Callable[[Branch, int], Choice], draft: Tree, siblings: int
+    ) -> Output:
         choices: list[Choice] = []
         node: int | None = ROOT
         while node is not None and not branch.has_ended and branch.is_ready:
-            choice = self._choose(branch, logits[node + 1])
-            branch.take(choice, forked)
+            choice = choose(branch, node + 1)
+            branch.take(choice, is_forked=siblings > 1)
             branch.has_ended = bool(choice.finish_reason)
             choices.append(choice)
             node = draft.child(node, choice.token)
         return self._output(branch.index, choices)
+
+    def _accept(self, branch: Branch, drawn: Drawn) -> Choice:
+        if drawn.token < 0:
+            raise dead_end(drawn)
+        choice = branch.consider(drawn.token)
+        if not self._describes:
+            return choice
+        tops = (drawn.alternatives or [])[: self.request.options.num_top_log_probs]
+        return choice._replace(log_prob=drawn.log_prob, alternatives=tops)
 
     def _choose(self, branch: Branch, logits: Row) -> Choice:
         proposal, drawn_from = None, self.request.draft_logits

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from nereid.engine.search.draws import Cutoffs
 from nereid.engine.search.rows import Ids, Row, log_softmax, top_k
 from nereid.options import Options
 
@@ -25,7 +26,11 @@ class Sampler:
             (_epsilon, options.epsilon_cutoff, 0),
             (_eta, options.eta_cutoff, 0),
         ]
-        self._cutoffs = [(cut, value) for cut, value, off in cutoffs if value not in (None, off)]
+        self.cutoffs = Cutoffs()
+        if not self._greedy:
+            given = {name: getattr(options, name) for name in Cutoffs._fields}
+            self.cutoffs = Cutoffs(**{name: value for name, value in given.items() if value})
+        self._cuts = [(cut, value) for cut, value, off in cutoffs if value not in (None, off)]
 
     def choose(
         self, scores: Row, sequence: int, position: int, proposal: tuple[int, Row] | None = None
@@ -47,8 +52,11 @@ class Sampler:
             excess = np.maximum(ours - theirs[ids], 0)
             weights = excess if excess.any() else weights
         totals = weights.cumsum(dtype=np.float64)
-        draw = uniform(self._seed, sequence, position) * totals[-1]
+        draw = self.chance(sequence, position) * totals[-1]
         return int(ids[totals.searchsorted(draw, "right")])
+
+    def chance(self, sequence: int, position: int) -> float:
+        return 0 if self._greedy else uniform(self._seed, sequence, position)
 
     def candidates(self, scores: Row) -> tuple[Ids, Row]:
         """The tokens that may be drawn, in order of id, and weights in their proportions."""
@@ -56,7 +64,7 @@ class Sampler:
         if len(ids) < len(scores):
             scores = scores[ids]
         weights = np.exp((scores - scores.max()) / self._temperature)
-        for cut, value in self._cutoffs:
+        for cut, value in self._cuts:
             kept = cut(weights, value or 0)
             ids, weights = ids[kept], weights[kept]
         return ids, weights

@@ -19,6 +19,9 @@ GOOD_LOOK_UP = 0.6
 TRIAL_SHARE = 0.02
 # What it may lose before it rests, at first and at most, in steps.
 FIRST_CREDIT, MOST_CREDIT = 2, 8
+# Drafts must promise this many tokens for each sequence before the device waits for the host.
+TEMPTING = 0.5
+SAMPLED = 8
 
 
 class Acceptance:
@@ -64,9 +67,9 @@ class Auto:
 
     def propose(self, asks: list[Ask], rows: int) -> dict[Branch, Tree]:
         """`rows` is what the step holds without these drafts."""
-        plain, fuller = self.cost.seconds([rows, rows + 4])
-        if (fuller - plain) / 4 > BUSY * plain / rows:
+        if self._is_busy(rows):
             return {}
+        plain = float(self.cost.seconds(rows))
         self._ngram.propose(asks)
         trees, doubtful = {}, []
         for ask in asks:
@@ -89,6 +92,17 @@ class Auto:
             self._records[branch].credit -= seconds[count] / plain - 1
         return trees
 
+    def is_tempted(self, branches: list[Branch], rows: int) -> bool:
+        """Whether look-ups promise more than running ahead does, going by the tokens known."""
+        if not branches or self._is_busy(rows):
+            return False
+        # In a large batch a few stand for all, since each look-up takes the host's time.
+        asks = [Ask(branch, 4, 4) for branch in branches[:: -(-len(branches) // SAMPLED)]]
+        self._ngram.propose(asks)
+        trees = [self._records.get(a.branch, Record()).look_up.calibrated(a.tree) for a in asks]
+        gain = sum(sum(tree.chances) for tree in trees) / len(asks) * len(branches)
+        return gain > TEMPTING * rows
+
     def observe(self, branch: Branch) -> None:
         if record := self._records.get(branch):
             tokens = branch.tokens[record.known :]
@@ -100,6 +114,10 @@ class Auto:
 
     def forget(self, branch: Branch) -> None:
         self._records.pop(branch, None)
+
+    def _is_busy(self, rows: int) -> bool:
+        plain, fuller = self.cost.seconds([rows, rows + 4])
+        return bool((fuller - plain) / 4 > BUSY * plain / rows)
 
     def _ask_network(
         self, asks: list[Ask], trees: dict[Branch, Tree], step_seconds: float

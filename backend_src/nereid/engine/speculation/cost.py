@@ -5,7 +5,7 @@ import time
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nereid.engine.runner import Runner
+from nereid.engine.runners.base import Runner
 
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 ROUNDS = 3
@@ -19,6 +19,11 @@ class StepCost:
         self._rows = np.array(list(seconds_by_rows))
         # Noise only adds time, so no step counts as slower than a larger one.
         self._seconds = np.minimum.accumulate(list(seconds_by_rows.values())[::-1])[::-1]
+
+    @classmethod
+    def assumed(cls) -> "StepCost":
+        """For when steps cannot be timed: a typical accelerator's."""
+        return cls({1: 0.01, 128: 0.015, 512: 0.04})
 
     @classmethod
     def measure(cls, runner: Runner) -> "StepCost":

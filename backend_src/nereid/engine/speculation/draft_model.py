@@ -1,10 +1,11 @@
 """A smaller model with the same tokenizer. It has its own scheduler, pages and prefix cache."""
 
 from nereid.engine.pages import PagePool
-from nereid.engine.runner import Runner
+from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Scheduler, Segment, Sequence
 from nereid.engine.search.branch import Branch
 from nereid.engine.speculation.drafter import Ask, Guesses, LevelDrafter, Pick, likeliest
+from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import PAGE_SIZE
 from nereid.options import MAX_DRAFT_LENGTH
 
@@ -21,14 +22,15 @@ class Shadow(Sequence):
 
 
 class DraftModel(LevelDrafter):
+    runner: Runner
     name = "draft"
     default_nodes = 4
     width = 1
     levels = MAX_DRAFT_LENGTH
 
-    def __init__(self, runner: Runner, target_vocab_size: int) -> None:
-        self._runner, self._target_vocab_size = runner, target_vocab_size
-        self._longest = min(runner.decoder.spec.context_length, runner.page_count * PAGE_SIZE)
+    def __init__(self, runner: Runner, spec: DecoderSpec, target_vocab_size: int) -> None:
+        self.runner, self._spec, self._target_vocab_size = runner, spec, target_vocab_size
+        self._longest = min(spec.context_length, runner.page_count * PAGE_SIZE)
         pool = PagePool(runner.page_count)
         self._scheduler = Scheduler[Shadow](pool, PAGE_SIZE, seats=runner.page_count)
         self._shadows: dict[Branch, Shadow] = {}
@@ -73,7 +75,7 @@ class DraftModel(LevelDrafter):
             self._shadows[branch] = Shadow()
             self._scheduler.add(self._shadows[branch])
         shadow = self._shadows[branch]
-        known, last_id = len(shadow.tokens), self._runner.decoder.spec.vocab_size - 1
+        known, last_id = len(shadow.tokens), self._spec.vocab_size - 1
         # Two models may pad one tokenizer's vocabulary to different sizes.
         shadow.tokens += [min(token, last_id) for token in branch.tokens[known:]]
         if shadow.computed == known > 0:
@@ -86,5 +88,6 @@ class DraftModel(LevelDrafter):
     def _guess(self, segments: list[Segment]) -> list[Guesses]:
         if not segments:
             return []
-        logits = self._runner.logits(self._runner.submit(segments)[0])
+        self.runner.submit(segments)
+        logits = self.runner.logits(range(sum(segment.output_rows for segment in segments)))
         return [likeliest(row[: self._target_vocab_size], 1) for row in logits]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nereid.engine.runners.base import Runner
 from nereid.engine.search.branch import Branch
 from nereid.engine.search.rows import Row, ranked
 from nereid.engine.tree import ROOT, Tree
@@ -44,6 +45,7 @@ class Drafter(ABC):
     default_nodes = 5
     taps: tuple[int, ...] = ()  # the model's layers whose inputs it reads
     context = 0  # how many of a prompt's last tokens it needs states for
+    reads_logits = False  # so they must come to the host
 
     @abstractmethod
     def propose(self, asks: list[Ask]) -> None: ...
@@ -68,6 +70,7 @@ class LevelDrafter(Drafter):
     width = 4  # nodes of a tree that one pass expands
     levels = 6
     level_seconds = 0.0
+    runner: Runner | None = None  # if its network has one
 
     def grow(self, asks: list[Ask], expand: Callable[[int, list[Pick]], list[Guesses]]) -> None:
         picks = [(ask, ROOT) for ask in asks]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from nereid.engine.pages import PagePool
-from nereid.engine.runner import make_batch, to_host
+from nereid.engine.runners.base import to_host
+from nereid.engine.runners.batches import make_batch
 from nereid.engine.scheduler import Segment
 from nereid.engine.search.branch import Branch
 from nereid.engine.speculation.drafter import Ask, Guesses, LevelDrafter, Outcome, Pick, likeliest

@@ -6,6 +6,7 @@ from nereid.engine.speculation.drafter import Ask, Drafter, Outcome
 
 class Jacobi(Drafter):
     name = "jacobi"
+    reads_logits = True
 
     def __init__(self) -> None:
         self._guesses: dict[Branch, list[int]] = {}

@@ -6,9 +6,9 @@ from typing import Any
 
 import tokenizers
 
-from nereid import devices
-from nereid.engine.runner import Runner
-from nereid.engine.speculation.draft_model import DraftModel
+from nereid.devices import Device
+from nereid.engine.runners.choice import make_runner
+from nereid.engine.speculation.draft_model import CATCH_UP_TOKENS, DraftModel
 from nereid.engine.speculation.drafter import LevelDrafter
 from nereid.engine.speculation.eagle import Eagle
 from nereid.engine.speculation.medusa import Medusa
@@ -34,8 +34,9 @@ WEIGHT_FILES = [
 DrafterMaker = Callable[[Decoder, int], LevelDrafter]
 
 
-def open_drafter(name: str, wanted: str, target: Checkpoint) -> DrafterMaker:
+def open_drafter(name: str, target: Checkpoint, device: Device) -> DrafterMaker:
     """Refuses what it can before the model's own weights are loaded."""
+    wanted = device.settings.speculation
     with blame(name, "draft model"):
         config = read_json(fetch(name, None, ["*.json"]) / "config.json")
         weights = _open_weights(name)
@@ -45,18 +46,21 @@ def open_drafter(name: str, wanted: str, target: Checkpoint) -> DrafterMaker:
         if kind != "draft":
             _check_sizes(config, target.spec)
     small = open_checkpoint(name) if kind == "draft" else None
+    if small:
+        with blame(name, "draft model"):
+            _check_tokenizers(small, target)
 
     def make(decoder: Decoder, pages: int) -> LevelDrafter:
         with blame(name, "draft model"):
             if small:
-                _check_tokenizers(small, target)
-                pages = _affordable(pages, small.spec, weights, decoder)
-                runner = Runner(load_decoder(small.spec, small.weights, decoder.ops), pages)
-                return DraftModel(runner, target.spec.vocab_size)
+                pages = _affordable(pages, small.spec, weights, decoder, device)
+                own = load_decoder(small.spec, small.weights, decoder.ops)
+                runner = make_runner(device, own, pages, prompt_tokens=CATCH_UP_TOKENS)
+                return DraftModel(runner, small.spec, target.spec.vocab_size)
             drafter: LevelDrafter
             if kind == "eagle":
                 network = EagleNetwork(config, weights, decoder)
-                drafter = Eagle(network, _affordable(pages, network.spec, weights, decoder))
+                drafter = Eagle(network, _affordable(pages, network.spec, weights, decoder, device))
             else:
                 drafter = (Medusa if kind == "medusa" else ReDrafter)(config, weights, decoder)
             weights.check_all_taken()
@@ -106,10 +110,12 @@ def _check_tokenizers(small: Checkpoint, target: Checkpoint) -> None:
         raise StartupError("its vocabulary is not the model's")
 
 
-def _affordable(pages: int, spec: DecoderSpec, weights: Weights, target: Decoder) -> int:
+def _affordable(
+    pages: int, spec: DecoderSpec, weights: Weights, target: Decoder, device: Device
+) -> int:
     """As many pages as the model has, if they fit in half of the memory that is left."""
     value_bytes = target.ops.dtype.itemsize
-    left = devices.free_bytes(target.ops.device) - weights.parameter_count * value_bytes
+    left = device.free_bytes() - weights.parameter_count * value_bytes
     pages = min(pages, left // 2 // (PAGE_SIZE * spec.kv_values_per_token * value_bytes))
     if pages < 1:
         raise StartupError("too little memory is left for it; lower --kv-cache-tokens")

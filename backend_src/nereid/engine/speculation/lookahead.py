@@ -32,6 +32,7 @@ class Window:
 
 class Lookahead(Drafter):
     name = "lookahead"
+    reads_logits = True
     default_nodes = 12
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nereid.engine.runner import to_host
+from nereid.engine.runners.base import to_host
 from nereid.engine.speculation.drafter import Ask, Guesses, Pick, likeliest
 from nereid.engine.speculation.state_heads import StateHeads
 from nereid.errors import StartupError

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nereid.engine.runner import to_host
+from nereid.engine.runners.base import to_host
 from nereid.engine.speculation.drafter import Ask, Guesses, Pick, likeliest
 from nereid.engine.speculation.state_heads import StateHeads
 from nereid.engine.tree import ROOT

@@ -1,6 +1,7 @@
 """Gets each branch its draft, from the drafter that its request names."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from nereid.engine.scheduler import Segment
 from nereid.engine.search.branch import Branch
@@ -11,14 +12,12 @@ from nereid.engine.speculation.jacobi import Jacobi
 from nereid.engine.speculation.lookahead import Lookahead
 from nereid.engine.speculation.ngram import Ngram
 from nereid.engine.tree import Tree
-from nereid.options import MAX_DRAFT_LENGTH
-
-# Each draft token needs a row of logits.
-MAX_DRAFT_ROWS = 512
+from nereid.options import MAX_DRAFT_LENGTH, MAX_DRAFT_ROWS
 
 
 class Speculator:
     def __init__(self, cost: StepCost, network: LevelDrafter | None) -> None:
+        self._runner = network.runner if network else None
         given = [network] if network else []
         self._drafters = {each.name: each for each in [Ngram(), Jacobi(), Lookahead(), *given]}
         # Who watches the steps of a request, by its `speculation`.
@@ -29,6 +28,10 @@ class Speculator:
     @property
     def names(self) -> list[str]:
         return list(self._observers)
+
+    @property
+    def late_shapes(self) -> int:
+        return self._runner.late_shapes if self._runner else 0
 
     def admit(self, root: Branch) -> None:
         for drafter in self._observers[root.request.speculation]:
@@ -45,6 +48,8 @@ class Speculator:
             request = branch.request
             depth = request.max_tokens - branch.made - 1
             if branch.computed < len(branch.tokens) or branch.seats > 1 or depth < 1:
+                continue
+            if branch.tokens[-1] < 0:  # the step is running ahead
                 continue
             most, length = max(1, MAX_DRAFT_ROWS // len(step)), request.options.draft_length
             if supplied := branch.supplied_draft():
@@ -63,9 +68,19 @@ class Speculator:
             drafts |= self.auto.propose(adaptive, rows + sum(map(len, drafts.values())))
         return drafts
 
-    def observe(self, branch: Branch, outcome: Outcome) -> None:
+    def reads_logits(self, branch: Branch) -> bool:
+        return any(drafter.reads_logits for drafter in self._observers[branch.request.speculation])
+
+    def can_spare(self, branches: list[Branch]) -> bool:
+        """Whether the next step may start without drafts, before these have their new tokens."""
+        if any(self._observers[b.request.speculation] or b.supplied_draft() for b in branches):
+            return False
+        adaptive = [branch for branch in branches if branch.request.speculation == "auto"]
+        return not self.auto.is_tempted(adaptive, len(branches))
+
+    def observe(self, branch: Branch, outcome: Callable[[], Outcome]) -> None:
         for drafter in self._observers[branch.request.speculation]:
-            drafter.observe(branch, outcome)
+            drafter.observe(branch, outcome())
         self.auto.observe(branch)
 
     def forget(self, branch: Branch) -> None:

@@ -31,10 +31,8 @@ def instruction_sets() -> list[str]:
     return _kernels.instruction_sets() if _BUILT else []
 
 
-def obstacle(device: torch.device, dtype: torch.dtype, instruction_set: str) -> str | None:
+def obstacle(dtype: torch.dtype, instruction_set: str) -> str | None:
     """Why the kernels cannot serve this, if they cannot."""
-    if device.type != "cpu":
-        return f"there are no tuned kernels for {device.type}"
     if not _BUILT:
         return "the CPU kernels were not built; install a C compiler, then install Nereid again"
     if dtype not in TYPES:

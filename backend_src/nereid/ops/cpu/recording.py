@@ -33,6 +33,7 @@ class Recorder:
             output_rows=torch.empty(OUTPUT_ROWS),
             pages=torch.empty(SPANS),
             parents=torch.empty(SPANS),
+            ancestors=torch.empty(TOKENS, 2),
             spans=torch.empty(SPANS, 6),
         )
         self.buffers: list[Tensor] = []
@@ -60,16 +61,17 @@ class Recording:
         self._length_index = np.array([call["rows"] - 1 for call in recorder.calls])
         # Which calls hold the address of which of the batch's tensors, and in which field.
         self._uses = [
-            (self._calls[field], uses, index)
+            (self._calls[field], uses, name)
             for field in POINTERS
-            for index, part in enumerate(recorder.batch)
-            if len(uses := np.flatnonzero(self._calls[field] == part.data_ptr()))
+            for name, part in recorder.batch._asdict().items()
+            if isinstance(part, Tensor)
+            and len(uses := np.flatnonzero(self._calls[field] == part.data_ptr()))
         ]
 
     def bind(self, batch: Batch) -> tuple[Calls, list[Tensor]]:
         """The calls for this batch, and the tensors that they will fill."""
         lengths = lengths_of(batch)
         self._calls["rows"] = np.array(lengths)[self._length_index]
-        for field, uses, index in self._uses:
-            field[uses] = batch[index].data_ptr()
+        for field, uses, name in self._uses:
+            field[uses] = getattr(batch, name).data_ptr()
         return self._calls, [result[: lengths[0]] for result in self._results]

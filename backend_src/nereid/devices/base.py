@@ -1,0 +1,125 @@
+"""What the engine asks of a device. The defaults suit one that runs torch's ops as they come."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nereid.errors import StartupError
+from nereid.model.decoder import Decoder
+from nereid.ops.interface import Ops
+from nereid.ops.reference import ReferenceOps
+from nereid.ops.static import StaticOps
+from nereid.settings import Settings
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Work = Callable[[], object]
+
+
+class Profiler(Protocol):
+    def start(self) -> None: ...
+    def step(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+class Device(ABC):
+    collectives = "gloo"  # torch.distributed's backend
+    graphs_hold_collectives = False
+    compile_backend = "inductor"
+    graph_modes: tuple[str, ...] = ("off", "compile")  # those that it has; auto is the first
+    prefers_static_shapes = True
+
+    def __init__(self, settings: Settings, torch_device: torch.device) -> None:
+        self.settings, self.torch = settings, torch_device
+        self.graph_count = 0
+        self.graphs = self.graph_modes[0] if settings.graphs == "auto" else settings.graphs
+        if self.graphs not in self.graph_modes:
+            raise StartupError(
+                f"--graphs {self.graphs}: {torch_device.type} has {', '.join(self.graph_modes)}"
+            )
+        self.is_static = settings.shapes == "static" or (
+            settings.shapes == "auto"
+            and settings.kernels != "reference"
+            and (self.prefers_static_shapes or self.graphs != "off")
+        )
+        if not self.is_static and settings.graphs not in ("auto", "off"):
+            raise StartupError(f"--graphs {self.graphs} needs --shapes static")
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def used_bytes(self) -> int: ...
+
+    def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
+        if self.settings.kernels not in ("auto", "reference"):
+            raise StartupError(
+                f"the {self.settings.kernels} kernels cannot run: they are for a CPU, "
+                "with dynamic shapes"
+            )
+        kind = StaticOps if self.is_static else ReferenceOps
+        return kind(self.torch, self.dtype(checkpoint_dtype))
+
+    def dtype(self, checkpoint_dtype: torch.dtype) -> torch.dtype:
+        name = self.settings.dtype
+        return checkpoint_dtype if name == "auto" else getattr(torch, name)
+
+    def prepare(self, decoder: Decoder) -> Decoder:
+        """A last change to the model, once it has loaded."""
+        return decoder
+
+    def finish(self) -> None:  # noqa: B027
+        """Saves whatever the device has been gathering. Called whenever the engine falls idle."""
+
+    def compile(self, function: Function) -> Function:
+        """For a function of tensors that a step calls, such as one layer."""
+        if self.graphs != "compile":
+            return function
+        # The default limits would run all but the first few buckets uncompiled.
+        config = torch._dynamo.config
+        config.recompile_limit = config.accumulated_recompile_limit = 1 << 20
+
+        def counted(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+            self.graph_count += 1
+            return torch._dynamo.lookup_backend(self.compile_backend)(graph, inputs)
+
+        return torch.compile(function, backend=counted, dynamic=False)  # type: ignore[return-value]
+
+    def record(self, work: Work, ops: Ops) -> Work:
+        """Does the work, perhaps more than once, and gives a faster way to do it again.
+
+        The work reads and writes only buffers that outlive it.
+        """
+        work()
+        return work
+
+    def upload(self, target: Tensor, values: NDArray[Any]) -> None:
+        """Follows the work that is already queued, without waiting for it."""
+        target.copy_(torch.from_numpy(values))
+
+    def download(self, source: Tensor) -> Callable[[], NDArray[Any]]:
+        """Takes the values that queued work will leave there. The result waits for them alone."""
+        copy = source.clone()
+        return lambda: copy.cpu().numpy()
+
+    def profiler(self, name: str) -> Profiler:
+        """One that counts steps, and writes the window of the settings under this name."""
+        return self._profiler_from(torch.profiler, name)
+
+    def _profiler_from(self, module: Any, name: str) -> Profiler:
+        settings, kinds = self.settings, {"CPU", self.torch.type.upper()}
+        profiler: Profiler = module.profile(
+            activities=[getattr(module.ProfilerActivity, kind) for kind in sorted(kinds)],
+            schedule=module.schedule(
+                wait=settings.profile_wait,
+                warmup=settings.profile_warmup,
+                active=settings.profile_steps,
+                repeat=1,
+            ),
+            on_trace_ready=module.tensorboard_trace_handler(settings.profile_dir, name),
+            record_shapes=settings.profile_shapes,
+        )
+        return profiler

@@ -1,0 +1,65 @@
+"""The host's processor, and how much of it and of its memory this process may use."""
+
+import logging
+import math
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from nereid.devices.base import Device
+from nereid.errors import StartupError
+from nereid.ops import cpu
+from nereid.ops.interface import Ops
+from nereid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+class Cpu(Device):
+    prefers_static_shapes = False
+
+    def __init__(self, settings: Settings, sharers: int = 1) -> None:
+        """`sharers` counts the replicas and ranks on this host."""
+        super().__init__(settings, torch.device("cpu"))
+        self._sharers = sharers
+        self._threads = settings.threads or max(1, _usable_cores() // sharers)
+
+    def free_bytes(self) -> int:
+        free = psutil.virtual_memory().available
+        # psutil sees the host, not a container's limit. The file is absent or "max" without one.
+        with suppress(OSError, ValueError):
+            limit = int((CGROUP / "memory.max").read_text())
+            free = min(free, limit - self._sharers * self.used_bytes())
+        return free // self._sharers
+
+    def used_bytes(self) -> int:
+        return psutil.Process().memory_info().rss
+
+    def dtype(self, checkpoint_dtype: torch.dtype) -> torch.dtype:
+        is_half = checkpoint_dtype == torch.float16
+        return super().dtype(torch.bfloat16 if is_half else checkpoint_dtype)
+
+    def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
+        dtype, kernels = self.dtype(checkpoint_dtype), self.settings.kernels
+        if self.settings.threads or self._sharers > 1:
+            torch.set_num_threads(self._threads)
+        if kernels != "reference" and not self.is_static:
+            obstacle = cpu.obstacle(dtype, kernels)
+            if obstacle is None:
+                return cpu.CpuOps(dtype, kernels, self._threads)
+            if kernels != "auto":
+                raise StartupError(f"the {kernels} kernels cannot run: {obstacle}")
+            log.warning("using the slower reference ops: %s", obstacle)
+        return super().ops(checkpoint_dtype)
+
+
+def _usable_cores() -> int:
+    cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, (CGROUP / "cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores

@@ -1,0 +1,146 @@
+"""NVIDIA GPUs, Ascend NPUs and Intel XPUs, whose torch modules follow torch.cuda's."""
+
+import gc
+import importlib
+import importlib.util
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nereid.devices.base import Device, Profiler, Work
+from nereid.ops.interface import Ops
+from nereid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Streamed(Device):
+    """A device with streams, events and graphs."""
+
+    kind: str
+    graph_class: str
+
+    def __init__(self, settings: Settings, index: int) -> None:
+        self._vendor = self.module()
+        if hasattr(self._vendor, self.graph_class):
+            self.graph_modes = ("replay", *self.graph_modes)
+        super().__init__(settings, self.locate(index))
+        self._vendor.set_device(index)
+        self._capturing = self._vendor.Stream()
+        # Shared, because graphs run one at a time and leave their results in lasting buffers.
+        self._pool = self._vendor.graph_pool_handle() if self.graphs == "replay" else None
+
+    @classmethod
+    def module(cls) -> Any:
+        return getattr(torch, cls.kind)
+
+    @classmethod
+    def count(cls) -> int:
+        return int(cls.module().device_count()) if cls.module().is_available() else 0
+
+    def locate(self, index: int) -> torch.device:
+        return torch.device(self.kind, index)
+
+    def pinned(self, values: Tensor) -> Tensor:
+        return values.pin_memory()
+
+    def free_bytes(self) -> int:
+        self._vendor.empty_cache()
+        return int(self._vendor.mem_get_info()[0])
+
+    def used_bytes(self) -> int:
+        return int(self._vendor.memory_allocated())
+
+    def dtype(self, checkpoint_dtype: torch.dtype) -> torch.dtype:
+        lacks = checkpoint_dtype == torch.bfloat16 and not self._vendor.is_bf16_supported()
+        return super().dtype(torch.float16 if lacks else checkpoint_dtype)
+
+    def record(self, work: Work, ops: Ops) -> Work:
+        # For real first: kernels compile and libraries set up, which a capture does not allow.
+        work()
+        if self.graphs != "replay":
+            return work
+        pieces: list[Work] = []
+        graphs: list[Any] = []
+
+        def begin() -> None:
+            graphs.append(getattr(self._vendor, self.graph_class)())
+            graphs[-1].capture_begin(pool=self._pool)
+            pieces.append(graphs[-1].replay)
+
+        def split(host_work: Work) -> None:
+            graphs[-1].capture_end()
+            pieces.append(host_work)
+            begin()
+
+        self._vendor.synchronize()
+        with self._vendor.stream(self._capturing), ops.interrupted_by(split), _no_collection():
+            begin()
+            try:
+                work()
+            finally:
+                graphs[-1].capture_end()
+        self.graph_count += len(graphs)
+        return lambda: [piece() for piece in pieces]
+
+    def upload(self, target: Tensor, values: NDArray[Any]) -> None:
+        # torch does not reuse pinned memory until the copies from it have run.
+        target.copy_(self.pinned(torch.from_numpy(values)), non_blocking=True)
+
+    def download(self, source: Tensor) -> Callable[[], NDArray[Any]]:
+        copy = self.pinned(torch.empty_like(source, device="cpu")).copy_(source, non_blocking=True)
+        copied = self._vendor.Event()
+        copied.record()
+
+        def wait() -> NDArray[Any]:
+            copied.synchronize()
+            return copy.numpy()
+
+        return wait
+
+
+class Cuda(Streamed):
+    kind, graph_class, collectives = "cuda", "CUDAGraph", "nccl"
+    graphs_hold_collectives = True
+
+    def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
+        if self.settings.kernels == "auto" and self.graphs != "compile":
+            if importlib.util.find_spec("triton") and self._vendor.get_device_capability() >= (8,):
+                from nereid.ops.cuda import CudaOps
+
+                return CudaOps(self.torch, self.dtype(checkpoint_dtype))
+            log.warning("using plain torch ops: the kernels need the triton package and sm_80")
+        return super().ops(checkpoint_dtype)
+
+
+class Xpu(Streamed):
+    kind, graph_class, collectives = "xpu", "XPUGraph", "xccl"
+
+
+class Npu(Streamed):
+    kind, graph_class, collectives = "npu", "NPUGraph", "hccl"
+    compile_backend = "npu"
+
+    @classmethod
+    def module(cls) -> Any:
+        return importlib.import_module("torch_npu").npu
+
+    def profiler(self, name: str) -> Profiler:
+        return self._profiler_from(importlib.import_module("torch_npu").profiler, name)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing another graph in the midst of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,47 @@
+"""Sizes the KV pool, or says why the device cannot hold the model."""
+
+from nereid.devices import Device
+from nereid.engine.runners.buckets import Capacity
+from nereid.errors import StartupError
+from nereid.model.spec import DecoderSpec
+from nereid.ops.interface import PAGE_SIZE, Ops
+
+GIB = 1 << 30
+# A CPU shares its memory with other programs, and is too slow to use a large pool.
+CPU_POOL_BYTES = 2 * GIB
+# Float32 rows as wide as the vocabulary that sampling one token can hold at once.
+SAMPLING_ROWS = 12
+# Static attention in plain torch gathers up to a layer's whole pool, and copies that twice.
+GATHERED_LAYERS = 3
+
+
+def pool_pages(device: Device, ops: Ops, spec: DecoderSpec, parameter_count: int) -> int:
+    """To be asked before the weights are loaded."""
+    settings, free = device.settings, device.free_bytes()
+    weight_bytes = parameter_count * ops.dtype.itemsize
+    token_bytes = spec.kv_values_per_token * ops.dtype.itemsize
+    tokens = settings.kv_cache_tokens
+    if tokens is None:
+        if ops.device.type == "cpu":
+            enough = max(CPU_POOL_BYTES // token_bytes, spec.context_length)
+            tokens = min((free - weight_bytes) // 2 // token_bytes, enough)
+        else:
+            left = free * settings.memory_share - weight_bytes - _working_bytes(device, ops, spec)
+            copies = 1 + (ops.layout == "grid") * GATHERED_LAYERS / len(spec.layers)
+            tokens = int(left / (token_bytes * copies))
+        whole_context = spec.context_length + -spec.context_length % PAGE_SIZE
+        tokens = max(PAGE_SIZE, min(tokens, settings.max_batch_size * whole_context))
+    if weight_bytes + tokens * token_bytes > free:
+        raise StartupError(
+            f"too little memory on {ops.device}: the weights need {weight_bytes / GIB:.1f} GiB and "
+            f"a KV pool of {tokens} tokens {tokens * token_bytes / GIB:.1f} GiB, but "
+            f"{free / GIB:.1f} GiB is free; lower --kv-cache-tokens or choose a smaller model"
+        )
+    return tokens // PAGE_SIZE
+
+
+def _working_bytes(device: Device, ops: Ops, spec: DecoderSpec) -> int:
+    capacity = Capacity.of(device.settings, spec.context_length, 1)
+    activations = capacity.rows * (3 * spec.mlp_size + 8 * spec.hidden_size) * ops.dtype.itemsize
+    # Graphs keep memory of their own, beside that of the run which precedes their capture.
+    return 2 * (activations + 4 * SAMPLING_ROWS * capacity.sequences * spec.vocab_size)

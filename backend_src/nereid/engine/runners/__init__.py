@@ -1,0 +1,1 @@
+"""Runners take a step's segments to a device, and own the KV memory there."""

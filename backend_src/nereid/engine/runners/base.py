@@ -1,0 +1,74 @@
+"""What the engine asks of a runner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nereid.engine.scheduler import Segment
+from nereid.engine.search.draws import Draw, Drawn
+from nereid.ops.interface import PAGE_SIZE
+
+
+@dataclass
+class Launch:
+    """How the last step was shaped."""
+
+    buckets: list[tuple[int, int, int]] = field(default_factory=list)  # sequences, queries, pages
+    padding: int = 0  # rows
+
+
+class Runner(ABC):
+    page_size = PAGE_SIZE
+    draws = False  # it has `draw`, and takes tokens that are still on the device
+    # A vendor's whole model may lack any of these.
+    can_move = True  # forks need it
+    has_every_row = True  # states of more than a segment's last token, for drafts and scoring
+    can_chunk = True
+    can_reuse_prefixes = True
+
+    shape_count = 0  # for `warm`
+    late_shapes = 0  # those that a step met unwarmed
+
+    def __init__(self, page_count: int) -> None:
+        """The pool gets pages 0 to `page_count` - 1. Page `page_count` is the runner's spare."""
+        self.page_count = page_count
+        self.launch = Launch()
+
+    @abstractmethod
+    def submit(self, segments: list[Segment]) -> list[Tensor]:
+        """Starts the step, and gives the decoder's states, which last until the next one.
+
+        An accelerator may still be working when this returns.
+        """
+
+    @abstractmethod
+    def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        """For rows of the last step's states, in rising order. Waits for the step."""
+
+    def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
+        """Starts choosing tokens on the device. The result waits for them.
+
+        In the next step, a token of ~n stands for the n-th of these.
+        """
+        raise NotImplementedError
+
+    @abstractmethod
+    def move(self, moves: list[tuple[int, int]]) -> None:
+        """Copies (from, to) slots."""
+
+    def warm(self, shape: int) -> None:  # noqa: B027
+        """Prepares one of the `shape_count` shapes, touching no request's pages."""
+
+    def rehearse(self, rows: int) -> None:
+        """A decoding step that touches no request's pages."""
+        self.submit([Segment([self.page_count], 0, [0], output_rows=1)] * rows)
+        self.logits(range(rows))
+
+
+def to_host(values: Tensor) -> NDArray[np.float32]:
+    return values.to("cpu", torch.float32).numpy()

@@ -1,0 +1,162 @@
+"""Runs steps in a fixed set of shapes, through buffers that never move, so graphs can replay."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nereid.devices.base import Device, Work
+from nereid.engine.runners.base import Launch, Runner
+from nereid.engine.runners.batches import Columns, page_copies
+from nereid.engine.runners.buckets import Bucket, Capacity, Grid, Packed, fit
+from nereid.engine.runners.head import Head
+from nereid.engine.runners.shapes import Shapes
+from nereid.engine.scheduler import Segment
+from nereid.engine.search.draws import Draw, Drawn
+from nereid.model.decoder import Decoder
+from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE, Batch
+
+MOVES = [16, 256]
+ALIGNMENT = 4  # values; kernels are compiled anew for an address that is no multiple of 16
+
+
+class StaticRunner(Runner):
+    draws = True
+
+    def __init__(
+        self, device: Device, decoder: Decoder, capacity: Capacity, taps: tuple[int, ...] = ()
+    ) -> None:
+        super().__init__(capacity.pool_pages)
+        self._device, self._taps, ops = device, taps, decoder.ops
+        self._decoder = replace(decoder, run_layer=device.compile(decoder.run_layer))
+        self._is_grid = ops.layout == "grid"
+        self.buckets = (Grid if self._is_grid else Packed)(device.settings, capacity)
+        self.capacity, self.cache = capacity, decoder.kv_cache(self.page_count + 1)
+
+        size = max(sum(_field_sizes(bucket)) for bucket in self.buckets.all)
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=ops.device)
+        # The last row takes every state that is not wanted.
+        shape = (1 + len(taps), capacity.rows + 1, decoder.spec.hidden_size)
+        self._states = list(torch.zeros(shape, dtype=ops.dtype, device=ops.device))
+        self._head = Head(device, decoder, self._states[0], capacity.sequences)
+
+        # Largest first, so that the others' graphs fit in the memory that it takes.
+        by_size = sorted(self.buckets.all, key=lambda bucket: (-bucket.rows, -bucket.pages))
+        self._passes = Shapes("a step of", by_size, self._record)
+        self._moves = Shapes("moves of slots:", MOVES, self._prepare_moves)
+        self._kinds: list[Shapes[Any, Any]] = [self._head.shapes, self._moves, self._passes]
+        self._shapes = [(kind, key) for kind in self._kinds for key in kind.keys]
+        self.shape_count = len(self._shapes)
+
+    @property
+    def late_shapes(self) -> int:  # type: ignore[override]
+        return sum(kind.late for kind in self._kinds)
+
+    def warm(self, shape: int) -> None:
+        kind, key = self._shapes[shape]
+        kind.warm(key)
+
+    def submit(self, segments: list[Segment]) -> list[Tensor]:
+        self.move(page_copies(segments))
+        first_states = np.cumsum([0, *(segment.output_rows for segment in segments)]).tolist()
+        passes = self.buckets.plan(segments)
+        for run in passes:
+            replay = self._passes[run.bucket]
+            rows = [row for at in run.members for row in range(*first_states[at : at + 2])]
+            self._fill(run.bucket, [segments[at] for at in run.members], rows)
+            replay()
+        padding = sum(run.bucket.rows for run in passes) - sum(len(s.tokens) for s in segments)
+        self.launch = Launch([run.bucket[:3] for run in passes], padding)
+        return self._states
+
+    def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        return self._head.logits(rows)
+
+    def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
+        return self._head.draw(draws)
+
+    def move(self, moves: list[tuple[int, int]]) -> None:
+        for first in range(0, len(moves), MOVES[-1]):
+            some = moves[first : first + MOVES[-1]]
+            self._moves[fit(MOVES, len(some)) or MOVES[-1]](some)
+
+    def rehearse(self, rows: int) -> None:
+        """Rows beyond a full batch are drafts. As in most steps, only tokens come back."""
+        count = min(rows, self.capacity.sequences)
+        length = min(rows // count, self.capacity.queries, PAGE_SIZE)
+        self.submit([Segment([self.page_count], 0, [0] * length, length)] * count)
+        self.draw([Draw(row) for row in range(count * length)])()
+
+    def _prepare_moves(self, count: int) -> Callable[[list[tuple[int, int]]], None]:
+        spare = self.page_count * PAGE_SIZE
+
+        def move(moves: list[tuple[int, int]]) -> None:
+            self._decoder.move(self.cache, moves + [(spare, spare)] * (count - len(moves)))
+
+        move([])
+        return move
+
+    def _record(self, bucket: Bucket) -> Work:
+        sizes = _field_sizes(bucket)
+        fields = torch.split(self._inputs[: sum(sizes)], sizes)
+        tokens, positions, slots, state_rows = (field[: bucket.rows] for field in fields[:4])
+        batch = Batch(
+            tokens=tokens,
+            positions=positions,
+            slots=slots,
+            output_rows=torch.arange(bucket.rows, dtype=torch.int32, device=tokens.device),
+            pages=fields[6],
+            spans=fields[5][: 6 * bucket.sequences].view(-1, 6),
+            parents=tokens[:0],
+            ancestors=fields[4][: 2 * bucket.rows].view(-1, 2),
+            longest=bucket.queries,
+            is_grid=self._is_grid,
+        )
+        self._fill(bucket, [], [])
+        work = partial(self._forward, batch, state_rows)
+        if bucket.queries > 1 and not self._device.settings.graph_prompts:
+            work()
+            return work
+        return self._device.record(work, self._decoder.ops)
+
+    def _forward(self, batch: Batch, state_rows: Tensor) -> None:
+        drawn = self._head.tokens.index_select(0, (~batch.tokens).clamp(min=0))
+        batch = batch._replace(tokens=torch.where(batch.tokens < 0, drawn, batch.tokens))
+        results = self._decoder.forward(batch, self.cache, self._taps)
+        for states, result in zip(self._states, results, strict=True):
+            states.index_copy_(0, state_rows.long(), result)
+
+    def _fill(self, bucket: Bucket, segments: list[Segment], state_rows: list[int]) -> None:
+        columns, spare = Columns(), self.page_count
+        pages_each = BLOCK_PAGES if bucket.queries == 1 else bucket.pages // bucket.sequences
+        for segment in segments:
+            columns.add(segment)
+            if self._is_grid:
+                columns.pad_rows(len(columns.spans) * bucket.queries, spare)
+                columns.pad_pages(-(-len(columns.pages) // pages_each) * pages_each, spare)
+        no_span = (len(columns.tokens), 0, 0, len(columns.pages), 0, 0)
+        columns.spans += [no_span] * (bucket.sequences - len(segments))
+        columns.pad_rows(bucket.rows, spare)
+        if self._is_grid:  # otherwise the stale end of the tables is never read
+            columns.pad_pages(bucket.pages, spare)
+        destinations = np.full(bucket.rows, self.capacity.rows)
+        destinations[columns.output_rows] = state_rows
+
+        sizes = _field_sizes(bucket)[:-1]
+        values = np.zeros(sum(sizes) + len(columns.pages), np.int32)
+        fields: list[Any] = [columns.tokens, columns.positions, columns.slots, destinations]
+        fields += [columns.ancestor_words(), np.ravel(columns.spans), columns.pages]
+        for start, field in zip(np.cumsum([0, *sizes]), fields, strict=True):
+            values[start : start + len(field)] = field
+        self._device.upload(self._inputs[: len(values)], values)
+
+
+def _field_sizes(bucket: Bucket) -> list[int]:
+    """In the one input buffer: tokens, positions, slots, state rows, ancestors, spans, pages."""
+    sizes = [*[bucket.rows] * 4, 2 * bucket.rows, 6 * bucket.sequences]
+    return [*(size + -size % ALIGNMENT for size in sizes), bucket.pages]

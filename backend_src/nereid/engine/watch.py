@@ -1,0 +1,65 @@
+"""The step trace and the profiler's window."""
+
+import json
+import time
+from pathlib import Path
+
+from nereid.devices.base import Device
+from nereid.engine.runners.base import Runner
+from nereid.engine.scheduler import Segment
+from nereid.errors import StartupError
+
+
+class Watch:
+    def __init__(self, device: Device, runner: Runner, replica: int = 0, rank: int = 0) -> None:
+        self._device, self._runner, settings = device, runner, device.settings
+        self._who = {"replica": replica, "rank": rank}
+        self._steps = 0
+        self._trace = self._profiler = None
+        try:
+            if settings.step_trace:
+                # Whole lines, appended, so that replicas and ranks can share the file.
+                self._trace = Path(settings.step_trace).open("ab", buffering=0)  # noqa: SIM115
+            if settings.profile_steps and str(rank) in settings.profile_ranks.split(","):
+                Path(settings.profile_dir).mkdir(parents=True, exist_ok=True)
+                self._profiler = device.profiler(f"replica{replica}-rank{rank}")
+        except OSError as cause:
+            raise StartupError(f"cannot write {cause.filename}: {cause.strerror}") from None
+        self._window_end = settings.profile_wait + settings.profile_warmup + settings.profile_steps
+
+    def before_step(self) -> None:
+        if self._profiler and not self._steps:
+            self._profiler.start()
+
+    def note_idle(self) -> None:
+        self._device.finish()
+
+    def after_step(self, segments: list[Segment]) -> None:
+        """The step has been launched, and may still be running."""
+        self._steps += 1
+        if self._profiler:
+            self._profiler.step()
+            if self._steps == self._window_end:
+                self._profiler.stop()
+                self._profiler = None
+        if self._trace:
+            phases = {_phase(segment) for segment in segments}
+            line = self._who | {
+                "step": self._steps,
+                "time": round(time.time(), 6),
+                "phase": "+".join(sorted(phases)),
+                "sequences": len(segments),
+                "tokens": sum(len(segment.tokens) for segment in segments),
+                "ahead": any(segment.tokens[-1] < 0 for segment in segments),
+                "buckets": self._runner.launch.buckets,
+                "padding": self._runner.launch.padding,
+                "memory_bytes": self._device.used_bytes(),
+                "graphs": self._device.graph_count,
+            }
+            self._trace.write(json.dumps(line).encode() + b"\n")
+
+
+def _phase(segment: Segment) -> str:
+    if len(segment.tokens) - len(segment.parents) > 1 or not segment.cached:
+        return "prefill"
+    return "verify" if segment.parents else "decode"
