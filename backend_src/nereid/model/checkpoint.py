@@ -25,6 +25,7 @@ TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 
 @dataclass(frozen=True)
 class Checkpoint:
+    folder: Path
     spec: DecoderSpec
     dtype: torch.dtype
     weights: Weights
@@ -44,6 +45,7 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
         generation_config = read_json(path) if path.exists() else {}
         eos = generation_config.get("eos_token_id", config.eos_token_id)
         return Checkpoint(
+            folder=folder,
             spec=spec,
             dtype=config.dtype or torch.float32,
             weights=Weights(_weight_files(folder), spec.names.prefix, spec.names.ignored),
