@@ -11,9 +11,9 @@ from typing import Any
 
 import huggingface_hub
 import torch
-from transformers import AutoConfig, AutoTokenizer
 
 from nereid.errors import StartupError
+from nereid.model.compat import load_tokenizer, make_config, special_tokens
 from nereid.model.families import FAMILIES
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights import Weights
@@ -99,7 +99,7 @@ def _read_config(folder: Path) -> Any:
         raise StartupError(f"its architecture {kind!r} is not one of {', '.join(FAMILIES)}")
     if values.get("quantization_config"):
         raise StartupError("quantized checkpoints are not supported")
-    return AutoConfig.for_model(kind, **values)
+    return make_config(kind, values)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -118,10 +118,10 @@ def _read_tokenizer(folder: Path, config: Any, context_length: int) -> Tokenizer
     with TemporaryDirectory() as clean:
         for path in (path for pattern in DESCRIPTION_FILES for path in folder.glob(pattern)):
             Path(clean, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-        tokenizer = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
+        tokenizer = load_tokenizer(Path(clean), config)
     return TokenizerData(
         definition=tokenizer.backend_tokenizer.to_str(),
         chat_template=tokenizer.get_chat_template() if tokenizer.chat_template else None,
-        special_tokens=tokenizer.special_tokens_map,
+        special_tokens=special_tokens(tokenizer),
         context_length=context_length,
     )

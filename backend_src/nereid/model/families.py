@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 from transformers import PretrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nereid.errors import StartupError
+from nereid.model.compat import scaled_rope
 from nereid.model.spec import DecoderSpec, LayerSpec, Names, Rope
 from nereid.ops.interface import Activation
 
@@ -169,4 +169,4 @@ def _rope(config: PretrainedConfig, head_dim: int) -> tuple[Rope, int]:
         # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
         scaled = parameters["factor"] * parameters["original_max_position_embeddings"]
         length = max(length, int(scaled))
-    return Rope(*ROPE_INIT_FUNCTIONS[kind](config, "cpu")), length
+    return Rope(*scaled_rope(config)), length
