@@ -1,5 +1,6 @@
 # docker compose --profile cpu up --build
 # docker compose --profile cuda up --build
+# docker compose --profile gaudi up --build
 name: nereid
 
 x-server: &server
@@ -18,7 +19,7 @@ x-server: &server
     - 127.0.0.1:8002:8002
   volumes:
     - models:/models
-  healthcheck:
+  healthcheck: &health
     test: [CMD, curl, --fail, --silent, "http://127.0.0.1:8000/v2/health/ready"]
     interval: 10s
     timeout: 5s
@@ -54,6 +55,45 @@ services:
             - driver: nvidia
               count: 1
               capabilities: [gpu]
+
+  gaudi:
+    <<: *server
+    profiles: [gaudi]
+    build:
+      context: .
+      dockerfile: Dockerfile.gaudi
+    image: nereid-gaudi
+    runtime: habana
+    ipc: host
+    cap_add: [SYS_NICE]
+    environment:
+      <<: *settings
+      NEREID_DEVICE: hpu
+      NEREID_TENSOR_PARALLEL:
+      NEREID_REPLICAS:
+      HABANA_VISIBLE_DEVICES: ${HABANA_VISIBLE_DEVICES:-all}
+      HABANA_VISIBLE_MODULES:
+      OMPI_MCA_btl_vader_single_copy_mechanism: none
+      PT_HPU_LAZY_MODE: ${PT_HPU_LAZY_MODE:-0}
+      QUANT_CONFIG:
+      BATCH_BUCKET_SIZE:
+      PREFILL_BATCH_BUCKET_SIZE:
+      PAD_SEQUENCE_TO_MULTIPLE_OF:
+      MAX_TOTAL_TOKENS:
+      ENABLE_HPU_GRAPH:
+      LIMIT_HPU_GRAPH:
+      WARMUP_ENABLED:
+      DBG_TRACE_FILENAME:
+      PROF_WAITSTEP:
+      PROF_WARMUPSTEP:
+      PROF_STEP:
+      PROF_RANKS:
+      PROF_RECORD_SHAPES:
+      PROF_PATH:
+    healthcheck:
+      <<: *health
+      # The download, and a warm-up of up to NEREID_WARMUP_SECONDS.
+      start_period: 45m
 
 volumes:
   models:

@@ -4,10 +4,14 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 
 import pytest
+import yaml
+from packaging.requirements import Requirement
 
+from nereid.devices.gaudi.variables import VARIABLES
 from nereid_client import Client
 from support.models import greedy, sentencepiece_style_tokenizer
 from support.server import ROOT, clean_environment, running
@@ -46,3 +50,22 @@ def test_an_install_serves(tmp_path, tiny, source):
         )
         assert server.processes(str(packages / "nereid/model_repository/generator"))
         assert ("the CPU kernels were not built" in server.log) == (source != "wheel")
+
+
+def test_the_gaudi_image_asks_for_no_torch_of_its_own():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+
+    def packages(*names):
+        for needed in (Requirement(line) for name in names for line in extras[name]):
+            yield from packages(*needed.extras) if needed.name == "nereid-llm" else [needed.name]
+
+    assert "[gaudi,tritonserver]" in (ROOT / "Dockerfile.gaudi").read_text()
+    expected = {*packages("server"), "optimum-habana"} - {"torch"}
+    assert {*packages("gaudi", "tritonserver")} == expected
+
+
+def test_the_gaudi_profile_passes_on_tgis_variables():
+    service = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["gaudi"]
+    assert {*VARIABLES, "QUANT_CONFIG", "PT_HPU_LAZY_MODE"} <= service["environment"].keys()

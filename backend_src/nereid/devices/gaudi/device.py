@@ -1,0 +1,202 @@
+"""A Gaudi card: torch.compile in eager mode, or HPU graphs in lazy mode."""
+
+import logging
+import os
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from msgspec import structs
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nereid.devices.base import Device, Function, Profiler, Work
+from nereid.devices.gaudi.fp8 import Fp8
+from nereid.devices.gaudi.ops import GaudiOps
+from nereid.devices.gaudi.variables import with_tgi_defaults
+from nereid.errors import StartupError
+from nereid.model.decoder import Decoder
+from nereid.ops.interface import Ops
+from nereid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def _vendor(module: str) -> Any:
+    return import_module(f"habana_frameworks.torch.{module}")
+
+
+class Gaudi(Device):
+    kind = "hpu"  # with no index: a process holds one card
+    collectives = "hccl"
+    compile_backend = "hpu_backend"
+
+    def __init__(self, settings: Settings, index: int) -> None:
+        self._hpu, self._core = _vendor("hpu"), _vendor("core")
+        self._is_lazy = _vendor("utils.internal").is_lazy()
+        self.graph_modes = ("replay" if self._is_lazy else "compile", "off")
+        if settings.graphs not in ("auto", *self.graph_modes):
+            mode = int(not self._is_lazy)
+            raise StartupError(f"--graphs {settings.graphs} needs PT_HPU_LAZY_MODE={mode} on Gaudi")
+        settings = with_tgi_defaults(settings, self._is_lazy)
+        self._take_card(settings, index)
+        self._fp8 = Fp8(path) if (path := os.environ.get("QUANT_CONFIG")) else None
+        if self._fp8:
+            settings = _for_fp8(settings, self._fp8)
+        super().__init__(settings, torch.device(self.kind))
+        if not self.is_static:
+            raise StartupError(
+                "Gaudi compiles a graph for every shape, so it needs --shapes static"
+            )
+        if settings.draft_model and settings.speculation != "draft":
+            log.warning(
+                "Medusa, EAGLE and ReDrafter weights run outside the buckets, and Gaudi stalls to "
+                "compile each shape that they meet; a draft model has no such cost"
+            )
+        self._compilations = _vendor("hpu.metrics").metric_global("graph_compilation")
+        self._capturing = self._hpu.Stream() if self.graphs == "replay" else None
+
+    @classmethod
+    def count(cls) -> int:
+        hpu = _vendor("hpu")
+        return int(hpu.device_count()) if hpu.is_available() else 0
+
+    @property
+    def graph_count(self) -> int:
+        """The vendor's count, which also has what single operators compile."""
+        return int(dict(self._compilations.stats())["TotalNumber"])
+
+    @graph_count.setter
+    def graph_count(self, _: int) -> None:
+        pass
+
+    def free_bytes(self) -> int:
+        return int(self._hpu.mem_get_info()[0])
+
+    def used_bytes(self) -> int:
+        return int(self._hpu.memory_allocated())
+
+    def dtype(self, checkpoint_dtype: torch.dtype) -> torch.dtype:
+        is_half = checkpoint_dtype == torch.float16
+        return super().dtype(torch.bfloat16 if is_half else checkpoint_dtype)
+
+    def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
+        if self.settings.kernels == "auto":
+            return GaudiOps(self.torch, self.dtype(checkpoint_dtype))
+        return super().ops(checkpoint_dtype)
+
+    def prepare(self, decoder: Decoder) -> Decoder:
+        decoder = self._fp8.apply(decoder) if self._fp8 else decoder
+        self._flush()
+        return decoder
+
+    def finish(self) -> None:
+        if self._fp8:
+            self._fp8.save()
+
+    def compile(self, function: Function) -> Function:
+        if self.graphs != "compile":
+            return self._flushed(function)  # so that all layers share one compiled graph
+        config = torch._dynamo.config
+        config.recompile_limit = config.accumulated_recompile_limit = 1 << 20
+        # By name: on a Gaudi host, transformers patches torch.compile to overrule anything else.
+        return torch.compile(function, backend=self.compile_backend, dynamic=False)  # type: ignore[return-value]
+
+    def record(self, work: Work, ops: Ops) -> Work:
+        work = self._flushed(work)
+        self._flush()
+        work()
+        if self.graphs != "replay":
+            return work
+        pieces: list[Work] = []
+        graphs: list[Any] = []
+
+        def begin() -> None:
+            graphs.append(self._hpu.HPUGraph())
+            graphs[-1].capture_begin()
+            pieces.append(graphs[-1].replay)
+
+        def split(host_work: Work) -> None:
+            graphs[-1].capture_end()
+            pieces.append(self._flushed(host_work))
+            begin()
+
+        self._hpu.synchronize()
+        with self._hpu.stream(self._capturing), ops.interrupted_by(split):
+            begin()
+            try:
+                work()
+            finally:
+                graphs[-1].capture_end()
+        self._hpu.synchronize()  # a capture also runs, on its own stream
+        return lambda: [piece() for piece in pieces]
+
+    def upload(self, target: Tensor, values: NDArray[Any]) -> None:
+        # Every pass begins here. Unflushed, each order of passes would compile as a new graph.
+        self._flush()
+        target.copy_(torch.from_numpy(values), non_blocking=True)
+        self._flush()
+
+    def download(self, source: Tensor) -> Callable[[], NDArray[Any]]:
+        self._flush()
+        copy, copied = source.to("cpu", non_blocking=True, copy=True), self._hpu.Event()
+        copied.record()
+
+        def wait() -> NDArray[Any]:
+            copied.synchronize()
+            return copy.numpy()
+
+        return wait
+
+    def profiler(self, name: str) -> Profiler:
+        try:
+            utilities = import_module("optimum.habana.utils")
+        except ImportError as cause:
+            log.info("profiling with torch's profiler, not HabanaProfile: %s", cause)
+            return super().profiler(name)
+        settings = self.settings
+        profiler: Profiler = utilities.HabanaProfile(
+            wait=settings.profile_wait,
+            warmup=settings.profile_warmup,
+            active=settings.profile_steps,
+            record_shapes=settings.profile_shapes,
+            output_dir=settings.profile_dir,
+            name=name,
+        )
+        return profiler
+
+    def _take_card(self, settings: Settings, index: int) -> None:
+        if settings.tensor_parallel * settings.replicas > 1:
+            # set_device notes its card here, and would keep a child process on its parent's.
+            os.environ.pop("HLS_MODULE_ID", None)
+        try:
+            self._hpu.set_device(index)
+        except AssertionError as cause:
+            raise StartupError(f"cannot take Gaudi card {index}: {cause}") from None
+        if settings.tensor_parallel > 1:
+            _vendor("distributed.hccl")  # registers the backend
+
+    def _flush(self) -> None:
+        """In lazy mode, hands the queued operators to the card as one graph."""
+        if self._is_lazy:
+            self._core.mark_step()
+
+    def _flushed(self, function: Function) -> Function:
+        def flushed(*arguments: Any) -> Any:
+            result = function(*arguments)
+            self._flush()
+            return result
+
+        return flushed if self._is_lazy else function  # type: ignore[return-value]
+
+
+def _for_fp8(settings: Settings, fp8: Fp8) -> Settings:
+    needed: dict[str, Any] = {"dtype": fp8.dtype, "kernels": "auto"}
+    if fp8.measures:
+        # Observers keep some of their state in Python, and replicas would write to one file.
+        needed |= {"graphs": "off", "replicas": 1}
+    for name, value in needed.items():
+        if getattr(settings, name) not in ("auto", value):
+            raise StartupError(f"this QUANT_CONFIG needs --{name} {value}")
+    return structs.replace(settings, **needed)

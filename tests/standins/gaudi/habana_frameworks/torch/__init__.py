@@ -1,0 +1,1 @@
+"""Stands in for Intel's bridge, with only the names and signatures that it documents."""

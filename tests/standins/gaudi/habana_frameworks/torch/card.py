@@ -1,0 +1,51 @@
+"""Not the vendor's: the card that the stand-in pretends to have."""
+
+import os
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+# As in the bridge, the mode is fixed on import.
+IS_LAZY = os.environ.get("PT_HPU_LAZY_MODE", "0") == "1"
+BYTES = 1 << 28
+calls = Counter()
+recipes = set()
+queued = []  # lazy operators since the last mark_step
+in_flight = []  # copies to the host that no event follows yet
+NO_INT64 = ("gather", "index_select", "scatter", "scatter_", "index_copy_", "cumsum")
+
+
+def flush():
+    if queued:
+        recipes.add(tuple(queued))
+        queued.clear()
+
+
+class Watched(TorchDispatchMode):
+    """Compiles a recipe for each new run of operators and shapes, and is slow to reach the host."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        result = operator(*args, **kwargs)
+        assert not (name in NO_INT64 and result.dtype == torch.int64), f"{name} of int64 data"
+        if name == "_to_copy" and kwargs.get("non_blocking"):
+            in_flight.append((result, result.clone()))
+            result.fill_(1)
+        elif not operator.is_view and not (name == "copy_" and args[2:] == (True,)):
+            queued.append((name, *(x.shape for x in tree_leaves(args) if torch.is_tensor(x))))
+            if not IS_LAZY:
+                flush()
+        return result
+
+
+def hpu_backend(graph, inputs):
+    assert not IS_LAZY, "lazy mode has no torch.compile"
+    assert not any(isinstance(value, torch.SymInt) for value in inputs), "a dynamic shape"
+    recipes.add(graph)
+    return graph.forward
+
+
+torch._dynamo.backends.registry._COMPILER_FNS.pop("hpu_backend", None)
+torch._dynamo.register_backend(hpu_backend)
