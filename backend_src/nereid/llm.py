@@ -49,6 +49,8 @@ class LLM:
 
     def __init__(self, model: str | None = None, **settings: Any) -> None:
         checked = build(Settings, settings | ({"model": model} if model else {}), StartupError)
+        if checked.replicas > 1:
+            raise StartupError("replicas: only a server can have more than one")
         self._engine = start_engine(checked, open_checkpoint(checked.model, checked.revision))
         # Streams may be read in any order, so a step's outputs wait here for their reader.
         self._inboxes: dict[str, deque[Output]] = {}

@@ -1,4 +1,4 @@
-"""Starts one of Nereid's modules as a process of its own."""
+"""Starts Nereid's own processes, and knows the place of one that torchrun started."""
 
 import os
 import subprocess
@@ -6,6 +6,23 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    rank: int
+    ranks: int
+    local_rank: int
+    local_ranks: int
+    first_host: str
+
+
+def torchrun_place() -> Place | None:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    rank, ranks, local_rank, local_ranks = (int(os.environ[name]) for name in names)
+    return Place(rank, ranks, local_rank, local_ranks, os.environ["MASTER_ADDR"])
 
 
 def start_module(

@@ -126,6 +126,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     http_port: Annotated[int, _port("Triton's HTTP port.")] = 8000
     grpc_port: Annotated[int, _port("Triton's gRPC port.")] = 8001
     metrics_port: Annotated[int, _port("Triton's Prometheus port.")] = 8002
+    group_port: Annotated[int, _port("Under torchrun, where the other ranks find rank 0.")] = 29600
     api_port: Annotated[int, _port("Reserved for a gateway. Nothing listens on it.")] = 9000
 
     @property

@@ -54,8 +54,8 @@ def test_logits_match_transformers(name, tmp_path):
     family, overrides = FAMILIES[name]
     model = save_tiny(tmp_path, family, **overrides)
     expected = [model(torch.tensor([ids])).logits[0].numpy() for ids in SEQUENCES]
-    for kernels in ("reference", "auto"):
-        runner = make_engine(tmp_path, kernels=kernels, kv_cache_tokens=512).runner
+    for how in ({"kernels": "reference"}, {}, {"shapes": "static", "warmup_seconds": 0}):
+        runner = make_engine(tmp_path, kv_cache_tokens=512, **how).runner
         actual = all_logits(runner, SEQUENCES, chunks=[7, 1, 30])
         np.testing.assert_allclose(np.concatenate(actual), np.concatenate(expected), atol=2e-4)
 

@@ -3,6 +3,9 @@ import pytest
 import torch
 import transformers
 
+from nereid.engine.runners import sampler
+from nereid.engine.runners.head import CUTS
+from nereid.engine.search.draws import NONE_LEFT, NOT_FINITE, Cutoffs
 from nereid.engine.search.sampling import Sampler
 from nereid.options import Options
 
@@ -55,6 +58,35 @@ def test_the_distribution_is_that_of_transformers(temperature, banned):
         ids, weights = Sampler(Options(**values), 0).candidates(logits)
         assert ids[weights > 0].tolist() == expected.nonzero()[0].tolist(), cutoffs
         np.testing.assert_allclose(weights / weights.sum(), expected[ids], atol=1e-6)
+
+
+@pytest.mark.parametrize("banned", [0, 4970])
+def test_a_batch_on_the_device_is_cut_and_drawn_from_as_each_row_is_on_the_host(banned):
+    options = [Options(temperature=t, **cutoffs) for t in (0, 0.3, 2.5) for cutoffs in CUTOFFS]
+    samplers = [Sampler(each, seed) for seed, each in enumerate(options)]
+    rows = np.stack([random_logits(5000, seed) for seed in range(len(options))])
+    rows[:, :banned] = -np.inf
+    scores, chosen = torch.tensor(rows), torch.zeros(len(rows), dtype=torch.int32)
+    columns = torch.tensor([(*each.cutoffs, each.chance(0, 7)) for each in samplers]).split(1, 1)
+    named = dict(zip((*Cutoffs._fields, "chance"), columns, strict=True))
+    sampler.choose_best(scores, chosen)
+    for cut, names in CUTS.items():
+        cut(scores, named["temperature"], *map(named.get, names))
+    sampler.choose_at_random(scores, named["temperature"], named["chance"], chosen)
+    for each, row, cut_row, token in zip(samplers, rows, scores, chosen, strict=True):
+        assert token == each.choose(row, 0, 7), each.cutoffs
+        if each.cutoffs.temperature:
+            ids, kept = each.candidates(row)[0], np.flatnonzero(cut_row.isfinite())
+            assert np.array_equal(kept, ids[ids >= banned]), each.cutoffs
+
+
+@pytest.mark.parametrize("chance", [0, 1])
+def test_the_device_never_draws_a_banned_token_and_says_when_it_has_none(chance):
+    rows = [[-np.inf, 0, 0, -np.inf], [-np.inf] * 4, [0, np.nan, 0, 0], [0, np.inf, 0, 0]]
+    scores, chosen = torch.tensor(rows), torch.zeros(4, dtype=torch.int32)
+    sampler.choose_best(scores, chosen)
+    sampler.choose_at_random(scores, torch.ones(4, 1), torch.full((4, 1), chance), chosen)
+    assert chosen.tolist() == [1 + chance, NONE_LEFT, NOT_FINITE, NOT_FINITE]
 
 
 @pytest.mark.parametrize("varies", ["seed", "sequence", "position"])

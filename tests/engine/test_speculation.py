@@ -22,6 +22,7 @@ from support.models import (
     sentencepiece_style_tokenizer,
     user,
 )
+from support.traffic import assert_alike
 
 TRAINED = ["medusa", "eagle", "eagle3", "redrafter"]
 QUESTION = user("tell me about the sea.")
@@ -118,6 +119,22 @@ def test_replies_have_the_same_bits_as_without_speculation(request, folder, case
     assert (stats.kv_pages_used, bool(stats.preemptions_total)) == (0, pool == 272)
     if pool_of_drafter := getattr(llm._engine._speculator.auto._network, "_pool", None):
         assert pool_of_drafter.available == pool_of_drafter.page_count
+
+
+@pytest.mark.parametrize(
+    ("kind", "pool"),
+    [("off", 272), ("auto", 4096), ("lookahead", 272), ("draft", 4096), ("eagle3", 4096)],
+)
+def test_static_shapes_give_the_same_replies(folder, cases, tokens_a_step, kind, pool):
+    settings = {"draft_model": str(folder / kind)} if (folder / kind).exists() else {}
+    settings |= {"kv_cache_tokens": pool, "speculation": kind.rstrip("3"), "max_prefill_tokens": 99}
+    llm = LLM(str(folder / "model"), shapes="static", max_buckets=20, **settings)
+    llm._engine._speculator.auto.cost = StepCost({1: 1, 512: 1.5})
+    assert_alike(llm.generate_many(cases[0]), cases[1])
+    stats = llm._engine.stats()
+    assert (stats.accepted_tokens_total > 20) == (kind != "off")
+    assert (stats.kv_pages_used, stats.late_shapes_total) == (0, 0)
+    assert bool(stats.preemptions_total) == (pool == 272)
 
 
 def test_trees_are_verified_by_the_reference_ops_too(folder, cases, tokens_a_step):

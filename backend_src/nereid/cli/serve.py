@@ -6,11 +6,12 @@ import os
 import sys
 from typing import NoReturn
 
-from nereid.cli import flags
+from nereid.cli import flags, follow
 from nereid.cli.talk import print_reply
 from nereid.declared import fields_of
 from nereid.errors import StartupError
 from nereid.logs import log_to_stderr
+from nereid.processes import torchrun_place
 from nereid.settings import Settings
 from nereid_client import Client, InvalidRequest, NereidError
 
@@ -31,6 +32,11 @@ def serve(arguments: argparse.Namespace) -> int:
 
     settings = Settings.from_environment(**flags.given(arguments, Settings.__struct_fields__))
     log_to_stderr()
+    if place := torchrun_place():
+        follow.check_place(settings, place)
+        if place.rank:
+            follow.keep_following(settings, place.rank)
+            return 0
     supervisor.serve(settings, arguments.triton_arguments, lambda: _ask(settings, arguments.ask))
     return 0
 

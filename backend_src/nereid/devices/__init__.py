@@ -5,7 +5,9 @@ from typing import Protocol
 
 from nereid.devices.base import Device
 from nereid.devices.cpu import Cpu
+from nereid.devices.gaudi import Gaudi
 from nereid.devices.streamed import Cuda, Npu, Xpu
+from nereid.devices.tenstorrent import Tenstorrent
 from nereid.errors import StartupError
 from nereid.settings import Settings
 
@@ -13,6 +15,9 @@ __all__ = ["Device", "open_device"]
 
 
 class Accelerator(Protocol):
+    @property
+    def splits_model_itself(self) -> bool: ...
+
     def __call__(self, settings: Settings, index: int) -> Device: ...
 
     def count(self) -> int:
@@ -20,21 +25,32 @@ class Accelerator(Protocol):
 
 
 # In the order in which `auto` prefers them.
-ACCELERATORS: dict[str, Accelerator] = {"cuda": Cuda, "npu": Npu, "xpu": Xpu}
+ACCELERATORS: dict[str, Accelerator] = {
+    "cuda": Cuda,
+    "hpu": Gaudi,
+    "npu": Npu,
+    "xpu": Xpu,
+    "tt": Tenstorrent,
+}
 
 
-def open_device(settings: Settings, place: int = 0, sharers: int = 1) -> Device:
-    """For one of the `sharers` processes on this host, which take consecutive devices."""
+def open_device(
+    settings: Settings, group: int = 0, groups: int = 1, rank: int = 0, ranks: int = 1
+) -> Device:
+    """For one rank of one of this host's groups. The ranks take consecutive devices."""
     name = settings.device
     if name == "auto":
         name = next((kind for kind in ACCELERATORS if _is_present(kind)), "cpu")
     found = re.fullmatch(r"([a-z]+)(?::(\d{1,4}))?", name)
     if found and found[1] == "cpu":
-        return Cpu(settings, sharers)
+        return Cpu(settings, groups * ranks)
     refusal = f"device {name!r} is not available"
     if not found or found[1] not in ACCELERATORS:
         raise StartupError(f"{refusal}: the kinds are auto, cpu, {', '.join(ACCELERATORS)}")
     accelerator, first = ACCELERATORS[found[1]], int(found[2] or 0)
+    if accelerator.splits_model_itself:
+        ranks = 1
+    place, sharers = group * ranks + rank, groups * ranks
     try:
         count = accelerator.count()
     except ImportError as cause:

@@ -26,11 +26,13 @@ class Profiler(Protocol):
 
 
 class Device(ABC):
+    kind = "cpu"
     collectives = "gloo"  # torch.distributed's backend
     graphs_hold_collectives = False
     compile_backend = "inductor"
     graph_modes: tuple[str, ...] = ("off", "compile")  # those that it has; auto is the first
     prefers_static_shapes = True
+    splits_model_itself = False  # tensor parallelism needs no further processes
 
     def __init__(self, settings: Settings, torch_device: torch.device) -> None:
         self.settings, self.torch = settings, torch_device
@@ -38,7 +40,7 @@ class Device(ABC):
         self.graphs = self.graph_modes[0] if settings.graphs == "auto" else settings.graphs
         if self.graphs not in self.graph_modes:
             raise StartupError(
-                f"--graphs {self.graphs}: {torch_device.type} has {', '.join(self.graph_modes)}"
+                f"--graphs {self.graphs}: {self.kind} has {', '.join(self.graph_modes)}"
             )
         self.is_static = settings.shapes == "static" or (
             settings.shapes == "auto"
@@ -110,7 +112,7 @@ class Device(ABC):
         return self._profiler_from(torch.profiler, name)
 
     def _profiler_from(self, module: Any, name: str) -> Profiler:
-        settings, kinds = self.settings, {"CPU", self.torch.type.upper()}
+        settings, kinds = self.settings, {"CPU", self.kind.upper()}
         profiler: Profiler = module.profile(
             activities=[getattr(module.ProfilerActivity, kind) for kind in sorted(kinds)],
             schedule=module.schedule(

@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 class Streamed(Device):
     """A device with streams, events and graphs."""
 
-    kind: str
     graph_class: str
 
     def __init__(self, settings: Settings, index: int) -> None:

@@ -140,7 +140,7 @@ class Engine:
             self._totals,
             cached_tokens_total=scheduler.cached_tokens,
             preemptions_total=scheduler.preemptions,
-            late_shapes_total=self.runner.late_shapes + self._speculator.late_shapes,
+            late_shapes_total=self.runner.tally.late_shapes + self._speculator.late_shapes,
             requests_running=running,
             requests_waiting=len(self._generations) - running,
             kv_pages_used=pool.page_count - pool.available,
@@ -157,7 +157,7 @@ class Engine:
         shares = self._add_drafts(step)
         states = self.runner.submit(segments)
         drawn = self.runner.draw(self._draws(shares)) if self.runner.draws else list
-        self._watch.after_step(segments)
+        self._watch.after_step(segments, self.runner.tally)
         return Flight(started, sum(len(s.tokens) for s in segments), shares, states, drawn)
 
     def _launch_ahead(self, flight: Flight) -> Flight | None:
@@ -310,4 +310,5 @@ class Engine:
             self._guided.pop(generation.request_id, None)
             if not self._generations:
                 self._ahead = None
+                self.runner.rest()
                 self._watch.note_idle()

@@ -2,17 +2,21 @@
 
 import logging
 import time
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import ExitStack
 
 from msgspec import structs
 from tqdm import tqdm
 
-from nereid.devices import Device, open_device
+from nereid.devices import Device
+from nereid.devices.tenstorrent import Tenstorrent
 from nereid.engine.core import Engine
-from nereid.engine.memory import pool_pages
+from nereid.engine.ranks.group import load_shard, own_device, within_context
+from nereid.engine.ranks.leader import Leader, LeadingRunner
 from nereid.engine.rules import Rules, read_defaults
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.choice import make_runner
+from nereid.engine.runners.tenstorrent import TenstorrentRunner
 from nereid.engine.search.grammar import Grammars
 from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import LevelDrafter
@@ -21,7 +25,7 @@ from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.watch import Watch
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint
-from nereid.model.loader import load_decoder
+from nereid.model.shard import Shard
 from nereid.options import Options
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
@@ -34,11 +38,14 @@ def start_engine(
     checkpoint: Checkpoint,
     make_drafter: DrafterMaker | None = None,
     replica: int = 0,
+    on_broken: Callable[[str], object] = log.error,
 ) -> Engine:
+    """`on_broken` is called on another thread, with the cause, if a rank dies."""
     defaults = read_defaults(checkpoint.generation_config)
-    device = open_device(settings, replica, settings.replicas)
-    settings, checkpoint = device.settings, _within_context(checkpoint, device.settings)
-    runner, drafter = _load(device, checkpoint, make_drafter)
+    device = own_device(settings, replica, rank=0)
+    settings, checkpoint = device.settings, within_context(checkpoint, device.settings)
+    watch = Watch(device, replica)
+    runner, drafter = _load(device, checkpoint, make_drafter, replica, on_broken)
     speculator = Speculator(_warm_up(device, runner, drafter), drafter)
     rules = _rules(settings, checkpoint, defaults, runner, speculator)
     log.info(
@@ -51,31 +58,37 @@ def start_engine(
     vocab_size = checkpoint.spec.vocab_size
     eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < vocab_size)
     grammars = Grammars(checkpoint.tokenizer, vocab_size, eos_ids)
-    return Engine(settings, runner, rules, grammars, speculator, Watch(device, runner, replica))
-
-
-def _within_context(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    length, most = settings.context_length, checkpoint.spec.context_length
-    if length and length > most:
-        raise StartupError(f"--context-length {length} is over the model's, {most}")
-    return replace(checkpoint, spec=replace(checkpoint.spec, context_length=length or most))
+    return Engine(settings, runner, rules, grammars, speculator, watch)
 
 
 def _load(
-    device: Device, checkpoint: Checkpoint, make_drafter: DrafterMaker | None
+    device: Device,
+    checkpoint: Checkpoint,
+    make_drafter: DrafterMaker | None,
+    replica: int,
+    on_broken: Callable[[str], object],
 ) -> tuple[Runner, LevelDrafter | None]:
-    settings, spec = device.settings, checkpoint.spec
+    settings = device.settings
+    if isinstance(device, Tenstorrent):
+        return TenstorrentRunner(device, checkpoint), None
     if settings.draft_model:
         make_drafter = open_drafter(settings.draft_model, checkpoint, device)
     elif settings.speculation in ("draft", "medusa", "eagle", "redrafter") and not make_drafter:
         raise StartupError(f"--speculation {settings.speculation} needs a --draft-model")
-    ops = device.ops(checkpoint.dtype)
-    page_count = pool_pages(device, ops, spec, checkpoint.weights.parameter_count)
-    decoder = device.prepare(load_decoder(spec, checkpoint.weights, ops))
-    dtype = str(ops.dtype).removeprefix("torch.")
-    log.info("loaded %s in %s on %s (%s)", settings.model, dtype, ops.device, ops.description)
-    drafter = make_drafter(decoder, page_count) if make_drafter else None
-    return make_runner(device, decoder, page_count, drafter.taps if drafter else ()), drafter
+    leader = None
+    if settings.tensor_parallel > 1:
+        Shard(0, settings.tensor_parallel).heads(checkpoint.spec)  # refuses too many ranks
+        leader = Leader(settings, replica, on_broken)
+    with ExitStack() as on_failure:
+        if leader:
+            on_failure.callback(leader.close)
+        decoder, page_count = (leader.load if leader else load_shard)(device, checkpoint)
+        ops, dtype = decoder.ops, str(decoder.ops.dtype).removeprefix("torch.")
+        log.info("loaded %s in %s on %s (%s)", settings.model, dtype, ops.device, ops.description)
+        drafter = make_drafter(decoder, page_count) if make_drafter else None
+        runner = make_runner(device, decoder, page_count, drafter.taps if drafter else ())
+        on_failure.pop_all()
+    return LeadingRunner(runner, leader) if leader else runner, drafter
 
 
 def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> StepCost:

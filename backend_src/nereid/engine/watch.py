@@ -5,14 +5,14 @@ import time
 from pathlib import Path
 
 from nereid.devices.base import Device
-from nereid.engine.runners.base import Runner
+from nereid.engine.runners.base import Tally
 from nereid.engine.scheduler import Segment
 from nereid.errors import StartupError
 
 
 class Watch:
-    def __init__(self, device: Device, runner: Runner, replica: int = 0, rank: int = 0) -> None:
-        self._device, self._runner, settings = device, runner, device.settings
+    def __init__(self, device: Device, replica: int = 0, rank: int = 0) -> None:
+        self._device, settings = device, device.settings
         self._who = {"replica": replica, "rank": rank}
         self._steps = 0
         self._trace = self._profiler = None
@@ -34,7 +34,7 @@ class Watch:
     def note_idle(self) -> None:
         self._device.finish()
 
-    def after_step(self, segments: list[Segment]) -> None:
+    def after_step(self, segments: list[Segment], tally: Tally) -> None:
         """The step has been launched, and may still be running."""
         self._steps += 1
         if self._profiler:
@@ -51,8 +51,8 @@ class Watch:
                 "sequences": len(segments),
                 "tokens": sum(len(segment.tokens) for segment in segments),
                 "ahead": any(segment.tokens[-1] < 0 for segment in segments),
-                "buckets": self._runner.launch.buckets,
-                "padding": self._runner.launch.padding,
+                "buckets": tally.buckets,
+                "padding": tally.padding,
                 "memory_bytes": self._device.used_bytes(),
                 "graphs": self._device.graph_count,
             }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from nereid.model.shard import WHOLE, Shard
 from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import Activation, Attention, Batch, Matrix, Norm, Ops
 
@@ -20,6 +21,7 @@ class Layer:
     activation: Activation
     gated: bool
     mlp_out: Matrix
+    shard: Shard = WHOLE
 
     def forward(
         self, ops: Ops, x: Tensor, residual: Tensor, cache: Tensor, batch: Batch, is_last: bool
@@ -30,9 +32,10 @@ class Layer:
         if is_last:
             # Every key and value is cached by now, so the other rows have no further use.
             x, residual = ops.select(x, batch.output_rows), ops.select(residual, batch.output_rows)
-        hidden = ops.linear(x, self.attention_out, residual)
+        hidden = self.shard.project(ops, x, self.attention_out, residual)
         x = ops.linear(ops.norm(hidden, self.mlp_norm), self.mlp_in)
-        return ops.linear(ops.activate(x, self.activation, self.gated), self.mlp_out, hidden)
+        x = ops.activate(x, self.activation, self.gated)
+        return self.shard.project(ops, x, self.mlp_out, hidden)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Decoder:
         hidden = ops.lookup(self.embedding, batch.tokens)
         if self.positions:
             hidden = ops.lookup(self.positions, batch.positions, residual=hidden)
+        hidden = self.layers[0].shard.add_up(ops, hidden)  # the other ranks' table is all zeros
         for index, layer in enumerate(self.layers):
             if index in taps:
                 tapped[index] = ops.select(hidden, batch.output_rows)

@@ -1,21 +1,41 @@
 """Builds the decoder from a checkpoint's weights, one matrix at a time."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from nereid.model.decoder import Decoder, Layer
+from nereid.model.shard import WHOLE, Shard, scaled
 from nereid.model.spec import DecoderSpec, LayerSpec
 from nereid.model.weights import Weights
 from nereid.ops.interface import Attention, Matrix, Norm, Ops
 
 
-def load_decoder(spec: DecoderSpec, weights: Weights, ops: Ops) -> Decoder:
-    return Loader(spec, weights, ops).decoder()
+class Cut(NamedTuple):
+    """An axis of a weight, and the part of it that this rank keeps."""
+
+    size: int
+    kept: range
+
+    @classmethod
+    def of(cls, axis: "int | Cut") -> "Cut":
+        return axis if isinstance(axis, Cut) else cls(axis, range(axis))
+
+    def slice(self, offset: int = 0) -> slice:
+        return slice(offset + self.kept.start, offset + self.kept.stop)
+
+
+def load_decoder(spec: DecoderSpec, weights: Weights, ops: Ops, shard: Shard = WHOLE) -> Decoder:
+    return Loader(spec, weights, ops, shard).decoder()
 
 
 class Loader:
-    def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops) -> None:
+    def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops, shard: Shard = WHOLE) -> None:
+        self.shard = shard
         self.spec, self.names, self.weights, self.ops = spec, spec.names, weights, ops
         self.rotary = None
         if spec.rope:
@@ -29,7 +49,7 @@ class Loader:
         positions = None
         if names.positions:
             table = self.table(names.positions, spec.learned_positions)
-            positions = self.ops.matrix(table)
+            positions = None if self.shard.rank else self.ops.matrix(table)
         progress = tqdm(spec.layers, "Loading layers", delay=2, leave=False)
         layers = [self.layer(names.layer.format(i), layer) for i, layer in enumerate(progress)]
         final_norm = self.norm(names.final_norm, spec.hidden_size)
@@ -46,8 +66,10 @@ class Loader:
 
     def layer(self, at: str, layer: LayerSpec, normed: bool = True, inputs: int = 0) -> Layer:
         spec, names = self.spec, self.names
-        hidden, mlp = spec.hidden_size, spec.mlp_size
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        hidden, mlp = spec.hidden_size, Cut(spec.mlp_size, self.shard.columns(spec.mlp_size))
+        heads, kv_heads = self.shard.heads(spec)
+        queries = Cut(spec.heads * spec.head_dim, scaled(heads, spec.head_dim))
+        keys = Cut(spec.kv_heads * spec.head_dim, scaled(kv_heads, spec.head_dim))
         query_norm = key_norm = None
         if names.query_key_norms:
             query_norm, key_norm = (self.norm(at + n, spec.head_dim) for n in names.query_key_norms)
@@ -55,8 +77,8 @@ class Loader:
             attention_norm=self.norm(at + names.attention_norm, hidden) if normed else None,
             qkv=self.linear(at, names.qkv, [queries, keys, keys], inputs or hidden, spec.qkv_bias),
             attention=Attention(
-                heads=spec.heads,
-                kv_heads=spec.kv_heads,
+                heads=len(heads),
+                kv_heads=len(kv_heads),
                 head_dim=spec.head_dim,
                 scale=layer.scale,
                 window=layer.window,
@@ -74,10 +96,12 @@ class Loader:
             activation=spec.activation,
             gated=spec.gated_mlp,
             mlp_out=self.linear(at, (names.mlp_out,), [hidden], mlp, spec.mlp_bias),
+            shard=self.shard,
         )
 
     def table(self, module: str, rows: int) -> Tensor:
-        return self.weights.take(f"{module}.weight", rows, self.spec.hidden_size)
+        stored = self.weights.claim(f"{module}.weight", rows, self.spec.hidden_size)
+        return torch.zeros(1, self.spec.hidden_size) if self.shard.rank else stored.read()
 
     def norm(self, module: str, width: int) -> Norm:
         def part(name: str) -> Tensor:
@@ -89,14 +113,30 @@ class Loader:
         )
 
     def linear(
-        self, at: str, modules: tuple[str, ...], outputs: list[int], inputs: int, biased: bool
+        self,
+        at: str,
+        modules: tuple[str, ...],
+        outputs: Sequence[int | Cut],
+        inputs: int | Cut,
+        biased: bool,
     ) -> Matrix:
         """Stacks the modules. A single module holds all the outputs already stacked."""
-        take = self.weights.take
-        parts = list(zip(modules, outputs if len(modules) > 1 else [sum(outputs)], strict=True))
-        if self.names.transposed:
-            weights = [take(f"{at}{module}.weight", inputs, rows).T for module, rows in parts]
-        else:
-            weights = [take(f"{at}{module}.weight", rows, inputs) for module, rows in parts]
-        biases = [take(f"{at}{module}.bias", rows) for module, rows in parts if biased]
-        return self.ops.matrix(torch.cat(weights), torch.cat(biases) if biased else None)
+        cuts, columns = list(map(Cut.of, outputs)), Cut.of(inputs)
+        weights: list[Tensor] = []
+        biases: list[Tensor] = []
+        for module, own in zip(
+            modules, [[c] for c in cuts] if modules[1:] else [cuts], strict=True
+        ):
+            *starts, size = accumulate((cut.size for cut in own), initial=0)
+            rows = [cut.slice(start) for cut, start in zip(own, starts, strict=True)]
+            if self.names.transposed:
+                stored = self.weights.claim(f"{at}{module}.weight", columns.size, size)
+                weights += [stored.read(columns.slice(), part).T for part in rows]
+            else:
+                stored = self.weights.claim(f"{at}{module}.weight", size, columns.size)
+                weights += [stored.read(part, columns.slice()) for part in rows]
+            if biased:
+                biases += map(self.weights.claim(f"{at}{module}.bias", size).read, rows)
+        # The ranks' products over split inputs are summed, so only one may add the bias.
+        has_bias = biased and not (isinstance(inputs, Cut) and self.shard.rank)
+        return self.ops.matrix(torch.cat(weights), torch.cat(biases) if has_bias else None)

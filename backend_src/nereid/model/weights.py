@@ -20,12 +20,12 @@ class Stored:
     shape: tuple[int, ...]
     loaded: Tensor | None = None
 
-    def read(self) -> Tensor:
+    def read(self, *part: slice) -> Tensor:
         if self.loaded is not None:
-            return self.loaded
+            return self.loaded[part]
         # Opened for each tensor, so that the file's pages do not pile up beside the packed copy.
         with safe_open(self.path, "pt") as file:
-            tensor: Tensor = file.get_tensor(self.key)
+            tensor: Tensor = file.get_slice(self.key)[part] if part else file.get_tensor(self.key)
         return tensor
 
 
@@ -53,13 +53,17 @@ class Weights:
         return self._unread[name].shape
 
     def take(self, name: str, *shape: int) -> Tensor:
+        return self.claim(name, *shape).read()
+
+    def claim(self, name: str, *shape: int) -> Stored:
+        """As `take`, for a tensor of which only parts will be read."""
         if self.shape(name) != shape:
             stored = self._unread[name]
             raise StartupError(
                 f"{stored.key} in {stored.path.name} has shape {list(stored.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
-        return self._unread.pop(name).read()
+        return self._unread.pop(name)
 
     def take_ids(
         self, name: str, count: int, below: int, relative: bool = False

@@ -45,6 +45,7 @@ Layout = Literal["packed", "grid"]
 BLOCK_PAGES = 8
 
 Forward = Callable[[Batch], list[Tensor]]
+Change = Callable[[Tensor], object]
 Interrupt = Callable[[Callable[[], object]], object]
 
 
@@ -127,7 +128,7 @@ class Ops(ABC):
         another fills in the same step.
         """
 
-    def on_host(self, change: Callable[[Tensor], object], x: Tensor) -> Tensor:
+    def on_host(self, change: Change, x: Tensor) -> Tensor:
         """Changes `x` in place, by work that no graph can hold."""
         self._interrupt(partial(change, x))
         return x

@@ -15,11 +15,13 @@ from nereid.ops.interface import PAGE_SIZE
 
 
 @dataclass
-class Launch:
-    """How the last step was shaped."""
+class Tally:
+    """How steps were shaped."""
 
-    buckets: list[tuple[int, int, int]] = field(default_factory=list)  # sequences, queries, pages
-    padding: int = 0  # rows
+    # Of the last: the sequences, queries and pages of each pass, and its rows of padding.
+    buckets: list[tuple[int, int, int]] = field(default_factory=list)
+    padding: int = 0
+    late_shapes: int = 0  # that any step has met unwarmed
 
 
 class Runner(ABC):
@@ -32,12 +34,11 @@ class Runner(ABC):
     can_reuse_prefixes = True
 
     shape_count = 0  # for `warm`
-    late_shapes = 0  # those that a step met unwarmed
 
     def __init__(self, page_count: int) -> None:
         """The pool gets pages 0 to `page_count` - 1. Page `page_count` is the runner's spare."""
         self.page_count = page_count
-        self.launch = Launch()
+        self.tally = Tally()
 
     @abstractmethod
     def submit(self, segments: list[Segment]) -> list[Tensor]:
@@ -63,6 +64,9 @@ class Runner(ABC):
 
     def warm(self, shape: int) -> None:  # noqa: B027
         """Prepares one of the `shape_count` shapes, touching no request's pages."""
+
+    def rest(self) -> None:  # noqa: B027
+        """The engine has fallen idle."""
 
     def rehearse(self, rows: int) -> None:
         """A decoding step that touches no request's pages."""

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from nereid.engine.runners.base import Tally
+
 log = logging.getLogger(__name__)
 
 Key = TypeVar("Key", bound=Hashable)
@@ -11,9 +13,11 @@ Ready = TypeVar("Ready")
 
 
 class Shapes(Generic[Key, Ready]):
-    def __init__(self, what: str, keys: list[Key], prepare: Callable[[Key], Ready]) -> None:
+    def __init__(
+        self, what: str, keys: list[Key], prepare: Callable[[Key], Ready], tally: Tally
+    ) -> None:
         """`prepare` may run at any time between steps, so it must work on padding alone."""
-        self.keys, self.late = keys, 0
+        self.keys, self._tally = keys, tally
         self._what, self._prepare = what, prepare
         self._ready: dict[Key, Ready] = {}
 
@@ -24,6 +28,6 @@ class Shapes(Generic[Key, Ready]):
     def __getitem__(self, key: Key) -> Ready:
         if key not in self._ready:
             log.warning("preparing a shape that the warm-up missed: %s %s", self._what, key)
-            self.late += 1
+            self._tally.late_shapes += 1
             self.warm(key)
         return self._ready[key]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.devices.base import Device, Work
-from nereid.engine.runners.base import Launch, Runner
+from nereid.engine.runners.base import Runner
 from nereid.engine.runners.batches import Columns, page_copies
 from nereid.engine.runners.buckets import Bucket, Capacity, Grid, Packed, fit
 from nereid.engine.runners.head import Head
@@ -43,19 +43,15 @@ class StaticRunner(Runner):
         # The last row takes every state that is not wanted.
         shape = (1 + len(taps), capacity.rows + 1, decoder.spec.hidden_size)
         self._states = list(torch.zeros(shape, dtype=ops.dtype, device=ops.device))
-        self._head = Head(device, decoder, self._states[0], capacity.sequences)
+        self._head = Head(device, decoder, self._states[0], capacity.sequences, self.tally)
 
         # Largest first, so that the others' graphs fit in the memory that it takes.
         by_size = sorted(self.buckets.all, key=lambda bucket: (-bucket.rows, -bucket.pages))
-        self._passes = Shapes("a step of", by_size, self._record)
-        self._moves = Shapes("moves of slots:", MOVES, self._prepare_moves)
-        self._kinds: list[Shapes[Any, Any]] = [self._head.shapes, self._moves, self._passes]
-        self._shapes = [(kind, key) for kind in self._kinds for key in kind.keys]
+        self._passes = Shapes("a step of", by_size, self._record, self.tally)
+        self._moves = Shapes("moves of slots:", MOVES, self._prepare_moves, self.tally)
+        kinds: list[Shapes[Any, Any]] = [self._head.shapes, self._moves, self._passes]
+        self._shapes = [(kind, key) for kind in kinds for key in kind.keys]
         self.shape_count = len(self._shapes)
-
-    @property
-    def late_shapes(self) -> int:  # type: ignore[override]
-        return sum(kind.late for kind in self._kinds)
 
     def warm(self, shape: int) -> None:
         kind, key = self._shapes[shape]
@@ -71,7 +67,7 @@ class StaticRunner(Runner):
             self._fill(run.bucket, [segments[at] for at in run.members], rows)
             replay()
         padding = sum(run.bucket.rows for run in passes) - sum(len(s.tokens) for s in segments)
-        self.launch = Launch([run.bucket[:3] for run in passes], padding)
+        self.tally.buckets, self.tally.padding = [run.bucket[:3] for run in passes], padding
         return self._states
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:

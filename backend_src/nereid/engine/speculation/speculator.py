@@ -31,7 +31,7 @@ class Speculator:
 
     @property
     def late_shapes(self) -> int:
-        return self._runner.late_shapes if self._runner else 0
+        return self._runner.tally.late_shapes if self._runner else 0
 
     def admit(self, root: Branch) -> None:
         for drafter in self._observers[root.request.speculation]:

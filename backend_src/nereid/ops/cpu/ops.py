@@ -4,7 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nereid.ops.cpu.calls import ACTIVATIONS, STRIP, TYPES, Argument, Op, make_call, pack_calls
+from nereid.ops.cpu.calls import (
+    ACTIVATIONS,
+    STRIP,
+    TYPES,
+    Argument,
+    Calls,
+    Op,
+    make_call,
+    pack_calls,
+)
 from nereid.ops.cpu.memory import Arena
 from nereid.ops.cpu.recording import Recorder, Recording, lengths_of
 from nereid.ops.interface import (
@@ -12,6 +21,7 @@ from nereid.ops.interface import (
     Activation,
     Attention,
     Batch,
+    Change,
     Forward,
     Matrix,
     Norm,
@@ -135,6 +145,12 @@ class CpuOps(Ops):
             **layer,
         )
 
+    def on_host(self, change: Change, x: Tensor) -> Tensor:
+        if not self._recorder:
+            return super().on_host(change, x)
+        self._recorder.breaks.append((len(self._recorder.calls), change, x.data_ptr(), len(x)))
+        return x
+
     def capture(self, forward: Forward) -> Forward:
         recording = self._record(forward, (64, 64, 512))
 
@@ -143,9 +159,7 @@ class CpuOps(Ops):
             sizes = list(zip(lengths_of(batch), recording.capacity, strict=True))
             if any(needed > held for needed, held in sizes):
                 recording = self._record(forward, tuple(max(2 * n, held) for n, held in sizes))
-            calls, results = recording.bind(batch)
-            _kernels.run(calls, *self._target)
-            return results
+            return recording.replay(batch, self._run)
 
         return replay
 
@@ -175,5 +189,8 @@ class CpuOps(Ops):
         if self._recorder:
             self._recorder.calls.append(call)
         else:
-            _kernels.run(pack_calls([call]), *self._target)
+            self._run(pack_calls([call]))
         return out
+
+    def _run(self, calls: Calls) -> None:
+        _kernels.run(calls, *self._target)

@@ -6,13 +6,14 @@ length it follows. A replay fills in the real lengths and the real batch's addre
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nereid.ops.cpu.calls import POINTERS, Call, Calls, pack_calls
-from nereid.ops.interface import Batch
+from nereid.ops.interface import Batch, Change
 
 
 def lengths_of(batch: Batch) -> tuple[int, int, int]:
@@ -26,6 +27,8 @@ class Recorder:
     def __init__(self, capacity: tuple[int, ...]) -> None:
         self.capacity = capacity
         self.calls: list[Call] = []
+        # After how many calls, what changes which buffer, and that buffer's rows.
+        self.breaks: list[tuple[int, Change, int, int]] = []
         self.batch = Batch(
             tokens=torch.empty(TOKENS),
             positions=torch.empty(TOKENS),
@@ -57,6 +60,10 @@ class Recording:
         self._buffers = recorder.buffers
         by_address = {buffer.data_ptr(): buffer for buffer in self._buffers}
         self._results = [by_address[result.data_ptr()] for result in results]
+        self._breaks = [
+            (count, change, by_address[address], rows - 1)
+            for count, change, address, rows in recorder.breaks
+        ]
         self._calls = pack_calls(recorder.calls)
         self._length_index = np.array([call["rows"] - 1 for call in recorder.calls])
         # Which calls hold the address of which of the batch's tensors, and in which field.
@@ -68,10 +75,15 @@ class Recording:
             and len(uses := np.flatnonzero(self._calls[field] == part.data_ptr()))
         ]
 
-    def bind(self, batch: Batch) -> tuple[Calls, list[Tensor]]:
-        """The calls for this batch, and the tensors that they will fill."""
+    def replay(self, batch: Batch, run: Callable[[Calls], None]) -> list[Tensor]:
         lengths = lengths_of(batch)
         self._calls["rows"] = np.array(lengths)[self._length_index]
         for field, uses, name in self._uses:
             field[uses] = getattr(batch, name).data_ptr()
-        return self._calls, [result[: lengths[0]] for result in self._results]
+        done = 0
+        for count, change, buffer, length in self._breaks:
+            run(self._calls[done:count])
+            change(buffer[: lengths[length]])
+            done = count
+        run(self._calls[done:])
+        return [result[: lengths[0]] for result in self._results]

@@ -1,0 +1,1 @@
+"""Tensor parallelism. Rank 0 is the engine, and the other ranks repeat what its runner does."""

@@ -1,0 +1,94 @@
+"""A rank other than 0: `python -m nereid.engine.ranks.follower RANK [SOCKET_FD]`.
+
+Without a socket it finds rank 0 by torchrun's variables. It ends when rank 0 does.
+"""
+
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from nereid.engine.ranks import wire
+from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group, own_device, within_context
+from nereid.engine.ranks.wire import Wire
+from nereid.engine.runners.choice import make_runner
+from nereid.engine.scheduler import Segment
+from nereid.engine.watch import Watch
+from nereid.errors import StartupError, Unavailable
+from nereid.logs import log_to_stderr
+from nereid.model.checkpoint import open_checkpoint
+from nereid.processes import torchrun_place
+from nereid.settings import Settings
+
+
+class Follower(Group):
+    def __init__(self, rank: int, leader: Wire, host: str) -> None:
+        self.rank, self._leader, self._host = rank, leader, host
+        self.wires = {0: leader}
+        leader.when_broken(lambda: os._exit(0))
+        hello = leader.receive()
+        assert isinstance(hello, wire.Hello)
+        self._hello = hello
+
+    def least(self, value: int) -> int:
+        self._leader.send(wire.Number(value))
+        answer = self._leader.receive()
+        assert isinstance(answer, wire.Number)
+        return answer.value
+
+    def store(self) -> dist.Store:
+        return dist.TCPStore(self._host, self._hello.store_port, timeout=COLLECTIVE_TIMEOUT)
+
+    def follow(self) -> None:
+        settings, replica = self._hello.settings, self._hello.replica
+        try:
+            device = own_device(settings, replica, self.rank)
+            watch = Watch(device, replica, self.rank)
+            checkpoint = open_checkpoint(settings.model, settings.revision)
+            decoder, pages = self.load(device, within_context(checkpoint, settings))
+        except StartupError as error:
+            self._leader.send(wire.Failed(str(error)))
+            return
+        runner = make_runner(device, decoder, pages)
+        while True:
+            match self._leader.receive():
+                case wire.Step(shapes):
+                    step = [Segment(s[0], s[1], [0] * s[2], *s[3:]) for s in shapes]
+                    watch.before_step()
+                    runner.submit(step)
+                    watch.after_step(step, runner.tally)
+                case wire.Move(moves):
+                    runner.move(moves)
+                case wire.Warm(shape):
+                    runner.warm(shape)
+                case wire.Rehearse(rows):
+                    runner.rehearse(rows)
+                case wire.Idle():
+                    watch.note_idle()
+
+
+def _connect(host: str, port: int) -> Wire:
+    while True:
+        with suppress(OSError):
+            return Wire(socket.create_connection((host, port), timeout=10))
+        time.sleep(0.5)
+
+
+def main() -> None:
+    log_to_stderr()
+    rank, host = int(sys.argv[1]), "127.0.0.1"
+    if place := torchrun_place():
+        host = place.first_host
+        leader = _connect(host, Settings.from_environment().group_port)
+        leader.send(wire.Number(rank))
+    else:
+        leader = Wire(socket.socket(fileno=int(sys.argv[2])))
+    with suppress(ConnectionError, EOFError, Unavailable):
+        Follower(rank, leader, host).follow()
+
+
+if __name__ == "__main__":
+    main()

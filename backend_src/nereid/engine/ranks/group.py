@@ -1,0 +1,104 @@
+"""What rank 0 and its followers do alike: find their places, and load their shards."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nereid.devices import Device, open_device
+from nereid.engine.memory import pool_pages
+from nereid.engine.ranks.wire import Wire
+from nereid.errors import StartupError, Unavailable
+from nereid.model.checkpoint import Checkpoint
+from nereid.model.decoder import Decoder
+from nereid.model.loader import load_decoder
+from nereid.model.shard import WHOLE, Shard
+from nereid.ops.interface import Ops
+from nereid.processes import torchrun_place
+from nereid.settings import Settings
+
+# A collective waits while another rank compiles. A stall in serving is caught far sooner.
+COLLECTIVE_TIMEOUT = timedelta(hours=1)
+
+
+class Group(ABC):
+    rank: int
+    wires: dict[int, Wire]  # by the rank at the other end
+
+    @abstractmethod
+    def least(self, value: int) -> int:
+        """Waits for every rank's value, and gives the least."""
+
+    @abstractmethod
+    def store(self) -> dist.Store: ...
+
+    def load(self, device: Device, checkpoint: Checkpoint) -> tuple[Decoder, int]:
+        def add_up(ops: Ops, x: Tensor) -> Tensor:
+            if not device.graphs_hold_collectives:
+                return ops.on_host(_all_reduce, x)
+            dist.all_reduce(x)
+            return x
+
+        shard = Shard(self.rank, device.settings.tensor_parallel, add_up)
+        decoder, page_count = load_shard(device, checkpoint, shard)
+        # Before the process group, which would wait in silence for a rank that could not load.
+        page_count = self.least(page_count)
+        added = {name: value for name, value in self._interfaces() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            dist.init_process_group(
+                device.collectives,
+                store=self.store(),
+                rank=shard.rank,
+                world_size=shard.count,
+                timeout=COLLECTIVE_TIMEOUT,
+            )
+            _all_reduce(torch.zeros(1, device=device.torch))  # some connect only at their first
+        finally:
+            for name in added:
+                del os.environ[name]
+        return decoder, page_count
+
+    def _interfaces(self) -> list[tuple[str, str]]:
+        if not torchrun_place():
+            return [(f"{library}_SOCKET_IFNAME", "lo") for library in ("GLOO", "NCCL", "HCCL")]
+        # By itself gloo takes the host name's address, which other hosts often cannot reach.
+        used = {wire.address for wire in self.wires.values()} - {"127.0.0.1"}
+        return [
+            ("GLOO_SOCKET_IFNAME", name)
+            for name, addresses in psutil.net_if_addrs().items()
+            if any(each.address in used for each in addresses)
+        ]
+
+
+def _all_reduce(x: Tensor) -> None:
+    try:
+        dist.all_reduce(x)
+    except RuntimeError as cause:
+        raise Unavailable(f"a rank has died or cannot be reached: {cause}") from None
+
+
+def load_shard(device: Device, checkpoint: Checkpoint, shard: Shard = WHOLE) -> tuple[Decoder, int]:
+    """The decoder, and how many pages of KV fit beside it."""
+    ops, spec = device.ops(checkpoint.dtype), checkpoint.spec
+    parameters = shard.parameters(spec, checkpoint.weights.parameter_count)
+    page_count = pool_pages(device, ops, shard.narrow(spec), parameters)
+    return device.prepare(load_decoder(spec, checkpoint.weights, ops, shard)), page_count
+
+
+def own_device(settings: Settings, replica: int, rank: int) -> Device:
+    if place := torchrun_place():
+        return open_device(settings, place.local_rank, place.local_ranks)
+    return open_device(settings, replica, settings.replicas, rank, settings.tensor_parallel)
+
+
+def within_context(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    length, most = settings.context_length, checkpoint.spec.context_length
+    if length and length > most:
+        raise StartupError(f"--context-length {length} is over the model's, {most}")
+    return replace(checkpoint, spec=replace(checkpoint.spec, context_length=length or most))

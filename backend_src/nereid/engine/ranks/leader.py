@@ -1,0 +1,152 @@
+"""Rank 0: gathers its followers, and passes its runner's work on to them."""
+
+import gc
+import logging
+import socket
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+import numpy as np
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nereid.engine.ranks import wire
+from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group
+from nereid.engine.ranks.wire import Message, Wire
+from nereid.engine.runners.base import Runner
+from nereid.engine.scheduler import Segment
+from nereid.engine.search.draws import Draw, Drawn
+from nereid.errors import StartupError, Unavailable
+from nereid.processes import start_module, torchrun_place
+from nereid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+GREETING_SECONDS = 5
+PATIENCE_SECONDS = 30
+
+
+class Leader(Group):
+    """Its followers end when it is closed or dropped."""
+
+    rank = 0
+
+    def __init__(
+        self, settings: Settings, replica: int, on_broken: Callable[[str], object]
+    ) -> None:
+        self._on_broken = on_broken
+        if dist.is_initialized():
+            gc.collect()  # the group may be that of an engine that has been dropped
+        if dist.is_initialized():
+            raise StartupError("--tensor-parallel: this process already has a process group")
+        self.wires: dict[int, Wire] = {}
+        self.close = weakref.finalize(self, _close, self.wires)
+        host = "" if torchrun_place() else "127.0.0.1"
+        listener = socket.create_server((host, 0))
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            "127.0.0.1",
+            port,
+            is_master=True,
+            timeout=COLLECTIVE_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        (self._accept if torchrun_place() else self._start)(settings)
+        self.tell(wire.Hello(settings, replica, port))
+
+    def store(self) -> dist.Store:
+        return self._store
+
+    def least(self, value: int) -> int:
+        for rank, follower in self.wires.items():
+            try:
+                answer = follower.receive()
+            except (OSError, EOFError):
+                answer = wire.Failed("it died while loading, perhaps for lack of memory")
+            if isinstance(answer, wire.Failed):
+                raise StartupError(f"rank {rank}: {answer.reason}")
+            assert isinstance(answer, wire.Number)
+            value = min(value, answer.value)
+            follower.when_broken(partial(self._on_broken, f"rank {rank} has died"))
+        self.tell(wire.Number(value))
+        return value
+
+    def tell(self, message: Message) -> None:
+        for rank, follower in self.wires.items():
+            try:
+                follower.send(message)
+            except OSError:
+                raise Unavailable(f"rank {rank} has died") from None
+
+    def _start(self, settings: Settings) -> None:
+        for rank in range(1, settings.tensor_parallel):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                fd = theirs.fileno()
+                start_module("nereid.engine.ranks.follower", [rank, fd], {}, [fd])
+            self.wires[rank] = Wire(ours)
+
+    def _accept(self, settings: Settings) -> None:
+        try:
+            listener = socket.create_server(("", settings.group_port))
+        except OSError as cause:
+            raise StartupError(f"cannot listen on --group-port: {cause.strerror}") from None
+        listener.settimeout(PATIENCE_SECONDS)
+        with listener:
+            while missing := sorted({*range(1, settings.tensor_parallel)} - self.wires.keys()):
+                log.info("waiting on port %d for ranks %s", settings.group_port, missing)
+                with suppress(OSError, EOFError, msgspec.DecodeError):
+                    follower = Wire(listener.accept()[0])
+                    greeting = follower.receive(GREETING_SECONDS)
+                    if isinstance(greeting, wire.Number) and greeting.value in missing:
+                        self.wires[greeting.value] = follower
+
+
+def _close(wires: dict[int, Wire]) -> None:
+    for follower in wires.values():
+        follower.close()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class LeadingRunner(Runner):
+    def __init__(self, own: Runner, leader: Leader) -> None:
+        super().__init__(own.page_count)
+        self._own, self._leader = own, leader
+        self.draws, self.shape_count, self.tally = own.draws, own.shape_count, own.tally
+
+    def submit(self, segments: list[Segment]) -> list[Tensor]:
+        shapes = [
+            (s.pages, s.cached, len(s.tokens), s.output_rows, s.parents, s.copy_of)
+            for s in segments
+        ]
+        self._leader.tell(wire.Step(shapes))
+        return self._own.submit(segments)
+
+    def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        return self._own.logits(rows)
+
+    def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
+        return self._own.draw(draws)
+
+    def move(self, moves: list[tuple[int, int]]) -> None:
+        if moves:
+            self._leader.tell(wire.Move(moves))
+            self._own.move(moves)
+
+    def warm(self, shape: int) -> None:
+        self._leader.tell(wire.Warm(shape))
+        self._own.warm(shape)
+
+    def rest(self) -> None:
+        with suppress(Unavailable):
+            self._leader.tell(wire.Idle())
+
+    def rehearse(self, rows: int) -> None:
+        self._leader.tell(wire.Rehearse(rows))
+        self._own.rehearse(rows)

@@ -1,0 +1,105 @@
+"""What ranks tell each other. Activations go through torch.distributed instead."""
+
+import os
+import select
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from nereid.settings import Settings
+
+# A host that has vanished closes nothing, so silence must end the connection: after 25 s.
+KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
+MAX_MESSAGE_BYTES = 1 << 28
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Hello(Message):
+    """Every rank runs on rank 0's settings."""
+
+    settings: Settings
+    replica: int
+    store_port: int
+
+
+class Number(Message):
+    value: int
+
+
+class Failed(Message):
+    reason: str
+
+
+class Step(Message):
+    # Each segment's pages, cached, number of tokens, output_rows, parents and copy_of
+    segments: list[tuple[list[int], int, int, int, list[int], int | None]]
+
+
+class Move(Message):
+    moves: list[tuple[int, int]]
+
+
+class Warm(Message):
+    shape: int
+
+
+class Rehearse(Message):
+    rows: int
+
+
+class Idle(Message):
+    pass
+
+
+_DECODER = msgspec.msgpack.Decoder(Hello | Number | Failed | Step | Move | Warm | Rehearse | Idle)
+
+
+class Wire:
+    """A peer that has gone raises OSError or EOFError."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(True)
+        self.address = ""  # of this end
+        if connected.family != socket.AF_UNIX:
+            self.address = connected.getsockname()[0]
+            connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in (KEEPALIVE | {socket.TCP_NODELAY: 1}).items():
+                connected.setsockopt(socket.IPPROTO_TCP, option, value)
+        self._socket, self._is_closed = connected, False
+        self._frames: Connection[Any, Any] = Connection(os.dup(connected.fileno()))
+
+    def send(self, message: Message) -> None:
+        self._frames.send_bytes(msgspec.msgpack.encode(message))
+
+    def receive(self, seconds: float | None = None) -> Message:
+        if not self._frames.poll(seconds):
+            raise TimeoutError
+        message: Message = _DECODER.decode(self._frames.recv_bytes(MAX_MESSAGE_BYTES))
+        return message
+
+    def when_broken(self, act: Callable[[], object]) -> None:
+        """On a thread, because a collective may wait for ever for a rank that has died."""
+
+        def watch() -> None:
+            poll = select.poll()
+            poll.register(self._frames, select.POLLRDHUP)
+            poll.poll()
+            if not self._is_closed:
+                act()
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def close(self) -> None:
+        self._is_closed = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()

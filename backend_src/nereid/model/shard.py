@@ -1,0 +1,73 @@
+"""One rank's share of a model under tensor parallelism.
+
+Each layer is split by heads and by the MLP's columns, and its two outputs are summed over the
+ranks. Only rank 0 has the vocabulary's tables, so the others never see a token or a logit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from nereid.errors import StartupError
+from nereid.model.spec import DecoderSpec
+from nereid.ops.interface import Matrix, Ops
+
+# Columns go in whole tiles of the kernels, where there are enough of them.
+COLUMN_UNIT = 64
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    count: int = 1
+    add_up: Callable[[Ops, Tensor], Tensor] = lambda ops, x: x  # over the ranks, in place
+
+    def heads(self, spec: DecoderSpec) -> tuple[range, range]:
+        """Its query heads, and the KV heads that they read. Neither need divide evenly."""
+        group = spec.heads // spec.kv_heads
+        if self.count > spec.heads:
+            raise StartupError(f"--tensor-parallel {self.count} is over its {spec.heads} heads")
+        if self.count <= spec.kv_heads:
+            own = _part(spec.kv_heads, self.rank, self.count)
+            return scaled(own, group), own
+        for head in range(spec.kv_heads):
+            if self.rank in (sharers := _part(self.count, head, spec.kv_heads)):
+                break
+        own = _part(group, self.rank - sharers.start, len(sharers))
+        return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
+
+    def columns(self, size: int) -> range:
+        unit = COLUMN_UNIT if size % COLUMN_UNIT == 0 and size >= COLUMN_UNIT * self.count else 1
+        return scaled(_part(size // unit, self.rank, self.count), unit)
+
+    def narrow(self, spec: DecoderSpec) -> DecoderSpec:
+        heads, kv_heads = map(len, self.heads(spec))
+        return replace(
+            spec,
+            heads=heads,
+            kv_heads=kv_heads,
+            mlp_size=len(self.columns(spec.mlp_size)),
+            vocab_size=1 if self.rank else spec.vocab_size,
+        )
+
+    def parameters(self, spec: DecoderSpec, total: int) -> int:
+        """About how many of the model's it holds."""
+        own, tables = self.narrow(spec), spec.hidden_size * (1 if spec.tied_head else 2)
+        share = max(own.heads / spec.heads, own.mlp_size / spec.mlp_size)
+        return int(share * (total - tables * spec.vocab_size)) + tables * own.vocab_size
+
+    def project(self, ops: Ops, x: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
+        """A product whose inputs are split over the ranks."""
+        return self.add_up(ops, ops.linear(x, matrix, None if self.rank else residual))
+
+
+WHOLE = Shard()
+
+
+def scaled(items: range, width: int) -> range:
+    return range(items.start * width, items.stop * width)
+
+
+def _part(size: int, index: int, count: int) -> range:
+    return range(size * index // count, size * (index + 1) // count)

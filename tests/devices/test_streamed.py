@@ -1,0 +1,119 @@
+"""CUDA, NPU and XPU's one adapter, against stand-ins whose graphs replay captured buffers."""
+
+import json
+
+import pytest
+import torch
+
+from nereid import LLM, StartupError
+from nereid.devices import open_device
+from nereid.devices.streamed import Cuda, Npu, Xpu
+from nereid.engine.memory import pool_pages
+from nereid.model.checkpoint import open_checkpoint
+from nereid.ops.static import StaticOps
+from nereid.settings import Settings
+from standins.streamed import install
+from support.models import random_ids
+from support.traffic import assert_alike, mixed_requests, read_trace
+
+SMALL = {"max_batch_size": 16, "max_prefill_tokens": 64, "max_buckets": 8}
+
+
+@pytest.mark.parametrize("kind", ["cuda", "npu", "xpu"])
+def test_auto_finds_the_device_and_its_graphs_give_the_cpus_replies(
+    kind, tiny, monkeypatch, tmp_path
+):
+    requests, trace = mixed_requests(16), tmp_path / "steps.jsonl"
+    expected = LLM(str(tiny[0])).generate_many(requests)
+    vendor = install(monkeypatch, kind)
+    llm = LLM(str(tiny[0]), step_trace=str(trace), **SMALL)
+    vendor.replays = vendor.waits = 0
+    assert_alike(llm.generate_many(requests), expected)
+    steps = read_trace(trace)
+    assert min(vendor.replays, vendor.waits) >= len(steps)
+    assert vendor.pools == {(0, 1)}
+    assert {(step["graphs"], step["memory_bytes"]) for step in steps} == {
+        (steps[0]["graphs"], 12345)
+    }
+    assert steps[0]["graphs"] > 8
+
+
+def test_a_graph_is_captured_in_pieces_around_work_on_the_host(monkeypatch):
+    install(monkeypatch, "cuda")
+    device, x, out, seen = open_device(Settings()), torch.ones(3), torch.zeros(3), []
+    ops = device.ops(torch.float32)
+
+    def on_host(values):
+        seen.append(values.tolist())
+        values += sum(seen[-1])
+
+    replay = device.record(lambda: out.copy_(ops.on_host(on_host, x * 2) * 10), ops)
+    x += torch.arange(3)
+    replay()
+    assert (seen, device.graph_count) == ([[2, 2, 2], [2, 4, 6]], 2)
+    assert out.tolist() == [140, 160, 180]
+
+
+@pytest.mark.parametrize(
+    ("setting", "share"), [({"graphs": "off"}, 0), ({"graph_prompts": False}, 1)]
+)
+def test_graphs_can_be_limited(tiny, monkeypatch, setting, share):
+    vendor = install(monkeypatch, "xpu")
+    llm = LLM(str(tiny[0]), **SMALL | setting)
+    vendor.replays = 0
+    llm.generate(random_ids(9), max_tokens=2, speculation="off")
+    # The head and the choice for each of two tokens, and the second one's step.
+    assert vendor.replays == 5 * share
+
+
+def test_ranks_and_replicas_take_consecutive_devices(monkeypatch):
+    vendor = install(monkeypatch, "cuda", count=5)
+    open_device(Settings(device="cuda:1"), group=1, groups=2, rank=1, ranks=2)
+    assert vendor.current == 4
+    with pytest.raises(StartupError, match="5 of that kind can be seen, and 4 are needed from"):
+        open_device(Settings(device="cuda:2"), groups=2, ranks=2)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "hpu", "npu", "xpu", "tt"])
+def test_a_device_that_is_asked_for_and_missing_is_an_error(kind):
+    with pytest.raises(StartupError, match=f"device '{kind}:77' is not available: "):
+        open_device(Settings(device=f"{kind}:77"))
+
+
+def test_collectives_are_backends_that_torch_names():
+    defaults = torch.distributed.Backend.default_device_backend_map
+    assert (Cuda.collectives, Xpu.collectives) == (defaults["cuda"], defaults["xpu"])
+    assert Npu.collectives == "hccl"
+
+
+def test_the_pool_takes_the_free_memory_that_weights_and_work_leave(tiny, monkeypatch):
+    spec, vendor = open_checkpoint(str(tiny[0])).spec, install(monkeypatch, "cuda")
+    ops = StaticOps(torch.device("meta"), torch.float16)
+    ops.layout = "packed"
+
+    def pool_bytes(free, parameters=0, **changes):
+        vendor.free, device = free, open_device(Settings(max_batch_size=4000, **changes))
+        return pool_pages(device, ops, spec, parameters) * 16 * 2 * spec.kv_values_per_token
+
+    usual = pool_bytes(2e8)
+    assert 0 < usual < 0.9 * 2e8
+    assert pool_bytes(3e8) - usual == pytest.approx(0.9e8, rel=1e-3)
+    assert pool_bytes(2e8, memory_share=1) - usual == pytest.approx(0.2e8, rel=1e-3)
+    assert usual - pool_bytes(2e8, 5_000_000) == pytest.approx(1e7, rel=1e-3)
+    with pytest.raises(StartupError, match="too little memory"):
+        pool_bytes(2e8, 10**8)
+
+
+@pytest.mark.parametrize("kind", ["cpu", "npu"])
+def test_a_window_of_steps_is_profiled(kind, tiny, monkeypatch, tmp_path):
+    install(monkeypatch, "npu")
+    window = {"profile_wait": 2, "profile_steps": 3, "profile_dir": str(tmp_path / "new")}
+    llm = LLM(str(tiny[0]), device=kind, speculation="off", **window, **SMALL)
+    llm.generate(random_ids(9), max_tokens=5, ignore_eos=True)
+    assert not list(tmp_path.glob("new/*"))
+    llm.generate(random_ids(9), max_tokens=9, ignore_eos=True)
+    (profile,) = tmp_path.glob("new/replica0-rank0*.json")
+    names = {event.get("name", "") for event in json.loads(profile.read_text())["traceEvents"]}
+    assert {name for name in names if "ProfilerStep" in name} == {
+        f"ProfilerStep#{step}" for step in (3, 4, 5)
+    }
