@@ -1,0 +1,112 @@
+"""The core of the attention kernels: one tile of queries against a range of paged keys.
+
+A span's queries for one kv head are numbered row * GROUP + member of the group, and a tile is a
+run of those numbers. So each key is loaded once for a whole group, whatever the group's size.
+"""
+
+import triton
+import triton.language as tl
+
+from nereid.ops import interface
+
+PAGE_SIZE = tl.constexpr(interface.PAGE_SIZE)
+# Finite, so that a query that has seen no key yet does not compute inf - inf.
+NO_PEAK = tl.constexpr(-1e30)
+
+
+@triton.jit
+def attend_tile(
+    tensors: tl.tuple,
+    span: tl.tensor,
+    tile: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:
+    """Covers one of `parts` equal shares of the keys that the tile can see.
+
+    For each query: its row in the span, its head, the weighted sum of values, the peak score, and
+    the sum of weights. Weights are relative to the peak.
+    """
+    first_row, rows, cached = tl.load(span), tl.load(span + 1), tl.load(span + 2)
+    table, trunk = tensors.pages + tl.load(span + 3), tl.load(span + 4)
+    numbers = tile * SHAPE.tile + tl.arange(0, SHAPE.tile)
+    heads = tl.program_id(1) * SHAPE.group + numbers % SHAPE.group
+    # Queries past the span's end repeat its last row, so that they need no mask.
+    own_rows = tl.minimum(numbers // SHAPE.group, rows - 1)
+    batch_rows, own_slots = (first_row + own_rows).to(tl.int64), cached + own_rows
+
+    dims = tl.arange(0, SHAPE.dim_block)[None, :]
+    query_at = (batch_rows * SHAPE.heads + heads)[:, None] * SHAPE.dim + dims
+    queries = tl.load(tensors.queries + query_at, dims < SHAPE.dim, 0.0)
+    low = tl.load(tensors.ancestors + 2 * batch_rows).to(tl.uint32).to(tl.uint64)
+    high = tl.load(tensors.ancestors + 2 * batch_rows + 1).to(tl.uint32).to(tl.uint64)
+    ancestors = high << 32 | low
+    positions = tl.where(own_slots < trunk, own_slots, trunk - 1 + _bit_count(ancestors))
+
+    start, end = 0, tl.max(own_slots) + 1
+    if SHAPE.window > 0:
+        start = tl.maximum(tl.min(positions) - SHAPE.window + 1, 0)
+    share = tl.cdiv(end - start, parts * SHAPE.step) * SHAPE.step
+    start += part * share
+    end = tl.minimum(end, start + share)
+
+    sums = tl.zeros((SHAPE.tile, SHAPE.dim_block), tl.float32)
+    peaks = tl.full((SHAPE.tile,), NO_PEAK, tl.float32)
+    totals = tl.zeros((SHAPE.tile,), tl.float32)
+    # Two loops, so that the long one, over the trunk, has no bits to test.
+    for in_tree in tl.static_range(2):
+        first = tl.maximum(start, trunk) if in_tree else start
+        last = end if in_tree else tl.minimum(end, trunk)
+        for base in tl.range(first, last, SHAPE.step, num_stages=1 if in_tree else 3):
+            slots = base + tl.arange(0, SHAPE.step)
+            keys, values = _load_slots(tensors, table, slots, slots < last, SHAPE)
+            if in_tree:
+                # What is left of a path after a node is as long as the distance to that node.
+                onward = ancestors[:, None] >> ((slots - trunk) & 63).to(tl.uint64)[None, :]
+                is_seen, distances = (onward & 1) == 1, _bit_count(onward) - 1
+            else:
+                distances = positions[:, None] - slots[None, :]
+                is_seen = distances >= 0
+            is_seen &= (slots < last)[None, :]
+            if SHAPE.window > 0:
+                is_seen &= distances < SHAPE.window
+
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * tensors.scale
+            if SHAPE.softcap > 0:
+                scores = SHAPE.softcap * (2 * tl.sigmoid(scores * (2 / SHAPE.softcap)) - 1)
+            if tensors.slopes is not None:
+                scores -= tl.load(tensors.slopes + heads)[:, None] * distances
+            scores = tl.where(is_seen, scores, float("-inf"))
+
+            new_peaks = tl.maximum(peaks, tl.max(scores, 1))
+            weights, decay = tl.exp(scores - new_peaks[:, None]), tl.exp(peaks - new_peaks)
+            sums *= decay[:, None]
+            sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+            peaks, totals = new_peaks, totals * decay + tl.sum(weights, 1)
+    return numbers // SHAPE.group, heads, sums, peaks, totals
+
+
+@triton.jit
+def _load_slots(
+    tensors: tl.tuple, table: tl.tensor, slots: tl.tensor, is_filled: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
+    """Zeros stand for unfilled slots, which may hold NaN: a weight of 0 would not hide that."""
+    pages = tl.load(table + slots // PAGE_SIZE, is_filled, 0).to(tl.int64)
+    heads = (pages * PAGE_SIZE + slots % PAGE_SIZE) * (SHAPE.heads // SHAPE.group) + tl.program_id(
+        1
+    )
+    dims = tl.arange(0, SHAPE.dim_block)[None, :]
+    at, is_read = heads[:, None] * SHAPE.dim + dims, is_filled[:, None] & (dims < SHAPE.dim)
+    return tl.load(tensors.key_pool + at, is_read, 0.0), tl.load(
+        tensors.value_pool + at, is_read, 0.0
+    )
+
+
+@triton.jit
+def _bit_count(bits: tl.tensor) -> tl.tensor:
+    """Of uint64, by arithmetic, because the interpreter has no `popc`."""
+    bits -= (bits >> 1) & 0x5555555555555555
+    bits = (bits & 0x3333333333333333) + ((bits >> 2) & 0x3333333333333333)
+    bits = (bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F
+    return ((bits * 0x0101010101010101) >> 56).to(tl.int32)
