@@ -60,10 +60,10 @@ class Pump:
     def is_open(self, reply: Reply) -> bool:
         return reply.id in self._open
 
-    def submit(self, reply: Reply, prompt: list[int]) -> None:
+    def submit(self, reply: Reply, prompt: list[int], conversation: str = "") -> None:
         reply.prompt = prompt
         try:
-            self.link.send(protocol.Submit(reply.id, prompt, reply.options))
+            self.link.send(protocol.Submit(reply.id, prompt, reply.options, conversation))
         except Unavailable as error:
             self.fail(reply, error)
             return

@@ -46,6 +46,7 @@ class Conversation:
     history: list[list[Message]] | None = None  # by turn; None before START and after END
     turns: deque[Turn] = field(default_factory=deque)  # the first is under way
     idle_since: float = 0
+    routing_key: str = ""  # new at each START, because clients reuse ids
 
 
 class SequenceGenerator(Generator):
@@ -102,7 +103,7 @@ class SequenceGenerator(Generator):
     def _begin(self, conversation: Conversation) -> None:
         turn = conversation.turns[0]
         if turn.starts:
-            conversation.history = []
+            conversation.history, conversation.routing_key = [], turn.reply.id
         if not self.pump.is_open(turn.reply):
             self._end(conversation, None)
             return
@@ -113,13 +114,14 @@ class SequenceGenerator(Generator):
         if conversation.history and turn.completed_turns is not None:
             del conversation.history[turn.completed_turns :]
         prompt = self._tokenizing.submit(self._prompt, copy.copy(conversation.history), turn)
-        prompt.add_done_callback(lambda _: self.pump.post(partial(self._submit, turn, prompt)))
+        submit = partial(self._submit, turn, prompt, conversation.routing_key)
+        prompt.add_done_callback(lambda _: self.pump.post(submit))
 
-    def _submit(self, turn: Turn, prompt: Future[list[int]]) -> None:
+    def _submit(self, turn: Turn, prompt: Future[list[int]], routing_key: str) -> None:
         if not self.pump.is_open(turn.reply):
             return
         try:
-            self.pump.submit(turn.reply, prompt.result())
+            self.pump.submit(turn.reply, prompt.result(), routing_key)
         except Exception as error:  # whatever it is, the conversation must move on
             known = error if isinstance(error, NereidError) else NereidError(repr(error))
             self.pump.fail(turn.reply, known)

@@ -1,1 +1,1 @@
-"""The processes of a server: the engine, the links to it, Triton, and their supervisor."""
+"""The processes of a server: the engines, their router and links, Triton, and a supervisor."""

@@ -1,176 +1,55 @@
-"""The engine's own process: `python -m nereid.serving.engine_process LISTENER_FD OWNER_PID`.
+"""An engine's process: `python -m nereid.serving.engine_process LISTENER_FD OWNER_PID REPLICA`."""
 
-It ends when its last attachment does, or with its owner.
-"""
-
-import gc
+import logging
 import os
-import selectors
-import socket
+import signal
 import sys
-import time
-from contextlib import suppress
 
-from nereid.engine.core import Engine
 from nereid.engine.outputs import Output, Stats
 from nereid.engine.startup import start_engine
-from nereid.errors import Cancelled, NereidError, StartupError, Unavailable
-from nereid.logs import log_to_stderr
+from nereid.errors import StartupError
 from nereid.model.checkpoint import open_checkpoint
 from nereid.serving import protocol
-from nereid.serving.owner import Owner
-from nereid.serving.protocol import Channel, Message
+from nereid.serving.front import Worker, run_front
+from nereid.serving.owner import signal_when_parent_dies
 from nereid.settings import Settings
 
-REPORT_SECONDS = 0.25
+log = logging.getLogger("nereid.serving.engine_process")  # __name__ is __main__
 
 
-class EngineServer:
-    def __init__(
-        self,
-        engine: Engine,
-        listener: socket.socket,
-        owner: Owner,
-        ready: protocol.Ready,
-        drain_seconds: float,
-    ) -> None:
-        self._engine = engine
-        self._listener = listener
-        self._owner = owner
-        self._ready = ready
-        self._drain_seconds = drain_seconds
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(listener, selectors.EVENT_READ)
-        self._subscribers: list[Channel] = []
-        self._submitters: dict[str, Channel] = {}
-        self._drain_deadline: float | None = None
-        self._drainer: Channel | None = None
-        self._reported = Stats()
-        self._report_due = 0.0
+class EngineWorker(Worker):
+    def __init__(self, settings: Settings) -> None:
+        if settings.replicas > 1:
+            # The router's successor needs the device, even if this process is too stuck to leave.
+            signal_when_parent_dies(signal.SIGKILL)
+        checkpoint = open_checkpoint(settings.model, settings.revision)
+        if checkpoint.tokenizer is None:
+            raise StartupError(f"cannot serve model {settings.model!r}: it has no tokenizer files")
+        self.tokenizer = checkpoint.tokenizer
+        replica = int(sys.argv[3])
+        self._engine = start_engine(settings, checkpoint, replica=replica, on_broken=_crash)
 
-    def run(self) -> None:
-        self._read(timeout=0)
-        while len(self._selector.get_map()) > 1:
-            self._step()
-            self._read(timeout=0 if self._engine.busy else None)
+    def submit(self, request: protocol.Submit) -> None:
+        self._engine.submit(request.request_id, request.prompt, request.options)
 
-    def _read(self, timeout: float | None) -> None:
-        # Bounded in time, so that a flood of requests cannot starve those already running.
-        events, deadline = self._selector.select(timeout), time.monotonic() + REPORT_SECONDS
-        while events:
-            for key, _ in events:
-                if key.data is None:
-                    self._accept()
-                    continue
-                try:
-                    message = key.data.receive()
-                except (OSError, EOFError):
-                    self._detach(key.data)
-                else:
-                    self._handle(key.data, message)
-            events = self._selector.select(0) if time.monotonic() < deadline else []
-
-    def _accept(self) -> None:
-        with suppress(OSError):
-            channel = Channel(self._listener.accept()[0])
-            self._selector.register(channel, selectors.EVENT_READ, channel)
-            self._owner.note_attached(channel.peer_pid)
-            channel.send(self._ready)
-
-    def _detach(self, channel: Channel) -> None:
-        self._selector.unregister(channel)
-        channel.hang_up()
-        if channel in self._subscribers:
-            self._subscribers.remove(channel)
-        for request_id in [key for key, other in self._submitters.items() if other is channel]:
-            self._drop(request_id)
-
-    def _handle(self, channel: Channel, message: Message) -> None:
-        match message:
-            case protocol.Subscribe():
-                self._subscribers.append(channel)
-            case protocol.Submit(request_id, prompt, options):
-                try:
-                    if self._drain_deadline:
-                        raise Unavailable("the server is shutting down")
-                    self._engine.submit(request_id, prompt, options)
-                    self._submitters[request_id] = channel
-                except NereidError as error:
-                    _send(channel, protocol.Progress([Output.failure(request_id, error)]))
-            case protocol.Cancel(request_id):
-                self._drop(request_id)
-                # Also when it is unknown here: a turn may still be waiting in its conversation.
-                failure = Output.failure(request_id, Cancelled("the request was cancelled"))
-                for subscriber in self._subscribers:
-                    if subscriber is not channel:
-                        _send(subscriber, protocol.Progress([failure]))
-            case protocol.Drain():
-                self._drain_deadline = time.monotonic() + self._drain_seconds
-                self._drainer = channel
-
-    def _drop(self, request_id: str) -> None:
+    def cancel(self, request_id: str) -> None:
         self._engine.cancel(request_id)
-        self._submitters.pop(request_id, None)
 
-    def _step(self) -> None:
-        if self._drain_deadline and time.monotonic() > self._drain_deadline:
-            error = Unavailable("the server shut down before the reply was finished")
-            outputs = [Output.failure(request_id, error) for request_id in self._submitters]
-        else:
-            outputs = self._engine.step()
-        progress = {channel: protocol.Progress([]) for channel in set(self._submitters.values())}
-        for output in outputs:
-            progress[self._submitters[output.request_id]].outputs.append(output)
-            if output.is_last:
-                self._drop(output.request_id)
-        # Before the outputs, so that the metrics include a reply by the time its client has it.
-        if not self._engine.busy or time.monotonic() > self._report_due:
-            self._report()
-        for channel, message in progress.items():
-            _send(channel, message)
-        if self._drainer and not self._engine.busy:
-            _send(self._drainer, protocol.Drained())
+    def step(self) -> list[Output]:
+        return self._engine.step()
 
-    def _report(self) -> None:
-        if self._subscribers:
-            stats = self._engine.stats()
-            _send(self._subscribers[0], protocol.Report(stats.since(self._reported)))
-            self._reported, self._report_due = stats, time.monotonic() + REPORT_SECONDS
+    def patience(self) -> float | None:
+        return 0 if self._engine.busy else None
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
 
 
-def _send(channel: Channel, message: Message) -> None:
-    with suppress(OSError):  # the next read finds the connection closed
-        channel.send(message)
-
-
-def _load(listener: socket.socket, owner: Owner) -> EngineServer:
-    settings = Settings.from_environment()
-    checkpoint = open_checkpoint(settings.model, settings.revision)
-    if checkpoint.tokenizer is None:
-        raise StartupError(f"cannot serve model {settings.model!r}: it has no tokenizer files")
-    ready = protocol.Ready(os.getpid(), checkpoint.tokenizer)
-    engine = start_engine(settings, checkpoint)
-    return EngineServer(engine, listener, owner, ready, settings.drain_seconds)
-
-
-def main() -> None:
-    listener = socket.socket(fileno=int(sys.argv[1]))
-    listener.setblocking(False)
-    owner = Owner(int(sys.argv[2]))
-    log_to_stderr()
-    try:
-        server = _load(listener, owner)
-    except StartupError as error:
-        with suppress(BlockingIOError):
-            while True:
-                _send(Channel(listener.accept()[0]), protocol.Failed(str(error)))
-    else:
-        # The libraries' objects would make every full collection a pause in all streams.
-        gc.freeze()
-        server.run()
-    # At once: while the interpreter unwound, a successor would find the address taken.
-    os._exit(0)
+def _crash(cause: str) -> None:
+    """Whoever is attached then fails the running requests, and starts all the ranks again."""
+    log.error("%s", cause)
+    os._exit(1)
 
 
 if __name__ == "__main__":
-    main()
+    run_front(EngineWorker)

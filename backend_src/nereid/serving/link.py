@@ -2,14 +2,12 @@
 
 No model owns the engine, because Triton loads, unloads and reloads them in any order. Whoever finds
 it missing starts it, at first or after a crash. Binding its socket is the lock that picks one.
+With replicas, the models' engine is the router, and the router has a link to each real one.
 """
 
 import errno
 import logging
-import os
 import socket
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +17,9 @@ from pathlib import Path
 import psutil
 
 from nereid.errors import StartupError, Unavailable
+from nereid.processes import start_module
 from nereid.serving import protocol
+from nereid.serving.owner import kill_with_descendants
 from nereid.serving.protocol import Channel, Message
 from nereid.settings import Settings
 
@@ -40,8 +40,9 @@ class EngineLink:
         owner_pid: int,
         on_message: Callable[[Message | None], None] = lambda message: None,
         subscribe: bool = False,
+        replica: int | None = None,
     ) -> None:
-        self._settings, self._owner_pid = settings, owner_pid
+        self._settings, self._owner_pid, self._replica = settings, owner_pid, replica
         self._on_message, self._subscribe = on_message, subscribe
         self._closed = threading.Event()
         self._sending = threading.Lock()
@@ -60,8 +61,7 @@ class EngineLink:
             self.send(protocol.Cancel(request_id))
 
     def kill_engine(self) -> None:
-        with suppress(psutil.NoSuchProcess):
-            self.engine_process.kill()
+        kill_with_descendants([self.engine_process])
 
     def close(self) -> None:
         self._closed.set()
@@ -107,6 +107,8 @@ class EngineLink:
         # An abstract address leaves no file behind. Containers may share addresses and reuse pids.
         namespace = Path("/proc/self/ns/pid").stat().st_ino
         address = f"\0nereid-engine-{namespace}-{self._owner_pid}"
+        if self._replica is not None:
+            address += f"-{self._replica}"
         while True:
             with socket.socket(socket.AF_UNIX) as listener:
                 starts = _try_bind(listener, address)
@@ -119,18 +121,10 @@ class EngineLink:
             time.sleep(0.01)  # another process has bound the address and is about to listen
 
     def _start_engine(self, listener: socket.socket) -> None:
-        # In Triton's stub sys.executable is a guess, so name the interpreter and all its paths.
-        python = Path(sys.base_exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
-        paths = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[2])])
-        arguments = [str(listener.fileno()), str(self._owner_pid)]
-        process = subprocess.Popen(
-            [python, "-S", "-P", "-m", "nereid.serving.engine_process", *arguments],
-            env=os.environ | self._settings.as_environment() | {"PYTHONPATH": paths},
-            stdin=subprocess.DEVNULL,
-            pass_fds=[listener.fileno()],
-            start_new_session=True,  # out of reach of Ctrl-C, so that it can drain
-        )
-        threading.Thread(target=process.wait, daemon=True).start()
+        routes = self._settings.replicas > 1 and self._replica is None
+        module = "nereid.serving.router" if routes else "nereid.serving.engine_process"
+        arguments = [listener.fileno(), self._owner_pid, *([] if routes else [self._replica or 0])]
+        start_module(module, arguments, self._settings.as_environment(), [listener.fileno()])
 
 
 def _try_bind(listener: socket.socket, address: str) -> bool:

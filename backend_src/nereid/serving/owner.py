@@ -1,16 +1,24 @@
 """Ends the engine's process with the server that it belongs to, even if that is killed outright."""
 
+import ctypes
 import os
+import signal
 import threading
 import time
 from contextlib import suppress
 
 import psutil
 
+PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl  # now, because a lookup is not safe between fork and exec
+
 
 class Owner:
     def __init__(self, pid: int) -> None:
-        self._process = psutil.Process(pid)
+        try:
+            self._process = psutil.Process(pid)
+        except psutil.NoSuchProcess:
+            os._exit(0)
         self._stubs: list[psutil.Process] = []
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -28,3 +36,20 @@ class Owner:
             with suppress(psutil.NoSuchProcess):
                 stub.kill()
         os._exit(0)
+
+
+def signal_when_parent_dies(which: signal.Signals) -> None:
+    """To the kernel, the parent is the thread that started this process."""
+    _prctl(PR_SET_PDEATHSIG, which)
+
+
+def kill_with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
+    """Gives all that it killed. Parents go first, so that none restarts its children."""
+    doomed = list(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            doomed += process.children(recursive=True)
+    for process in doomed:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    return doomed

@@ -27,6 +27,7 @@ class Submit(Message):
     request_id: str
     prompt: list[int]
     options: Options
+    conversation: str = ""  # the same for all of its turns
 
 
 class Cancel(Message):

@@ -1,6 +1,5 @@
 """`nereid serve`: starts the engine and Triton, restarts a dead Triton, and cleans up."""
 
-import ctypes
 import itertools
 import logging
 import os
@@ -20,13 +19,13 @@ import psutil
 from nereid.errors import StartupError, Unavailable
 from nereid.serving import protocol
 from nereid.serving.link import OWNER_VARIABLE, EngineLink
+from nereid.serving.owner import kill_with_descendants, signal_when_parent_dies
 from nereid.serving.tritonserver import MODEL_REPOSITORY, tritonserver_command
 from nereid.settings import Settings, flag_for
 
 log = logging.getLogger(__name__)
 
 EXIT_SECONDS = 5
-PR_SET_PDEATHSIG = 1
 
 
 def serve(settings: Settings, triton_arguments: list[str], on_ready: Callable[[], None]) -> None:
@@ -127,14 +126,13 @@ class _Engine:
 @contextmanager
 def _triton(command: list[str], environment: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
     shm_prefix = f"nereid_{uuid.uuid4().hex}_"
-    prctl = ctypes.CDLL(None).prctl
     triton = subprocess.Popen(
         [*command, f"--backend-config=python,shm-region-prefix-name={shm_prefix}"],
         env=environment,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
         # So that Triton stops even if this process is killed outright.
-        preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+        preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),
     )
     try:
         yield triton
@@ -176,7 +174,4 @@ def _watch(triton: "subprocess.Popen[bytes]") -> str | None:
 
 
 def _kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=EXIT_SECONDS)
+    psutil.wait_procs(kill_with_descendants(processes), timeout=EXIT_SECONDS)

@@ -1,0 +1,188 @@
+"""The process that everything attaches to: the engine's own, or the router of several.
+
+It ends when its last attachment does, or with its owner.
+"""
+
+import gc
+import os
+import selectors
+import socket
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from nereid.engine.outputs import Output, Stats
+from nereid.errors import Cancelled, NereidError, StartupError, Unavailable
+from nereid.logs import log_to_stderr
+from nereid.serving import protocol
+from nereid.serving.owner import Owner
+from nereid.serving.protocol import Channel, Message
+from nereid.settings import Settings
+from nereid.text.tokenizer import TokenizerData
+
+REPORT_SECONDS = 0.25
+
+
+class Worker(ABC):
+    """What answers a front's requests."""
+
+    tokenizer: TokenizerData
+    wakeup: int | None = None  # a descriptor that is readable while `step` has news
+
+    @abstractmethod
+    def submit(self, request: protocol.Submit) -> None: ...
+
+    @abstractmethod
+    def cancel(self, request_id: str) -> None:
+        """Does nothing if the request has ended."""
+
+    @abstractmethod
+    def step(self) -> list[Output]: ...
+
+    @abstractmethod
+    def patience(self) -> float | None:
+        """The seconds that may pass before the next step. None is until something happens."""
+
+    @abstractmethod
+    def stats(self) -> Stats: ...
+
+
+class Front:
+    def __init__(
+        self, worker: Worker, listener: socket.socket, owner: Owner, drain_seconds: float
+    ) -> None:
+        self._worker = worker
+        self._listener = listener
+        self._owner = owner
+        self._drain_seconds = drain_seconds
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ, self._accept)
+        if worker.wakeup is not None:
+            self._selector.register(worker.wakeup, selectors.EVENT_READ)
+        self._attached = 0
+        self._subscribers: list[Channel] = []
+        self._submitters: dict[str, Channel] = {}
+        self._drain_deadline: float | None = None
+        self._drainer: Channel | None = None
+        self._reported = Stats()
+        self._report_due = 0.0
+
+    def run(self) -> None:
+        self._read(timeout=0)
+        while self._attached:
+            self._step()
+            self._read(self._worker.patience())
+
+    def _read(self, timeout: float | None) -> None:
+        # Bounded in time, so that a flood of requests cannot starve those already running.
+        events, deadline = self._selector.select(timeout), time.monotonic() + REPORT_SECONDS
+        while readers := [key.data for key, _ in events if key.data]:
+            for read in readers:
+                read()
+            events = self._selector.select(0) if time.monotonic() < deadline else []
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            channel = Channel(self._listener.accept()[0])
+            self._selector.register(channel, selectors.EVENT_READ, partial(self._receive, channel))
+            self._attached += 1
+            self._owner.note_attached(channel.peer_pid)
+            channel.send(protocol.Ready(os.getpid(), self._worker.tokenizer))
+
+    def _receive(self, channel: Channel) -> None:
+        try:
+            message = channel.receive()
+        except (OSError, EOFError):
+            self._detach(channel)
+        else:
+            self._handle(channel, message)
+
+    def _detach(self, channel: Channel) -> None:
+        self._selector.unregister(channel)
+        self._attached -= 1
+        channel.hang_up()
+        if channel in self._subscribers:
+            self._subscribers.remove(channel)
+        for request_id in [key for key, other in self._submitters.items() if other is channel]:
+            self._drop(request_id)
+
+    def _handle(self, channel: Channel, message: Message) -> None:
+        match message:
+            case protocol.Subscribe():
+                self._subscribers.append(channel)
+            case protocol.Submit(request_id):
+                try:
+                    if self._drain_deadline:
+                        raise Unavailable("the server is shutting down")
+                    self._worker.submit(message)
+                    self._submitters[request_id] = channel
+                except NereidError as error:
+                    _send(channel, protocol.Progress([Output.failure(request_id, error)]))
+            case protocol.Cancel(request_id):
+                self._drop(request_id)
+                # Also when it is unknown here: a turn may still be waiting in its conversation.
+                failure = Output.failure(request_id, Cancelled("the request was cancelled"))
+                for subscriber in self._subscribers:
+                    if subscriber is not channel:
+                        _send(subscriber, protocol.Progress([failure]))
+            case protocol.Drain():
+                self._drain_deadline = time.monotonic() + self._drain_seconds
+                self._drainer = channel
+
+    def _drop(self, request_id: str) -> None:
+        self._worker.cancel(request_id)
+        self._submitters.pop(request_id, None)
+
+    def _step(self) -> None:
+        if self._submitters and self._drain_deadline and time.monotonic() > self._drain_deadline:
+            error = Unavailable("the server shut down before the reply was finished")
+            outputs = [Output.failure(request_id, error) for request_id in self._submitters]
+        else:
+            outputs = self._worker.step()
+        progress = {channel: protocol.Progress([]) for channel in set(self._submitters.values())}
+        for output in outputs:
+            progress[self._submitters[output.request_id]].outputs.append(output)
+            if output.is_last:
+                self._drop(output.request_id)
+        # Before the outputs, so that the metrics include a reply by the time its client has it.
+        if not self._submitters or time.monotonic() > self._report_due:
+            self._report()
+        for channel, message in progress.items():
+            _send(channel, message)
+        if self._drainer and not self._submitters:
+            _send(self._drainer, protocol.Drained())
+
+    def _report(self) -> None:
+        if self._subscribers:
+            stats = self._worker.stats()
+            _send(self._subscribers[0], protocol.Report(stats.since(self._reported)))
+            self._reported, self._report_due = stats, time.monotonic() + REPORT_SECONDS
+
+
+def _send(channel: Channel, message: Message) -> None:
+    with suppress(OSError):  # the next read finds the connection closed
+        channel.send(message)
+
+
+def run_front(load: Callable[[Settings], Worker]) -> None:
+    """The whole life of a process whose arguments begin with LISTENER_FD OWNER_PID."""
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    listener.setblocking(False)
+    owner = Owner(int(sys.argv[2]))
+    log_to_stderr()
+    try:
+        settings = Settings.from_environment()
+        worker = load(settings)
+    except StartupError as error:
+        with suppress(BlockingIOError):
+            while True:
+                _send(Channel(listener.accept()[0]), protocol.Failed(str(error)))
+    else:
+        # The libraries' objects would make every full collection a pause in all streams.
+        gc.freeze()
+        Front(worker, listener, owner, settings.drain_seconds).run()
+    # At once: while the interpreter unwound, a successor would find the address taken.
+    os._exit(0)
