@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 KERNEL_SOURCES := $(wildcard backend_src/nereid/ops/cpu/csrc/*)
 QUESTION ?= In two sentences, why is the sea salty?
 
-.PHONY: run install lint test generated
+.PHONY: run install lint test gpu generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -20,6 +20,13 @@ lint: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# Installs nothing. Without a .venv it uses the packages that $(PYTHON) already has.
+gpu: export PYTHONPATH := $(CURDIR)/backend_src:$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu:
+	$(GPU_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
 generated: $(INSTALLED)
 	$(BIN)/python tools/generate.py

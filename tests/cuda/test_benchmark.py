@@ -1,0 +1,26 @@
+"""The GPU benchmark, from end to end, at a size whose figures mean nothing."""
+
+import runpy
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+SCRIPT = str(Path(__file__).parents[2] / "benchmarks" / "gpu.py")
+
+
+def test_it_reports_all_three_targets(monkeypatch, capsys, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on a busy machine, threads mostly wait for each other
+    monkeypatch.setattr(sys, "argv", [SCRIPT, "--tiny", "--device", "cpu"])
+    runpy.run_path(SCRIPT, run_name="__main__")
+    assert capsys.readouterr().out.count("(target ") == 3
+
+
+def test_it_does_not_fall_back_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(sys, "argv", [SCRIPT])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="no CUDA device"):
+        runpy.run_path(SCRIPT, run_name="__main__")

@@ -1,0 +1,31 @@
+"""Runs tests/gpu under Triton's interpreter.
+
+In other processes, because Triton reads TRITON_INTERPRET once, as it is imported.
+"""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+GPU_TESTS = Path(__file__).parents[1] / "gpu"
+
+
+def interpret(module):
+    command = [sys.executable, "-m", "pytest", "-q", "--confcutdir", GPU_TESTS, module]
+    variables = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=280)
+
+
+def test_the_gpu_tests_pass_in_the_interpreter():
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(interpret, GPU_TESTS.glob("test_*.py")))
+    assert results
+    for result in results:
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert " passed" in result.stdout, result.stdout

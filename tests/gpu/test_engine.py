@@ -1,0 +1,61 @@
+"""A tiny model through the static runner and the kernels, against transformers on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from nereid.devices.cpu import Cpu
+from nereid.engine.runners.static import StaticRunner
+from nereid.llm import LLM
+from support.logits import all_logits, make_engine
+from support.models import greedy, random_ids, save_tiny
+
+SMALL = {"shapes": "static", "kv_cache_tokens": 1024, "max_batch_size": 4}
+
+
+@pytest.fixture
+def settings(device, monkeypatch):
+    from nereid.ops.cuda import CudaOps
+
+    if device.type == "cuda":
+        return SMALL | {"device": "cuda", "max_prefill_tokens": 64}
+    monkeypatch.setattr(Cpu, "ops", lambda self, dtype: CudaOps(device, dtype))
+    # Interpreting is slow: prepare only the shapes that are met, and with few idle programs.
+    return SMALL | {"device": "cpu", "warmup_seconds": 0, "context_length": 32}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # padding rows hold anything
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_the_engine_gives_the_tokens_of_transformers(settings, device, tmp_path, family, caplog):
+    is_slow = device.type == "cpu"
+    if is_slow and family != "llama":
+        pytest.skip("too slow to interpret")
+    model = save_tiny(tmp_path, family, **{"num_key_value_heads": 1} if is_slow else {})
+    lengths, count = ([10, 3], 3) if is_slow else ([150, 3, 17, 64, 1, 90], 40)
+    prompts = [random_ids(length, seed=length) for length in lengths]
+    with caplog.at_level("INFO"):
+        llm = LLM(str(tmp_path), **settings)
+    assert "Triton-language kernels" in caplog.text
+    expected = [greedy(model, ids, count, eos_token_id=None) for ids in prompts]
+    for speculation in ["off"] if is_slow else ["off", "ngram", "lookahead"]:
+        options = {"max_tokens": count, "ignore_eos": True, "speculation": speculation}
+        assert [reply.token_ids for reply in llm.generate_many(prompts, **options)] == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_graphs_give_the_logits_of_eager_launches(settings, device, tmp_path, dtype):
+    """Graphs are captured with no context at all, so a length read on the host would show."""
+    if device.type == "cpu":
+        pytest.skip("there are no graphs")
+    model = save_tiny(tmp_path)
+    sequences = [random_ids(length, seed=length) for length in (200, 5, 70)]
+    results = []
+    for graphs in ("replay", "off"):
+        runner = make_engine(tmp_path, **settings, dtype=dtype, graphs=graphs).runner
+        assert isinstance(runner, StaticRunner)
+        results.append(np.concatenate(all_logits(runner, sequences, [1, 1, 1, 20, 3])))
+        assert runner.late_shapes == 0
+    rounding = torch.finfo(getattr(torch, dtype)).eps
+    np.testing.assert_allclose(*results, atol=16 * rounding, equal_nan=False)
+    expected = torch.cat([model(torch.tensor([ids])).logits[0] for ids in sequences]).numpy()
+    assert np.abs(results[0] - expected).mean() < 1e-5 + 8 * rounding

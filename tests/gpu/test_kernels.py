@@ -1,0 +1,194 @@
+"""Each kernel against the reference in float32 on the CPU, at sizes that leave ragged tiles."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nereid.engine.runners.batches import make_batch, pages_read
+from nereid.engine.scheduler import Segment
+from nereid.ops.interface import PAGE_SIZE, Attention, Norm
+from nereid.ops.reference import ReferenceOps
+
+REFERENCE = ReferenceOps(torch.device("cpu"), torch.float32)
+TOLERANCES = {torch.float32: 3e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+def values(*shape):
+    """Exact in every dtype, so that rounding the inputs is not mistaken for an error."""
+    return exact(torch.randn(shape))
+
+
+def exact(x):
+    return x.bfloat16().half().float()
+
+
+def check(ops, actual, expected):
+    assert actual.dtype == ops.dtype
+    tolerance = TOLERANCES[ops.dtype]
+    assert_close(actual.float().cpu(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def placed(ops, norm):
+    bias = None if norm.bias is None else ops.constant(norm.bias)
+    return replace(norm, gain=ops.constant(norm.gain), bias=bias)
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("width", [3, 101, 4096])
+def test_norm(ops, centered, width):
+    x = exact(values(3, width + 2) * 200 + 300)  # the squares overflow float16
+    x[1] /= 4096  # eps matters
+    norm = Norm(values(width), values(width) if centered else None, 1e-2, centered)
+    actual = ops.norm(ops.constant(x)[:, 2:], placed(ops, norm))
+    check(ops, actual, REFERENCE.norm(x[:, 2:], norm))
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation(ops, activation, gated):
+    x = values(3, 2074) * 4
+    x[0, :5] = torch.tensor([0, 1024, -1024, 90, -90])
+    actual = ops.activate(ops.constant(x), activation, gated)
+    check(ops, actual, REFERENCE.activate(x, activation, gated))
+
+
+@pytest.mark.parametrize("bias", [None, torch.arange(5.0)], ids=["unbiased", "biased"])
+def test_a_product_adds_its_residual_and_leaves_it_unchanged(ops, bias):
+    weight, x, residual = values(5, 8), values(3, 8), values(3, 5)
+    kept = ops.constant(residual)
+    actual = ops.linear(ops.constant(x), ops.matrix(weight, bias), kept)
+    check(ops, actual, REFERENCE.linear(x, REFERENCE.matrix(weight, bias), residual))
+    check(ops, kept, residual)
+
+
+def test_a_step_may_want_no_rows(ops):
+    x = ops.constant(values(0, 8))
+    assert ops.norm(x, placed(ops, Norm(values(8), None, 1e-5, False))).shape == (0, 8)
+    assert ops.activate(x, "silu", gated=True).shape == (0, 4)
+
+
+def make_attention(
+    heads, kv_heads, dim, window=None, rotary=True, norm=None, cap=None, alibi=False
+):
+    angles = torch.randn(4200, dim // 2)
+    table = exact(torch.cat([angles.cos(), angles.sin()], dim=1)) if rotary else None
+    centered = norm == "centered"
+    norms = [
+        norm and Norm(values(dim), values(dim) if centered else None, eps, centered)
+        for eps in (1e-6, 0.5)
+    ]
+    slopes = torch.rand(heads) / 2 if alibi else None
+    return Attention(heads, kv_heads, dim, dim**-0.5, window, table, *norms, cap, slopes)
+
+
+def padded(batch, spare_page):
+    """As in a bucket. The tables' stale tail is far outside the pool."""
+    rows, pages = len(batch.tokens), len(batch.pages)
+
+    def extended(field, *row):
+        return torch.cat([field, field.new_tensor([row] * 3).view(3, *field.shape[1:])])
+
+    return batch._replace(
+        positions=extended(batch.positions, 0),
+        slots=extended(batch.slots, spare_page * PAGE_SIZE),
+        pages=extended(batch.pages, 1 << 30),
+        spans=extended(batch.spans, rows, 0, 0, pages, 0, 0),
+        ancestors=extended(batch.ancestors, 0, 0),
+        longest=1 if batch.longest == 1 else rows + 3,
+    )
+
+
+def check_step(ops, attention, shapes, pad=False, first_page=0):
+    """`shapes` has each sequence's cached slots, new rows and tree. All other slots hold NaN."""
+    segments = [Segment([], cached, [0] * rows, 0, list(tree)) for cached, rows, tree in shapes]
+    count = sum(map(pages_read, segments))
+    free = random.Random(0).sample(range(1, count + 1), count)
+    expected_cache = REFERENCE.kv_cache(1, count + 1, attention).fill_(torch.nan)[0]
+    for segment in segments:
+        segment.pages.extend(free.pop() for _ in range(pages_read(segment)))
+        slots = (torch.tensor(segment.pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).ravel()
+        history = values(2, segment.cached, attention.kv_heads, attention.head_dim)
+        expected_cache.flatten(1, 2)[:, slots[: segment.cached]] = history
+    cache = ops.kv_cache(1, first_page + count + 1, attention)[0]
+    cache[:, first_page:] = expected_cache
+
+    batch = make_batch(segments, ops.device)
+    rows = len(batch.tokens)
+    batch = padded(batch, spare_page=0) if pad else batch
+    batch.pages.add_(first_page)
+    batch.slots.add_(first_page * PAGE_SIZE)
+    qkv = values(len(batch.slots), (attention.heads + 2 * attention.kv_heads) * attention.head_dim)
+    qkv[rows:] = torch.nan
+    on_device = replace(
+        attention,
+        rotary=None if attention.rotary is None else ops.constant(attention.rotary),
+        query_norm=attention.query_norm and placed(ops, attention.query_norm),
+        key_norm=attention.key_norm and placed(ops, attention.key_norm),
+        slopes=None if attention.slopes is None else attention.slopes.to(ops.device),
+    )
+    actual = ops.attend(ops.constant(qkv), on_device, cache, batch)
+    unpadded = make_batch(segments, REFERENCE.device)
+    expected = REFERENCE.attend(qkv[:rows], attention, expected_cache, unpadded)
+    assert expected.isfinite().all()
+    check(ops, actual[:rows], expected)
+    check(ops, cache[:, first_page:], expected_cache)
+
+
+def tree(nodes):
+    """Deep and branching, so that depths are far from slots."""
+    generator = random.Random(nodes)
+    return [generator.randrange(max(-1, node - 4), node) for node in range(nodes)]
+
+
+DECODING = [(0, 1, []), (150, 1, []), (15, 1, []), (60, 1, tree(41))]
+MIXED = [(130, 1, []), (70, 19, []), (0, 9, []), (62, 8, tree(7))]
+TREES = [(3, 66, tree(64)), (100, 12, tree(50)), (66, 3, tree(38))]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "pad", "features"),
+    [
+        (DECODING, True, {"heads": 4, "kv_heads": 2, "dim": 128}),
+        (DECODING[2:], False, {"heads": 71, "kv_heads": 1, "dim": 8, "window": 7, "alibi": True}),
+        (MIXED, True, {"heads": 6, "kv_heads": 2, "dim": 20, "norm": "rms", "cap": 2.0}),
+        (MIXED, False, {"heads": 9, "kv_heads": 1, "dim": 7, "rotary": False, "window": 21}),
+        (TREES, True, {"heads": 2, "kv_heads": 1, "dim": 12, "window": 9, "norm": "centered"}),
+        (TREES, False, {"heads": 1, "kv_heads": 1, "dim": 16, "alibi": True, "cap": 3.0}),
+        ([(20, 10, []), (33, 2, [])], False, {"heads": 2, "kv_heads": 1, "dim": 256, "window": 1}),
+    ],
+)
+def test_attention(ops, shapes, pad, features):
+    check_step(ops, make_attention(**features), shapes, pad)
+
+
+def test_a_long_context_is_merged_from_many_parts(ops):
+    check_step(ops, make_attention(2, 1, 16), [(1200, 1, []), (0, 9, [])])
+
+
+def test_more_spans_than_one_scan_holds(ops, monkeypatch):
+    if ops.device.type != "cpu":
+        pytest.skip("a full batch covers it")
+    from nereid.ops.cuda import attention
+
+    monkeypatch.setattr(attention, "SPANS_AT_ONCE", 2)
+    check_step(ops, make_attention(1, 1, 16), [(0, 1, []), (70, 1, []), (1, 9, []), (5, 1, [])])
+
+
+def test_a_full_batch_of_llama_3_8b(ops):
+    if ops.device.type == "cpu":
+        pytest.skip("too slow to interpret")
+    attention = make_attention(32, 8, 128)
+    decoding = [(4100, 1, []), *((cached, 1, []) for cached in range(299))]
+    check_step(ops, attention, decoding, pad=True)
+    check_step(ops, attention, [*decoding, (500, 700, []), *TREES], pad=True)
+
+
+def test_pages_beyond_32_bit_offsets(ops):
+    if ops.dtype != torch.float16:
+        pytest.skip("one dtype will do, as the pool takes 8 GiB")
+    first_page = 2**31 // (PAGE_SIZE * 16)
+    check_step(ops, make_attention(1, 1, 16), [(20, 1, []), (3, 9, [])], first_page=first_page)
