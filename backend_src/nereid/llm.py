@@ -14,7 +14,7 @@ from nereid.declared import build
 from nereid.engine.outputs import Details, FinishReason, Output, gather
 from nereid.engine.startup import start_engine
 from nereid.errors import InvalidRequest, NereidError, StartupError
-from nereid.model.checkpoint import open_checkpoint
+from nereid.model.checkpoint import open_model
 from nereid.options import Options, PromptOptions
 from nereid.settings import Settings
 from nereid.text.excerpts import Excerpter
@@ -51,7 +51,7 @@ class LLM:
         checked = build(Settings, settings | ({"model": model} if model else {}), StartupError)
         if checked.replicas > 1:
             raise StartupError("replicas: only a server can have more than one")
-        self._engine = start_engine(checked, open_checkpoint(checked.model, checked.revision))
+        self._engine = start_engine(checked, open_model(checked))
         # Streams may be read in any order, so a step's outputs wait here for their reader.
         self._inboxes: dict[str, deque[Output]] = {}
 

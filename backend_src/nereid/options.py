@@ -133,6 +133,15 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     ] = False
 
 
+class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How a text's final hidden states become one vector."""
+
+    pooling: Annotated[
+        Literal["last", "mean"], _about("The last token's state, or the mean of all.")
+    ] = "last"
+    normalize: Annotated[bool, _about("Scale the vector to length 1.")] = False
+
+
 class PromptOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """How a prompt becomes tokens."""
 

@@ -24,12 +24,45 @@ def _port(description: str) -> Meta:
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[
-        str, Meta(min_length=1, description="A Hugging Face hub id, or a folder of safetensors.")
+        str, Meta(min_length=1, description="A Hugging Face hub id, a folder, or a .gguf file.")
     ] = "HuggingFaceTB/SmolLM2-360M-Instruct"
     revision: Annotated[str, Meta(description="A branch, tag or commit on the hub.")] | None = None
+    trust_remote_code: Annotated[
+        bool, Meta(description="Run the Python code that a checkpoint comes with.")
+    ] = False
+    weights: (
+        Annotated[str, Meta(description="A checkpoint whose tensors replace the model's own.")]
+        | None
+    ) = None
+    weights_version: Annotated[int, _count("What responses report. Each update adds 1.", 0)] = 0
+    update_dir: (
+        Annotated[str, Meta(description="Allows live updates, from checkpoints in this folder.")]
+        | None
+    ) = None
+    update_wait_seconds: Annotated[
+        float, _seconds("An update is given up if running requests last longer than this.")
+    ] = 300
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(description="auto is the checkpoint's, but bfloat16 for float16 on a CPU."),
+    ] = "auto"
+    quantize: (
+        Annotated[
+            Literal["int8", "int4", "fp8"], Meta(description="Round the weights as they load.")
+        ]
+        | None
+    ) = None
+    int8_activations: Annotated[
+        bool, Meta(description="Also round the inputs of integer weights to 8 bits (W8A8).")
+    ] = False
+    kv_precision: Annotated[
+        Literal["auto", "int8"], Meta(description="Of the KV cache. auto is the model's dtype.")
+    ] = "auto"
+    rules: (
+        Annotated[str, Meta(description="A TOML file of precisions and devices, by module.")] | None
+    ) = None
+    weight_cache: Annotated[
+        str, Meta(min_length=1, description="A folder for repacked weights, or auto, or off.")
     ] = "auto"
     device: Annotated[
         str, Meta(description="cpu, cuda, hpu, npu, xpu or tt, or the first to use, as in cuda:1.")
@@ -81,6 +114,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     context_length: (
         Annotated[int, _count("The most tokens of prompt and reply. Unset: the model's.", 2)] | None
     ) = None
+    attention_window: (
+        Annotated[int, _count("Forget all but this many tokens, to run past the context.", 32)]
+        | None
+    ) = None
+    sink_tokens: Annotated[int, _count("The first tokens, which that window always keeps.", 0)] = 4
     memory_share: Annotated[
         float, Meta(gt=0, le=1, description="Of an accelerator's free memory, how much to use.")
     ] = 0.9

@@ -91,17 +91,17 @@ def test_the_pool_takes_the_free_memory_that_weights_and_work_leave(tiny, monkey
     ops = StaticOps(torch.device("meta"), torch.float16)
     ops.layout = "packed"
 
-    def pool_bytes(free, parameters=0, **changes):
+    def pool_bytes(free, weights=0, **changes):
         vendor.free, device = free, open_device(Settings(max_batch_size=4000, **changes))
-        return pool_pages(device, ops, spec, parameters) * 16 * 2 * spec.kv_values_per_token
+        return pool_pages(device, ops, spec, weights) * 16 * 2 * spec.kv_values_per_token
 
     usual = pool_bytes(2e8)
     assert 0 < usual < 0.9 * 2e8
     assert pool_bytes(3e8) - usual == pytest.approx(0.9e8, rel=1e-3)
     assert pool_bytes(2e8, memory_share=1) - usual == pytest.approx(0.2e8, rel=1e-3)
-    assert usual - pool_bytes(2e8, 5_000_000) == pytest.approx(1e7, rel=1e-3)
+    assert usual - pool_bytes(2e8, 10**7) == pytest.approx(1e7, rel=1e-3)
     with pytest.raises(StartupError, match="too little memory"):
-        pool_bytes(2e8, 10**8)
+        pool_bytes(2e8, 2 * 10**8)
 
 
 @pytest.mark.parametrize("kind", ["cpu", "npu"])

@@ -15,10 +15,9 @@ SAMPLING_ROWS = 12
 GATHERED_LAYERS = 3
 
 
-def pool_pages(device: Device, ops: Ops, spec: DecoderSpec, parameter_count: int) -> int:
+def pool_pages(device: Device, ops: Ops, spec: DecoderSpec, weight_bytes: int) -> int:
     """To be asked before the weights are loaded."""
     settings, free = device.settings, device.free_bytes()
-    weight_bytes = parameter_count * ops.dtype.itemsize
     token_bytes = spec.kv_values_per_token * ops.dtype.itemsize
     tokens = settings.kv_cache_tokens
     if tokens is None:

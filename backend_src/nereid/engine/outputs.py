@@ -36,6 +36,8 @@ class Output(Struct, array_like=True):
     cached_tokens: int = 0
     prompt_log_probs: list[float] | None = None  # in the request's first output
     details: Details | None = None
+    embedding: bytes = b""  # float32
+    weights_version: int = 0
     error: str = ""
     error_code: str = ""
 

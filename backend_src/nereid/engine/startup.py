@@ -11,7 +11,8 @@ from tqdm import tqdm
 from nereid.devices import Device
 from nereid.devices.tenstorrent import Tenstorrent
 from nereid.engine.core import Engine
-from nereid.engine.ranks.group import load_shard, own_device, within_context
+from nereid.engine.loading import Loaded
+from nereid.engine.ranks.group import own_device, within_context
 from nereid.engine.ranks.leader import Leader, LeadingRunner
 from nereid.engine.rules import Rules, read_defaults
 from nereid.engine.runners.base import Runner
@@ -82,7 +83,8 @@ def _load(
     with ExitStack() as on_failure:
         if leader:
             on_failure.callback(leader.close)
-        decoder, page_count = (leader.load if leader else load_shard)(device, checkpoint)
+        loaded = (leader.load if leader else Loaded)(device, checkpoint)
+        decoder, page_count = loaded.network, loaded.page_count
         ops, dtype = decoder.ops, str(decoder.ops.dtype).removeprefix("torch.")
         log.info("loaded %s in %s on %s (%s)", settings.model, dtype, ops.device, ops.description)
         drafter = make_drafter(decoder, page_count) if make_drafter else None

@@ -2,9 +2,9 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,8 +15,13 @@ import torch
 from nereid.errors import StartupError
 from nereid.model.compat import load_tokenizer, make_config, special_tokens
 from nereid.model.families import FAMILIES
+from nereid.model.loader import build_decoder
+from nereid.model.network import Network
+from nereid.model.placer import Placer
+from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights import Weights
+from nereid.settings import Settings
 from nereid.text.tokenizer import TokenizerData
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -32,6 +37,21 @@ class Checkpoint:
     tokenizer: TokenizerData | None
     generation_config: dict[str, Any]
     eos_ids: frozenset[int]
+    build: Callable[[DecoderSpec, Weights, Placer, Shard], Network] = build_decoder
+
+
+def open_model(settings: Settings) -> Checkpoint:
+    checkpoint = open_checkpoint(settings.model, settings.revision)
+    if settings.weights is None:
+        return checkpoint
+    return replace(checkpoint, weights=open_weights(settings.weights, checkpoint))
+
+
+def open_weights(path: str, like: Checkpoint) -> Weights:
+    """Other tensors for the same model, from a folder or a single file."""
+    with blame(path, "weights"):
+        files = _weight_files(Path(path)) if Path(path).is_dir() else [Path(path)]
+        return Weights(files, like.spec.names.prefix, like.spec.names.ignored)
 
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from nereid.model.network import Network
 from nereid.model.shard import WHOLE, Shard
 from nereid.model.spec import DecoderSpec
-from nereid.ops.interface import Activation, Attention, Batch, Matrix, Norm, Ops
+from nereid.ops.interface import Activation, Attention, Batch, Forward, Matrix, Norm, Ops
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Decoder:
+class Decoder(Network):
     spec: DecoderSpec
     ops: Ops
     embedding: Matrix
@@ -50,14 +51,20 @@ class Decoder:
     run_layer: Callable[..., Tensor] = Layer.forward  # compiled once, for all layers
 
     def kv_cache(self, pages: int) -> Tensor:
-        return self.ops.kv_cache(len(self.layers), pages, self.layers[0].attention)
+        return self.ops.kv_cache(self.spec.layers_a_table, pages, self.layers[0].attention)
 
     def move(self, cache: Tensor, moves: list[tuple[int, int]]) -> None:
         self.ops.move(cache, self.layers[0].attention, moves)
 
+    def logits(self, states: Tensor) -> Tensor:
+        return self.ops.linear(states, self.head)
+
+    def capture(self, forward: Forward) -> Forward:
+        return self.ops.capture(forward)
+
     def forward(self, batch: Batch, cache: Tensor, taps: tuple[int, ...] = ()) -> list[Tensor]:
-        """For the batch's output rows: the final state, then the input of each tapped layer."""
         ops, tapped = self.ops, {}
+        ops.begin(batch)
         hidden = ops.lookup(self.embedding, batch.tokens)
         if self.positions:
             hidden = ops.lookup(self.positions, batch.positions, residual=hidden)
@@ -66,5 +73,7 @@ class Decoder:
             if index in taps:
                 tapped[index] = ops.select(hidden, batch.output_rows)
             is_last = layer is self.layers[-1]
-            hidden = self.run_layer(layer, ops, hidden, hidden, cache[index], batch, is_last)
+            table, place = self.spec.cache_places[index]
+            own = batch.for_table(table)
+            hidden = self.run_layer(layer, ops, hidden, hidden, cache[place], own, is_last)
         return [ops.norm(hidden, self.final_norm), *(tapped[index] for index in taps)]

@@ -13,8 +13,9 @@ from nereid.errors import StartupError
 from nereid.model.decoder import Decoder
 from nereid.model.families import llama
 from nereid.model.loader import Loader
+from nereid.model.placer import Placer
 from nereid.model.weights import Weights
-from nereid.ops.interface import Batch
+from nereid.ops.interface import Batch, Matrix
 
 UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
 
@@ -33,10 +34,10 @@ class EagleNetwork:
             context_length=target.spec.context_length,
             qkv_bias=config.get("qkv_bias", spec.qkv_bias),
         )
-        self._ops, loader = target.ops, Loader(spec, weights, target.ops)
+        self._ops, loader = target.ops, Loader(spec, weights, Placer(target.ops))
         self._embedding, self._head = target.embedding, target.head
         if "embed_tokens.weight" in weights or spec.hidden_size != target.spec.hidden_size:
-            self._embedding = self._ops.matrix(loader.table("embed_tokens", spec.vocab_size))
+            self._embedding = _table(loader, "embed_tokens", spec.vocab_size)
         self.taps: tuple[int, ...] = ()
         self.token_map: NDArray[np.int64] | None = None
         if "draft_vocab_size" in config:
@@ -91,12 +92,16 @@ class EagleNetwork:
         self._final_norm = loader.norm("norm", hidden)
         self._norm_before_residual = config.get("norm_before_residual", False)
         kept = config["draft_vocab_size"]
-        self._head = self._ops.matrix(loader.table("lm_head", kept))
+        self._head = _table(loader, "lm_head", kept)
         if kept != vocab:
             self.token_map = weights.take_ids("d2t", kept, below=vocab, relative=True)
         for unused in ("d2t", "t2d"):
             if unused in weights:
                 weights.take(unused, vocab)
+
+
+def _table(loader: Loader, module: str, rows: int) -> Matrix:
+    return loader.placer.matrix((module,), [loader.table(module, rows)])
 
 
 def usual_taps(layers: int) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Builds the decoder from a checkpoint's weights, one matrix at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,8 +10,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nereid.model.decoder import Decoder, Layer
+from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE, Shard, scaled
-from nereid.model.spec import DecoderSpec, LayerSpec
+from nereid.model.sources import Source
+from nereid.model.spec import DecoderSpec, LayerSpec, Rope
 from nereid.model.weights import Weights
 from nereid.ops.interface import Attention, Matrix, Norm, Ops
 
@@ -25,23 +28,27 @@ class Cut(NamedTuple):
     def of(cls, axis: "int | Cut") -> "Cut":
         return axis if isinstance(axis, Cut) else cls(axis, range(axis))
 
-    def slice(self, offset: int = 0) -> slice:
-        return slice(offset + self.kept.start, offset + self.kept.stop)
+    def shifted(self, offset: int) -> range:
+        return range(offset + self.kept.start, offset + self.kept.stop)
 
 
 def load_decoder(spec: DecoderSpec, weights: Weights, ops: Ops, shard: Shard = WHOLE) -> Decoder:
-    return Loader(spec, weights, ops, shard).decoder()
+    return build_decoder(spec, weights, Placer(ops), shard)
+
+
+def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Shard) -> Decoder:
+    return Loader(spec, weights, placer, shard).decoder()
 
 
 class Loader:
-    def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops, shard: Shard = WHOLE) -> None:
+    def __init__(
+        self, spec: DecoderSpec, weights: Weights, placer: Placer, shard: Shard = WHOLE
+    ) -> None:
         self.shard = shard
-        self.spec, self.names, self.weights, self.ops = spec, spec.names, weights, ops
+        self.spec, self.names, self.weights, self.placer = spec, spec.names, weights, placer
         self.rotary = None
         if spec.rope:
-            angles = torch.outer(torch.arange(spec.context_length).float(), spec.rope.frequencies)
-            table = torch.cat([angles.cos(), angles.sin()], dim=1) * spec.rope.amplitude
-            self.rotary = ops.constant(table)
+            self.rotary = placer.constant("rotary", partial(_table, spec.rope, spec.context_length))
 
     def decoder(self) -> Decoder:
         spec, names = self.spec, self.names
@@ -49,20 +56,24 @@ class Loader:
         positions = None
         if names.positions:
             table = self.table(names.positions, spec.learned_positions)
-            positions = None if self.shard.rank else self.ops.matrix(table)
+            positions = None if self.shard.rank else self.placer.matrix((names.positions,), [table])
         progress = tqdm(spec.layers, "Loading layers", delay=2, leave=False)
         layers = [self.layer(names.layer.format(i), layer) for i, layer in enumerate(progress)]
         final_norm = self.norm(names.final_norm, spec.hidden_size)
         self.weights.check_all_taken()
-        return Decoder(spec, self.ops, embedding, positions, layers, final_norm, head)
+        return Decoder(spec, self.placer.ops, embedding, positions, layers, final_norm, head)
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
         table = self.table(self.names.embedding, self.spec.vocab_size)
-        embedding = self.ops.matrix(table)
-        if self.spec.tied_head and "lm_head.weight" not in self.weights:
+        embedding, is_tied = (
+            self.placer.matrix((self.names.embedding,), [table]),
+            self.spec.tied_head,
+        )
+        is_absent = is_tied and "lm_head.weight" not in self.weights
+        head = None if is_absent else self.table("lm_head", self.spec.vocab_size)
+        if is_tied and self.placer.can_share("lm_head", head, table):
             return embedding, embedding
-        head = self.table("lm_head", self.spec.vocab_size)
-        return embedding, embedding if torch.equal(head, table) else self.ops.matrix(head)
+        return embedding, self.placer.matrix(("lm_head",), [head or table])
 
     def layer(self, at: str, layer: LayerSpec, normed: bool = True, inputs: int = 0) -> Layer:
         spec, names = self.spec, self.names
@@ -99,13 +110,16 @@ class Loader:
             shard=self.shard,
         )
 
-    def table(self, module: str, rows: int) -> Tensor:
-        stored = self.weights.claim(f"{module}.weight", rows, self.spec.hidden_size)
-        return torch.zeros(1, self.spec.hidden_size) if self.shard.rank else stored.read()
+    def table(self, module: str, rows: int) -> Source:
+        width = self.spec.hidden_size
+        stored = self.weights.claim(f"{module}.weight", rows, width)
+        zeros = Source.computed(1, width, partial(torch.zeros, 1, width))
+        return zeros if self.shard.rank else Source.of(stored)
 
     def norm(self, module: str, width: int) -> Norm:
         def part(name: str) -> Tensor:
-            return self.ops.constant(self.weights.take(f"{module}.{name}", width))
+            name = f"{module}.{name}"
+            return self.placer.constant(name, self.weights.claim(name, width).read)
 
         centered = self.spec.centered_norm
         return Norm(
@@ -122,21 +136,26 @@ class Loader:
     ) -> Matrix:
         """Stacks the modules. A single module holds all the outputs already stacked."""
         cuts, columns = list(map(Cut.of, outputs)), Cut.of(inputs)
-        weights: list[Tensor] = []
-        biases: list[Tensor] = []
+        transposed = self.names.transposed
+        weights: list[Source] = []
+        biases: list[Callable[[], Tensor]] = []
         for module, own in zip(
             modules, [[c] for c in cuts] if modules[1:] else [cuts], strict=True
         ):
             *starts, size = accumulate((cut.size for cut in own), initial=0)
-            rows = [cut.slice(start) for cut, start in zip(own, starts, strict=True)]
-            if self.names.transposed:
-                stored = self.weights.claim(f"{at}{module}.weight", columns.size, size)
-                weights += [stored.read(columns.slice(), part).T for part in rows]
-            else:
-                stored = self.weights.claim(f"{at}{module}.weight", size, columns.size)
-                weights += [stored.read(part, columns.slice()) for part in rows]
+            parts = [cut.shifted(start) for cut, start in zip(own, starts, strict=True)]
+            shape = (columns.size, size) if transposed else (size, columns.size)
+            stored = self.weights.claim(f"{at}{module}.weight", *shape)
+            weights += [Source.of(stored, rows, columns.kept, transposed) for rows in parts]
             if biased:
-                biases += map(self.weights.claim(f"{at}{module}.bias", size).read, rows)
+                stored = self.weights.claim(f"{at}{module}.bias", size)
+                biases += [partial(stored.read, slice(rows.start, rows.stop)) for rows in parts]
         # The ranks' products over split inputs are summed, so only one may add the bias.
         has_bias = biased and not (isinstance(inputs, Cut) and self.shard.rank)
-        return self.ops.matrix(torch.cat(weights), torch.cat(biases) if has_bias else None)
+        bias = (lambda: torch.cat([read() for read in biases])) if has_bias else None
+        return self.placer.matrix(tuple(at + m for m in modules), [Source.stack(weights)], bias)
+
+
+def _table(rope: Rope, length: int) -> Tensor:
+    angles = torch.outer(torch.arange(length).float(), rope.frequencies)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude

@@ -1,10 +1,14 @@
 """Everything in which one model family differs from another."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
 from nereid.ops.interface import Activation
+
+MOST_TABLES = 8  # about; each costs the host some work in every step
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,31 @@ class DecoderSpec:
     attention_out_bias: bool
     mlp_bias: bool
     learned_positions: int = 0
+
+    @cached_property
+    def layers_a_table(self) -> int:
+        """Layers with one window share page tables, in groups of one size, so one pool has all."""
+        counts = Counter(layer.window for layer in self.layers).values()
+        return max(min(counts), -(-len(self.layers) // MOST_TABLES))
+
+    @cached_property
+    def tables(self) -> list[tuple[int | None, list[int]]]:
+        """Each page table's window and layers. The widest comes first."""
+        tables = []
+        for window in sorted({layer.window for layer in self.layers}, key=lambda w: -(w or 2**62)):
+            own = [index for index, layer in enumerate(self.layers) if layer.window == window]
+            size = self.layers_a_table
+            tables += [(window, own[first : first + size]) for first in range(0, len(own), size)]
+        return tables
+
+    @cached_property
+    def cache_places(self) -> dict[int, tuple[int, int]]:
+        """Each layer's page table, and its place in the cache."""
+        return {
+            layer: (table, place)
+            for table, (_, layers) in enumerate(self.tables)
+            for place, layer in enumerate(layers)
+        }
 
     @property
     def kv_values_per_token(self) -> int:

@@ -1,6 +1,7 @@
 """Strict access to a checkpoint's tensors: a missing, misshapen or unused one is an error."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nereid.errors import StartupError
+from nereid.ops.quantized import Format, Weight
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,11 @@ class Stored:
     key: str
     shape: tuple[int, ...]
     loaded: Tensor | None = None
+    format: Format | None = None
+
+    def read_packed(self, *part: slice) -> Weight:
+        """As `read`, but a quantized matrix stays so."""
+        return self.read(*part)
 
     def read(self, *part: slice) -> Tensor:
         if self.loaded is not None:
@@ -30,11 +37,13 @@ class Stored:
 
 
 class Weights:
-    def __init__(self, files: list[Path], prefix: str = "", ignored: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, files: Sequence[Path | Stored], prefix: str = "", ignored: tuple[str, ...] = ()
+    ) -> None:
         self._unread = {
             stored.key.removeprefix(prefix): stored
-            for path in files
-            for stored in _contents(path)
+            for item in files
+            for stored in ([item] if isinstance(item, Stored) else _contents(item))
             if not stored.key.endswith(ignored)
         }
         self.parameter_count = sum(math.prod(stored.shape) for stored in self._unread.values())

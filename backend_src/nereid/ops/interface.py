@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nereid.ops.quantized import Format, Weight
+
 PAGE_SIZE = 16
+ROW_UNIT = 16  # a block of a weight begins at a multiple of this
 
 Activation = Literal["silu", "gelu_tanh", "gelu"]
 
@@ -36,6 +39,12 @@ class Batch(NamedTuple):
     ancestors: Tensor  # [tokens, 2]: 64 bits, low word first, for the nodes that a row sees
     longest: int = 0  # no span has more rows
     is_grid: bool = False
+    # The same step, for layers that have page tables of their own. A window's table leaves out the
+    # pages behind it, and its spans count from the first that it has.
+    others: tuple["Batch", ...] = ()
+
+    def for_table(self, table: int) -> "Batch":
+        return self.others[table - 1] if table else self
 
 
 # How ops want a batch of static shape. `packed`: all padding comes last. `grid`: each sequence is
@@ -55,6 +64,9 @@ class Matrix:
     bias: Tensor | None
     outputs: int
     inputs: int
+    format: Format | None = field(default=None, kw_only=True)
+    count: int = field(default=1, kw_only=True)  # of such matrices, for experts or heads
+    scales: Tensor | None = field(default=None, kw_only=True)  # and offsets, unless `data` has them
 
 
 @dataclass(frozen=True)
@@ -77,10 +89,40 @@ class Attention:
     key_norm: Norm | None
     softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
     slopes: Tensor | None = None  # ALiBi, float32 [heads]: then slope * distance is subtracted
+    # Latent attention: the one KV head's values are the first `latent` numbers of its keys, and are
+    # not stored again. `key_norm` covers those, and `rotary` the rest of each query and key.
+    latent: int | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's experts are chosen from the router's logits. Ties go to the lower number."""
+
+    chosen: int
+    sigmoid: bool = False  # scores are the logits' sigmoids, not their softmax
+    bias: Tensor | None = None  # float32 [experts], added to the scores only for choosing
+    groups: int = 1
+    chosen_groups: int = 1
+    group_top: int = 1  # a group's score is the sum of this many of its best
+    normalized: bool = True  # the chosen scores are divided by their sum
+    scale: float = 1  # and then multiplied by this
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs."""
+
+    routing: Routing
+    mlp_in: Matrix
+    activation: Activation
+    mlp_out: Matrix
 
 
 class Ops(ABC):
     layout: Layout | None = None  # set by ops that never read a tensor's values on the host
+    # Both are set before any weight is placed.
+    int8_kv = False  # with a scale for each token's key or value in each head
+    int8_activations = False  # for products with integer weights, with a scale for each 32 inputs
 
     def __init__(self, description: str, device: torch.device, dtype: torch.dtype) -> None:
         self.description = description
@@ -89,40 +131,85 @@ class Ops(ABC):
         self._interrupt: Interrupt = lambda work: work()
 
     @abstractmethod
-    def constant(self, values: Tensor) -> Tensor:
-        """Places a gain, a bias or a rotary table where the ops want it."""
+    def constant(self, values: Tensor, exact: bool = False) -> Tensor:
+        """Places a gain, a bias or a rotary table where the ops want it. If exact, as float32."""
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Places a [outputs, inputs] weight, for both `linear` and `lookup`."""
+    def blank(
+        self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
+    ) -> Matrix:
+        """Room for weights, for both `linear` and `lookup`. The bias is a placed constant."""
+
+    @abstractmethod
+    def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
+        """Writes rows of its index-th weight in place. They have the matrix's format."""
+
+    def matrix(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Places a whole [outputs, inputs] weight."""
+        values, format = (
+            (weight, None) if isinstance(weight, Tensor) else (weight.codes, weight.format)
+        )
+        placed = None if bias is None else self.constant(bias)
+        matrix = self.blank(len(values), values.shape[1], format, 1, placed)
+        self.fill(matrix, 0, 0, weight)
+        return matrix
+
+    def begin(self, batch: Batch) -> None:  # noqa: B027
+        """A forward pass starts."""
 
     @abstractmethod
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
-        """Keys and values, [layers, 2, ...]. Its first contents never affect a result."""
+        """[layers, 2 for keys and values or 1 if latent, ...]. Stale contents affect nothing."""
 
     @abstractmethod
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
         """Copies (from, to) slots in every layer. None may read what an earlier one wrote."""
 
     @abstractmethod
-    def lookup(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor: ...
+    def lookup(
+        self, table: Matrix, ids: Tensor, residual: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        """The rows, times `scale`, plus the residual."""
 
     @abstractmethod
     def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """The residual is added afterwards."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """A row is `count` heads, each with a weight of its own.
+
+        A head's columns beyond the weight's inputs follow its outputs unchanged.
+        """
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        """The weighted sum of each row's experts, which the router's logits choose."""
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """When gated, the activated first half of a row scales its second half."""
 
     @abstractmethod
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
-        """Rotates, caches, then attends. May overwrite `qkv`.
+    def attend(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: Tensor,
+        batch: Batch,
+        latents: Tensor | None = None,
+    ) -> Tensor:
+        """Rotates, caches, then attends. May overwrite its inputs.
+
+        For latent attention `qkv` has only the queries, and `latents` the keys.
 
         The whole batch is cached before any of it attends, so one sequence can read pages that
         another fills in the same step.

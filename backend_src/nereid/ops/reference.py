@@ -1,10 +1,23 @@
 """The ops in plain torch. They run on any torch device and define what the tuned ones must do."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nereid.ops.interface import PAGE_SIZE, Activation, Attention, Batch, Matrix, Norm, Ops
+from nereid.ops.interface import (
+    PAGE_SIZE,
+    Activation,
+    Attention,
+    Batch,
+    Experts,
+    Matrix,
+    Norm,
+    Ops,
+    Routing,
+)
+from nereid.ops.quantized import Format, Quantized, Weight
 
 
 class ReferenceOps(Ops):
@@ -13,13 +26,49 @@ class ReferenceOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(self.name, device, dtype)
 
-    def constant(self, values: Tensor) -> Tensor:
+    def constant(self, values: Tensor, exact: bool = False) -> Tensor:
         # A copy, so that nothing stays mapped to a checkpoint file that may be replaced.
-        return values.to(self.device, self.dtype, copy=True)
+        return values.to(self.device, torch.float32 if exact else self.dtype, copy=True)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        placed_bias = None if bias is None else self.constant(bias)
-        return Matrix(self.constant(weight).contiguous(), placed_bias, *weight.shape)
+    def blank(
+        self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
+    ) -> Matrix:
+        """Rows of floats or codes. Codes of up to 4 bits are stored plus 8, even inputs low."""
+        make, rows = partial(torch.empty, device=self.device), count * outputs
+        if format is None:
+            return Matrix(make(rows, inputs, dtype=self.dtype), bias, outputs, inputs, count=count)
+        if format.bits <= 4:
+            data = make(rows, inputs // 2, dtype=torch.uint8)
+        else:
+            data = make(rows, inputs, dtype=torch.float8_e4m3fn if format.is_float else torch.int8)
+        shape = rows, inputs // (format.group or inputs), 1 + format.has_offsets
+        scales = make(shape, dtype=torch.float32 if format.wide_scales else torch.float16)
+        return Matrix(data, bias, outputs, inputs, format=format, count=count, scales=scales)
+
+    def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
+        first_row += index * matrix.outputs
+        rows = slice(first_row, first_row + len(block))
+        if isinstance(block, Quantized):
+            assert matrix.scales is not None
+            parts = [block.scales] if block.offsets is None else [block.scales, block.offsets]
+            matrix.scales[rows] = torch.stack(parts, -1)
+            is_paired, block = block.format.bits <= 4, block.codes
+            if is_paired:
+                block = (block + 8).byte()
+                block = block[:, ::2] | block[:, 1::2] << 4
+        matrix.data[rows] = block
+
+    def unpack(self, matrix: Matrix, rows: Tensor | slice = slice(None)) -> Tensor:
+        """These rows of all its weights, in the ops' dtype."""
+        data = matrix.data[rows]
+        if matrix.format is None or matrix.scales is None:
+            return data
+        if matrix.format.bits <= 4:
+            data = torch.stack([data & 15, data >> 4], -1).float() - 8
+        scales = matrix.scales[rows].float()
+        values = data.float().view(*scales.shape[:2], -1) * scales[..., :1]
+        values = values + scales[..., 1:] if matrix.format.has_offsets else values
+        return values.flatten(1).to(self.dtype)
 
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         shape = (layers, 2, pages, PAGE_SIZE, attention.kv_heads, attention.head_dim)
@@ -30,21 +79,47 @@ class ReferenceOps(Ops):
         slots = cache.flatten(2, 3)
         slots.index_copy_(2, targets, slots.index_select(2, sources))
 
-    def lookup(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows = F.embedding(ids, table.data)
+    def lookup(
+        self, table: Matrix, ids: Tensor, residual: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        rows = self.unpack(table, ids) if table.format else F.embedding(ids, table.data)
+        rows = rows if scale == 1 else rows * scale
         return rows if residual is None else rows + residual
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        if residual is not None:
+            return residual + self.norm(x, norm)
         if norm.centered:
             return F.layer_norm(x, x.shape[-1:], norm.gain, norm.bias, norm.eps)
         return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.gain
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        product = F.linear(x, matrix.data, matrix.bias)
+        product = F.linear(x, self.unpack(matrix), matrix.bias)
         return product if residual is None else product + residual
+
+    def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        heads = x.view(len(x), matrix.count, -1)
+        weights = self.unpack(matrix).view(matrix.count, matrix.outputs, matrix.inputs)
+        products = torch.einsum("rhi,hoi->rho", heads[..., : matrix.inputs], weights)
+        return torch.cat([products, heads[..., matrix.inputs :]], -1).flatten(1)
+
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        ids, shares = route(logits, experts.routing)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in ids.unique().tolist():
+            rows, places = torch.where(ids == expert)
+            first, second = (
+                self.unpack(each, slice(expert * each.outputs, (expert + 1) * each.outputs))
+                for each in (experts.mlp_in, experts.mlp_out)
+            )
+            inner = self.activate(F.linear(x[rows], first), experts.activation, gated=True)
+            total.index_add_(0, rows, F.linear(inner, second) * shares[rows, places, None])
+        return total.to(x.dtype) if residual is None else residual + total.to(x.dtype)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if gated:
@@ -54,7 +129,14 @@ class ReferenceOps(Ops):
             return F.silu(x)
         return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: Tensor,
+        batch: Batch,
+        latents: Tensor | None = None,
+    ) -> Tensor:
         queries = self.store(qkv, attention, cache, batch)
         attended = []
         for first_row, rows, cached, first_page, trunk, first_parent in batch.spans.tolist():
@@ -99,6 +181,26 @@ class ReferenceOps(Ops):
         return F.scaled_dot_product_attention(
             queries, keys, values, attn_mask=is_seen, scale=scale, enable_gqa=True
         )
+
+
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's experts, and their float32 shares: both [rows, chosen]."""
+    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
+    merits = scores if routing.bias is None else scores + routing.bias
+    if routing.chosen_groups < routing.groups:
+        grouped = merits.view(len(merits), routing.groups, -1)
+        best = _best(grouped.topk(routing.group_top).values.sum(-1), routing.chosen_groups)
+        is_open = (best[..., None] == torch.arange(routing.groups, device=best.device)).any(1)
+        merits = grouped.masked_fill(~is_open[..., None], -torch.inf).flatten(1)
+    ids = _best(merits, routing.chosen)
+    shares = scores.gather(1, ids)
+    if routing.normalized:
+        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+    return ids, shares * routing.scale
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    return values.sort(descending=True, stable=True).indices[:, :count]
 
 
 def scores(queries: Tensor, keys: Tensor, distances: Tensor, attention: Attention) -> Tensor:

@@ -16,7 +16,14 @@ class StaticOps(ReferenceOps):
     layout = "grid"
     name = "static-shape ops"
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: Tensor,
+        batch: Batch,
+        latents: Tensor | None = None,
+    ) -> Tensor:
         if not batch.is_grid:  # a drafter's network
             return super().attend(qkv, attention, cache, batch)
         queries = self.store(qkv, attention, cache, batch)

@@ -19,7 +19,7 @@ from nereid.engine.scheduler import Segment
 from nereid.engine.watch import Watch
 from nereid.errors import StartupError, Unavailable
 from nereid.logs import log_to_stderr
-from nereid.model.checkpoint import open_checkpoint
+from nereid.model.checkpoint import open_model
 from nereid.processes import torchrun_place
 from nereid.settings import Settings
 
@@ -47,12 +47,12 @@ class Follower(Group):
         try:
             device = own_device(settings, replica, self.rank)
             watch = Watch(device, replica, self.rank)
-            checkpoint = open_checkpoint(settings.model, settings.revision)
-            decoder, pages = self.load(device, within_context(checkpoint, settings))
+            checkpoint = open_model(settings)
+            loaded = self.load(device, within_context(checkpoint, settings))
         except StartupError as error:
             self._leader.send(wire.Failed(str(error)))
             return
-        runner = make_runner(device, decoder, pages)
+        runner = make_runner(device, loaded.network, loaded.page_count)
         while True:
             match self._leader.receive():
                 case wire.Step(shapes):

@@ -11,13 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nereid.devices import Device, open_device
-from nereid.engine.memory import pool_pages
+from nereid.engine.loading import Loaded
 from nereid.engine.ranks.wire import Wire
 from nereid.errors import StartupError, Unavailable
 from nereid.model.checkpoint import Checkpoint
-from nereid.model.decoder import Decoder
-from nereid.model.loader import load_decoder
-from nereid.model.shard import WHOLE, Shard
+from nereid.model.shard import Shard
 from nereid.ops.interface import Ops
 from nereid.processes import torchrun_place
 from nereid.settings import Settings
@@ -37,7 +35,7 @@ class Group(ABC):
     @abstractmethod
     def store(self) -> dist.Store: ...
 
-    def load(self, device: Device, checkpoint: Checkpoint) -> tuple[Decoder, int]:
+    def load(self, device: Device, checkpoint: Checkpoint) -> Loaded:
         def add_up(ops: Ops, x: Tensor) -> Tensor:
             if not device.graphs_hold_collectives:
                 return ops.on_host(_all_reduce, x)
@@ -45,9 +43,9 @@ class Group(ABC):
             return x
 
         shard = Shard(self.rank, device.settings.tensor_parallel, add_up)
-        decoder, page_count = load_shard(device, checkpoint, shard)
+        loaded = Loaded(device, checkpoint, shard)
         # Before the process group, which would wait in silence for a rank that could not load.
-        page_count = self.least(page_count)
+        loaded.page_count = self.least(loaded.page_count)
         added = {name: value for name, value in self._interfaces() if name not in os.environ}
         os.environ.update(added)
         try:
@@ -62,7 +60,7 @@ class Group(ABC):
         finally:
             for name in added:
                 del os.environ[name]
-        return decoder, page_count
+        return loaded
 
     def _interfaces(self) -> list[tuple[str, str]]:
         if not torchrun_place():
@@ -81,14 +79,6 @@ def _all_reduce(x: Tensor) -> None:
         dist.all_reduce(x)
     except RuntimeError as cause:
         raise Unavailable(f"a rank has died or cannot be reached: {cause}") from None
-
-
-def load_shard(device: Device, checkpoint: Checkpoint, shard: Shard = WHOLE) -> tuple[Decoder, int]:
-    """The decoder, and how many pages of KV fit beside it."""
-    ops, spec = device.ops(checkpoint.dtype), checkpoint.spec
-    parameters = shard.parameters(spec, checkpoint.weights.parameter_count)
-    page_count = pool_pages(device, ops, shard.narrow(spec), parameters)
-    return device.prepare(load_decoder(spec, checkpoint.weights, ops, shard)), page_count
 
 
 def own_device(settings: Settings, replica: int, rank: int) -> Device:

@@ -10,15 +10,15 @@ from torch import Tensor
 from nereid.engine.runners.base import Runner, to_host
 from nereid.engine.runners.batches import make_batch, page_copies
 from nereid.engine.scheduler import Segment
-from nereid.model.decoder import Decoder
+from nereid.model.network import Network
 
 
 class DynamicRunner(Runner):
-    def __init__(self, decoder: Decoder, page_count: int, taps: tuple[int, ...] = ()) -> None:
+    def __init__(self, decoder: Network, page_count: int, taps: tuple[int, ...] = ()) -> None:
         super().__init__(page_count)
         self._decoder, self._ops = decoder, decoder.ops
         self.cache = decoder.kv_cache(page_count + 1)
-        self._forward = self._ops.capture(partial(decoder.forward, cache=self.cache, taps=taps))
+        self._forward = decoder.capture(partial(decoder.forward, cache=self.cache, taps=taps))
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
         self.move(page_copies(segments))
@@ -28,7 +28,7 @@ class DynamicRunner(Runner):
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         states = self._states[0]
         wanted = states if len(rows) == len(states) else states[list(rows)]
-        return to_host(self._ops.linear(wanted, self._decoder.head))
+        return to_host(self._decoder.logits(wanted))
 
     def move(self, moves: list[tuple[int, int]]) -> None:
         if moves:

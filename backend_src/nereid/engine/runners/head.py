@@ -115,7 +115,7 @@ class Head:
 
     def _project(self, rows: Tensor, logits: Tensor, scores: Tensor) -> None:
         ops = self._decoder.ops
-        scores.copy_(logits.copy_(ops.linear(ops.select(self._states, rows), self._decoder.head)))
+        scores.copy_(logits.copy_(self._decoder.logits(ops.select(self._states, rows))))
 
     def _prepare(self, size: int) -> dict[Stage, Work]:
         logits, chosen = self._logits[:size], self._chosen[:size]

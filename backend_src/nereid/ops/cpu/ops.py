@@ -22,11 +22,13 @@ from nereid.ops.interface import (
     Attention,
     Batch,
     Change,
+    Experts,
     Forward,
     Matrix,
     Norm,
     Ops,
 )
+from nereid.ops.quantized import Format, Weight
 
 try:
     from nereid.ops.cpu import _kernels
@@ -62,16 +64,33 @@ class CpuOps(Ops):
         self._arena = Arena()
         self._recorder: Recorder | None = None
 
-    def constant(self, values: Tensor) -> Tensor:
+    def constant(self, values: Tensor, exact: bool = False) -> Tensor:
         return values.to(torch.float32, copy=True).contiguous()
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def blank(
+        self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
+    ) -> Matrix:
+        if format:
+            raise NotImplementedError
+        words = (inputs + inputs % 2) * self.dtype.itemsize // 4
+        data = self._arena.empty((count, -(-outputs // STRIP), words, STRIP), torch.int32)
+        return Matrix(data, bias, outputs, inputs, count=count)
+
+    def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
         """Packs into strips (see csrc/product.h): a transposition of 32-bit words."""
-        outputs, inputs = weight.shape
-        padded = F.pad(weight.to(self.dtype), (0, inputs % 2, 0, -outputs % STRIP)).contiguous()
-        strips = padded.view(torch.int32).view(len(padded) // STRIP, STRIP, -1).transpose(1, 2)
-        packed = self._arena.empty(strips.shape, torch.int32).copy_(strips)
-        return Matrix(packed, None if bias is None else self.constant(bias), outputs, inputs)
+        assert isinstance(block, Tensor)
+        padded = F.pad(block.to(self.dtype), (0, matrix.inputs % 2, 0, -len(block) % STRIP))
+        words = padded.contiguous().view(torch.int32)
+        strips = words.view(len(padded) // STRIP, STRIP, -1).transpose(1, 2)
+        matrix.data[index, first_row // STRIP :][: len(strips)] = strips
+
+    def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        raise NotImplementedError
+
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        raise NotImplementedError
 
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         page = PAGE_SIZE * (attention.head_dim + -attention.head_dim % STRIP)
