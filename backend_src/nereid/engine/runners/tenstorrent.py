@@ -1,0 +1,106 @@
+"""Runs a step as calls to Tenstorrent's whole model: one that decodes, and one for each prompt."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nereid.devices.tenstorrent import BLOCK_SIZE, Tenstorrent, WholeModel
+from nereid.engine import scheduler
+from nereid.engine.memory import GIB
+from nereid.engine.runners.base import Runner, Tally, to_host
+from nereid.engine.scheduler import Segment
+from nereid.errors import StartupError
+from nereid.model.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+# Kept free on each chip for a prompt's activations. It is a guess.
+WORKING_BYTES = GIB
+
+
+class TenstorrentRunner(Runner):
+    page_size = BLOCK_SIZE
+    can_move = has_every_row = False
+    can_chunk = False  # a prompt can resume only at the start of a block
+
+    def __init__(self, device: Tenstorrent, checkpoint: Checkpoint) -> None:
+        self._model, settings = WholeModel(device, checkpoint), device.settings
+        log.info("loaded %s on a tt mesh of %d", settings.model, settings.tensor_parallel)
+        context_pages = -(-checkpoint.spec.context_length // BLOCK_SIZE)
+        super().__init__(_pool_pages(device, self._model.block_bytes, context_pages))
+        self._model.allocate(self.page_count + 1)
+        self._width = min(context_pages, self.page_count)
+        self.can_reuse_prefixes = self._model.reuses_prefixes
+        self.shape_count = self._model.warm_up_steps
+        # Each running sequence's row, and the list of pages with which it was admitted.
+        self._seats: dict[scheduler.Sequence, tuple[int, list[int]]] = {}
+
+    def warm(self, shape: int) -> None:
+        self._model.warm(shape, self._width)
+
+    def submit(self, segments: list[Segment]) -> list[Tensor]:
+        # The scheduler drops that list when the sequence ends or is preempted, not when it pauses.
+        self._seats = {each: seat for each, seat in self._seats.items() if each.pages is seat[1]}
+        self.tally = Tally()
+        step = {segment.sequence: segment for segment in segments if segment.sequence}
+        # A prompt may share a page that this step fills: by decoding, or for an earlier prompt.
+        logits = self._decode({each: step[each] for each in step if each in self._seats})
+        self._logits = [
+            logits[each] if each in logits else self._prefill(each, step[each]) for each in step
+        ]
+        return []
+
+    def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        return to_host(torch.stack([self._logits[row].float() for row in rows]))
+
+    def move(self, moves: list[tuple[int, int]]) -> None:
+        assert not moves
+
+    def _decode(self, step: dict[scheduler.Sequence, Segment]) -> dict[scheduler.Sequence, Tensor]:
+        if not step:
+            return {}
+        count = self._model.rows
+        tokens = torch.zeros(count, dtype=torch.int32)
+        positions = torch.full_like(tokens, -1)
+        tables = torch.zeros(count, self._width, dtype=torch.int32)
+        rows = {sequence: self._seats[sequence][0] for sequence in step}
+        for sequence, segment in step.items():
+            row, (token,) = rows[sequence], segment.tokens
+            tokens[row], positions[row], tables[row] = token, segment.cached, self._table(segment)
+        self.tally = Tally([(count, 1, self._width)], padding=count - len(step))
+        # A copy, because a trace may use its output's buffer again.
+        logits = self._model.decode(tokens, positions, tables).clone()
+        return {sequence: logits[row] for sequence, row in rows.items()}
+
+    def _prefill(self, sequence: scheduler.Sequence, segment: Segment) -> Tensor:
+        """Alone, because the model may batch a call's prompts, and then ignore their prefixes."""
+        row = min(set(range(self._model.rows)) - {row for row, _ in self._seats.values()})
+        self._seats[sequence] = (row, sequence.pages)
+        return self._model.prefill(row, sequence.tokens, segment.cached, self._table(segment))
+
+    def _table(self, segment: Segment) -> Tensor:
+        """Page n is block n + 1. The rest is block 0, where a prompt's padding may be written."""
+        table = torch.zeros(self._width, dtype=torch.int32)
+        table[: len(segment.pages)] = torch.tensor(segment.pages) + 1
+        return table
+
+
+def _pool_pages(device: Tenstorrent, page_bytes: int, context_pages: int) -> int:
+    """To be asked after the weights are loaded."""
+    settings, free = device.settings, device.free_bytes()
+    if settings.kv_cache_tokens is None:
+        affordable = int(free * settings.memory_share - WORKING_BYTES) // page_bytes
+        pages = max(1, min(affordable, settings.max_batch_size * context_pages))
+    elif not (pages := settings.kv_cache_tokens // BLOCK_SIZE):
+        raise StartupError(f"--kv-cache-tokens: a page on tt has {BLOCK_SIZE} tokens")
+    if (need := (pages + 1) * page_bytes) > free:
+        raise StartupError(
+            f"too little memory on tt: a KV pool of {pages * BLOCK_SIZE} tokens needs "
+            f"{need / GIB:.1f} GiB on each chip, but the weights leave {free / GIB:.1f} GiB; "
+            "lower --kv-cache-tokens or raise --tensor-parallel"
+        )
+    return pages
