@@ -19,12 +19,17 @@ from nereid.ops.interface import (
 )
 from nereid.ops.quantized import Format, Quantized, Weight
 
+INPUT_GROUP = 32
+FP8_MOST = torch.finfo(torch.float8_e4m3fn).max
+
 
 class ReferenceOps(Ops):
     name = "reference ops"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(self.name, device, dtype)
+        is_gpu = device.type == "cuda" and torch.cuda.is_available()
+        self.multiplies_fp8 = is_gpu and torch.cuda.get_device_capability(device) >= (8, 9)
 
     def constant(self, values: Tensor, exact: bool = False) -> Tensor:
         # A copy, so that nothing stays mapped to a checkpoint file that may be replaced.
@@ -60,19 +65,41 @@ class ReferenceOps(Ops):
 
     def unpack(self, matrix: Matrix, rows: Tensor | slice = slice(None)) -> Tensor:
         """These rows of all its weights, in the ops' dtype."""
-        data = matrix.data[rows]
+
+        def pick(whole: Tensor) -> Tensor:
+            return whole[rows] if isinstance(rows, slice) else whole.index_select(0, rows)
+
+        data = pick(matrix.data)
         if matrix.format is None or matrix.scales is None:
             return data
         if matrix.format.bits <= 4:
             data = torch.stack([data & 15, data >> 4], -1).float() - 8
-        scales = matrix.scales[rows].float()
+        scales = pick(matrix.scales).float()
         values = data.float().view(*scales.shape[:2], -1) * scales[..., :1]
         values = values + scales[..., 1:] if matrix.format.has_offsets else values
         return values.flatten(1).to(self.dtype)
 
+    def rounded(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """The inputs as a product with this matrix takes them."""
+        if not self.int8_activations or matrix.format is None or matrix.format.is_float:
+            return x
+        width = x.shape[-1]
+        groups = torch.unflatten(F.pad(x.float(), (0, -width % INPUT_GROUP)), -1, (-1, INPUT_GROUP))
+        scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return ((groups / scales).round() * scales).flatten(-2)[..., :width].to(x.dtype)
+
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
-        shape = (layers, 2, pages, PAGE_SIZE, attention.kv_heads, attention.head_dim)
-        return torch.empty(shape, device=self.device, dtype=self.dtype)
+        """In int8, a head ends with one more byte: see `_to_bytes`."""
+        sides, width = 1 if attention.latent else 2, attention.head_dim + self.int8_kv
+        shape = (layers, sides, pages, PAGE_SIZE, attention.kv_heads, width)
+        dtype = torch.int8 if self.int8_kv else self.dtype
+        return torch.empty(shape, device=self.device, dtype=dtype)
+
+    def keys_and_values(self, cached: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+        """From a part of a layer's cache that has its first and last axes whole."""
+        if self.int8_kv:
+            cached = (cached[..., :-1] * _byte_scales(cached[..., -1:])).to(self.dtype)
+        return cached[0], cached[0, ..., : attention.latent] if attention.latent else cached[1]
 
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
         sources, targets = torch.tensor(moves, device=self.device).T
@@ -97,13 +124,18 @@ class ReferenceOps(Ops):
         return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.gain
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        product = F.linear(x, self.unpack(matrix), matrix.bias)
+        is_fp8 = matrix.format and matrix.format.is_float and not matrix.format.group
+        if is_fp8 and self.multiplies_fp8 and matrix.inputs % 16 == matrix.outputs % 16 == 0:
+            product = _fp8_product(x, matrix)
+        else:
+            product = F.linear(self.rounded(x, matrix), self.unpack(matrix), matrix.bias)
         return product if residual is None else product + residual
 
     def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
-        heads = x.view(len(x), matrix.count, -1)
+        heads = torch.unflatten(x, 1, (matrix.count, -1))
         weights = self.unpack(matrix).view(matrix.count, matrix.outputs, matrix.inputs)
-        products = torch.einsum("rhi,hoi->rho", heads[..., : matrix.inputs], weights)
+        inputs = self.rounded(heads[..., : matrix.inputs], matrix)
+        products = torch.einsum("rhi,hoi->rho", inputs, weights)
         return torch.cat([products, heads[..., matrix.inputs :]], -1).flatten(1)
 
     def experts(
@@ -117,9 +149,15 @@ class ReferenceOps(Ops):
                 self.unpack(each, slice(expert * each.outputs, (expert + 1) * each.outputs))
                 for each in (experts.mlp_in, experts.mlp_out)
             )
-            inner = self.activate(F.linear(x[rows], first), experts.activation, gated=True)
-            total.index_add_(0, rows, F.linear(inner, second) * shares[rows, places, None])
+            result = self.expert_mlp(x[rows], first, second, experts)
+            total.index_add_(0, rows, result * shares[rows, places, None])
         return total.to(x.dtype) if residual is None else residual + total.to(x.dtype)
+
+    def expert_mlp(self, x: Tensor, first: Tensor, second: Tensor, experts: Experts) -> Tensor:
+        """With one expert's unpacked weights, or with a stack of them and of `x`."""
+        x = self.rounded(x, experts.mlp_in) @ first.mT
+        x = self.activate(x, experts.activation, gated=True)
+        return self.rounded(x, experts.mlp_out) @ second.mT
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if gated:
@@ -137,38 +175,46 @@ class ReferenceOps(Ops):
         batch: Batch,
         latents: Tensor | None = None,
     ) -> Tensor:
-        queries = self.store(qkv, attention, cache, batch)
+        queries = self.store(joined(qkv, latents), attention, cache, batch)
         attended = []
         for first_row, rows, cached, first_page, trunk, first_parent in batch.spans.tolist():
             length = cached + rows
             pages = batch.pages[first_page : first_page + -(-length // PAGE_SIZE)]
-            # [2, kv heads, length, head_dim]
             context = cache.index_select(1, pages).flatten(1, 2)[:, :length].transpose(1, 2)
+            keys, values = self.keys_and_values(context[:, None], attention)
             parents = batch.parents[first_parent : first_parent + length - trunk].tolist()
             distances = _distances(cached, trunk, parents).to(self.device)
             own = queries[None, first_row : first_row + rows].transpose(1, 2)
-            result = self.mix(own, context[:1], context[1:], distances[None], attention)
+            result = self.mix(own, keys, values, distances[None], attention)
             attended.append(result[0].transpose(0, 1).flatten(1))
         return torch.cat(attended)
 
     def store(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         """Caches the keys and values, and gives the queries: [rows, heads, head_dim]."""
         heads = qkv.view(len(qkv), -1, attention.head_dim)
-        queries, keys, values = torch.split(heads, [attention.heads, *[attention.kv_heads] * 2], 1)
-        if attention.query_norm and attention.key_norm:
+        sizes = [attention.heads, *[attention.kv_heads] * len(cache)]
+        queries, keys, *values = torch.split(heads, sizes, 1)
+        if attention.query_norm:
             queries = self.norm(queries, attention.query_norm)
+        if attention.key_norm and attention.latent:
+            normed = self.norm(keys[..., : attention.latent], attention.key_norm)
+            keys = torch.cat([normed, keys[..., attention.latent :]], -1)
+        elif attention.key_norm:
             keys = self.norm(keys, attention.key_norm)
         if attention.rotary is not None:
             cos_sin = attention.rotary.index_select(0, batch.positions)[:, None]
             queries, keys = _rotate(queries, cos_sin), _rotate(keys, cos_sin)
-        cache.flatten(1, 2).index_copy_(1, batch.slots.long(), torch.stack([keys, values]))
+        new = torch.stack([keys, *values])
+        new = _to_bytes(new) if self.int8_kv else new
+        cache.flatten(1, 2).index_copy_(1, batch.slots.long(), new)
         return queries
 
     def mix(
         self, queries: Tensor, keys: Tensor, values: Tensor, distances: Tensor, attention: Attention
     ) -> Tensor:
         """Attention over [sequences, heads, tokens, head_dim]. `scores` explains `distances`."""
-        if attention.softcap or attention.slopes is not None:
+        # Fused kernels would copy a latent for each head, if they took it at all.
+        if attention.softcap or attention.slopes is not None or attention.latent:
             weights = scores(queries, keys, distances, attention).softmax(-1)
             return weighted(weights, values)
         return self.fused_attention(
@@ -183,12 +229,16 @@ class ReferenceOps(Ops):
         )
 
 
+def joined(qkv: Tensor, latents: Tensor | None) -> Tensor:
+    return qkv if latents is None else torch.cat([qkv, latents], 1)
+
+
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """Each row's experts, and their float32 shares: both [rows, chosen]."""
     scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
     merits = scores if routing.bias is None else scores + routing.bias
     if routing.chosen_groups < routing.groups:
-        grouped = merits.view(len(merits), routing.groups, -1)
+        grouped = torch.unflatten(merits, 1, (routing.groups, -1))
         best = _best(grouped.topk(routing.group_top).values.sum(-1), routing.chosen_groups)
         is_open = (best[..., None] == torch.arange(routing.groups, device=best.device)).any(1)
         merits = grouped.masked_fill(~is_open[..., None], -torch.inf).flatten(1)
@@ -242,6 +292,32 @@ def _distances(cached: int, trunk: int, parents: list[int]) -> Tensor:
 
 
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Rotates the end of each head, as far as the table is wide."""
     cos, sin = cos_sin.chunk(2, dim=-1)
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    start = x.shape[-1] - cos_sin.shape[-1]
+    low, high = x[..., start:].chunk(2, dim=-1)
+    kept = [x[..., :start]] if start else []
+    return torch.cat([*kept, low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _to_bytes(heads: Tensor) -> Tensor:
+    """Each head's codes, then the logarithm of a bound on its values, in eighths of an octave."""
+    heads = heads.float()
+    bounds = (heads.abs().amax(-1, keepdim=True).log2() * 8).ceil().clamp(-128, 127)
+    codes = (heads / _byte_scales(bounds)).round().clamp(-127, 127)
+    return torch.cat([codes, bounds], -1).to(torch.int8)
+
+
+def _byte_scales(bounds: Tensor) -> Tensor:
+    return (bounds.float() / 8).exp2() / 127
+
+
+def _fp8_product(x: Tensor, matrix: Matrix) -> Tensor:
+    """The rows' scales are applied afterwards, as not every device with fp8 can take them."""
+    assert matrix.scales is not None
+    scales = x.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / FP8_MOST
+    codes = (x / scales).clamp(-FP8_MOST, FP8_MOST).to(matrix.data.dtype)
+    one = scales.new_ones(())
+    product = torch._scaled_mm(codes, matrix.data.T, one, one, out_dtype=torch.float32)
+    product = product * scales * matrix.scales[:, 0, 0]
+    return (product if matrix.bias is None else product + matrix.bias).to(x.dtype)

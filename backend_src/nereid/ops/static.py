@@ -1,4 +1,4 @@
-"""Attention in plain torch whose shapes follow only the batch's, for devices that replay graphs.
+"""Ops in plain torch whose shapes follow only the batch's, for devices that replay graphs.
 
 Whole pages are gathered, so every stale slot is replaced, not just given no weight: it may be NaN.
 """
@@ -6,15 +6,52 @@ Whole pages are gathered, so every stale slot is replaced, not just given no wei
 import torch
 from torch import Tensor
 
-from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE, Attention, Batch
-from nereid.ops.reference import ReferenceOps, scores, weighted
+from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE, Attention, Batch, Experts, Matrix
+from nereid.ops.reference import ReferenceOps, joined, route, scores, weighted
 
 BLOCK = BLOCK_PAGES * PAGE_SIZE
+GATHERED_WEIGHTS = 1 << 27  # of experts, at once
 
 
 class StaticOps(ReferenceOps):
     layout = "grid"
     name = "static-shape ops"
+
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        """Rows are seated in tiles, each of one expert. At worst half the seats stay empty."""
+        if not len(x):
+            return x
+        ids, shares = route(logits, experts.routing)
+        first, second = experts.mlp_in, experts.mlp_out
+        size = -(-ids.numel() // first.count)
+        seats, owners = self._seat(ids.flatten(), first.count, size)
+        tiles = x.new_zeros(len(owners) * size, x.shape[1])
+        tiles.index_copy_(0, seats, x[:, None].expand(*ids.shape, -1).flatten(0, 1))
+        tiles = tiles.view(len(owners), size, -1)
+
+        def weights(matrix: Matrix, own: Tensor) -> Tensor:
+            rows = own[:, None] * matrix.outputs + self._range(matrix.outputs)
+            return self.unpack(matrix, rows.flatten()).view(len(own), -1, matrix.inputs)
+
+        step = max(1, GATHERED_WEIGHTS // (first.outputs * first.inputs))
+        results = [
+            self.expert_mlp(rows, weights(first, own), weights(second, own), experts)
+            for rows, own in zip(torch.split(tiles, step), torch.split(owners, step), strict=True)
+        ]
+        chosen = torch.cat(results).flatten(0, 1).index_select(0, seats).view(*ids.shape, -1)
+        total = (chosen * shares[..., None]).sum(1).to(x.dtype)
+        return total if residual is None else residual + total
+
+    def _seat(self, ids: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
+        """A seat for each choice of an expert, and each tile's expert."""
+        so_far = (ids[:, None] == self._range(count)).cumsum(0, dtype=torch.int32)
+        needed = (so_far[-1] + size - 1) // size
+        ends = needed.cumsum(0, dtype=torch.int32)
+        seats = ((ends - needed) * size + so_far - 1).gather(1, ids[:, None])[:, 0]
+        most = (len(ids) + count * (size - 1)) // size
+        return seats.long(), (ends <= self._range(most)[:, None]).sum(1).clamp(max=count - 1)
 
     def attend(
         self,
@@ -25,8 +62,8 @@ class StaticOps(ReferenceOps):
         latents: Tensor | None = None,
     ) -> Tensor:
         if not batch.is_grid:  # a drafter's network
-            return super().attend(qkv, attention, cache, batch)
-        queries = self.store(qkv, attention, cache, batch)
+            return super().attend(qkv, attention, cache, batch, latents)
+        queries = self.store(joined(qkv, latents), attention, cache, batch)
         attend = self._by_blocks if batch.longest == 1 else self._by_sequences
         return attend(queries, attention, cache, batch).reshape(len(qkv), -1)
 
@@ -37,7 +74,7 @@ class StaticOps(ReferenceOps):
         count = len(batch.spans)
         _, rows, cached, _, trunk, _ = batch.spans[:, None, None].unbind(-1)
         slots = self._range(len(batch.pages) // count * PAGE_SIZE)
-        keys, values = _gather(cache, batch.pages, (slots < cached + rows)[:, 0])
+        keys, values = self._gather(cache, attention, batch.pages, (slots < cached + rows)[:, 0])
 
         # A padding row sees the first slot at least, which keeps its softmax finite.
         own_slots = cached + self._range(batch.longest)[:, None]
@@ -62,7 +99,7 @@ class StaticOps(ReferenceOps):
         owners = (has_begun.sum(1, dtype=torch.int32) - 1).clamp(min=0)
         ends = (first_page * PAGE_SIZE + cached).index_select(0, owners)
         distances = (ends - starts * PAGE_SIZE)[:, None] - self._range(BLOCK)
-        keys, values = _gather(cache, batch.pages, distances >= 0)
+        keys, values = self._gather(cache, attention, batch.pages, distances >= 0)
         own = queries.index_select(0, owners)[:, :, None]
         raw = scores(own, keys, distances[:, None], attention)  # [blocks, heads, 1, BLOCK]
 
@@ -78,9 +115,10 @@ class StaticOps(ReferenceOps):
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, dtype=torch.int32, device=self.device)
 
-
-def _gather(cache: Tensor, pages: Tensor, is_filled: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys and values as [groups, kv heads, slots, head_dim], for `is_filled` [groups, slots]."""
-    gathered = cache.index_select(1, pages).view(2, *is_filled.shape, *cache.shape[-2:])
-    keys, values = gathered.masked_fill(~is_filled[..., None, None], 0).transpose(2, 3)
-    return keys, values
+    def _gather(
+        self, cache: Tensor, attention: Attention, pages: Tensor, is_filled: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Keys and values as [groups, kv heads, slots, width], for `is_filled` [groups, slots]."""
+        gathered = cache.index_select(1, pages).view(-1, *is_filled.shape, *cache.shape[-2:])
+        gathered = gathered.masked_fill(~is_filled[..., None, None], 0)
+        return self.keys_and_values(gathered.transpose(2, 3), attention)
