@@ -1,5 +1,7 @@
 """Each tuned op against the reference, at sizes that leave ragged tiles."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,7 +9,7 @@ from torch.testing import assert_close
 from nereid.engine.runners.batches import make_batch, slot_of
 from nereid.engine.scheduler import Segment
 from nereid.ops.cpu import CpuOps
-from nereid.ops.interface import Attention, Norm
+from nereid.ops.interface import Attention, Experts, Norm, Routing
 from nereid.ops.reference import ReferenceOps
 
 CPU = torch.device("cpu")
@@ -44,11 +46,53 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch_and_thread_count(ops,
         assert torch.equal(alone.linear(x[-rows:], alone.matrix(weight)), whole[-rows:])
 
 
+def stack(ops, weights):
+    matrix = ops.blank(*weights[0].shape, None, len(weights), None)
+    for index, weight in enumerate(weights):
+        for first in range(0, len(weight), 32):
+            ops.fill(matrix, index, first, weight[first : first + 32])
+    return matrix
+
+
+@pytest.mark.parametrize(("rows", "extra"), [(1, 0), (7, 5), (80, 16)])
+def test_per_head(ops, rows, extra):
+    weights, x = values(3, 41, 19), values(rows, 3 * (19 + extra))
+    actual, expected = (each.per_head(x, stack(each, weights)) for each in (ops, REFERENCE))
+    assert_close(actual, expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(2),
+        Routing(12, normalized=False),
+        Routing(3, groups=4, chosen_groups=2, normalized=False, scale=2.5),
+        Routing(4, True, torch.linspace(-1, -0.5, 12), groups=3, chosen_groups=2, group_top=2),
+    ],
+)
+def test_experts(ops, routing):
+    first, second = values(12, 42, 35) / 8, values(12, 35, 21) / 4
+    x, logits, residual = values(90, 35), values(90, 12), values(90, 35)
+    logits[0] = 0  # all tied
+    ours, theirs = (
+        Experts(routing, stack(each, first), "silu", stack(each, second))
+        for each in (ops, REFERENCE)
+    )
+    actual = ops.experts(x, logits, ours, residual)
+    tolerance = 1e-5 if ops.dtype == torch.float32 else 4e-2
+    assert_close(actual, REFERENCE.experts(x, logits, theirs, residual), atol=tolerance, rtol=0)
+    logits[-1] = torch.nan
+    for rows in (1, 2, 9):
+        alone = ops.experts(x[-rows - 1 :], logits[-rows - 1 :], ours) + residual[-rows - 1 :]
+        assert torch.equal(alone[:-1], actual[-rows - 1 : -1])
+
+
 def test_lookup_and_select(ops):
     table, residual = values(41, 19), values(4, 19)
     ids = torch.tensor([40, 0, 17, 17], dtype=torch.int32)
     assert torch.equal(ops.lookup(ops.matrix(table), ids), table[ids])
     assert torch.equal(ops.lookup(ops.matrix(table), ids, residual), table[ids] + residual)
+    assert torch.equal(ops.lookup(ops.matrix(table), ids, residual, 3), table[ids] * 3 + residual)
     assert torch.equal(ops.select(table, ids), table[ids])
 
 
@@ -58,6 +102,8 @@ def test_norm(ops, centered, width):
     x = values(20, width) * 5 + 3
     norm = Norm(values(width), values(width) if centered else None, 1e-2, centered)
     assert_close(ops.norm(x, norm), REFERENCE.norm(x, norm), atol=2e-5, rtol=1e-5)
+    residual = values(20, width)
+    assert torch.equal(ops.norm(x, norm, residual), ops.norm(x, norm) + residual)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu"])
@@ -69,44 +115,64 @@ def test_activation(ops, activation, gated):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "window", "rotary", "normed"),
+    ("heads", "kv_heads", "head_dim", "window", "rotary", "normed", "more"),
     [
-        (9, 3, 64, None, True, False),
-        (2, 2, 7, None, False, False),
-        (7, 1, 80, 21, True, True),
-        (30, 1, 12, 1, True, False),
+        (9, 3, 64, None, True, False, {}),
+        (2, 2, 7, None, False, False, {}),
+        (7, 1, 80, 21, True, True, {}),
+        (30, 1, 12, 1, True, False, {}),
+        (4, 2, 16, 40, True, False, {"softcap": 1.5}),
+        (6, 2, 9, None, False, False, {"slopes": torch.logspace(-2, 0, 6)}),
+        (5, 1, 77, None, True, True, {"latent": 71}),
+        (26, 1, 24, None, True, True, {"latent": 16}),
     ],
 )
-def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed):
-    angles = torch.randn(200, head_dim // 2)
-    norms = [Norm(values(head_dim), None, 1e-6, False) if normed else None for _ in range(2)]
+def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed, more):
+    latent = more.get("latent", 0)
+    angles = torch.randn(200, (head_dim - latent) // 2)
+    norms = [
+        Norm(values(latent or head_dim), None, 1e-6, False) if is_used else None
+        for is_used in (normed and not latent, normed)
+    ]
     table = torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None
-    attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, table, *norms)
+    attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, table, *norms, **more)
     caches = [each.kv_cache(1, 30, attention).fill_(torch.nan)[0] for each in (ops, REFERENCE)]
+    assert len(caches[0]) == (1 if latent else 2)
     pages = torch.randperm(30).view(3, 10).tolist()
     cached = [0, 0, 0]
     for lengths in [(1, 16, 101), (1, 1, 1), (37, 2, 1), (1, 1, 50)]:
         segments = [Segment(pages[i], cached[i], [0] * n, 0) for i, n in enumerate(lengths)]
         batch = make_batch(segments, CPU)
-        qkv = values(sum(lengths), (heads + 2 * kv_heads) * head_dim)
-        actual = ops.attend(qkv.clone(), attention, caches[0], batch)
-        expected = REFERENCE.attend(qkv, attention, caches[1], batch)
+        sizes = [heads, 1] if latent else [heads + 2 * kv_heads]
+        qkv, *latents = (values(sum(lengths), size * head_dim) for size in sizes)
+        expected = REFERENCE.attend(qkv.clone(), attention, caches[1], batch, *latents)
+        actual = ops.attend(qkv, attention, caches[0], batch, *latents)
         assert_close(actual, expected, atol=1e-5 if ops.dtype == torch.float32 else 4e-2, rtol=0)
         cached = [before + new for before, new in zip(cached, lengths, strict=True)]
 
 
-@pytest.mark.parametrize("window", [None, 2, 19])
-def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, window):
-    angles = torch.randn(99, 5)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {},
+        {"window": 2},
+        {"window": 19, "softcap": 2},
+        {"slopes": torch.logspace(-2, 0, 4)},
+        {"heads": 7, "kv_heads": 1, "latent": 6},
+    ],
+)
+def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, kind):
+    angles = torch.randn(99, (10 - kind.get("latent", 0)) // 2)
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
-    attention = Attention(4, 2, 10, 0.3, window, table, None, None)
+    attention = replace(Attention(4, 2, 10, 0.3, None, table, None, None), **kind)
     parents = [-1, -1, 0, 1, 1, -1, 4, 2, 3, 3, 5, 6, 0, 11, 7, 8, 9, 10, 12, 13]
     path, trunk = [1, 4, 6, 11, 13, 19], 29
     qkv, following = values(trunk + len(parents), 80), values(1, 80)
 
     def attend(each, cache, rows, cached=0, parents=()):
         batch = make_batch([Segment([3, 0, 2, 1], cached, [0] * len(rows), 0, list(parents))], CPU)
-        return each.attend(rows.clone(), attention, cache[1], batch)
+        qkv, *latents = (part.clone() for part in rows.split(70 if attention.latent else 80, 1))
+        return each.attend(qkv, attention, cache[1], batch, *latents)
 
     results = []
     for each in (ops, REFERENCE):

@@ -8,21 +8,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Op = IntEnum("Op", "LOOKUP SELECT NORM LINEAR ACTIVATE STORE ATTEND MOVE", start=0)
+Op = IntEnum("Op", "LOOKUP SELECT NORM LINEAR ACTIVATE STORE ATTEND MOVE ROUTE COMBINE", start=0)
 TYPES = {torch.float32: 0, torch.bfloat16: 1}
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "gelu": 2}
 STRIP = 16
 
 POINTERS = (
-    *("x", "residual", "bias", "out", "weight", "indices"),
-    *("keys", "values", "rotary", "query_norm", "key_norm"),
+    *("x", "residual", "bias", "out", "weight", "indices", "choices"),
+    *("keys", "values", "latents", "rotary", "query_norm", "key_norm", "slopes"),
     *("slots", "pages", "parents", "spans"),
 )
 _INTEGERS = (
     *("op", "type", "rows", "width", "out_width", "centered", "activation"),
-    *("heads", "kv_heads", "head_dim", "page_count", "window"),
+    *("parts", "part_step", "matrices", "outputs", "inputs"),
+    *("sigmoid", "groups", "chosen_groups", "group_top", "normalized"),
+    *("heads", "kv_heads", "head_dim", "page_count", "window", "latent", "rotated"),
 )
-_FIELDS = {np.uintp: POINTERS, np.int32: _INTEGERS, np.float32: ("eps", "scale")}
+_FIELDS = {np.uintp: POINTERS, np.int32: _INTEGERS, np.float32: ("eps", "scale", "softcap")}
 _CALL = np.dtype([(name, kind) for kind, names in _FIELDS.items() for name in names], align=True)
 
 Argument = Tensor | float | None

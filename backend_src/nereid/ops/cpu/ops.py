@@ -84,17 +84,10 @@ class CpuOps(Ops):
         strips = words.view(len(padded) // STRIP, STRIP, -1).transpose(1, 2)
         matrix.data[index, first_row // STRIP :][: len(strips)] = strips
 
-    def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
-        raise NotImplementedError
-
-    def experts(
-        self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
-    ) -> Tensor:
-        raise NotImplementedError
-
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         page = PAGE_SIZE * (attention.head_dim + -attention.head_dim % STRIP)
-        return self._arena.empty((layers, 2, attention.kv_heads, pages, page), self.dtype)
+        shape = layers, 1 if attention.latent else 2, attention.kv_heads, pages, page
+        return self._arena.empty(shape, self.dtype)
 
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
         sources, targets = torch.tensor(list(zip(*moves, strict=True)), dtype=torch.int32)
@@ -110,49 +103,83 @@ class CpuOps(Ops):
             page_count=cache.shape[3],
             kv_heads=attention.kv_heads,
             head_dim=attention.head_dim,
+            latent=attention.latent,
         )
 
-    def lookup(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+    def lookup(
+        self, table: Matrix, ids: Tensor, residual: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
         out = self._empty(len(ids), table.inputs)
-        return self._call(Op.LOOKUP, None, out, weight=table.data, indices=ids, residual=residual)
+        return self._call(
+            Op.LOOKUP, None, out, indices=ids, residual=residual, scale=scale, **self._about(table)
+        )
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._call(Op.SELECT, x, self._empty(len(rows), x.shape[1]), indices=rows)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out = self._empty(*x.shape)
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return self._call(
-            Op.NORM, x, out, weight=norm.gain, bias=norm.bias, eps=norm.eps, centered=norm.centered
+            Op.NORM,
+            x,
+            self._empty(*x.shape),
+            weight=norm.gain,
+            bias=norm.bias,
+            eps=norm.eps,
+            centered=norm.centered,
+            residual=residual,
         )
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        out = self._empty(len(x), matrix.outputs)
-        return self._call(
-            Op.LINEAR, x, out, weight=matrix.data, bias=matrix.bias, residual=residual
-        )
+        return self._multiply(x, matrix, 1, 0, bias=matrix.bias, residual=residual)
+
+    def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._multiply(x, matrix, matrix.count, x.shape[1] // matrix.count)
+
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        rules = dict(vars(experts.routing))
+        parts, (rows, width) = rules.pop("chosen"), x.shape
+        choices, shares = self._empty(rows, parts), self._empty(rows, parts)
+        self._call(Op.ROUTE, logits, shares, parts=parts, choices=choices, **rules)
+        x = self._multiply(x, experts.mlp_in, parts, 0, choices=choices)
+        x = self._activate(x, experts.activation, x.shape[1] // 2, parts)
+        x = self._multiply(x, experts.mlp_out, parts, experts.mlp_out.inputs, choices=choices)
+        out = self._empty(rows, width)
+        return self._call(Op.COMBINE, x, out, parts=parts, weight=shares, residual=residual)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        out = self._empty(len(x), x.shape[1] // 2 if gated else x.shape[1])
-        return self._call(Op.ACTIVATE, x, out, activation=ACTIVATIONS[activation])
+        return self._activate(x, activation, x.shape[1] // 2 if gated else x.shape[1], 1)
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: Tensor,
+        batch: Batch,
+        latents: Tensor | None = None,
+    ) -> Tensor:
         layer: dict[str, Argument] = {
             "keys": cache[0],
-            "values": cache[1],
+            "values": cache[-1],
+            "latents": latents,
             "page_count": cache.shape[2],
             "heads": attention.heads,
             "kv_heads": attention.kv_heads,
             "head_dim": attention.head_dim,
             "rotary": attention.rotary,
+            "rotated": None if attention.rotary is None else attention.rotary.shape[1],
             "scale": attention.scale,
             "window": attention.window,
+            "softcap": attention.softcap,
+            "slopes": attention.slopes,
+            "latent": attention.latent,
         }
-        if attention.query_norm and attention.key_norm:
-            layer["query_norm"] = attention.query_norm.gain
-            layer["key_norm"] = attention.key_norm.gain
-            layer["eps"] = attention.key_norm.eps
+        for name, norm in [("query_norm", attention.query_norm), ("key_norm", attention.key_norm)]:
+            if norm:
+                layer |= {name: norm.gain, "eps": norm.eps}
         self._call(Op.STORE, qkv, qkv, indices=batch.positions, slots=batch.slots, **layer)
-        out = self._empty(len(qkv), attention.heads * attention.head_dim)
+        out = self._empty(len(qkv), attention.heads * (attention.latent or attention.head_dim))
         return self._call(
             Op.ATTEND,
             qkv,
@@ -171,23 +198,45 @@ class CpuOps(Ops):
         return x
 
     def capture(self, forward: Forward) -> Forward:
-        recording = self._record(forward, (64, 64, 512))
+        recording: Recording | None = None
 
         def replay(batch: Batch) -> list[Tensor]:
             nonlocal recording
-            sizes = list(zip(lengths_of(batch), recording.capacity, strict=True))
-            if any(needed > held for needed, held in sizes):
-                recording = self._record(forward, tuple(max(2 * n, held) for n, held in sizes))
+            if not recording or not recording.fits(batch):
+                held = recording.capacity if recording else (64, 64, 512)
+                sizes = zip(lengths_of(batch), held, strict=True)
+                capacity = tuple(size if n <= size else 2 * n for n, size in sizes)
+                recording = self._record(forward, Recorder(capacity, len(batch.others)))
             return recording.replay(batch, self._run)
 
         return replay
 
-    def _record(self, forward: Forward, capacity: tuple[int, ...]) -> Recording:
-        self._recorder = Recorder(capacity)
+    def _record(self, forward: Forward, recorder: Recorder) -> Recording:
+        self._recorder = recorder
         try:
-            return Recording(self._recorder, forward(self._recorder.batch))
+            return Recording(recorder, forward(recorder.batch))
         finally:
             self._recorder = None
+
+    def _about(self, matrix: Matrix) -> dict[str, Argument]:
+        return {
+            "weight": matrix.data,
+            "matrices": matrix.count,
+            "outputs": matrix.outputs,
+            "inputs": matrix.inputs,
+        }
+
+    def _multiply(
+        self, x: Tensor, matrix: Matrix, parts: int, step: int, **arguments: Argument
+    ) -> Tensor:
+        """A row's parts begin `step` columns apart."""
+        out = self._empty(len(x), parts * (matrix.outputs + max(0, step - matrix.inputs)))
+        arguments |= self._about(matrix)
+        return self._call(Op.LINEAR, x, out, parts=parts, part_step=step, **arguments)
+
+    def _activate(self, x: Tensor, activation: Activation, width: int, parts: int) -> Tensor:
+        out = self._empty(len(x), width)
+        return self._call(Op.ACTIVATE, x, out, activation=ACTIVATIONS[activation], parts=parts)
 
     def _empty(self, rows: int, width: int) -> Tensor:
         if self._recorder:

@@ -23,22 +23,27 @@ def lengths_of(batch: Batch) -> tuple[int, int, int]:
 OUTPUT_ROWS, SPANS, TOKENS = 1, 2, 3  # one more than their places in lengths_of
 
 
+def _stand_in(others: int = 0) -> Batch:
+    return Batch(
+        tokens=torch.empty(TOKENS),
+        positions=torch.empty(TOKENS),
+        slots=torch.empty(TOKENS),
+        output_rows=torch.empty(OUTPUT_ROWS),
+        pages=torch.empty(SPANS),
+        parents=torch.empty(SPANS),
+        ancestors=torch.empty(TOKENS, 2),
+        spans=torch.empty(SPANS, 6),
+        others=tuple(_stand_in() for _ in range(others)),
+    )
+
+
 class Recorder:
-    def __init__(self, capacity: tuple[int, ...]) -> None:
+    def __init__(self, capacity: tuple[int, ...], other_tables: int) -> None:
         self.capacity = capacity
         self.calls: list[Call] = []
         # After how many calls, what changes which buffer, and that buffer's rows.
         self.breaks: list[tuple[int, Change, int, int]] = []
-        self.batch = Batch(
-            tokens=torch.empty(TOKENS),
-            positions=torch.empty(TOKENS),
-            slots=torch.empty(TOKENS),
-            output_rows=torch.empty(OUTPUT_ROWS),
-            pages=torch.empty(SPANS),
-            parents=torch.empty(SPANS),
-            ancestors=torch.empty(TOKENS, 2),
-            spans=torch.empty(SPANS, 6),
-        )
+        self.batch = _stand_in(other_tables)
         self.buffers: list[Tensor] = []
         self._spare: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
@@ -57,6 +62,7 @@ class Recorder:
 class Recording:
     def __init__(self, recorder: Recorder, results: list[Tensor]) -> None:
         self.capacity = recorder.capacity
+        self._other_tables = len(recorder.batch.others)
         self._buffers = recorder.buffers
         by_address = {buffer.data_ptr(): buffer for buffer in self._buffers}
         self._results = [by_address[result.data_ptr()] for result in results]
@@ -68,18 +74,23 @@ class Recording:
         self._length_index = np.array([call["rows"] - 1 for call in recorder.calls])
         # Which calls hold the address of which of the batch's tensors, and in which field.
         self._uses = [
-            (self._calls[field], uses, name)
+            (self._calls[field], uses, table, name)
             for field in POINTERS
-            for name, part in recorder.batch._asdict().items()
+            for table in range(1 + self._other_tables)
+            for name, part in recorder.batch.for_table(table)._asdict().items()
             if isinstance(part, Tensor)
             and len(uses := np.flatnonzero(self._calls[field] == part.data_ptr()))
         ]
 
+    def fits(self, batch: Batch) -> bool:
+        sizes = zip(lengths_of(batch), self.capacity, strict=True)
+        return len(batch.others) == self._other_tables and all(n <= held for n, held in sizes)
+
     def replay(self, batch: Batch, run: Callable[[Calls], None]) -> list[Tensor]:
         lengths = lengths_of(batch)
         self._calls["rows"] = np.array(lengths)[self._length_index]
-        for field, uses, name in self._uses:
-            field[uses] = getattr(batch, name).data_ptr()
+        for field, uses, table, name in self._uses:
+            field[uses] = getattr(batch.for_table(table), name).data_ptr()
         done = 0
         for count, change, buffer, length in self._breaks:
             run(self._calls[done:count])

@@ -1,6 +1,7 @@
 /* Paged attention. Keys and values are [kv head][page], and a page is stored as strips, so that
  * products read it in place: keys as one strip of head_dim rows by 16 tokens, values as strips of
- * 16 tokens by 16 dimensions. Prefill and decoding are the same code. */
+ * 16 tokens by 16 dimensions. Prefill and decoding are the same code. Latent attention stores only
+ * keys, and turns them into values as it needs them. */
 
 /* Queries that share a pass over the pages. A query is one head of one token. */
 #define BLOCK_QUERIES 24
@@ -38,6 +39,7 @@ INLINE void store_token(const Call *c, int row, const float *keys, const float *
         convert_row(type, converted, keys + head * dim, dim);
         for (size_t word = 0; word < (dim * bytes + 3) / 4; word++)
             memcpy(page + word * LINE_BYTES + token * 4, converted + word * 4, 4);
+        if (c->latent) continue;
 
         page = page_of(c, c->values, head, slot / PAGE);
         convert_row(type, converted, values + head * dim, dim);
@@ -52,15 +54,16 @@ INLINE void store_token(const Call *c, int row, const float *keys, const float *
 /* Normalizes and rotates a row's queries and keys in place, then caches its keys and values. */
 KERNEL void store_row(const void *call, int row) {
     const Call *c = call;
-    const int dim = c->head_dim;
-    float *qkv = c->out + (size_t)row * c->width;
+    const int dim = c->head_dim, rotated = c->rotated;
+    float *queries = c->out + (size_t)row * c->width;
+    float *keys = c->latent ? c->latents + (size_t)row * dim : queries + c->heads * dim;
     for (int head = 0; head < c->heads + c->kv_heads; head++) {
-        float *x = qkv + head * dim;
+        float *x = head < c->heads ? queries + head * dim : keys + (head - c->heads) * dim;
         const float *gain = head < c->heads ? c->query_norm : c->key_norm;
-        if (gain) rms_norm(x, x, gain, NULL, dim, c->eps);
-        if (c->rotary) rotate(x, c->rotary + (size_t)c->indices[row] * dim, dim / 2);
+        if (gain) rms_norm(x, x, gain, NULL, c->latent ? c->latent : dim, c->eps);
+        if (c->rotary) rotate(x + dim - rotated, c->rotary + (size_t)c->indices[row] * rotated, rotated / 2);
     }
-    const float *keys = qkv + c->heads * dim, *values = keys + c->kv_heads * dim;
+    const float *values = keys + c->kv_heads * dim;
     if (c->type == FLOAT32) store_token(c, row, keys, values, FLOAT32);
     else store_token(c, row, keys, values, BFLOAT16);
 }
@@ -72,10 +75,11 @@ KERNEL void move_in_layer(const void *call, int layer) {
     for (int head = 0; head < c->kv_heads; head++)
         for (int row = 0; row < c->rows; row++) {
             const int from = c->indices[row], to = c->slots[row];
-            const int keys = 2 * layer * c->kv_heads + head, values = keys + c->kv_heads;
+            const int keys = (c->latent ? 1 : 2) * layer * c->kv_heads + head, values = keys + c->kv_heads;
             char *source = page_of(c, c->keys, keys, from / PAGE), *target = page_of(c, c->keys, keys, to / PAGE);
             for (size_t line = 0; line < (c->head_dim * bytes + 3) / 4 * LINE_BYTES; line += LINE_BYTES)
                 memcpy(target + line + to % PAGE * 4, source + line + from % PAGE * 4, 4);
+            if (c->latent) continue;
 
             source = page_of(c, c->keys, values, from / PAGE), target = page_of(c, c->keys, values, to / PAGE);
             for (int i = 0; i < c->head_dim; i++) {
@@ -109,15 +113,29 @@ INLINE float softmax(float *scores, int begin, int end, int length, float scale,
 
 INLINE int window_start(const Call *c, int end) { return c->window && end > c->window ? end - c->window : 0; }
 
+/* Scales scores, caps them, and lowers each by its distance from the `last`, which is the query's. */
+INLINE void adjust(const Call *c, float *scores, int last, int head) {
+    Floats distances;
+    for (int lane = 0; lane < LANES; lane++) distances[lane] = last - lane;
+    for (int i = 0; i <= last; i += LANES, distances -= LANES) {
+        Floats score = load(scores + i) * c->scale;
+        if (c->softcap) score = c->softcap * (1 - 2 / (1 + exponential(score * (2 / c->softcap))));
+        store(scores + i, c->slopes ? score - c->slopes[head] * distances : score);
+    }
+}
+
 /* The softmax for the query in `slot`, whose scores start at slot `origin`. A tree node sees only
  * its ancestors. Their scores are gathered where a chain would have them, so the bits are a chain's. */
-INLINE float weigh(const Call *c, const Span *span, int slot, float *scores, int origin, int length, Type type) {
+INLINE float weigh(const Call *c, const Span *span, int slot, int head, float *scores, int origin, int length,
+                   Type type) {
     const int trunk = span->trunk - origin, node = slot - span->trunk;
     int path[node < 0 ? 1 : node + 1], depth = 0; /* the deepest first */
     for (int at = node; at >= 0; at = c->parents[span->first_parent + at]) path[depth++] = at;
     for (int d = 0; d < depth; d++) scores[trunk + d] = scores[trunk + path[depth - 1 - d]];
     const int end = depth ? span->trunk + depth : slot + 1;
-    float sum = softmax(scores, window_start(c, end) - origin, end - origin, length, c->scale, type);
+    const bool is_plain = !c->softcap && !c->slopes;
+    if (!is_plain) adjust(c, scores, end - 1 - origin, head);
+    float sum = softmax(scores, window_start(c, end) - origin, end - origin, length, is_plain ? c->scale : 1, type);
     const size_t bytes = type_bytes(type);
     for (int d = depth - 1; d >= 0 && path[depth - 1 - d] != d; d--) {
         char *weights = (char *)scores + trunk * bytes;
@@ -125,6 +143,18 @@ INLINE float weigh(const Call *c, const Span *span, int slot, float *scores, int
         memset(weights + d * bytes, 0, bytes);
     }
     return sum;
+}
+
+/* Writes 16 dimensions of `depth` tokens' keys, from `first` on, as a strip of values. */
+INLINE void keys_as_values(const Call *c, char *strip, const int32_t *pages, int depth, int first, Type type) {
+    const size_t bytes = type_bytes(type);
+    for (int token = 0; token < depth; token++) {
+        const char *keys = page_of(c, c->keys, 0, pages[token / PAGE]) + first * PAGE * bytes;
+        UNROLL for (int i = 0; i < STRIP; i++)
+            memcpy(strip + strip_index(type, token, i) * bytes, keys + strip_index(type, i, token % PAGE) * bytes, bytes);
+    }
+    if (depth % 2)
+        for (int i = 0; i < STRIP; i++) memset(strip + strip_index(type, depth, i) * bytes, 0, bytes);
 }
 
 typedef struct {
@@ -143,48 +173,56 @@ KERNEL void attend_block(const void *job, int index) {
     const int dim = c->head_dim, padded = round_up(dim, STRIP), group = c->heads / c->kv_heads;
     const Type operand = operand_type(c->type);
 #define TOKEN(q) ((b.first_query + (q)) / group)
-#define HEAD_AT(q, width) \
-    ((size_t)(b.span->first_row + TOKEN(q)) * (width) + (b.kv_head * group + (b.first_query + (q)) % group) * dim)
+#define HEAD(q) (b.kv_head * group + (b.first_query + (q)) % group)
+#define ROW(q) ((size_t)b.span->first_row + TOKEN(q))
 #define SLOT(q) (b.span->cached + TOKEN(q))
     const int origin = window_start(c, min(SLOT(0), b.span->trunk) + 1) / PAGE * PAGE;
     const int depth = SLOT(b.queries - 1) + 1 - origin;
     const int length = round_up(depth, PAGE), stride = length | PAGE;
     const int32_t *pages = c->pages + b.span->first_page + origin / PAGE;
-    float *heads = scratch(FOR_TASK, b.queries * (size_t)(padded + stride) * sizeof(float));
+    const int out_dim = c->latent ? c->latent : dim;
+    const size_t turned_bytes = c->latent ? strip_bytes(c->type, length) : 0;
+    float *heads = scratch(FOR_TASK, b.queries * (size_t)(padded + stride) * sizeof(float) + MAX_STRIPS * turned_bytes);
     float *scores = heads + b.queries * padded, sums[BLOCK_QUERIES];
+    char *turned = (char *)(scores + b.queries * stride);
 
     for (int q = 0; q < b.queries; q++)
-        convert_row(operand, heads + q * padded, c->x + HEAD_AT(q, c->width), dim);
+        convert_row(operand, heads + q * padded, c->x + ROW(q) * c->width + HEAD(q) * dim, dim);
     Product p = {.type = c->type, .rows = b.queries, .depth = dim, .x = (char *)heads,
                  .x_stride = padded * sizeof(float), .out_stride = stride};
     for (int page = 0; page < length / PAGE; page += MAX_STRIPS) {
         p.strip_count = min(MAX_STRIPS, length / PAGE - page);
         for (int s = 0; s < p.strip_count; s++) p.strips[s] = page_of(c, c->keys, b.kv_head, pages[page + s]);
-        p.ahead = page_of(c, c->values, b.kv_head, pages[page]);
+        if (!c->latent) p.ahead = page_of(c, c->values, b.kv_head, pages[page]);
         p.out = scores + page * PAGE;
         multiply(&p);
     }
 
     for (int q = 0; q < b.queries; q++) {
         float *row = scores + q * stride;
-        sums[q] = operand == FLOAT32 ? weigh(c, b.span, SLOT(q), row, origin, length, FLOAT32)
-                                     : weigh(c, b.span, SLOT(q), row, origin, length, BFLOAT16);
+        sums[q] = operand == FLOAT32 ? weigh(c, b.span, SLOT(q), HEAD(q), row, origin, length, FLOAT32)
+                                     : weigh(c, b.span, SLOT(q), HEAD(q), row, origin, length, BFLOAT16);
     }
 
     p = (Product){.type = c->type, .rows = b.queries, .depth = depth, .x = (char *)scores,
-                  .x_stride = stride * sizeof(float), .pages = pages, .page_bytes = page_bytes(c),
-                  .out_stride = padded};
-    for (int strip = 0; strip < padded / STRIP; strip += MAX_STRIPS) {
-        p.strip_count = min(MAX_STRIPS, padded / STRIP - strip);
-        for (int s = 0; s < p.strip_count; s++)
-            p.strips[s] = page_of(c, c->values, b.kv_head, 0) + (strip + s) * strip_bytes(c->type, PAGE);
+                  .x_stride = stride * sizeof(float), .pages = c->latent ? NULL : pages,
+                  .page_bytes = page_bytes(c), .out_stride = padded};
+    for (int strip = 0; strip * STRIP < out_dim; strip += MAX_STRIPS) {
+        p.strip_count = min(MAX_STRIPS, ceil_div(out_dim, STRIP) - strip);
+        for (int s = 0; s < p.strip_count; s++) {
+            char *own = turned + s * turned_bytes;
+            p.strips[s] = c->latent ? own : page_of(c, c->values, b.kv_head, 0) + (strip + s) * strip_bytes(c->type, PAGE);
+            if (!c->latent) continue;
+            if (c->type == FLOAT32) keys_as_values(c, own, pages, depth, (strip + s) * STRIP, FLOAT32);
+            else keys_as_values(c, own, pages, depth, (strip + s) * STRIP, BFLOAT16);
+        }
         p.out = heads + strip * STRIP;
         multiply(&p);
     }
     for (int q = 0; q < b.queries; q++) {
-        float *out = c->out + HEAD_AT(q, c->out_width);
-        for (int i = 0; i < dim; i += LANES)
-            store_upto(out + i, load(heads + q * padded + i) * (1 / sums[q]), dim - i);
+        float *out = c->out + ROW(q) * c->out_width + HEAD(q) * out_dim;
+        for (int i = 0; i < out_dim; i += LANES)
+            store_upto(out + i, load(heads + q * padded + i) * (1 / sums[q]), out_dim - i);
     }
 }
 

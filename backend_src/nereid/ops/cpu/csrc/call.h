@@ -7,7 +7,7 @@
 #define STRIP 16
 #define PAGE STRIP
 
-typedef enum { LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND, MOVE } Op;
+typedef enum { LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND, MOVE, ROUTE, COMBINE } Op;
 typedef enum { FLOAT32, BFLOAT16 } Type;
 typedef enum { SILU, GELU_TANH, GELU } Activation;
 
@@ -22,15 +22,21 @@ typedef struct {
     float *out;
     const void *weight;
     const int32_t *indices;
+    int32_t *choices;
 
     void *keys, *values;
-    const float *rotary, *query_norm, *key_norm;
+    float *latents;
+    const float *rotary, *query_norm, *key_norm, *slopes;
     const int32_t *slots, *pages, *parents;
     const Span *spans;
 
     int32_t op, type, rows, width, out_width, centered, activation;
-    int32_t heads, kv_heads, head_dim, page_count, window;
-    float eps, scale;
+    /* A row may be several parts side by side: heads, or what each of its experts takes or gives. */
+    int32_t parts, part_step;
+    int32_t matrices, outputs, inputs;
+    int32_t sigmoid, groups, chosen_groups, group_top, normalized;
+    int32_t heads, kv_heads, head_dim, page_count, window, latent, rotated;
+    float eps, scale, softcap;
 } Call;
 
 typedef void Kernels(const Call *call);

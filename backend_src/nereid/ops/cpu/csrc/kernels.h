@@ -12,6 +12,7 @@
 #include "product.h"
 #include "rowwise.h"
 
+#include "experts.h"
 #include "linear.h"
 
 #include "attention.h"
@@ -23,9 +24,11 @@ TARGET void RUN(const Call *c) {
     case SELECT: each_row(select_row, c, c->rows); break;
     case NORM: each_row(norm_row, c, c->rows); break;
     case LINEAR: linear(c); break;
-    case ACTIVATE: each_row(activate_row, c, c->rows); break;
+    case ACTIVATE: each_row(activate_part, c, c->rows * c->parts); break;
     case STORE: each_row(store_row, c, c->rows); break;
     case ATTEND: attend(c); break;
     case MOVE: pool_run(move_in_layer, c, c->width); break;
+    case ROUTE: each_row(route_row, c, c->rows); break;
+    case COMBINE: each_row(combine_row, c, c->rows); break;
     }
 }

@@ -1,53 +1,70 @@
-/* out = x * weight + bias + residual, and row look-up in the same packed weight. */
+/* out = x * weight + bias + residual, and row look-up in the same packed weight.
+ *
+ * Each part of a row is multiplied by one of a stack of matrices: the one that `choices` names, or
+ * else the one at its own place. Parts are sorted by matrix, so that each matrix streams once. */
 
-/* A block of rows stays in the level 2 cache while the weights stream past it. */
+/* A block of parts stays in the level 2 cache while the weights stream past it. */
 #define BLOCK_ROWS 72
+
+typedef struct {
+    int matrix, first, rows, panel_strips, first_task;
+} Block;
 
 typedef struct {
     const Call *call;
     char *operand;
     size_t operand_stride;
-    int block_rows, panel_strips, panels;
+    int *order, block_count; /* the parts, sorted */
+    Block *blocks;
 } LinearJob;
 
 INLINE size_t strip_bytes(Type type, int depth) {
     return (size_t)round_up(depth, 2) * STRIP * type_bytes(type);
 }
 
-KERNEL void stage_row(const void *job, int row) {
+KERNEL void stage_part(const void *job, int place) {
     const LinearJob *j = job;
     const Call *c = j->call;
-    convert_row(operand_type(c->type), j->operand + row * j->operand_stride,
-                c->x + (size_t)row * c->width, c->width);
+    const int part = j->order[place], out_step = c->out_width / c->parts;
+    const float *x = c->x + (size_t)(part / c->parts) * c->width + part % c->parts * c->part_step;
+    convert_row(operand_type(c->type), j->operand + place * j->operand_stride, x, c->inputs);
+    /* What a part has beyond the matrix's inputs passes through. */
+    memcpy(c->out + (size_t)part * out_step + c->outputs, x + c->inputs, (out_step - c->outputs) * sizeof(float));
 }
 
-KERNEL void linear_panel(const void *job, int index) {
+INLINE const Block *block_of(const LinearJob *j, int task) {
+    const Block *block = j->blocks;
+    for (int left = j->block_count; left > 1; left -= left / 2)
+        if (block[left / 2].first_task <= task) block += left / 2;
+    return block;
+}
+
+KERNEL void linear_panel(const void *job, int task) {
     const LinearJob *j = job;
     const Call *c = j->call;
-    int row = index / j->panels * j->block_rows, strip = index % j->panels * j->panel_strips;
-    int column = strip * STRIP, columns = min(j->panel_strips * STRIP, c->out_width - column);
-    size_t bytes = strip_bytes(c->type, c->width);
+    const Block *b = block_of(j, task);
+    const int strip = (task - b->first_task) * b->panel_strips, *parts = j->order + b->first;
+    const int column = strip * STRIP, columns = min(b->panel_strips * STRIP, c->outputs - column);
+    const size_t bytes = strip_bytes(c->type, c->inputs), out_step = c->out_width / c->parts;
+    const char *panel = (const char *)c->weight + ((size_t)b->matrix * ceil_div(c->outputs, STRIP) + strip) * bytes;
     _Alignas(64) float sums[BLOCK_ROWS * MAX_STRIPS * STRIP];
     Product p = {
-        .type = c->type, .rows = min(j->block_rows, c->rows - row),
-        .strip_count = ceil_div(columns, STRIP), .depth = c->width,
-        .x = j->operand + row * j->operand_stride, .x_stride = j->operand_stride,
-        .ahead = (const char *)c->weight + (strip + j->panel_strips) * bytes,
-        .out = sums, .out_stride = j->panel_strips * STRIP,
+        .type = c->type, .rows = b->rows, .strip_count = ceil_div(columns, STRIP), .depth = c->inputs,
+        .x = j->operand + b->first * j->operand_stride, .x_stride = j->operand_stride,
+        .ahead = panel + b->panel_strips * bytes, .out = sums, .out_stride = b->panel_strips * STRIP,
     };
-    for (int s = 0; s < p.strip_count; s++) p.strips[s] = (const char *)c->weight + (strip + s) * bytes;
+    for (int s = 0; s < p.strip_count; s++) p.strips[s] = panel + s * bytes;
     /* Output rows lie too far apart for the processor to foresee. */
     for (int r = 0; r < p.rows; r++)
         for (int i = 0; i < columns; i += STRIP) {
-            size_t at = (size_t)(row + r) * c->out_width + column + i;
+            size_t at = parts[r] * out_step + column + i;
             __builtin_prefetch(c->out + at, 1, 2);
             if (c->residual) __builtin_prefetch(c->residual + at, 0, 2);
         }
     multiply(&p);
-
     for (int r = 0; r < p.rows; r++)
         for (int i = 0; i < columns; i += LANES) {
-            size_t at = (size_t)(row + r) * c->out_width + column + i;
+            size_t at = parts[r] * out_step + column + i;
             Floats value = load(sums + r * p.out_stride + i);
             if (c->bias) value += load_upto(c->bias + column + i, columns - i);
             if (c->residual) value += load_upto(c->residual + at, columns - i);
@@ -55,17 +72,40 @@ KERNEL void linear_panel(const void *job, int index) {
         }
 }
 
+INLINE int matrix_of(const Call *c, int part) { return c->choices ? c->choices[part] : part % c->parts; }
+
+/* Sorts the parts, cuts them into blocks, and gives the number of tasks. */
+INLINE int plan(LinearJob *j) {
+    const Call *c = j->call;
+    int places[c->matrices], tasks = 0;
+    memset(places, 0, sizeof places);
+    for (int part = 0; part < c->rows * c->parts; part++) places[matrix_of(c, part)]++;
+    for (int matrix = 0, first = 0, count; matrix < c->matrices; matrix++, first += count) {
+        count = places[matrix];
+        places[matrix] = first;
+        const int blocks = ceil_div(count, BLOCK_ROWS);
+        const int height = blocks > 1 ? round_up(ceil_div(count, blocks), TILE_ROWS) : count;
+        for (int done = 0; done < count; done += height) {
+            const int rows = min(height, count - done), strips = strips_at_once(rows);
+            j->blocks[j->block_count++] = (Block){matrix, first + done, rows, strips, tasks};
+            tasks += ceil_div(c->outputs, strips * STRIP);
+        }
+    }
+    for (int part = 0; part < c->rows * c->parts; part++) j->order[places[matrix_of(c, part)]++] = part;
+    return tasks;
+}
+
 KERNEL void linear(const Call *c) {
-    int blocks = ceil_div(c->rows, BLOCK_ROWS);
-    LinearJob job = {.call = c, .block_rows = ceil_div(c->rows, blocks)};
-    if (blocks > 1) job.block_rows = round_up(job.block_rows, TILE_ROWS);
+    const int parts = c->rows * c->parts;
+    LinearJob job = {.call = c};
     /* The spare line keeps rows of a power-of-two width out of each other's cache sets. */
-    job.operand_stride = round_up(c->width * type_bytes(operand_type(c->type)), LINE_BYTES) | LINE_BYTES;
-    job.operand = scratch(FOR_JOB, c->rows * job.operand_stride);
-    job.panel_strips = strips_at_once(job.block_rows);
-    job.panels = ceil_div(c->out_width, job.panel_strips * STRIP);
-    each_row(stage_row, &job, c->rows);
-    pool_run(linear_panel, &job, ceil_div(c->rows, job.block_rows) * job.panels);
+    job.operand_stride = round_up(c->inputs * type_bytes(operand_type(c->type)), LINE_BYTES) | LINE_BYTES;
+    job.operand = scratch(FOR_JOB, parts * (job.operand_stride + sizeof(int) + sizeof(Block)));
+    job.order = (int *)(job.operand + parts * job.operand_stride);
+    job.blocks = (Block *)(job.order + parts);
+    const int tasks = plan(&job);
+    each_row(stage_part, &job, parts);
+    pool_run(linear_panel, &job, tasks);
 }
 
 /* Reading embeddings from the packed form lets a tied output layer share their memory. */
@@ -78,6 +118,7 @@ KERNEL void lookup_row(const void *call, int row) {
         union { uint32_t bits; float value; } element = {
             c->type == FLOAT32 ? ((const uint32_t *)strip)[from]
                                : (uint32_t)((const uint16_t *)strip)[from] << 16};
+        element.value *= c->scale;
         c->out[to] = c->residual ? element.value + c->residual[to] : element.value;
     }
 }

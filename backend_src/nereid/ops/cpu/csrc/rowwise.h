@@ -53,6 +53,10 @@ KERNEL void norm_row(const void *call, int row) {
         x = out;
     }
     rms_norm(out, x, c->weight, c->bias, width, c->eps);
+    if (!c->residual) return;
+    const float *residual = c->residual + (size_t)row * width;
+    for (int i = 0; i < width; i += LANES)
+        store_upto(out + i, load_upto(out + i, width - i) + load_upto(residual + i, width - i), width - i);
 }
 
 INLINE Floats activation(Activation kind, Floats x) {
@@ -65,14 +69,14 @@ INLINE Floats activation(Activation kind, Floats x) {
     return x / (1 + exponential(-logit));
 }
 
-/* A row twice as wide as the output is a gate followed by what it scales. */
-KERNEL void activate_row(const void *call, int row) {
+/* A part twice as wide as the output is a gate followed by what it scales. */
+KERNEL void activate_part(const void *call, int part) {
     const Call *c = call;
-    const int width = c->out_width;
-    const float *x = c->x + (size_t)row * c->width;
+    const int width = c->out_width / c->parts;
+    const float *x = c->x + (size_t)part * (c->width / c->parts);
     for (int i = 0; i < width; i += LANES) {
         Floats value = activation(c->activation, load_upto(x + i, width - i));
-        if (c->width > width) value *= load_upto(x + width + i, width - i);
-        store_upto(c->out + (size_t)row * width + i, value, width - i);
+        if (c->width > c->out_width) value *= load_upto(x + width + i, width - i);
+        store_upto(c->out + (size_t)part * width + i, value, width - i);
     }
 }
