@@ -9,7 +9,6 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 import transformers
@@ -37,17 +36,6 @@ class Workload:
 
 
 TINY = Workload((128, 96, 1, 300), streams=3, tokens_in=8, tokens_out=6, probe_bytes=4096, rounds=1)
-
-
-class ModelWeights(Weights):
-    """Those of a model in memory."""
-
-    def __init__(self, model: Any, prefix: str) -> None:
-        self.parameter_count = model.num_parameters()
-        self._unread = {
-            key.removeprefix(prefix): Stored(Path("random"), key, tuple(tensor.shape), tensor)
-            for key, tensor in model.state_dict().items()
-        }
 
 
 class Benchmark:
@@ -79,7 +67,9 @@ class Benchmark:
 
     def nereid(self) -> tuple[float, float]:
         """Tokens a second: of one stream after its first token, and of all the streams."""
-        work, weights = self.workload, ModelWeights(self.model, self.spec.names.prefix)
+        work, tensors = self.workload, self.model.state_dict()
+        stored = [Stored(Path(), key, tuple(each.shape), each) for key, each in tensors.items()]
+        weights = Weights(stored, self.spec.names.prefix)
         settings = Settings.from_environment(
             model="random weights",
             device=str(self.device),

@@ -90,7 +90,7 @@ def test_the_widest_heads_with_every_feature(compiled, dtype, head_dim, rows):
     norm = Norm(table[0], table[1], 1e-5, centered=True)
     slopes = torch.empty(14, device=META)
     attend(ops, Attention(14, 2, head_dim, 0.1, 50, table, norm, norm, 30.0, slopes), [1, rows])
-    ops.norm(table, norm)
+    ops.norm(table, norm, residual=table)
     ops.activate(table, "gelu" if dtype == torch.float32 else "gelu_tanh", gated=False)
     assert {kernel.name for kernel in compiled.values()} >= KERNELS - {"attend_long"}
     assert not any("tf32" in kernel.asm["ptx"] for kernel in compiled.values())

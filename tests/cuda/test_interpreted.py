@@ -16,16 +16,17 @@ pytest.importorskip("triton")
 GPU_TESTS = Path(__file__).parents[1] / "gpu"
 
 
-def interpret(module):
-    command = [sys.executable, "-m", "pytest", "-q", "--confcutdir", GPU_TESTS, module]
+def interpret(selection):
+    command = [sys.executable, "-m", "pytest", "-q", "--confcutdir", GPU_TESTS, GPU_TESTS]
     variables = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=280)
+    return subprocess.run(
+        [*command, "-k", selection], env=variables, capture_output=True, text=True, timeout=280
+    )
 
 
 def test_the_gpu_tests_pass_in_the_interpreter():
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(interpret, GPU_TESTS.glob("test_*.py")))
-    assert results
+        results = list(pool.map(interpret, ["float16", "not float16"]))
     for result in results:
         assert result.returncode == 0, result.stdout + result.stderr
         assert " passed" in result.stdout, result.stdout

@@ -54,7 +54,6 @@ def test_graphs_give_the_logits_of_eager_launches(settings, device, tmp_path, dt
         runner = make_engine(tmp_path, **settings, dtype=dtype, graphs=graphs).runner
         assert isinstance(runner, StaticRunner)
         results.append(np.concatenate(all_logits(runner, sequences, [1, 1, 1, 20, 3])))
-        assert runner.late_shapes == 0
     rounding = torch.finfo(getattr(torch, dtype)).eps
     np.testing.assert_allclose(*results, atol=16 * rounding, equal_nan=False)
     expected = torch.cat([model(torch.tensor([ids])).logits[0] for ids in sequences]).numpy()

@@ -44,6 +44,9 @@ def test_norm(ops, centered, width):
     norm = Norm(values(width), values(width) if centered else None, 1e-2, centered)
     actual = ops.norm(ops.constant(x)[:, 2:], placed(ops, norm))
     check(ops, actual, REFERENCE.norm(x[:, 2:], norm))
+    x, residual = x[:, 2:], values(3, width)
+    actual = ops.norm(ops.constant(x), placed(ops, norm), ops.constant(residual))
+    check(ops, actual, REFERENCE.norm(x, norm, residual))
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")

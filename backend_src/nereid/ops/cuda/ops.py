@@ -56,18 +56,19 @@ class CudaOps(ReferenceOps):
     name = "Triton-language kernels"
     layout = "packed"
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         x, width = x.contiguous(), x.shape[-1]
+        residual = None if residual is None else residual.contiguous()
         result, block = torch.empty_like(x), next_power_of_2(width)
         rowwise.normalize[(x.numel() // width,)](
-            x, result, *_fields(norm), width, block, num_warps=_clamp(block // 512, 1, 16)
+            x, residual, result, *_fields(norm), width, block, num_warps=_clamp(block // 512, 1, 16)
         )
         return result
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         if residual is None or matrix.bias is not None:
             return super().linear(x, matrix, residual)
-        return torch.addmm(residual, x, matrix.data.T)
+        return torch.addmm(residual, x, self.unpack(matrix).T)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         width = x.shape[-1] // (1 + gated)
@@ -91,7 +92,16 @@ class CudaOps(ReferenceOps):
         )
         return queries
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: Tensor,
+        batch: Batch,
+        latents: Tensor | None = None,
+    ) -> Tensor:
+        if latents is not None or self.int8_kv:
+            raise NotImplementedError("the CUDA kernels have no latent attention or int8 cache")
         queries = self.store(qkv, attention, cache, batch)
         read = (queries, cache[0], cache[1], batch.pages, batch.ancestors)
         tensors = Tensors(*read, attention.slopes, float(attention.scale))

@@ -7,6 +7,7 @@ import triton.language as tl
 @triton.jit
 def normalize(
     source: tl.tensor,
+    residual: tl.tensor,
     target: tl.tensor,
     gain: tl.tensor,
     bias: tl.tensor,
@@ -19,7 +20,10 @@ def normalize(
     columns = tl.arange(0, BLOCK)[None, :]
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     x = tl.load(source + at, columns < WIDTH, 0.0).to(tl.float32)
-    tl.store(target + at, _normed(x, gain, bias, EPS, CENTERED, WIDTH), columns < WIDTH)
+    x = _normed(x, gain, bias, EPS, CENTERED, WIDTH)
+    if residual is not None:
+        x += tl.load(residual + at, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(target + at, x, columns < WIDTH)
 
 
 @triton.jit

@@ -93,14 +93,12 @@ def _load_slots(
 ) -> tl.tuple:
     """Zeros stand for unfilled slots, which may hold NaN: a weight of 0 would not hide that."""
     pages = tl.load(table + slots // PAGE_SIZE, is_filled, 0).to(tl.int64)
-    heads = (pages * PAGE_SIZE + slots % PAGE_SIZE) * (SHAPE.heads // SHAPE.group) + tl.program_id(
-        1
-    )
+    places, kv_heads = pages * PAGE_SIZE + slots % PAGE_SIZE, SHAPE.heads // SHAPE.group
     dims = tl.arange(0, SHAPE.dim_block)[None, :]
-    at, is_read = heads[:, None] * SHAPE.dim + dims, is_filled[:, None] & (dims < SHAPE.dim)
-    return tl.load(tensors.key_pool + at, is_read, 0.0), tl.load(
-        tensors.value_pool + at, is_read, 0.0
-    )
+    at = (places * kv_heads + tl.program_id(1))[:, None] * SHAPE.dim + dims
+    is_read = is_filled[:, None] & (dims < SHAPE.dim)
+    keys = tl.load(tensors.key_pool + at, is_read, 0.0)
+    return keys, tl.load(tensors.value_pool + at, is_read, 0.0)
 
 
 @triton.jit
