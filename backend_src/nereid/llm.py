@@ -1,27 +1,33 @@
 """The engine in your own process, with no Triton."""
 
 import json
+import os
 import uuid
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 
 from nereid.declared import build
 from nereid.engine.outputs import Details, FinishReason, Output, gather
 from nereid.engine.startup import start_engine
 from nereid.errors import InvalidRequest, NereidError, StartupError
 from nereid.model.checkpoint import open_model
-from nereid.options import Options, PromptOptions
+from nereid.options import EmbeddingOptions, Options, PromptOptions
 from nereid.settings import Settings
 from nereid.text.excerpts import Excerpter
 from nereid.text.prompts import check_messages
 from nereid.text.template import Message
 
 Prompt = str | list[Message] | list[int]
+Prompts = Iterable[Prompt | tuple[Prompt, dict[str, Any]]]
+Start = Callable[[str], None]  # hands the engine a request, under this id
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Completion:
     top_log_probs: list[dict[int, float]]
     prompt_log_probs: list[float]
     details: Details | None  # when the request ends
+    weights_version: int
     others: list["Completion"] = field(default_factory=list)  # the sequences after the first
 
 
@@ -58,14 +65,9 @@ class LLM:
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         return self.generate_many([prompt], **options)[0]
 
-    def generate_many(
-        self, prompts: Iterable[Prompt | tuple[Prompt, dict[str, Any]]], **options: Any
-    ) -> list[Completion]:
+    def generate_many(self, prompts: Prompts, **options: Any) -> list[Completion]:
         """Runs the prompts as one batch. A (prompt, options) pair overrides the shared options."""
-        if isinstance(prompts, str):
-            raise InvalidRequest("prompts: expected a list of prompts, not one text")
-        pairs = [item if isinstance(item, tuple) else (item, {}) for item in prompts]
-        requests = [self._check(prompt, options | own) for prompt, own in pairs]
+        requests = [self._check(prompt, options | own) for prompt, own in _with_options(prompts)]
         replies: list[dict[int, Output]] = [{} for _ in requests]
         with closing(self._run(requests)) as outputs:
             for index, output in outputs:
@@ -81,12 +83,24 @@ class LLM:
                     excerpters[output.index] = Excerpter(tokenizer)
                 yield self._completion(output, excerpters.get(output.index))
 
-    def _check(self, prompt: Any, values: dict[str, Any]) -> tuple[list[int], Options]:
+    def embed(self, prompts: Prompts, **options: Any) -> NDArray[np.float32]:
+        """A row for each prompt. The options are `pooling`, `normalize` and those of a prompt."""
+        requests = [self._check(p, options | own, embeds=True) for p, own in _with_options(prompts)]
+        with closing(self._run(requests)) as outputs:
+            vectors = {index: np.frombuffer(each.embedding, np.float32) for index, each in outputs}
+        return np.array([vectors[index] for index in range(len(requests))], np.float32)
+
+    def update_weights(self, weights: str | os.PathLike[str] | Mapping[str, Tensor]) -> int:
+        """From a checkpoint, or tensors by name. Open streams finish first. Gives the version."""
+        given = dict(weights) if isinstance(weights, Mapping) else os.fspath(weights)
+        ((_, output),) = self._run([partial(self._engine.update, weights=given)])
+        return output.weights_version
+
+    def _check(self, prompt: Any, values: dict[str, Any], embeds: bool = False) -> Start:
         values = {name: value for name, value in values.items() if value is not None}
         values = {name: _as_sent(name, value) for name, value in values.items()}
         of_prompt = {n: values.pop(n) for n in PromptOptions.__struct_fields__ if n in values}
         how = build(PromptOptions, of_prompt, InvalidRequest)
-        options = build(Options, values, InvalidRequest)
         if isinstance(prompt, list) and all(isinstance(token, int) for token in prompt):
             for name in of_prompt:
                 raise InvalidRequest(f"{name}: it does not apply to a prompt of token ids")
@@ -97,19 +111,21 @@ class LLM:
         else:
             raise InvalidRequest("the model has no tokenizer, so a prompt must be token ids")
         # Now, so that a bad prompt is refused before work is spent on the others.
-        self._engine.rules.apply(ids, options)
-        return ids, options
+        rules = self._engine.rules
+        if embeds:
+            request = rules.apply_to_embedding(ids, build(EmbeddingOptions, values, InvalidRequest))
+        else:
+            request = rules.apply(ids, build(Options, values, InvalidRequest))
+        return partial(self._engine.accept, request=request)
 
-    def _run(
-        self, requests: list[tuple[list[int], Options]]
-    ) -> Generator[tuple[int, Output], None, None]:
+    def _run(self, requests: list[Start]) -> Generator[tuple[int, Output], None, None]:
         unsent, unfinished = deque(enumerate(requests)), dict[str, int]()
         inbox: deque[Output] = deque()
         try:
             while unsent or unfinished:
                 while unsent and not self._engine.full:
-                    (index, request), request_id = unsent.popleft(), uuid.uuid4().hex
-                    self._engine.submit(request_id, *request)
+                    (index, start), request_id = unsent.popleft(), uuid.uuid4().hex
+                    start(request_id)
                     unfinished[request_id], self._inboxes[request_id] = index, inbox
                 if not inbox:
                     for output in self._engine.step():
@@ -117,8 +133,8 @@ class LLM:
                     continue
                 output = inbox.popleft()
                 if output.error:
-                    invalid = output.error_code == InvalidRequest.code
-                    raise (InvalidRequest if invalid else NereidError)(output.error)
+                    kinds = {kind.code: kind for kind in NereidError.__subclasses__()}
+                    raise kinds.get(output.error_code, NereidError)(output.error)
                 yield unfinished[output.request_id], output
                 if output.is_last:
                     del unfinished[output.request_id], self._inboxes[output.request_id]
@@ -146,12 +162,19 @@ class LLM:
             top_log_probs=[dict(pairs) for pairs in output.alternatives],
             prompt_log_probs=[] if scored is None else [0.0, *scored],
             details=output.details,
+            weights_version=output.weights_version,
         )
 
     def _whole(self, by_index: dict[int, Output]) -> Completion:
         first, *others = (self._completion(by_index[index]) for index in sorted(by_index))
         details = next(output.details for output in by_index.values() if output.details)
         return replace(first, others=others, details=details)
+
+
+def _with_options(prompts: Prompts) -> list[tuple[Prompt, dict[str, Any]]]:
+    if isinstance(prompts, str):
+        raise InvalidRequest("prompts: expected a list of prompts, not one text")
+    return [item if isinstance(item, tuple) else (item, {}) for item in prompts]
 
 
 def _as_sent(name: str, value: Any) -> Any:

@@ -115,7 +115,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Annotated[int, _count("The most tokens of prompt and reply. Unset: the model's.", 2)] | None
     ) = None
     attention_window: (
-        Annotated[int, _count("Forget all but this many tokens, to run past the context.", 32)]
+        Annotated[int, _count("Forget all but this many tokens, to run past the context.", 64)]
         | None
     ) = None
     sink_tokens: Annotated[int, _count("The first tokens, which that window always keeps.", 0)] = 4

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 
+from nereid.engine.pages import GONE
 from nereid.engine.scheduler import Segment
 from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import open_checkpoint
@@ -17,16 +18,23 @@ def make_engine(model, **settings):
 
 def all_logits(runner, sequences, chunks):
     """Every position's logits, from one batch that is fed in chunks, over shuffled NaN pages."""
-    runner.cache.fill_(float("nan"))
+    runner.cache.fill_(float("nan") if runner.cache.is_floating_point() else 127)
     free = random.Random(0).sample(range(runner.page_count), runner.page_count)
-    tables = [[free.pop() for _ in range(0, len(ids), PAGE_SIZE)] for ids in sequences]
+    tables = [
+        [[free.pop() for _ in range(0, len(ids), PAGE_SIZE)] for _ in runner.windows]
+        for ids in sequences
+    ]
     rows = [[] for _ in sequences]
     for step in range(max(map(len, sequences))):
         segments = {}
         for index, ids in enumerate(sequences):
             done = len(rows[index])
             if new := ids[done : done + chunks[(step + index) % len(chunks)]]:
-                segments[index] = Segment(tables[index], done, new, len(new))
+                for table, window in zip(tables[index], runner.windows, strict=True):
+                    behind = max(0, done + 1 - window) // PAGE_SIZE if window else 0
+                    table[:behind] = [GONE] * behind
+                first, *more = tables[index]
+                segments[index] = Segment(first, done, new, len(new), more_pages=more)
         if not segments:
             break
         runner.submit(list(segments.values()))

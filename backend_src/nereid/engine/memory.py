@@ -13,12 +13,13 @@ CPU_POOL_BYTES = 2 * GIB
 SAMPLING_ROWS = 12
 # Static attention in plain torch gathers up to a layer's whole pool, and copies that twice.
 GATHERED_LAYERS = 3
+INT8_KV_BYTES = 1.07  # a value, and its share of a scale
 
 
 def pool_pages(device: Device, ops: Ops, spec: DecoderSpec, weight_bytes: int) -> int:
     """To be asked before the weights are loaded."""
     settings, free = device.settings, device.free_bytes()
-    token_bytes = spec.kv_values_per_token * ops.dtype.itemsize
+    token_bytes = page_bytes(spec, ops) * len(spec.tables) // PAGE_SIZE
     tokens = settings.kv_cache_tokens
     if tokens is None:
         if ops.device.type == "cpu":
@@ -26,7 +27,7 @@ def pool_pages(device: Device, ops: Ops, spec: DecoderSpec, weight_bytes: int) -
             tokens = min((free - weight_bytes) // 2 // token_bytes, enough)
         else:
             left = free * settings.memory_share - weight_bytes - _working_bytes(device, ops, spec)
-            copies = 1 + (ops.layout == "grid") * GATHERED_LAYERS / len(spec.layers)
+            copies = 1 + (ops.layout == "grid") * GATHERED_LAYERS / spec.layers_a_table
             tokens = int(left / (token_bytes * copies))
         whole_context = spec.context_length + -spec.context_length % PAGE_SIZE
         tokens = max(PAGE_SIZE, min(tokens, settings.max_batch_size * whole_context))
@@ -36,7 +37,12 @@ def pool_pages(device: Device, ops: Ops, spec: DecoderSpec, weight_bytes: int) -
             f"a KV pool of {tokens} tokens {tokens * token_bytes / GIB:.1f} GiB, but "
             f"{free / GIB:.1f} GiB is free; lower --kv-cache-tokens or choose a smaller model"
         )
-    return tokens // PAGE_SIZE
+    return tokens // PAGE_SIZE * len(spec.tables)
+
+
+def page_bytes(spec: DecoderSpec, ops: Ops) -> int:
+    values = PAGE_SIZE * spec.kv_values_per_token // len(spec.layers) * spec.layers_a_table
+    return int(values * (INT8_KV_BYTES if ops.int8_kv else ops.dtype.itemsize))
 
 
 def _working_bytes(device: Device, ops: Ops, spec: DecoderSpec) -> int:

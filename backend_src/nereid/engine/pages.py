@@ -4,6 +4,8 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
+GONE = -1  # in place of a page
+
 
 def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
     """Names a full page by its tokens and all before them. A collision would mix up two users."""
@@ -28,13 +30,7 @@ class PagePool:
         return len(self._blank) + len(self._idle)
 
     def find(self, keys: list[bytes]) -> list[int]:
-        """The pages of the longest cached prefix."""
-        pages = []
-        for key in keys:
-            if key not in self._page_by_key:
-                break
-            pages.append(self._page_by_key[key])
-        return pages
+        return [self._page_by_key.get(key, GONE) for key in keys]
 
     def acquire(self, shared: list[int], new: int) -> list[int] | None:
         """Takes the shared pages and `new` more, or nothing if there are too few."""

@@ -2,9 +2,10 @@
 
 import math
 import secrets
+import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from nereid.declared import build
 from nereid.errors import InvalidRequest, StartupError
-from nereid.options import Options
+from nereid.options import EmbeddingOptions, Options
 from nereid.text.tokenizer import Tokenizer
 
 # The keys of generation_config.json, and the options that they give a default.
@@ -36,6 +37,18 @@ MAX_WORD_TOKENS = 16
 Biases = dict[tuple[int, ...], dict[int, float]]
 
 
+class Window(NamedTuple):
+    """A sequence that outgrows `size` keeps its first tokens, and forgets half of the rest."""
+
+    size: int
+    sinks: int
+
+    def excess(self, length: int) -> slice:
+        """The tokens to forget. It comes to the same whether a text grows or arrives whole."""
+        stride = (self.size - self.sinks) // 2
+        return slice(self.sinks, self.sinks + max(0, -(-(length - self.size) // stride)) * stride)
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -51,6 +64,8 @@ class Request:
     speculation: str
     supplied_draft: list[int]
     draft_logits: NDArray[np.float32] | None
+    window: Window | None
+    embedding: EmbeddingOptions | None = None
 
 
 @dataclass(frozen=True)
@@ -64,9 +79,10 @@ class Rules:
     speculations: list[str]  # those that a request may name
     tokenizer: Tokenizer | None
     lacking: tuple[str, ...] = ()  # options that the device can serve only at their defaults
+    window: Window | None = None
 
     def apply(self, prompt: list[int], given: Options) -> Request:
-        room = self._room_after(prompt)
+        room = self._room_after(prompt, given)
         options = self._with_defaults(given)
         self._check(given, options)
         eos_ids = self.eos_ids if options.end_id is None else frozenset([options.end_id])
@@ -75,7 +91,7 @@ class Rules:
             prompt=prompt,
             options=options,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
-            max_tokens=min(room, options.max_tokens or room),
+            max_tokens=min(room, options.max_tokens or self.context_length),
             min_tokens=options.min_tokens or 0,
             eos_ids=frozenset(
                 token
@@ -92,19 +108,39 @@ class Rules:
             if width > 1 or given.speculation == "off"
             else list(options.draft_input_ids),
             draft_logits=self._draft_logits(options),
+            window=self.window,
         )
 
-    def _room_after(self, prompt: list[int]) -> int:
+    def apply_to_embedding(self, prompt: list[int], how: EmbeddingOptions) -> Request:
+        if "return_prompt_log_probs" in self.lacking:
+            raise InvalidRequest("this server's device gives no hidden states to embed with")
+        self._check_prompt(prompt, replies=0)
+        plain = self.apply(prompt[:1], Options(beam_width=1, speculation="off", stop_words=()))
+        return replace(plain, prompt=prompt, window=None, embedding=how)
+
+    def _room_after(self, prompt: list[int], options: Options) -> int:
+        if not self.window:
+            return self._check_prompt(prompt, replies=1) - len(prompt)
+        if options.return_prompt_log_probs and len(prompt) > self.window.size:
+            raise InvalidRequest(
+                f"return_prompt_log_probs: the prompt's {len(prompt)} tokens are over the "
+                f"attention window, {self.window.size}"
+            )
+        self._check_prompt(prompt, replies=None)
+        return sys.maxsize
+
+    def _check_prompt(self, prompt: list[int], replies: int | None) -> int:
+        """Gives the limit. `replies` more tokens must fit in it, unless that is None."""
         if not prompt:
             raise InvalidRequest("the prompt is empty: it needs at least 1 token")
         limit, what = min((self.context_length, "context"), (self.pool_tokens, "KV pool"))
-        if len(prompt) >= limit:
+        if replies is not None and len(prompt) + replies > limit:
             raise InvalidRequest(
-                f"the prompt has {len(prompt)} tokens, and the {what} holds {limit} with the "
-                "reply; shorten it or set truncate"
+                f"the prompt has {len(prompt)} tokens, and the {what} holds {limit}"
+                f"{' with the reply' * replies}; shorten it or set truncate"
             )
         self._check_ids("input_ids", (min(prompt), max(prompt)))
-        return limit - len(prompt)
+        return limit
 
     def _with_defaults(self, options: Options) -> Options:
         unset = {

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from nereid.engine.pages import PagePool, page_key
+from nereid.engine.tables import TableKeeper, Tables
 
 
 class Sequence:
@@ -20,9 +21,13 @@ class Sequence:
         self.outputs_from = sys.maxsize  # tokens from here on need states, as the last always does
         self.needs_all_outputs = False  # even of tokens that are in the prefix cache
         self.computed = 0
-        self.pages: list[int] = []
+        self.tables: Tables = []
         self.page_keys: list[bytes] = []
         self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
+
+    @property
+    def pages(self) -> list[int]:
+        return self.tables[0] if self.tables else []
 
     @property
     def first_output(self) -> int:
@@ -39,20 +44,35 @@ class Segment:
     output_rows: int  # how many of the last tokens need states
     # The last slots may be a tree. This is each node's parent, or -1 for the slot before them.
     parents: list[int] = field(default_factory=list)
-    copy_of: int | None = None  # the shared page that its first page to write must start from
+    # The shared pages that its first pages to write must start from: (shared, own).
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    more_pages: Tables = field(default_factory=list)  # of a model with several tables
     sequence: Sequence | None = None  # for a runner that keeps state for each
+
+    @property
+    def tables(self) -> Tables:
+        return [self.pages, *self.more_pages]
 
 
 S = TypeVar("S", bound=Sequence)
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, pool: PagePool, page_size: int, seats: int, chunks: bool = True) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        page_size: int,
+        seats: int,
+        chunks: bool = True,
+        windows: tuple[int | None, ...] = (None,),
+    ) -> None:
         self.pool = pool
         self.running: list[S] = []  # oldest first
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.preemptions = 0
         self.cached_tokens = 0
+        self.admits_new = True  # or only those that have run before
+        self._keeper = TableKeeper(pool, page_size, windows)
         self._page_size = page_size
         self._seats = seats
         self._chunks = chunks
@@ -64,7 +84,9 @@ class Scheduler(Generic[S]):
     def fork(self, parent: S, child: S) -> None:
         """The child starts with the parent's tokens and shares its pages, until either writes."""
         child.computed, child.page_keys = parent.computed, list(parent.page_keys)
-        child.pages = self.pool.acquire(parent.pages, 0) or []
+        child.tables = [list(table) for table in parent.tables]
+        if child.tables:
+            self._keeper.extend(child.tables, 0, 0, is_new=True)
         child.cached_tokens = parent.cached_tokens
         if parent in self.waiting:
             self._put_first(child)
@@ -77,8 +99,17 @@ class Scheduler(Generic[S]):
             return
         self.running.remove(sequence)
         self._mark_computed(sequence, sequence.computed)
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        self._keeper.shorten(sequence.tables, 0)
+        sequence.tables, sequence.computed = [], 0
+
+    def restart(self, sequence: S) -> None:
+        """To be called before its tokens are rewritten. It goes to the front of the queue."""
+        self.remove(sequence)
+        self._put_first(sequence)
+        sequence.page_keys = []
+
+    def has_begun_any(self) -> bool:
+        return bool(self.running) or any(s.cached_tokens is not None for s in self.waiting)
 
     def schedule(self, budget: int) -> dict[S, Segment]:
         """As `plan`, for when no step is under way."""
@@ -89,17 +120,13 @@ class Scheduler(Generic[S]):
 
     def reserve(self, sequence: S, slots: int) -> bool:
         """Makes room past a scheduled sequence's known tokens, if that costs nobody their pages."""
-        missing = self._pages_for(len(sequence.tokens) + slots) - len(sequence.pages)
-        pages = self.pool.acquire([], missing) if missing > 0 else []
-        sequence.pages += pages or []
-        return pages is not None
+        end = len(sequence.tokens) + slots
+        return self._keeper.extend(sequence.tables, end, end)
 
     def settle(self, sequence: S, computed: int) -> None:
         """Keeps the reserved slots that turned out to hold its tokens, and frees the rest."""
         self._mark_computed(sequence, computed)
-        kept = self._pages_for(len(sequence.tokens))
-        self.pool.release(sequence.pages[kept:])
-        del sequence.pages[kept:]
+        self._keeper.shorten(sequence.tables, len(sequence.tokens))
 
     def start_over(self) -> None:
         """Stops trusting every page. Sequences keep their tokens and their order."""
@@ -114,11 +141,11 @@ class Scheduler(Generic[S]):
         """
         step: dict[S, Segment] = {}
         index = 0
-        while index < len(self.running) or (budget > 0 and self._admit()):
+        while index < len(self.running) or (budget > 0 and self._admit(self._most(budget))):
             sequence = self.running[index]
             if sequence.paused:
                 index += 1
-            elif segment := self._advance(sequence, 1 + budget if self._chunks else sys.maxsize):
+            elif segment := self._advance(sequence, self._most(budget)):
                 step[sequence] = segment
                 budget -= len(segment.tokens) - 1
                 index += 1
@@ -127,9 +154,13 @@ class Scheduler(Generic[S]):
         return step
 
     def _next_waiting(self) -> S | None:
-        return next((sequence for sequence in self.waiting if not sequence.paused), None)
+        ready = (sequence for sequence in self.waiting if not sequence.paused)
+        return next((s for s in ready if self.admits_new or s.cached_tokens is not None), None)
 
-    def _admit(self) -> bool:
+    def _most(self, budget: int) -> int:
+        return 1 + budget if self._chunks else sys.maxsize
+
+    def _admit(self, most: int) -> bool:
         """Reserves pages for all known tokens, so that a prompt is not begun only to be dropped."""
         sequence = self._next_waiting()
         if sequence is None:
@@ -139,13 +170,13 @@ class Scheduler(Generic[S]):
         skippable = (
             sequence.first_output if sequence.needs_all_outputs else len(sequence.tokens) - 1
         )
-        shared = self.pool.find(self._keys(sequence, skippable // self._page_size))
-        pages = self.pool.acquire(shared, self._pages_for(len(sequence.tokens)) - len(shared))
-        if pages is None:
+        tables = self._keeper.cached(self._keys(sequence, skippable // self._page_size))
+        cached, known = len(tables[0]) * self._page_size, len(sequence.tokens)
+        if not self._keeper.extend(tables, known, min(known, cached + most), is_new=True):
             return False
         del self.waiting[sequence]
         self.running.append(sequence)
-        sequence.pages, sequence.computed = pages, len(shared) * self._page_size
+        sequence.tables, sequence.computed = tables, cached
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.cached_tokens += sequence.computed
@@ -153,28 +184,25 @@ class Scheduler(Generic[S]):
 
     def _advance(self, sequence: S, most: int) -> Segment | None:
         """None if there are too few pages."""
-        if not self.reserve(sequence, 0):
-            return None
-        start, copy_of = sequence.computed, None
-        if self.pool.is_shared(written := sequence.pages[start // self._page_size]):
-            own = self.pool.acquire([], 1)
-            if own is None:
-                return None
-            self.pool.release([written])
-            sequence.pages[start // self._page_size], copy_of = own[0], written
+        tables, start = sequence.tables, sequence.computed
         end = min(len(sequence.tokens), start + most)
+        self._keeper.slide(tables, start)
+        if not self._keeper.extend(tables, len(sequence.tokens), end):
+            return None
+        if (copies := self._keeper.unshare(tables, start)) is None:
+            return None
         # Before they really are, so that requests which arrive together share their pages.
         self._mark_computed(sequence, end)
         output_rows = max(0, end - max(start, sequence.first_output))
         tokens = sequence.tokens[start:end]
-        return Segment(sequence.pages, start, tokens, output_rows, [], copy_of, sequence)
+        return Segment(tables[0], start, tokens, output_rows, [], copies, tables[1:], sequence)
 
     def _mark_computed(self, sequence: S, end: int) -> None:
         # A page that ends in a token still being chosen is named at the next call.
         first = max(0, sequence.computed - 1) // self._page_size
         known = min(end, len(sequence.tokens) - (sequence.tokens[-1] < 0))
         for index in range(first, known // self._page_size):
-            self.pool.publish(sequence.pages[index], self._keys(sequence, index + 1)[index])
+            self._keeper.publish(sequence.tables, index, self._keys(sequence, index + 1)[index])
         sequence.computed = end
 
     def _preempt_newest(self) -> None:
@@ -186,9 +214,6 @@ class Scheduler(Generic[S]):
     def _put_first(self, sequence: S) -> None:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
-
-    def _pages_for(self, slots: int) -> int:
-        return -(-slots // self._page_size)
 
     def _keys(self, sequence: S, count: int) -> list[bytes]:
         keys, size = sequence.page_keys, self._page_size

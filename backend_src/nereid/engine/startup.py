@@ -4,6 +4,9 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
 
 from msgspec import structs
 from tqdm import tqdm
@@ -14,7 +17,7 @@ from nereid.engine.core import Engine
 from nereid.engine.loading import Loaded
 from nereid.engine.ranks.group import own_device, within_context
 from nereid.engine.ranks.leader import Leader, LeadingRunner
-from nereid.engine.rules import Rules, read_defaults
+from nereid.engine.rules import Rules, Window, read_defaults
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.runners.tenstorrent import TenstorrentRunner
@@ -23,10 +26,12 @@ from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import LevelDrafter
 from nereid.engine.speculation.loading import DrafterMaker, open_drafter
 from nereid.engine.speculation.speculator import Speculator
+from nereid.engine.updates import NewWeights, Planner
 from nereid.engine.watch import Watch
-from nereid.errors import StartupError
+from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.shard import Shard
+from nereid.model.spec import DecoderSpec
 from nereid.options import Options
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
@@ -45,21 +50,23 @@ def start_engine(
     defaults = read_defaults(checkpoint.generation_config)
     device = own_device(settings, replica, rank=0)
     settings, checkpoint = device.settings, within_context(checkpoint, device.settings)
-    watch = Watch(device, replica)
-    runner, drafter = _load(device, checkpoint, make_drafter, replica, on_broken)
+    watch, window = Watch(device, replica), _window(settings, checkpoint.spec)
+    runner, drafter, plan_update = _load(device, checkpoint, make_drafter, replica, on_broken)
     speculator = Speculator(_warm_up(device, runner, drafter), drafter)
-    rules = _rules(settings, checkpoint, defaults, runner, speculator)
+    rules = replace(_rules(settings, checkpoint, defaults, runner, speculator), window=window)
+    if window and window.size > rules.pool_tokens:
+        raise StartupError(f"--attention-window is over the KV pool, {rules.pool_tokens} tokens")
     log.info(
         "context %d tokens, KV pool %d tokens; speculation %s%s",
         rules.context_length,
-        rules.pool_tokens,
+        runner.page_count * runner.page_size // len(runner.windows),
         rules.defaults.speculation,
         f", with {drafter.name} weights" if drafter else "",
     )
     vocab_size = checkpoint.spec.vocab_size
     eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < vocab_size)
     grammars = Grammars(checkpoint.tokenizer, vocab_size, eos_ids)
-    return Engine(settings, runner, rules, grammars, speculator, watch)
+    return Engine(settings, runner, rules, grammars, speculator, watch, plan_update)
 
 
 def _load(
@@ -68,10 +75,10 @@ def _load(
     make_drafter: DrafterMaker | None,
     replica: int,
     on_broken: Callable[[str], object],
-) -> tuple[Runner, LevelDrafter | None]:
+) -> tuple[Runner, LevelDrafter | None, Planner]:
     settings = device.settings
     if isinstance(device, Tenstorrent):
-        return TenstorrentRunner(device, checkpoint), None
+        return TenstorrentRunner(device, checkpoint), None, _refuse_update
     if settings.draft_model:
         make_drafter = open_drafter(settings.draft_model, checkpoint, device)
     elif settings.speculation in ("draft", "medusa", "eagle", "redrafter") and not make_drafter:
@@ -90,7 +97,25 @@ def _load(
         drafter = make_drafter(decoder, page_count) if make_drafter else None
         runner = make_runner(device, decoder, page_count, drafter.taps if drafter else ())
         on_failure.pop_all()
-    return LeadingRunner(runner, leader) if leader else runner, drafter
+    if leader:
+        return LeadingRunner(runner, leader), drafter, partial(leader.plan_update, loaded)
+    return runner, drafter, loaded.plan_update
+
+
+def _refuse_update(weights: NewWeights) -> NoReturn:
+    raise InvalidRequest("this server's device cannot replace its weights")
+
+
+def _window(settings: Settings, spec: DecoderSpec) -> Window | None:
+    if (size := settings.attention_window) is None:
+        return None
+    if spec.learned_positions:
+        raise StartupError("--attention-window is not for a model with learned positions")
+    if size > spec.context_length:
+        raise StartupError(f"--attention-window {size} is over the context, {spec.context_length}")
+    if 2 * settings.sink_tokens > size:
+        raise StartupError(f"--sink-tokens may take up half of the window, {size // 2}")
+    return Window(size, settings.sink_tokens)
 
 
 def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> StepCost:
@@ -129,7 +154,7 @@ def _rules(
     return Rules(
         vocab_size=checkpoint.spec.vocab_size,
         context_length=checkpoint.spec.context_length,
-        pool_tokens=runner.page_count * runner.page_size,
+        pool_tokens=runner.longest(1 + settings.max_prefill_tokens),
         eos_ids=checkpoint.eos_ids,
         defaults=structs.replace(
             defaults, speculation=speculation, draft_length=settings.draft_length

@@ -28,6 +28,7 @@ class TokenizerData(Struct):
 
 class Tokenizer:
     def __init__(self, data: TokenizerData) -> None:
+        self.data = data
         self._backend = tokenizers.Tokenizer.from_str(data.definition)
         self._backend.no_truncation()
         self._backend.no_padding()

@@ -17,7 +17,7 @@ from nereid.engine.ranks.wire import Wire
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.scheduler import Segment
 from nereid.engine.watch import Watch
-from nereid.errors import StartupError, Unavailable
+from nereid.errors import InvalidRequest, StartupError, Unavailable
 from nereid.logs import log_to_stderr
 from nereid.model.checkpoint import open_model
 from nereid.processes import torchrun_place
@@ -66,6 +66,14 @@ class Follower(Group):
                     runner.warm(shape)
                 case wire.Rehearse(rows):
                     runner.rehearse(rows)
+                case wire.Plan(path):
+                    try:
+                        writes = loaded.plan_update(path)
+                        self._leader.send(wire.Number(0))
+                    except InvalidRequest as error:
+                        self._leader.send(wire.Failed(str(error)))
+                case wire.Write():
+                    list(writes)
                 case wire.Idle():
                     watch.note_idle()
 

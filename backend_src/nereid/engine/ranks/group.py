@@ -1,6 +1,7 @@
 """What rank 0 and its followers do alike: find their places, and load their shards."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from datetime import timedelta
@@ -8,6 +9,7 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
+from msgspec import structs
 from torch import Tensor
 
 from nereid.devices import Device, open_device
@@ -91,4 +93,8 @@ def within_context(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     length, most = settings.context_length, checkpoint.spec.context_length
     if length and length > most:
         raise StartupError(f"--context-length {length} is over the model's, {most}")
-    return replace(checkpoint, spec=replace(checkpoint.spec, context_length=length or most))
+    spec, tokenizer = replace(checkpoint.spec, context_length=length or most), checkpoint.tokenizer
+    if tokenizer:
+        longest = sys.maxsize if settings.attention_window else spec.context_length
+        tokenizer = structs.replace(tokenizer, context_length=longest)
+    return replace(checkpoint, spec=spec, tokenizer=tokenizer)

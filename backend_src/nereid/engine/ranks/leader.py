@@ -4,7 +4,7 @@ import gc
 import logging
 import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,13 +14,15 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nereid.engine.loading import Loaded
 from nereid.engine.ranks import wire
 from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group
 from nereid.engine.ranks.wire import Message, Wire
 from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Segment
 from nereid.engine.search.draws import Draw, Drawn
-from nereid.errors import StartupError, Unavailable
+from nereid.engine.updates import NewWeights
+from nereid.errors import InvalidRequest, NereidError, StartupError, Unavailable
 from nereid.processes import start_module, torchrun_place
 from nereid.settings import Settings
 
@@ -63,18 +65,36 @@ class Leader(Group):
         return self._store
 
     def least(self, value: int) -> int:
+        value = min([value, *self._answers(StartupError)])
         for rank, follower in self.wires.items():
-            try:
-                answer = follower.receive()
-            except (OSError, EOFError):
-                answer = wire.Failed("it died while loading, perhaps for lack of memory")
-            if isinstance(answer, wire.Failed):
-                raise StartupError(f"rank {rank}: {answer.reason}")
-            assert isinstance(answer, wire.Number)
-            value = min(value, answer.value)
             follower.when_broken(partial(self._on_broken, f"rank {rank} has died"))
         self.tell(wire.Number(value))
         return value
+
+    def plan_update(self, own: Loaded, weights: NewWeights) -> Iterator[None]:
+        if not isinstance(weights, str):
+            raise InvalidRequest("with tensor parallelism, new weights must come from files")
+        writes = own.plan_update(weights)
+        self.tell(wire.Plan(weights))
+        self._answers(InvalidRequest)
+
+        def write() -> Iterator[None]:
+            self.tell(wire.Write())
+            yield from writes
+
+        return write()
+
+    def _answers(self, refusal: type[NereidError]) -> list[int]:
+        answers: dict[int, Message] = {}
+        for rank, follower in self.wires.items():
+            try:
+                answers[rank] = follower.receive()
+            except (OSError, EOFError):
+                answers[rank] = wire.Failed("it died while loading, perhaps for lack of memory")
+        for rank, answer in answers.items():
+            if isinstance(answer, wire.Failed):
+                raise refusal(f"rank {rank}: {answer.reason}")
+        return [answer.value for answer in answers.values() if isinstance(answer, wire.Number)]
 
     def tell(self, message: Message) -> None:
         for rank, follower in self.wires.items():
@@ -119,10 +139,11 @@ class LeadingRunner(Runner):
         super().__init__(own.page_count)
         self._own, self._leader = own, leader
         self.draws, self.shape_count, self.tally = own.draws, own.shape_count, own.tally
+        self.windows = own.windows
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
         shapes = [
-            (s.pages, s.cached, len(s.tokens), s.output_rows, s.parents, s.copy_of)
+            (s.pages, s.cached, len(s.tokens), s.output_rows, s.parents, s.copies, s.more_pages)
             for s in segments
         ]
         self._leader.tell(wire.Step(shapes))
@@ -130,6 +151,9 @@ class LeadingRunner(Runner):
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         return self._own.logits(rows)
+
+    def states(self, rows: range) -> NDArray[np.float32]:
+        return self._own.states(rows)
 
     def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
         return self._own.draw(draws)

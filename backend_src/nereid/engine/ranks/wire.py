@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from nereid.engine.tables import Tables
 from nereid.settings import Settings
 
 # A host that has vanished closes nothing, so silence must end the connection: after 25 s.
@@ -40,8 +41,8 @@ class Failed(Message):
 
 
 class Step(Message):
-    # Each segment's pages, cached, number of tokens, output_rows, parents and copy_of
-    segments: list[tuple[list[int], int, int, int, list[int], int | None]]
+    # The fields of each Segment, with only the number of its tokens.
+    segments: list[tuple[list[int], int, int, int, list[int], list[tuple[int, int]], Tables]]
 
 
 class Move(Message):
@@ -56,11 +57,23 @@ class Rehearse(Message):
     rows: int
 
 
+class Plan(Message):
+    """Check these new weights, and answer."""
+
+    path: str
+
+
+class Write(Message):
+    """Write the weights that were last checked."""
+
+
 class Idle(Message):
     pass
 
 
-_DECODER = msgspec.msgpack.Decoder(Hello | Number | Failed | Step | Move | Warm | Rehearse | Idle)
+_DECODER = msgspec.msgpack.Decoder(
+    Hello | Number | Failed | Step | Move | Warm | Rehearse | Plan | Write | Idle
+)
 
 
 class Wire:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nereid.engine import tables
 from nereid.engine.scheduler import Segment
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.ops.interface import PAGE_SIZE
@@ -26,6 +27,7 @@ class Tally:
 
 class Runner(ABC):
     page_size = PAGE_SIZE
+    windows: tuple[int | None, ...] = (None,)  # of each page table
     draws = False  # it has `draw`, and takes tokens that are still on the device
     # A vendor's whole model may lack any of these.
     can_move = True  # forks need it
@@ -51,6 +53,10 @@ class Runner(ABC):
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         """For rows of the last step's states, in rising order. Waits for the step."""
 
+    def states(self, rows: range) -> NDArray[np.float32]:
+        """As `logits`, for the final states themselves."""
+        raise NotImplementedError
+
     def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
         """Starts choosing tokens on the device. The result waits for them.
 
@@ -62,6 +68,9 @@ class Runner(ABC):
     def move(self, moves: list[tuple[int, int]]) -> None:
         """Copies (from, to) slots."""
 
+    def longest(self, chunk: int) -> int:
+        return tables.longest(self.page_count, self.page_size, self.windows, chunk)
+
     def warm(self, shape: int) -> None:  # noqa: B027
         """Prepares one of the `shape_count` shapes, touching no request's pages."""
 
@@ -70,8 +79,12 @@ class Runner(ABC):
 
     def rehearse(self, rows: int) -> None:
         """A decoding step that touches no request's pages."""
-        self.submit([Segment([self.page_count], 0, [0], output_rows=1)] * rows)
+        self.submit([self._on_spare_page(1)] * rows)
         self.logits(range(rows))
+
+    def _on_spare_page(self, tokens: int) -> Segment:
+        first, *more = [[self.page_count]] * len(self.windows)
+        return Segment(first, 0, [0] * tokens, tokens, more_pages=more)
 
 
 def to_host(values: Tensor) -> NDArray[np.float32]:

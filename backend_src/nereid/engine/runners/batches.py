@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.engine.scheduler import Segment
+from nereid.engine.tables import count_gone
 from nereid.ops.interface import PAGE_SIZE, Batch
 
 
@@ -24,17 +25,19 @@ class Columns:
     parents: list[int] = field(default_factory=list)
     ancestors: dict[int, int] = field(default_factory=dict)  # by row, for the nodes of trees
 
-    def add(self, segment: Segment) -> None:
+    def add(self, segment: Segment, pages: list[int]) -> None:
+        """`pages` is one of its tables."""
         first_row, cached = len(self.tokens), segment.cached
         end = cached + len(segment.tokens)
         trunk = end - len(segment.parents)
-        span = (first_row, end - cached, cached, len(self.pages), trunk, len(self.parents))
-        self.spans.append(span)
+        skipped = (gone := count_gone(pages)) * PAGE_SIZE
+        span = (first_row, end - cached, cached - skipped, len(self.pages), trunk - skipped)
+        self.spans.append((*span, len(self.parents)))
         self.tokens += segment.tokens
         self.positions += range(cached, trunk)
-        self.slots += [slot_of(segment.pages, index) for index in range(cached, end)]
+        self.slots += [slot_of(pages, index) for index in range(cached, end)]
         self.output_rows += range(len(self.tokens) - segment.output_rows, len(self.tokens))
-        self.pages += segment.pages[: pages_read(segment)]
+        self.pages += pages[gone : -(-end // PAGE_SIZE)]
         self.parents += segment.parents
         paths: list[int] = []
         for node, parent in enumerate(segment.parents):
@@ -61,9 +64,15 @@ class Columns:
 
 def make_batch(segments: list[Segment], device: torch.device) -> Batch:
     """Without padding."""
+    count = 1 + len(segments[0].more_pages)
+    first, *others = (_table_batch(segments, table, device) for table in range(count))
+    return first._replace(others=tuple(others)) if others else first
+
+
+def _table_batch(segments: list[Segment], table: int, device: torch.device) -> Batch:
     columns = Columns()
     for segment in segments:
-        columns.add(segment)
+        columns.add(segment, segment.tables[table])
 
     def placed(values: object) -> Tensor:
         return torch.from_numpy(np.asarray(values, np.int32)).to(device)
@@ -86,14 +95,15 @@ def slot_of(pages: list[int], index: int) -> int:
 
 
 def pages_read(segment: Segment) -> int:
-    return -(-(segment.cached + len(segment.tokens)) // PAGE_SIZE)
+    """From its first table, which is the longest."""
+    return -(-(segment.cached + len(segment.tokens)) // PAGE_SIZE) - count_gone(segment.pages)
 
 
 def page_copies(segments: list[Segment]) -> list[tuple[int, int]]:
     """The moves that give segments their own copies of the shared pages that they write in."""
     return [
-        (segment.copy_of * PAGE_SIZE + index % PAGE_SIZE, slot_of(segment.pages, index))
+        (shared * PAGE_SIZE + offset, own * PAGE_SIZE + offset)
         for segment in segments
-        if segment.copy_of is not None
-        for index in range(segment.cached - segment.cached % PAGE_SIZE, segment.cached)
+        for shared, own in segment.copies
+        for offset in range(segment.cached % PAGE_SIZE)
     ]

@@ -162,14 +162,15 @@ class Grid(Buckets):
             pages, queries = pages_read(segment), fit(self._queries, len(segment.tokens))
             assert queries, "the segment is over the step's capacity"
             written = segment.cached // PAGE_SIZE
-            read = filled_in.keys() & segment.pages[:written] if len(passes) > 1 else ()
-            for index in itertools.count(max((filled_in[page] for page in read), default=0)):
+            tables = segment.tables if len(passes) > 1 else []
+            waits = (filled_in[page] for t in tables for page in filled_in.keys() & t[:written])
+            for index in itertools.count(max(waits, default=0)):
                 if index == len(passes):
                     passes.append(Pass(Bucket(0, queries, 0, 0)))
                 if self._join(passes[index], place, queries, pages):
                     break
                 assert passes[index].members, "the context is over the step's capacity"
-            filled_in |= dict.fromkeys(segment.pages[written:pages], index)
+            filled_in |= {page: index for table in segment.tables for page in table[written:]}
         return passes
 
     def _join(self, run: Pass, place: int, queries: int, pages: int) -> bool:

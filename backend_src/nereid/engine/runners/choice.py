@@ -8,16 +8,17 @@ from nereid.engine.runners.buckets import Capacity
 from nereid.engine.runners.dynamic import DynamicRunner
 from nereid.engine.runners.static import StaticRunner
 from nereid.model.decoder import Decoder
+from nereid.model.network import Network
 
 
 def make_runner(
     device: Device,
-    decoder: Decoder,
+    decoder: Network,
     page_count: int,
     taps: tuple[int, ...] = (),
     prompt_tokens: int | None = None,
 ) -> Runner:
-    if not device.is_static:
+    if not (device.is_static and isinstance(decoder, Decoder)):
         return DynamicRunner(decoder, page_count, taps)
     capacity = Capacity.of(device.settings, decoder.spec.context_length, page_count)
     capacity = replace(capacity, prompt_tokens=prompt_tokens or capacity.prompt_tokens)

@@ -17,6 +17,7 @@ class DynamicRunner(Runner):
     def __init__(self, decoder: Network, page_count: int, taps: tuple[int, ...] = ()) -> None:
         super().__init__(page_count)
         self._decoder, self._ops = decoder, decoder.ops
+        self.windows = tuple(window for window, _ in decoder.spec.tables)
         self.cache = decoder.kv_cache(page_count + 1)
         self._forward = decoder.capture(partial(decoder.forward, cache=self.cache, taps=taps))
 
@@ -29,6 +30,9 @@ class DynamicRunner(Runner):
         states = self._states[0]
         wanted = states if len(rows) == len(states) else states[list(rows)]
         return to_host(self._decoder.logits(wanted))
+
+    def states(self, rows: range) -> NDArray[np.float32]:
+        return to_host(self._states[0][rows.start : rows.stop])
 
     def move(self, moves: list[tuple[int, int]]) -> None:
         if moves:

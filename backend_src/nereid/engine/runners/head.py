@@ -46,6 +46,7 @@ class Head:
         tops = min(MAX_TOP_LOG_PROBS, self._vocab_size)
         self._rows, self._parameters = integers(most_rows), floats(most_rows, len(Cutoffs()) + 1)
         self._places, self._amounts = (make(most_rows * EDITS_A_ROW) for make in (integers, floats))
+        self._picked = floats(most_rows, states.shape[1])
         self._logits = floats(most_rows, self._vocab_size)
         self._scores = floats(most_rows * self._vocab_size + 1)  # the last takes padding's edits
         self._chosen, self._top_ids = integers(most_rows), integers(most_rows, tops)
@@ -53,12 +54,10 @@ class Head:
         self.tokens = integers(most_rows)  # the last draw's, fit to be the next step's input
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        parts = [np.empty((0, self._vocab_size), np.float32)]
-        for first in range(0, len(rows), self._sizes[-1]):
-            some = rows[first : first + self._sizes[-1]]
-            size, _ = self._begin(some)
-            parts.append(self._device.download(self._logits[:size])()[: len(some)])
-        return np.concatenate(parts)
+        return self._fetch(rows, self._project, self._logits)
+
+    def states(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        return self._fetch(rows, self._pick, self._picked)
 
     def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
         if not draws:  # still something to wait for, or the host would queue steps without end
@@ -68,15 +67,23 @@ class Head:
         waits = [self._draw(draws[first : first + most]) for first in range(0, len(draws), most)]
         return lambda: [drawn for wait in waits for drawn in wait()]
 
-    def _begin(self, rows: Sequence[int]) -> tuple[int, dict[Stage, Work]]:
+    def _fetch(self, rows: Sequence[int], stage: Stage, result: Tensor) -> NDArray[np.float32]:
+        parts = [np.empty((0, result.shape[1]), np.float32)]
+        for first in range(0, len(rows), self._sizes[-1]):
+            some = rows[first : first + self._sizes[-1]]
+            size, _ = self._begin(some, stage)
+            parts.append(self._device.download(result[:size])()[: len(some)])
+        return np.concatenate(parts)
+
+    def _begin(self, rows: Sequence[int], stage: Stage) -> tuple[int, dict[Stage, Work]]:
         size = fit(self._sizes, len(rows)) or 0
         stages = self.shapes[size]
         self._device.upload(self._rows[:size], _padded(np.array(rows, np.int32), size, 0))
-        stages[self._project]()
+        stages[stage]()
         return size, stages
 
     def _draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
-        size, stages = self._begin([draw.row for draw in draws])
+        size, stages = self._begin([draw.row for draw in draws], self._project)
         edited = [(row, draw.edits) for row, draw in enumerate(draws) if draw.edits]
         for kind, stage in enumerate((sampler.add, sampler.penalize, sampler.add)):
             edits = [(row, edit) for row, own in edited for edit in own[kind]]
@@ -113,6 +120,9 @@ class Head:
             self._device.upload(self._amounts[:size], _padded(all_amounts[some], size, 1))
             apply()
 
+    def _pick(self, rows: Tensor, picked: Tensor) -> None:
+        picked.copy_(self._decoder.ops.select(self._states, rows))
+
     def _project(self, rows: Tensor, logits: Tensor, scores: Tensor) -> None:
         ops = self._decoder.ops
         scores.copy_(logits.copy_(self._decoder.logits(ops.select(self._states, rows))))
@@ -124,6 +134,7 @@ class Head:
         named = dict(zip((*Cutoffs._fields, "chance"), columns, strict=True))
         temperature, edits = named["temperature"], size * EDITS_A_ROW
         arguments: dict[Stage, tuple[Tensor, ...]] = {
+            self._pick: (self._rows[:size], self._picked[:size]),
             self._project: (self._rows[:size], logits, scores),
             sampler.add: (self._scores, self._places[:edits], self._amounts[:edits]),
             sampler.penalize: (self._scores, self._places[:edits], self._amounts[:edits]),

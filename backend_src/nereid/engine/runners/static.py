@@ -39,7 +39,10 @@ class StaticRunner(Runner):
         self.capacity, self.cache = capacity, decoder.kv_cache(self.page_count + 1)
 
         size = max(sum(_field_sizes(bucket)) for bucket in self.buckets.all)
-        self._inputs = torch.zeros(size, dtype=torch.int32, device=ops.device)
+        self.windows = tuple(window for window, _ in decoder.spec.tables)
+        self._inputs = [
+            torch.zeros(size, dtype=torch.int32, device=ops.device) for _ in self.windows
+        ]
         # The last row takes every state that is not wanted.
         shape = (1 + len(taps), capacity.rows + 1, decoder.spec.hidden_size)
         self._states = list(torch.zeros(shape, dtype=ops.dtype, device=ops.device))
@@ -64,7 +67,8 @@ class StaticRunner(Runner):
         for run in passes:
             replay = self._passes[run.bucket]
             rows = [row for at in run.members for row in range(*first_states[at : at + 2])]
-            self._fill(run.bucket, [segments[at] for at in run.members], rows)
+            for table in range(len(self.windows)):
+                self._fill(run.bucket, table, [segments[at] for at in run.members], rows)
             replay()
         padding = sum(run.bucket.rows for run in passes) - sum(len(s.tokens) for s in segments)
         self.tally.buckets, self.tally.padding = [run.bucket[:3] for run in passes], padding
@@ -72,6 +76,9 @@ class StaticRunner(Runner):
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         return self._head.logits(rows)
+
+    def states(self, rows: range) -> NDArray[np.float32]:
+        return self._head.states(rows)
 
     def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
         return self._head.draw(draws)
@@ -85,7 +92,7 @@ class StaticRunner(Runner):
         """Rows beyond a full batch are drafts. As in most steps, only tokens come back."""
         count = min(rows, self.capacity.sequences)
         length = min(rows // count, self.capacity.queries, PAGE_SIZE)
-        self.submit([Segment([self.page_count], 0, [0] * length, length)] * count)
+        self.submit([self._on_spare_page(length)] * count)
         self.draw([Draw(row) for row in range(count * length)])()
 
     def _prepare_moves(self, count: int) -> Callable[[list[tuple[int, int]]], None]:
@@ -98,8 +105,17 @@ class StaticRunner(Runner):
         return move
 
     def _record(self, bucket: Bucket) -> Work:
+        (batch, state_rows), *rest = (self._blank(bucket, t) for t in range(len(self.windows)))
+        work = partial(self._forward, batch._replace(others=tuple(b for b, _ in rest)), state_rows)
+        if bucket.queries > 1 and not self._device.settings.graph_prompts:
+            work()
+            return work
+        return self._device.record(work, self._decoder.ops)
+
+    def _blank(self, bucket: Bucket, table: int) -> tuple[Batch, Tensor]:
+        """Views of a table's input buffer, filled with padding: the batch, and its state rows."""
         sizes = _field_sizes(bucket)
-        fields = torch.split(self._inputs[: sum(sizes)], sizes)
+        fields = torch.split(self._inputs[table][: sum(sizes)], sizes)
         tokens, positions, slots, state_rows = (field[: bucket.rows] for field in fields[:4])
         batch = Batch(
             tokens=tokens,
@@ -113,12 +129,8 @@ class StaticRunner(Runner):
             longest=bucket.queries,
             is_grid=self._is_grid,
         )
-        self._fill(bucket, [], [])
-        work = partial(self._forward, batch, state_rows)
-        if bucket.queries > 1 and not self._device.settings.graph_prompts:
-            work()
-            return work
-        return self._device.record(work, self._decoder.ops)
+        self._fill(bucket, table, [], [])
+        return batch, state_rows
 
     def _forward(self, batch: Batch, state_rows: Tensor) -> None:
         drawn = self._head.tokens.index_select(0, (~batch.tokens).clamp(min=0))
@@ -127,11 +139,13 @@ class StaticRunner(Runner):
         for states, result in zip(self._states, results, strict=True):
             states.index_copy_(0, state_rows.long(), result)
 
-    def _fill(self, bucket: Bucket, segments: list[Segment], state_rows: list[int]) -> None:
+    def _fill(
+        self, bucket: Bucket, table: int, segments: list[Segment], state_rows: list[int]
+    ) -> None:
         columns, spare = Columns(), self.page_count
         pages_each = BLOCK_PAGES if bucket.queries == 1 else bucket.pages // bucket.sequences
         for segment in segments:
-            columns.add(segment)
+            columns.add(segment, segment.tables[table])
             if self._is_grid:
                 columns.pad_rows(len(columns.spans) * bucket.queries, spare)
                 columns.pad_pages(-(-len(columns.pages) // pages_each) * pages_each, spare)
@@ -149,7 +163,7 @@ class StaticRunner(Runner):
         fields += [columns.ancestor_words(), np.ravel(columns.spans), columns.pages]
         for start, field in zip(np.cumsum([0, *sizes]), fields, strict=True):
             values[start : start + len(field)] = field
-        self._device.upload(self._inputs[: len(values)], values)
+        self._device.upload(self._inputs[table][: len(values)], values)
 
 
 def _field_sizes(bucket: Bucket) -> list[int]:

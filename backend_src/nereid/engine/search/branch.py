@@ -36,15 +36,33 @@ class Branch(Sequence):
         super().__init__(list(request.prompt))
         self.request_id, self.request, self.constraint = request_id, request, constraint
         self.index = 0
+        self.forgotten = 0  # tokens that the attention window has taken out of `tokens`
         self.has_ended = False
         self._tokenizer = tokenizer
         self._penalties = penalties.Penalties(request)
         self._stops = StopFinder(request.stop_words) if request.stop_words else None
         self._end_ids = list(request.eos_ids | request.stop_ids)
+        self.forget_excess()
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.forgotten
 
     @property
     def made(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return self.length - len(self.request.prompt)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens may be computed on top of these. Negative if not even these."""
+        room, window = self.request.max_tokens - self.made - 1, self.request.window
+        return min(room, window.size - len(self.tokens)) if window else room
+
+    def forget_excess(self) -> None:
+        if window := self.request.window:
+            excess = window.excess(len(self.tokens))
+            self.forgotten += excess.stop - excess.start
+            del self.tokens[excess]
 
     @property
     def is_ready(self) -> bool:
@@ -58,7 +76,7 @@ class Branch(Sequence):
     def supplied_draft(self) -> list[int]:
         """What is left of the request's own draft, while the reply keeps to it."""
         draft, made = self.request.supplied_draft, self.made
-        if self.index or made >= len(draft):
+        if self.index or self.forgotten or made >= len(draft):
             return []
         return draft[made:] if self.tokens[len(self.request.prompt) :] == draft[:made] else []
 

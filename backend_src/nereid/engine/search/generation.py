@@ -1,10 +1,10 @@
 """One request in the engine: its branches, and what it reports. A subclass is a way to search."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nereid.engine.outputs import Details, Output
 from nereid.engine.scheduler import Scheduler
@@ -15,7 +15,7 @@ from nereid.engine.tree import Tree
 from nereid.errors import InvalidRequest, NereidError
 
 
-class Generation(ABC):
+class Generation:
     def __init__(self, root: Branch, scheduler: Scheduler[Branch]) -> None:
         self.request_id, self.request = root.request_id, root.request
         self.branches = [root]
@@ -30,9 +30,13 @@ class Generation(ABC):
         root.paused = root.constraint is not None
         scheduler.add(root)
 
-    @abstractmethod
     def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
         """`logits` has a row for the branch's last token, then one for each node of the draft."""
+        raise NotImplementedError
+
+    def pool(self, branch: Branch, states: NDArray[np.float32], is_last: bool) -> list[Output]:
+        """In place of `advance`, for an embedding."""
+        raise NotImplementedError
 
     def draws(self, branch: Branch, first_row: int, draft: Tree) -> list[Draw] | None:
         """How a device can choose from those rows itself, or None if the logits must come back."""

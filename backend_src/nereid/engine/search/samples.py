@@ -45,7 +45,7 @@ class Samples(Generation):
             Draw(
                 row,
                 sampler.cutoffs,
-                sampler.chance(branch.index, len(branch.tokens) + depth),
+                sampler.chance(branch.index, branch.length + depth),
                 branch.edits(depth),
                 self._describes,
             )
@@ -82,7 +82,7 @@ class Samples(Generation):
         if drawn_from is not None and (supplied := branch.supplied_draft()):
             proposal = supplied[0], drawn_from[branch.made]
         scores = branch.scores(logits)
-        token = self._sampler.choose(scores, branch.index, len(branch.tokens), proposal)
+        token = self._sampler.choose(scores, branch.index, branch.length, proposal)
         if not math.isfinite(scores[token]):
             raise dead_end(logits)
         choice = branch.consider(token)

@@ -30,9 +30,11 @@ class DraftModel(LevelDrafter):
 
     def __init__(self, runner: Runner, spec: DecoderSpec, target_vocab_size: int) -> None:
         self.runner, self._spec, self._target_vocab_size = runner, spec, target_vocab_size
-        self._longest = min(spec.context_length, runner.page_count * PAGE_SIZE)
         pool = PagePool(runner.page_count)
-        self._scheduler = Scheduler[Shadow](pool, PAGE_SIZE, seats=runner.page_count)
+        self._scheduler = Scheduler[Shadow](
+            pool, PAGE_SIZE, runner.page_count, windows=runner.windows
+        )
+        self._longest = min(spec.context_length, runner.longest(1 + CATCH_UP_TOKENS))
         self._shadows: dict[Branch, Shadow] = {}
 
     def propose(self, asks: list[Ask]) -> None:
@@ -50,7 +52,8 @@ class DraftModel(LevelDrafter):
             segments = []
             for ask, node in picks:
                 shadow, token = shadows[ask], ask.tree.tokens[node]
-                segments.append(Segment(shadow.pages, shadow.computed + node, [token], 1))
+                pages, *more = shadow.tables
+                segments.append(Segment(pages, shadow.computed + node, [token], 1, more_pages=more))
                 shadow.drafted.append(token)
             return self._guess(segments)
 

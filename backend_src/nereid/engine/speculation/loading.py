@@ -7,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from nereid.devices import Device
+from nereid.engine.memory import page_bytes
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.speculation.draft_model import CATCH_UP_TOKENS, DraftModel
 from nereid.engine.speculation.drafter import LevelDrafter
@@ -17,10 +18,11 @@ from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint, blame, fetch, open_checkpoint, read_json
 from nereid.model.decoder import Decoder
 from nereid.model.eagle import EagleNetwork
-from nereid.model.loader import load_decoder
+from nereid.model.network import Network
+from nereid.model.placer import Placer
+from nereid.model.shard import WHOLE
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights import Weights
-from nereid.ops.interface import PAGE_SIZE
 
 # The first of these that finds any file is used.
 WEIGHT_FILES = [
@@ -31,7 +33,7 @@ WEIGHT_FILES = [
 ]
 
 # Takes the model's decoder, and the pages in its pool.
-DrafterMaker = Callable[[Decoder, int], LevelDrafter]
+DrafterMaker = Callable[[Network, int], LevelDrafter]
 
 
 def open_drafter(name: str, target: Checkpoint, device: Device) -> DrafterMaker:
@@ -50,13 +52,15 @@ def open_drafter(name: str, target: Checkpoint, device: Device) -> DrafterMaker:
         with blame(name, "draft model"):
             _check_tokenizers(small, target)
 
-    def make(decoder: Decoder, pages: int) -> LevelDrafter:
+    def make(decoder: Network, pages: int) -> LevelDrafter:
         with blame(name, "draft model"):
             if small:
                 pages = _affordable(pages, small.spec, weights, decoder, device)
-                own = load_decoder(small.spec, small.weights, decoder.ops)
+                own = small.build(small.spec, small.weights, Placer(decoder.ops), WHOLE)
                 runner = make_runner(device, own, pages, prompt_tokens=CATCH_UP_TOKENS)
                 return DraftModel(runner, small.spec, target.spec.vocab_size)
+            if not isinstance(decoder, Decoder):
+                raise StartupError(f"{kind} needs a model of one of the built-in families")
             drafter: LevelDrafter
             if kind == "eagle":
                 network = EagleNetwork(config, weights, decoder)
@@ -111,12 +115,12 @@ def _check_tokenizers(small: Checkpoint, target: Checkpoint) -> None:
 
 
 def _affordable(
-    pages: int, spec: DecoderSpec, weights: Weights, target: Decoder, device: Device
+    pages: int, spec: DecoderSpec, weights: Weights, target: Network, device: Device
 ) -> int:
     """As many pages as the model has, if they fit in half of the memory that is left."""
-    value_bytes = target.ops.dtype.itemsize
-    left = device.free_bytes() - weights.parameter_count * value_bytes
-    pages = min(pages, left // 2 // (PAGE_SIZE * spec.kv_values_per_token * value_bytes))
+    left = device.free_bytes() - weights.parameter_count * target.ops.dtype.itemsize
+    pages = pages // len(target.spec.tables) * len(spec.tables)
+    pages = min(pages, left // 2 // page_bytes(spec, target.ops))
     if pages < 1:
         raise StartupError("too little memory is left for it; lower --kv-cache-tokens")
     return pages

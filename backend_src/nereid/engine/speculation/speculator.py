@@ -45,8 +45,7 @@ class Speculator:
         drafts: dict[Branch, Tree] = {}
         asks: dict[str, list[Ask]] = defaultdict(list)
         for branch in step:
-            request = branch.request
-            depth = request.max_tokens - branch.made - 1
+            request, depth = branch.request, branch.room
             if branch.computed < len(branch.tokens) or branch.seats > 1 or depth < 1:
                 continue
             if branch.tokens[-1] < 0:  # the step is running ahead

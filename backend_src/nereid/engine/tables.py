@@ -1,0 +1,106 @@
+"""A sequence's page tables: one for each group of layers, all drawing on one pool.
+
+A table with a sliding window takes pages only as they are needed, and gives back those behind it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+
+from nereid.engine.pages import GONE, PagePool
+
+Tables = list[list[int]]
+
+
+def count_gone(table: list[int]) -> int:
+    return bisect_left(table, True, key=GONE.__ne__) if table and table[0] == GONE else 0
+
+
+def longest(pages: int, page_size: int, windows: Sequence[int | None], chunk: int) -> int:
+    """The most tokens that one sequence can have, if a step computes up to `chunk` of them."""
+
+    def needed(length: int) -> int:
+        return sum(min(length, (w + chunk) // page_size + 2) if w else length for w in windows)
+
+    return page_size * (bisect_right(range(1 << 27), pages, key=needed) - 1)
+
+
+class TableKeeper:
+    def __init__(self, pool: PagePool, page_size: int, windows: Sequence[int | None]) -> None:
+        self._pool, self._size, self.windows = pool, page_size, windows
+
+    def cached(self, keys: list[bytes]) -> Tables:
+        """The tables of the longest prefix from which every layer can go on. Nothing is taken."""
+        found = [self._pool.find(_own(keys, table)) for table in range(len(self.windows))]
+        count, settled = len(keys), None
+        while count != settled:
+            settled = count
+            for pages, window in zip(found, self.windows, strict=True):
+                first = self._behind(window, count * self._size)
+                if GONE in pages[first:count]:
+                    count = pages.index(GONE, first)
+        firsts = [self._behind(window, count * self._size) for window in self.windows]
+        return [[GONE] * at + pages[at:count] for pages, at in zip(found, firsts, strict=True)]
+
+    def extend(self, tables: Tables, known: int, end: int, is_new: bool = False) -> bool:
+        """Makes room for all known tokens, or only up to `end` in a window. All or nothing.
+
+        New tables also take the pages that they already name.
+        """
+        missing = [
+            max(0, self.pages_for(end if window else known) - len(table))
+            for table, window in zip(tables, self.windows, strict=True)
+        ]
+        if not (is_new or any(missing)):
+            return True
+        shared = [page for table in tables for page in table if page != GONE] if is_new else []
+        if (pages := self._pool.acquire(shared, sum(missing))) is None:
+            return False
+        taken = len(shared)
+        for table, count in zip(tables, missing, strict=True):
+            table += pages[taken : (taken := taken + count)]
+        return True
+
+    def unshare(self, tables: Tables, slot: int) -> list[tuple[int, int]] | None:
+        """Replaces shared pages that hold this slot, and gives (old, new). None if too few."""
+        index = slot // self._size
+        sharing = [table for table in tables if self._pool.is_shared(table[index])]
+        if not sharing:
+            return []
+        if (own := self._pool.acquire([], len(sharing))) is None:
+            return None
+        copies = [(table[index], page) for table, page in zip(sharing, own, strict=True)]
+        self._pool.release([old for old, _ in copies])
+        for table, page in zip(sharing, own, strict=True):
+            table[index] = page
+        return copies
+
+    def publish(self, tables: Tables, index: int, key: bytes) -> None:
+        for number, table in enumerate(tables):
+            if table[index] != GONE:
+                self._pool.publish(table[index], _own([key], number)[0])
+
+    def slide(self, tables: Tables, computed: int) -> None:
+        for table, window in zip(tables, self.windows, strict=True):
+            if window and (first := count_gone(table)) < (end := self._behind(window, computed)):
+                self._pool.release(table[first:end])
+                table[first:end] = [GONE] * (end - first)
+
+    def shorten(self, tables: Tables, slots: int) -> None:
+        kept = self.pages_for(slots)
+        # Page by page, so that the pool evicts a prefix from its end in all tables together.
+        ends = range(kept, max(map(len, tables), default=0))
+        pages = (table[index] for index in ends for table in tables if index < len(table))
+        self._pool.release([page for page in pages if page != GONE])
+        for table in tables:
+            del table[kept:]
+
+    def pages_for(self, slots: int) -> int:
+        return -(-slots // self._size)
+
+    def _behind(self, window: int | None, computed: int) -> int:
+        """How many pages no later token can see."""
+        return max(0, computed + 1 - window) // self._size if window else 0
+
+
+def _own(keys: list[bytes], table: int) -> list[bytes]:
+    return [key + bytes([table]) for key in keys] if table else keys
