@@ -1,13 +1,28 @@
 """Logits against transformers, through the paged, chunked and batched path."""
 
+import functools
+import shutil
+
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
-from nereid import LLM
+from nereid import LLM, StartupError
+from nereid.devices.cpu import Cpu
+from nereid.engine.runners.batches import make_batch
+from nereid.engine.runners.choice import make_runner
+from nereid.engine.scheduler import Segment
+from nereid.model.checkpoint import open_checkpoint
+from nereid.model.loader import load_decoder
+from nereid.model.shard import Shard
+from nereid.ops.reference import ReferenceOps
+from nereid.ops.static import StaticOps
+from nereid.settings import Settings
 from support.logits import all_logits, make_engine
-from support.models import DISTILGPT2, greedy, random_ids, save_tiny
+from support.models import DISTILGPT2, edit_json, greedy, random_ids, save_tiny
+from support.ranks import in_lockstep
 
 
 def rope(kind, **parameters):
@@ -16,6 +31,12 @@ def rope(kind, **parameters):
 
 ORIGINAL = {"original_max_position_embeddings": 128}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+YARN = rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0.7, original_max_position_embeddings=64)
+TWO_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+GROUPS = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama, tied and biased": (
@@ -45,30 +66,71 @@ FAMILIES = {
         "gpt2",
         {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu", "n_inner": 50},
     ),
+    "bloom": ("bloom", {"num_attention_heads": 6}),
+    "gemma2": ("gemma2", {}),
+    "gemma3": ("gemma3_text", {"rope_parameters": TWO_ROPES, "final_logit_softcapping": 4.0}),
+    "gemma3, multimodal": ("gemma3", {"rope_parameters": TWO_ROPES}),
+    "gemma3, as modules": ("gemma3", {"published": False, "tie_word_embeddings": False}),
+    "mixtral": ("mixtral", {"sliding_window": 17}),
+    "mixtral, fused": ("mixtral", {"published": False}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1], **WINDOWS}),
+    "qwen3_moe, fused": ("qwen3_moe", {"published": False, "decoder_sparse_step": 2}),
+    "deepseek_v2": (
+        "deepseek_v2",
+        {"routed_scaling_factor": 3.0, "mlp_bias": True, "rms_norm_eps": 0.01, **GROUPS, **YARN},
+    ),
+    "deepseek_v2, lite": ("deepseek_v2", {"q_lora_rank": None}),
+    "deepseek_v3": ("deepseek_v3", {"attention_bias": True, **YARN}),
+    "deepseek_v3, fused": (
+        "deepseek_v3",
+        {"published": False, "rope_interleave": False, "norm_topk_prob": False},
+    ),
 }
+UNLIKE_LLAMA = ["bloom", "gemma2", "gemma3", "mixtral", "qwen3_moe", "deepseek_v2", "deepseek_v3"]
+CPU = torch.device("cpu")
 SEQUENCES = [random_ids(length, seed=length) for length in (100, 33, 16, 1)]
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The folder, and transformers' model, for a name in FAMILIES."""
+
+    @functools.cache
+    def save(name):
+        folder, (family, overrides) = tmp_path_factory.mktemp("family"), FAMILIES[name]
+        return folder, save_tiny(folder, family, **overrides)
+
+    return save
+
+
+def load(folder, ops, *shard):
+    checkpoint = open_checkpoint(str(folder))
+    return load_decoder(checkpoint.spec, checkpoint.weights, ops, *shard)
+
+
+def prompt_logits(folder, ids, *shard):
+    decoder = load(folder, ReferenceOps(CPU, torch.float32), *shard)
+    batch = make_batch([Segment([0], 0, ids, len(ids))], CPU)
+    batch = batch._replace(others=(batch,) * (len(decoder.spec.tables) - 1))
+    return decoder.logits(decoder.forward(batch, decoder.kv_cache(1))[0])
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_logits_match_transformers(name, tmp_path):
-    family, overrides = FAMILIES[name]
-    model = save_tiny(tmp_path, family, **overrides)
+def test_logits_match_transformers(name, saved):
+    folder, model = saved(name)
     expected = [model(torch.tensor([ids])).logits[0].numpy() for ids in SEQUENCES]
     for how in ({"kernels": "reference"}, {}, {"shapes": "static", "warmup_seconds": 0}):
-        runner = make_engine(tmp_path, kv_cache_tokens=512, **how).runner
+        runner = make_engine(folder, kv_cache_tokens=512, **how).runner
         actual = all_logits(runner, SEQUENCES, chunks=[7, 1, 30])
         np.testing.assert_allclose(np.concatenate(actual), np.concatenate(expected), atol=2e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["mistral", "qwen3", "gpt2"])
-def test_logits_have_the_same_bits_however_they_are_batched(name, dtype, kernels, tmp_path):
-    family, overrides = FAMILIES[name]
-    save_tiny(tmp_path, family, **overrides)
-
+@pytest.mark.parametrize("name", ["mistral", "qwen3", "gpt2", *UNLIKE_LLAMA])
+def test_logits_have_the_same_bits_however_they_are_batched(name, dtype, kernels, saved):
     def logits(sequences, chunks, threads):
         engine = make_engine(
-            tmp_path, dtype=dtype, kernels=kernels, threads=threads, kv_cache_tokens=512
+            saved(name)[0], dtype=dtype, kernels=kernels, threads=threads, kv_cache_tokens=512
         )
         return all_logits(engine.runner, sequences, chunks)[0]
 
@@ -76,6 +138,86 @@ def test_logits_have_the_same_bits_however_they_are_batched(name, dtype, kernels
     assert np.isfinite(expected).all()
     assert np.array_equal(logits(SEQUENCES, [100], threads=2), expected)
     assert np.array_equal(logits(SEQUENCES, [7, 1, 30, 2], threads=3), expected)
+
+
+@pytest.mark.parametrize("name", [*UNLIKE_LLAMA, "deepseek_v2, lite", "deepseek_v3, fused"])
+def test_three_shards_add_up_to_the_model(name, saved):
+    (folder, model), ids = saved(name), random_ids(16)
+
+    def run(rank, add_up):
+        return prompt_logits(folder, [0] * 16 if rank else ids, Shard(rank, 3, add_up))
+
+    expected = model(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(in_lockstep(run, 3)[0], expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", UNLIKE_LLAMA)
+def test_static_steps_run_on_the_meta_device_where_no_value_can_be_read(name, saved):
+    ops = StaticOps(torch.device("meta"), torch.bfloat16)
+    ops.int8_kv = True
+    host = Cpu(Settings(shapes="static", max_batch_size=4, max_prefill_tokens=32, max_buckets=8))
+    runner = make_runner(host, load(saved(name)[0], ops), 40)
+    for shape in (0, runner.shape_count - 1):
+        runner.warm(shape)
+
+
+def test_only_the_latent_is_cached(saved):
+    decoder = load(saved("deepseek_v3")[0], ReferenceOps(CPU, torch.float32))
+    assert decoder.kv_cache(1).numel() / 16 == decoder.spec.kv_values_per_token == 2 * (24 + 8)
+
+
+def change_tensors(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: value.clone() for name, value in safetensors.torch.load_file(path).items()}
+    safetensors.torch.save_file(change(tensors), path)
+
+
+def test_a_last_layer_is_ignored_only_if_it_predicts_a_later_token(tmp_path):
+    model, ids = save_tiny(tmp_path, "deepseek_v3", num_hidden_layers=3), random_ids(9)
+    edit_json(tmp_path / "config.json", num_hidden_layers=2)
+    with pytest.raises(StartupError, match=r"holds model\.layers\.2\."):
+        prompt_logits(tmp_path, ids)
+    change_tensors(tmp_path, lambda old: old | {"model.layers.2.eh_proj.weight": torch.ones(1)})
+    del model.model.layers[2]
+    expected = model(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(prompt_logits(tmp_path, ids), expected, atol=2e-4, rtol=0)
+
+
+def test_gemma3_loads_with_the_names_and_config_that_google_publishes(tmp_path):
+    model, ids = save_tiny(tmp_path, "gemma3", rope_parameters=TWO_ROPES), random_ids(16)
+    text = model.config.text_config.to_dict()
+    del text["rope_parameters"], text["layer_types"]
+    text |= {"rope_theta": 5000.0, "rope_local_base_freq": 50.0, "sliding_window_pattern": 2}
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    edit_json(tmp_path / "config.json", text_config=text)
+    own = model.model.language_model.state_dict()
+    tensors = {f"language_model.model.{name}": value for name, value in own.items()}
+    change_tensors(tmp_path, lambda _: tensors | {"vision_tower.vision_model.x": torch.ones(1)})
+    expected = model(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(prompt_logits(tmp_path, ids), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("bloom", "apply_residual_connection_post_layernorm", True),
+        ("gemma2", "use_bidirectional_attention", True),
+        ("gemma2", "layer_types", ["full_attention", "chunked_attention"]),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("mixtral", "num_experts_per_tok", 5),
+        ("deepseek_v2", "norm_topk_prob", True),
+        ("deepseek_v2", "topk_method", "noaux_tc"),
+        ("deepseek_v2", "moe_layer_freq", 2),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "n_group", 5),
+        ("deepseek_v3", "num_experts_per_tok", 7),
+    ],
+)
+def test_a_value_that_is_not_honoured_is_refused_by_name(name, key, value, saved, tmp_path):
+    shutil.copytree(saved(name)[0], tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", **{key: value})
+    with pytest.raises(StartupError, match=f"{key}.*(in its config|not supported)"):
+        open_checkpoint(str(tmp_path))
 
 
 def test_float16_runs_on_the_reference_ops_and_says_so(tiny, caplog):

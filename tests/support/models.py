@@ -1,5 +1,6 @@
 """The real models that tests use, and tiny random ones."""
 
+import copy
 import json
 import random
 
@@ -62,8 +63,31 @@ def sentencepiece_style_tokenizer():
     )
 
 
-def save_tiny(folder, family="llama", generation=None, shard="1GB", **overrides):
-    """Saves a random checkpoint, and returns transformers' model of it."""
+GEMMA = {"head_dim": 16, "sliding_window": 20, "query_pre_attn_scalar": 24}
+GEMMA3 = GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2}
+EXPERTS = {"moe_intermediate_size": 20, "num_experts_per_tok": 3}
+DEEPSEEK = EXPERTS | {"n_routed_experts": 12, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+DEEPSEEK |= {"kv_lora_rank": 24, "q_lora_rank": 20, "v_head_dim": 10}
+DEEPSEEK |= {"qk_nope_head_dim": 14, "qk_rope_head_dim": 8}
+# Caps are low, so that they show.
+TINY = {
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA3,
+    "gemma3": GEMMA3,
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": EXPERTS | {"num_experts": 8},
+    "deepseek_v2": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK | {"n_group": 4, "topk_group": 2},
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+
+
+def save_tiny(folder, family="llama", generation=None, shard="1GB", published=True, **overrides):
+    """Saves a random checkpoint, and returns transformers' model of it.
+
+    Unless `published`, the tensors are named and fused as they are in transformers' modules.
+    """
     sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {
         "vocab_size": 323,
@@ -71,9 +95,14 @@ def save_tiny(folder, family="llama", generation=None, shard="1GB", **overrides)
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    if family != "gpt2":
+    if family not in ("gpt2", "bloom"):
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 72}
-    config = transformers.AutoConfig.for_model(family, **sizes | overrides)
+    sizes |= TINY.get(family, {}) | copy.deepcopy(overrides)
+    if family == "gemma3":
+        tied = sizes.get("tie_word_embeddings", True)
+        sizes = {"text_config": sizes, "vision_config": VISION, "tie_word_embeddings": tied}
+        sizes |= {"mm_tokens_per_image": 4}
+    config = transformers.AutoConfig.for_model(family, **sizes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager"
@@ -81,7 +110,10 @@ def save_tiny(folder, family="llama", generation=None, shard="1GB", **overrides)
     # transformers' own start has zero biases, unit gains and flat attention, which hide faults.
     for parameter in model.parameters():
         parameter.data.normal_(*((0.7, 0.3) if parameter.dim() == 1 else (0, 0.2)))
-    model.save_pretrained(folder, max_shard_size=shard)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.3)
+    model.save_pretrained(folder, max_shard_size=shard, save_original_format=published)
     sentencepiece_style_tokenizer().save_pretrained(folder)
     if generation:
         edit_json(folder / "generation_config.json", **generation)

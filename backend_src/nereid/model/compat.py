@@ -21,30 +21,58 @@ ORIGINAL = "original_max_position_embeddings"
 
 def make_config(model_type: str, values: dict[str, Any]) -> Any:
     """From a config.json that either version saved. It has `dtype` and any `rope_parameters`."""
+    if model_type == "gemma3":
+        return _with_text_config("gemma3", "gemma3_text", values)
     if not IS_OLD:
         return transformers.AutoConfig.for_model(model_type, **values)
     given = values.get("rope_scaling") or values.get("rope_parameters") or {}
     rest = {k: v for k, v in values.items() if k not in ("rope_scaling", "rope_parameters")}
+    if model_type == "qwen3_moe" and "num_local_experts" in rest:
+        rest["num_experts"] = rest.pop("num_local_experts")
     config = transformers.AutoConfig.for_model(model_type, **rest)
     dtype = values.get("dtype") or values.get("torch_dtype")
     config.dtype = dtype and getattr(torch, dtype)
-    if hasattr(config, "rope_local_base_freq") or any(isinstance(v, dict) for v in given.values()):
+    if model_type == "gemma3_text":
+        kinds = values.get("rope_parameters") or {}
+        full = (kinds.get("full_attention") or {}) | (values.get("rope_scaling") or {})
+        sliding = kinds.get("sliding_attention") or {}
+        config.rope_parameters = {
+            "full_attention": _whole_rope(config, config.rope_theta, full),
+            "sliding_attention": _whole_rope(config, config.rope_local_base_freq, sliding),
+        }
+    elif hasattr(config, "rope_local_base_freq") or any(
+        isinstance(v, dict) for v in given.values()
+    ):
         raise StartupError("a rope for each kind of layer needs transformers 5")
-    if hasattr(config, "rope_theta"):
-        rope = {"rope_type": given.get("type", "default"), "rope_theta": config.rope_theta}
-        if share := getattr(config, "partial_rotary_factor", None):
-            rope["partial_rotary_factor"] = share
-        rope |= given
-        rope[ORIGINAL] = getattr(
-            config, ORIGINAL, rope.get(ORIGINAL, config.max_position_embeddings)
-        )
-        config.rope_parameters = rope
+    elif hasattr(config, "rope_theta"):
+        config.rope_parameters = _whole_rope(config, config.rope_theta, given)
     return config
 
 
-def scaled_rope(config: Any) -> tuple[Tensor, float]:
+def _with_text_config(model_type: str, text_type: str, values: dict[str, Any]) -> Any:
+    text = {k: v for k, v in (values.get("text_config") or {}).items() if k != "model_type"}
+    rest = {k: v for k, v in values.items() if k not in ("text_config", "vision_config")}
+    config = transformers.AutoConfig.for_model(model_type, **rest)
+    config.text_config = make_config(text_type, text)
+    dtype = values.get("dtype") or values.get("torch_dtype")
+    config.dtype = getattr(torch, dtype) if dtype else config.text_config.dtype
+    config.eos_token_id = values.get("eos_token_id", config.text_config.eos_token_id)
+    return config
+
+
+def _whole_rope(config: Any, theta: float, given: dict[str, Any]) -> dict[str, Any]:
+    rope = {"rope_type": given.get("type", "default"), "rope_theta": theta}
+    if share := getattr(config, "partial_rotary_factor", None):
+        rope["partial_rotary_factor"] = share
+    rope |= given
+    rope[ORIGINAL] = getattr(config, ORIGINAL, rope.get(ORIGINAL, config.max_position_embeddings))
+    return rope
+
+
+def scaled_rope(config: Any, layer_type: str | None = None) -> tuple[Tensor, float]:
     """The frequencies and the amplitude, for any `rope_type` but the default."""
-    rope = config.rope_parameters
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    which = {} if IS_OLD else {"layer_type": layer_type}
     if IS_OLD:
         length = config.max_position_embeddings
         if rope["rope_type"] in ("yarn", "longrope") and rope.get("factor"):
@@ -60,7 +88,7 @@ def scaled_rope(config: Any) -> tuple[Tensor, float]:
             max_position_embeddings=length,
             original_max_position_embeddings=rope[ORIGINAL],
         )
-    frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu")
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu", **which)
     return frequencies, amplitude
 
 

@@ -1,35 +1,20 @@
 """Builds the decoder from a checkpoint's weights, one matrix at a time."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from nereid.model.decoder import Decoder, Layer
+from nereid.model.decoder import Decoder, Latent, Layer, Mixture
+from nereid.model.modules import Cut, Modules
 from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE, Shard, scaled
 from nereid.model.sources import Source
-from nereid.model.spec import DecoderSpec, LayerSpec, Rope
+from nereid.model.spec import DecoderSpec, LatentSpec, LayerSpec, MixtureSpec, Rope
 from nereid.model.weights import Weights
-from nereid.ops.interface import Attention, Matrix, Norm, Ops
-
-
-class Cut(NamedTuple):
-    """An axis of a weight, and the part of it that this rank keeps."""
-
-    size: int
-    kept: range
-
-    @classmethod
-    def of(cls, axis: "int | Cut") -> "Cut":
-        return axis if isinstance(axis, Cut) else cls(axis, range(axis))
-
-    def shifted(self, offset: int) -> range:
-        return range(offset + self.kept.start, offset + self.kept.stop)
+from nereid.ops.interface import Attention, Experts, Matrix, Ops
 
 
 def load_decoder(spec: DecoderSpec, weights: Weights, ops: Ops, shard: Shard = WHOLE) -> Decoder:
@@ -40,35 +25,39 @@ def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Sh
     return Loader(spec, weights, placer, shard).decoder()
 
 
-class Loader:
+class Loader(Modules):
     def __init__(
         self, spec: DecoderSpec, weights: Weights, placer: Placer, shard: Shard = WHOLE
     ) -> None:
-        self.shard = shard
-        self.spec, self.names, self.weights, self.placer = spec, spec.names, weights, placer
-        self.rotary = None
-        if spec.rope:
-            self.rotary = placer.constant("rotary", partial(_table, spec.rope, spec.context_length))
+        super().__init__(spec, weights, placer, shard)
+        self.heads, self.kv_heads = shard.heads(spec)
+        self.rotary, self.local_rotary = (
+            placer.constant(name, partial(_table, rope, spec.context_length)) if rope else None
+            for name, rope in [("rotary", spec.rope), ("local_rotary", spec.local_rope)]
+        )
+        self.slopes = None
+        if spec.slopes:
+            own = spec.slopes[self.heads.start : self.heads.stop]
+            self.slopes = placer.constant("slopes", partial(torch.tensor, own), exact=True)
 
     def decoder(self) -> Decoder:
         spec, names = self.spec, self.names
         embedding, head = self.embedding_and_head()
-        positions = None
+        positions = first_norm = None
         if names.positions:
             table = self.table(names.positions, spec.learned_positions)
             positions = None if self.shard.rank else self.placer.matrix((names.positions,), [table])
+        if names.embedding_norm:
+            first_norm = self.norm(names.embedding_norm, spec.hidden_size)
         progress = tqdm(spec.layers, "Loading layers", delay=2, leave=False)
         layers = [self.layer(names.layer.format(i), layer) for i, layer in enumerate(progress)]
-        final_norm = self.norm(names.final_norm, spec.hidden_size)
+        final_norm, ops = self.norm(names.final_norm, spec.hidden_size), self.placer.ops
         self.weights.check_all_taken()
-        return Decoder(spec, self.placer.ops, embedding, positions, layers, final_norm, head)
+        return Decoder(spec, ops, embedding, positions, layers, final_norm, head, first_norm)
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        table = self.table(self.names.embedding, self.spec.vocab_size)
-        embedding, is_tied = (
-            self.placer.matrix((self.names.embedding,), [table]),
-            self.spec.tied_head,
-        )
+        table, is_tied = self.table(self.names.embedding, self.spec.vocab_size), self.spec.tied_head
+        embedding = self.placer.matrix((self.names.embedding,), [table])
         is_absent = is_tied and "lm_head.weight" not in self.weights
         head = None if is_absent else self.table("lm_head", self.spec.vocab_size)
         if is_tied and self.placer.can_share("lm_head", head, table):
@@ -76,84 +65,131 @@ class Loader:
         return embedding, self.placer.matrix(("lm_head",), [head or table])
 
     def layer(self, at: str, layer: LayerSpec, normed: bool = True, inputs: int = 0) -> Layer:
-        spec, names = self.spec, self.names
-        hidden, mlp = spec.hidden_size, Cut(spec.mlp_size, self.shard.columns(spec.mlp_size))
-        heads, kv_heads = self.shard.heads(spec)
-        queries = Cut(spec.heads * spec.head_dim, scaled(heads, spec.head_dim))
-        keys = Cut(spec.kv_heads * spec.head_dim, scaled(kv_heads, spec.head_dim))
-        query_norm = key_norm = None
-        if names.query_key_norms:
-            query_norm, key_norm = (self.norm(at + n, spec.head_dim) for n in names.query_key_norms)
+        spec, names, hidden = self.spec, self.names, self.spec.hidden_size
+        if spec.latent:
+            qkv, latent = self._latent(at, spec.latent)
+        else:
+            qkv, latent = self._qkv(at, inputs or hidden), None
+        values = self._by_heads(spec.latent.value_dim if spec.latent else spec.head_dim)
+        attention_out = self.linear(
+            at, (names.attention_out,), [hidden], values, spec.attention_out_bias
+        )
+        mixture = mlp_in = mlp_out = None
+        if spec.mixture and layer.is_sparse:
+            mixture = self._mixture(at, spec.mixture)
+            if size := spec.mixture.shared_size:
+                shared = f"{at}{names.mixture}.shared_experts."
+                mlp_in, mlp_out = self._mlp(shared, names.expert[:2], names.expert[2], size)
+        else:
+            mlp_in, mlp_out = self._mlp(at, names.mlp_in, names.mlp_out, spec.mlp_size)
+        after = [self.norm(at + name, hidden) for name in names.post_norms or ()]
         return Layer(
             attention_norm=self.norm(at + names.attention_norm, hidden) if normed else None,
-            qkv=self.linear(at, names.qkv, [queries, keys, keys], inputs or hidden, spec.qkv_bias),
-            attention=Attention(
-                heads=len(heads),
-                kv_heads=len(kv_heads),
-                head_dim=spec.head_dim,
-                scale=layer.scale,
-                window=layer.window,
-                rotary=self.rotary,
-                query_norm=query_norm,
-                key_norm=key_norm,
-            ),
-            attention_out=self.linear(
-                at, (names.attention_out,), [hidden], queries, spec.attention_out_bias
-            ),
+            qkv=qkv,
+            latent=latent,
+            attention=self._attention(at, layer),
+            attention_out=attention_out,
+            after_attention=after[0] if after else None,
             mlp_norm=self.norm(at + names.mlp_norm, hidden),
-            mlp_in=self.linear(
-                at, names.mlp_in, [mlp, mlp] if spec.gated_mlp else [mlp], hidden, spec.mlp_bias
-            ),
+            mlp_in=mlp_in,
             activation=spec.activation,
             gated=spec.gated_mlp,
-            mlp_out=self.linear(at, (names.mlp_out,), [hidden], mlp, spec.mlp_bias),
+            mlp_out=mlp_out,
+            mixture=mixture,
+            after_mlp=after[1] if after else None,
             shard=self.shard,
         )
 
-    def table(self, module: str, rows: int) -> Source:
-        width = self.spec.hidden_size
-        stored = self.weights.claim(f"{module}.weight", rows, width)
-        zeros = Source.computed(1, width, partial(torch.zeros, 1, width))
-        return zeros if self.shard.rank else Source.of(stored)
-
-    def norm(self, module: str, width: int) -> Norm:
-        def part(name: str) -> Tensor:
-            name = f"{module}.{name}"
-            return self.placer.constant(name, self.weights.claim(name, width).read)
-
-        centered = self.spec.centered_norm
-        return Norm(
-            part("weight"), part("bias") if centered else None, self.spec.norm_eps, centered
+    def _attention(self, at: str, layer: LayerSpec) -> Attention:
+        spec, names = self.spec, self.names
+        query_norm = key_norm = None
+        if names.query_key_norms:
+            query_norm, key_norm = (self.norm(at + n, spec.head_dim) for n in names.query_key_norms)
+        if spec.latent and names.latent:
+            key_norm = self.norm(at + names.latent.norm, spec.latent.size, spec.latent.norm_eps)
+        return Attention(
+            heads=len(self.heads),
+            kv_heads=len(self.kv_heads),
+            head_dim=spec.head_dim,
+            scale=layer.scale,
+            window=layer.window,
+            rotary=self.local_rotary if layer.is_local else self.rotary,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            softcap=spec.attention_softcap,
+            slopes=self.slopes,
+            latent=spec.latent.size if spec.latent else None,
         )
 
-    def linear(
-        self,
-        at: str,
-        modules: tuple[str, ...],
-        outputs: Sequence[int | Cut],
-        inputs: int | Cut,
-        biased: bool,
-    ) -> Matrix:
-        """Stacks the modules. A single module holds all the outputs already stacked."""
-        cuts, columns = list(map(Cut.of, outputs)), Cut.of(inputs)
-        transposed = self.names.transposed
-        weights: list[Source] = []
-        biases: list[Callable[[], Tensor]] = []
-        for module, own in zip(
-            modules, [[c] for c in cuts] if modules[1:] else [cuts], strict=True
-        ):
-            *starts, size = accumulate((cut.size for cut in own), initial=0)
-            parts = [cut.shifted(start) for cut, start in zip(own, starts, strict=True)]
-            shape = (columns.size, size) if transposed else (size, columns.size)
-            stored = self.weights.claim(f"{at}{module}.weight", *shape)
-            weights += [Source.of(stored, rows, columns.kept, transposed) for rows in parts]
-            if biased:
-                stored = self.weights.claim(f"{at}{module}.bias", size)
-                biases += [partial(stored.read, slice(rows.start, rows.stop)) for rows in parts]
-        # The ranks' products over split inputs are summed, so only one may add the bias.
-        has_bias = biased and not (isinstance(inputs, Cut) and self.shard.rank)
-        bias = (lambda: torch.cat([read() for read in biases])) if has_bias else None
-        return self.placer.matrix(tuple(at + m for m in modules), [Source.stack(weights)], bias)
+    def _by_heads(self, width: int) -> Cut:
+        return Cut(self.spec.heads * width, [scaled(self.heads, width)])
+
+    def _qkv(self, at: str, inputs: int) -> Matrix:
+        spec, dim = self.spec, self.spec.head_dim
+        keys = Cut(spec.kv_heads * dim, [scaled(self.kv_heads, dim)])
+        outputs = [self._by_heads(dim), keys, keys]
+        if self.names.qkv_by_head:
+            starts = [(3 * head + kind) * dim for kind in range(3) for head in self.heads]
+            outputs = [Cut(3 * spec.heads * dim, [range(start, start + dim) for start in starts])]
+        return self.linear(at, self.names.qkv, outputs, inputs, spec.qkv_bias)
+
+    def _latent(self, at: str, latent: LatentSpec) -> tuple[Matrix, Latent]:
+        """The queries' matrix, and the rest."""
+        names, hidden, biased = self.names.latent, self.spec.hidden_size, self.spec.qkv_bias
+        assert names
+
+        def order(heads: int, plain: int) -> list[int] | None:
+            """Parts each head's rotated pairs into halves. Scores stay the same."""
+            width = plain + latent.rope_dim
+            one = [*range(plain), *range(plain, width, 2), *range(plain + 1, width, 2)]
+            every = [head * width + row for head in range(heads) for row in one]
+            return every if latent.paired_rope else None
+
+        module, inputs, query_down = self.names.qkv, hidden, None
+        if size := latent.query_size:
+            matrix = self.linear(at, (names.query_down,), [size], hidden, biased)
+            query_down = matrix, self.norm(at + names.query_norm, size, latent.norm_eps)
+            module, inputs = (names.query_up,), size
+        rows = self._by_heads(latent.key_dim + latent.rope_dim)
+        queries = self.linear(
+            at, module, [rows], inputs, False, order(len(self.heads), latent.key_dim)
+        )
+        down = self.linear(
+            at, (names.down,), [self.spec.head_dim], hidden, biased, order(1, latent.size)
+        )
+
+        up, width = at + names.up, latent.key_dim + latent.value_dim
+        stored = self.weights.claim(f"{up}.weight", self.spec.heads * width, latent.size)
+        heads = [range(head * width, (head + 1) * width) for head in self.heads]
+        keys = [Source.of(stored, None, own[: latent.key_dim], transposed=True) for own in heads]
+        values = [Source.of(stored, own[latent.key_dim :]) for own in heads]
+        into = self.placer.matrix((f"{up}.keys", up), keys)
+        out_of = self.placer.matrix((f"{up}.values", up), values)
+        return queries, Latent(query_down, down, into, out_of)
+
+    def _mlp(
+        self, at: str, first: tuple[str, ...], second: str, size: int
+    ) -> tuple[Matrix, Matrix]:
+        spec, inner = self.spec, self.columns(size)
+        outputs = [inner, inner] if spec.gated_mlp else [inner]
+        return (
+            self.linear(at, first, outputs, spec.hidden_size, spec.mlp_bias),
+            self.linear(at, (second,), [spec.hidden_size], inner, spec.mlp_bias),
+        )
+
+    def _mixture(self, at: str, mixture: MixtureSpec) -> Mixture:
+        # transformers' fused layout has one name for every family.
+        at += "mlp." if f"{at}mlp.gate.weight" in self.weights else f"{self.names.mixture}."
+        count, hidden, inner = mixture.count, self.spec.hidden_size, self.columns(mixture.size)
+        router, routing = self.linear(at, ("gate",), [count], hidden, False), mixture.routing
+        if mixture.biased:
+            name = f"{at}gate.e_score_correction_bias"
+            bias = self.placer.constant(name, self.weights.claim(name, count).read, exact=True)
+            routing = replace(routing, bias=bias)
+        at, modules = f"{at}experts.", self.names.expert
+        first = self.experts(at, modules[:2], "gate_up_proj", count, [inner, inner], hidden)
+        second = self.experts(at, modules[2:], "down_proj", count, [hidden], inner)
+        return Mixture(router, Experts(routing, first, self.spec.activation, second))
 
 
 def _table(rope: Rope, length: int) -> Tensor:

@@ -1,7 +1,8 @@
 """One rank's share of a model under tensor parallelism.
 
-Each layer is split by heads and by the MLP's columns, and its two outputs are summed over the
-ranks. Only rank 0 has the vocabulary's tables, so the others never see a token or a logit.
+Each layer is split by heads and by the columns of its MLP or of each expert, and its two outputs
+are summed over the ranks. Every rank has the routers and the latents whole. Only rank 0 has the
+vocabulary's tables, so the others never see a token or a logit.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from nereid.errors import StartupError
 from nereid.model.spec import DecoderSpec
-from nereid.ops.interface import Matrix, Ops
+from nereid.ops.interface import Norm, Ops
 
 # Columns go in whole tiles of the kernels, where there are enough of them.
 COLUMN_UNIT = 64
@@ -43,6 +44,9 @@ class Shard:
 
     def narrow(self, spec: DecoderSpec) -> DecoderSpec:
         heads, kv_heads = map(len, self.heads(spec))
+        if mixture := spec.mixture:
+            size, shared = (len(self.columns(n)) for n in (mixture.size, mixture.shared_size))
+            spec = replace(spec, mixture=replace(mixture, size=size, shared_size=shared))
         return replace(
             spec,
             heads=heads,
@@ -57,9 +61,13 @@ class Shard:
         share = max(own.heads / spec.heads, own.mlp_size / spec.mlp_size)
         return int(share * (total - tables * spec.vocab_size)) + tables * own.vocab_size
 
-    def project(self, ops: Ops, x: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
-        """A product whose inputs are split over the ranks."""
-        return self.add_up(ops, ops.linear(x, matrix, None if self.rank else residual))
+    def add_to(
+        self, ops: Ops, residual: Tensor, part: Callable[[Tensor | None], Tensor], norm: Norm | None
+    ) -> Tensor:
+        """Adds the sum of the ranks' parts, perhaps normed. A part adds what it is given."""
+        if norm:
+            return ops.norm(self.add_up(ops, part(None)), norm, residual)
+        return self.add_up(ops, part(None if self.rank else residual))
 
 
 WHOLE = Shard()

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from nereid.ops.interface import Activation
+from nereid.ops.interface import Activation, Routing
 
 MOST_TABLES = 8  # about; each costs the host some work in every step
 
@@ -15,6 +15,16 @@ MOST_TABLES = 8  # about; each costs the host some work in every step
 class Rope:
     frequencies: Tensor  # [head_dim / 2]
     amplitude: float
+
+
+@dataclass(frozen=True)
+class LatentNames:
+    query_down: str
+    query_norm: str
+    query_up: str  # without these three, `Names.qkv` makes the queries
+    down: str
+    norm: str
+    up: str
 
 
 @dataclass(frozen=True)
@@ -38,12 +48,46 @@ class Names:
     query_key_norms: tuple[str, str] | None = None
     transposed: bool = False  # a layer's weights are stored [inputs, outputs]
     ignored: tuple[str, ...] = ()  # endings of buffers that old checkpoints carry
+    embedding_norm: str | None = None
+    post_norms: tuple[str, str] | None = None  # for the outputs of attention and of the MLP
+    qkv_by_head: bool = False  # each head's query, key and value lie together
+    latent: LatentNames | None = None
+    mixture: str = "mlp"  # holds `gate`, `experts.<number>` and `shared_experts`
+    expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    # Regular expressions for the beginnings of names.
+    wrapper: str | None = None  # to be left out
+    foreign: str | None = None  # of modules that are to be ignored whole
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     scale: float
     window: int | None = None
+    is_local: bool = False  # it takes `local_rope`
+    is_sparse: bool = False  # the mixture takes the place of its MLP
+
+
+@dataclass(frozen=True)
+class MixtureSpec:
+    count: int
+    size: int  # of each expert's MLP
+    routing: Routing
+    shared_size: int = 0  # of an MLP that every token takes too
+    biased: bool = False  # the checkpoint has the routing's bias
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """The decoder then has one KV head, of `size + rope_dim`."""
+
+    size: int
+    query_size: int | None  # of the queries' own latent
+    # Of a head, as the checkpoint has it.
+    key_dim: int
+    rope_dim: int
+    value_dim: int
+    paired_rope: bool  # neighbours turn together, not the two halves
+    norm_eps: float = 1e-6
 
 
 @dataclass(frozen=True)
@@ -67,6 +111,14 @@ class DecoderSpec:
     attention_out_bias: bool
     mlp_bias: bool
     learned_positions: int = 0
+    local_rope: Rope | None = None
+    slopes: tuple[float, ...] | None = None  # ALiBi's, for each head
+    embedding_scale: float = 1
+    norm_offset: float = 0  # added to the stored gains
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
+    mixture: MixtureSpec | None = None
+    latent: LatentSpec | None = None
 
     @cached_property
     def layers_a_table(self) -> int:
@@ -95,4 +147,4 @@ class DecoderSpec:
 
     @property
     def kv_values_per_token(self) -> int:
-        return 2 * len(self.layers) * self.kv_heads * self.head_dim
+        return (1 if self.latent else 2) * len(self.layers) * self.kv_heads * self.head_dim
