@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nereid.engine.budget import LEAST_TOKENS, PrefillBudget
-from nereid.engine.pages import PagePool
+from nereid.engine.pages import GONE, PagePool
 from nereid.engine.scheduler import Scheduler, Sequence
+from nereid.engine.tables import longest
 
 PAGE = 4
 
@@ -15,8 +16,9 @@ PAGE = 4
 class Simulation:
     """A slot holds the whole prefix that led to it, as real keys and values depend on it."""
 
-    def __init__(self, pages, max_running=8):
-        self.scheduler = Scheduler(PagePool(pages), PAGE, max_running)
+    def __init__(self, pages, max_running=8, windows=(None,)):
+        self.scheduler = Scheduler(PagePool(pages), PAGE, max_running, windows=windows)
+        self.windows = windows
         self.slots = {}
         self.final_length = {}
 
@@ -35,21 +37,28 @@ class Simulation:
         assert sum(len(segment.tokens) - 1 for segment in step.values()) <= budget
         written = []
         self.slots |= {
-            (segment.pages[segment.cached // PAGE], offset): self.slots[segment.copy_of, offset]
+            (own, offset): self.slots[shared, offset]
             for segment in step.values()
-            if segment.copy_of is not None
+            for shared, own in segment.copies
             for offset in range(segment.cached % PAGE)
         }
         for sequence, segment in step.items():
             assert not sequence.paused
             assert segment.tokens == sequence.tokens[segment.cached :][: len(segment.tokens)] != []
-            for at in range(segment.cached, segment.cached + len(segment.tokens)):
-                written.append((segment.pages[at // PAGE], at % PAGE))
-                self.slots[written[-1]] = sequence.tokens[: at + 1]
+            for number, table in enumerate(segment.tables):
+                for at in range(segment.cached, segment.cached + len(segment.tokens)):
+                    written.append((table[at // PAGE], at % PAGE))
+                    self.slots[written[-1]] = number, sequence.tokens[: at + 1]
         assert len(written) == len(set(written))
         for sequence, segment in step.items():
-            for at in range(segment.cached + len(segment.tokens)):
-                assert self.slots[segment.pages[at // PAGE], at % PAGE] == sequence.tokens[: at + 1]
+            for number, (table, window) in enumerate(
+                zip(segment.tables, self.windows, strict=True)
+            ):
+                first = max(0, segment.cached + 1 - window) if window else 0
+                assert table.count(GONE) == first // PAGE
+                for at in range(first, segment.cached + len(segment.tokens)):
+                    held = self.slots[table[at // PAGE], at % PAGE]
+                    assert held == (number, sequence.tokens[: at + 1])
         for sequence, segment in step.items():
             if segment.output_rows:
                 self.accept_draft(sequence, draft)
@@ -66,8 +75,9 @@ class Simulation:
             sequence.tokens += [1] * (size // 2)
             for at in range(known, known + size):
                 is_right = at < len(sequence.tokens)
-                slot = sequence.pages[at // PAGE], at % PAGE
-                self.slots[slot] = sequence.tokens[: at + 1] if is_right else "wrong"
+                for number, table in enumerate(sequence.tables):
+                    value = sequence.tokens[: at + 1] if is_right else "wrong"
+                    self.slots[table[at // PAGE], at % PAGE] = number, value
             self.scheduler.settle(sequence, len(sequence.tokens))
 
     def fork(self, parent):
@@ -78,13 +88,14 @@ class Simulation:
 
     def check_ownership(self):
         pool = self.scheduler.pool
-        held = Counter(page for sequence in self.scheduler.running for page in sequence.pages)
+        tables = [table for sequence in self.scheduler.running for table in sequence.tables]
+        held = Counter(page for table in tables for page in table if page != GONE)
         assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.page_count))
         assert pool._users == [held[page] for page in range(pool.page_count)]
         assert not any(sequence.pages for sequence in self.scheduler.waiting)
         for sequence in self.scheduler.running:
-            unwritten = sequence.pages[-(-sequence.computed // PAGE) :]
-            assert all(held[page] == 1 for page in unwritten)
+            for table in sequence.tables:
+                assert all(held[page] == 1 for page in table[-(-sequence.computed // PAGE) :])
 
 
 PROMPTS = st.builds(
@@ -102,10 +113,14 @@ ACTIONS = st.one_of(
 )
 
 
-@settings(max_examples=300)
-@given(st.integers(8, 20), st.integers(1, 6), st.lists(ACTIONS, min_size=15, max_size=60))
-def test_no_page_is_leaked_doubly_owned_or_stale(pages, max_running, actions):
-    simulation, forks = Simulation(pages, max_running), 0
+WINDOWS = st.sampled_from([(None,), (None,), (6,), (None, 1), (None, 5, 5), (13, 4)])
+
+
+@settings(max_examples=400)
+@given(st.integers(8, 20), st.integers(1, 6), WINDOWS, st.lists(ACTIONS, min_size=15, max_size=60))
+def test_no_page_is_leaked_doubly_owned_or_stale(pages, max_running, windows, actions):
+    pages += 8 * (len(windows) - 1)
+    simulation, forks = Simulation(pages, max_running, windows), 0
     for action, *arguments in actions:
         live = list(simulation.final_length)
         if action == "add":
@@ -132,6 +147,30 @@ def test_no_page_is_leaked_doubly_owned_or_stale(pages, max_running, actions):
         assert simulation.step(5), "the queue is stuck"
         simulation.check_ownership()
     assert simulation.scheduler.pool.available == pages
+
+
+@given(st.integers(6, 40), WINDOWS, st.integers(1, 20), st.integers(1, 200))
+def test_the_longest_sequence_that_is_allowed_can_be_computed(pages, windows, budget, prompt):
+    length = min(200, longest(pages, PAGE, windows, 1 + budget))
+    simulation = Simulation(pages, windows=windows)
+    simulation.add([1] * min(prompt, length), max(1, 1 + length - prompt))
+    while simulation.final_length:
+        assert simulation.step(budget, draft=3)
+    assert simulation.scheduler.preemptions == 0
+
+
+def test_a_prefix_is_reused_as_far_as_its_windows_are_still_cached():
+    simulation = Simulation(pages=40, windows=(None, 6))
+    simulation.add([7] * 30, 1)
+    while simulation.step(budget=8):
+        pass
+    pool = simulation.scheduler.pool
+    again = simulation.add([7] * 30, 1)
+    assert simulation.step(budget=8)[again].cached == 28
+    # Only the window's sixth page is lost, and a prefix of six or seven pages needs it.
+    del pool._page_by_key[again.page_keys[5] + b"\1"]
+    again = simulation.add([7] * 30, 1)
+    assert simulation.step(budget=8)[again].cached == 20
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

@@ -64,7 +64,15 @@ def test_two_hosts_give_one_ranks_text_and_a_dead_rank_rejoins(long_tiny, one_ra
             started.callback(servers[-1].stop)
 
         def answer():
-            ask = [NEREID, "generate", "--url", servers[0].url, "--max-tokens=30", PROMPTS[1]]
+            ask = [
+                NEREID,
+                "generate",
+                "--url",
+                servers[0].url,
+                "--raw",
+                "--max-tokens=30",
+                PROMPTS[1],
+            ]
             return subprocess.run(
                 [*hosts[0], *ask], capture_output=True, timeout=60
             ).stdout.decode()

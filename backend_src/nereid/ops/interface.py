@@ -49,7 +49,7 @@ class Batch(NamedTuple):
 
 # How ops want a batch of static shape. `packed`: all padding comes last. `grid`: each sequence is
 # padded to `longest` rows. Its table is padded too: to whole blocks if `longest` is 1, or else to
-# the same length as all others.
+# the same length as all others. A grid's trees are whole in their step.
 Layout = Literal["packed", "grid"]
 BLOCK_PAGES = 8
 
