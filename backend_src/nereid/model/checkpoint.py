@@ -15,22 +15,31 @@ import torch
 from nereid.errors import StartupError
 from nereid.model.compat import load_tokenizer, make_config, special_tokens
 from nereid.model.families import FAMILIES
+from nereid.model.gguf.config import read_config, read_generation_config
+from nereid.model.gguf.header import Header, read_header
+from nereid.model.gguf.tensors import list_tensors, main_dtype, rope_factors
+from nereid.model.gguf.vocabulary import read_vocabulary
 from nereid.model.loader import build_decoder
 from nereid.model.network import Network
 from nereid.model.placer import Placer
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
-from nereid.model.weights import Weights
+from nereid.model.weights import FLOATS, Stored, Weights, contents
 from nereid.settings import Settings
 from nereid.text.tokenizer import TokenizerData
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+# In order of preference. Either may be in shards, which `<name>.index.json` lists.
+WEIGHT_FILES = {
+    "model.safetensors": "model*.safetensors",
+    "pytorch_model.bin": "pytorch_model*.bin",
+}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Path  # or the GGUF file
     spec: DecoderSpec
     dtype: torch.dtype
     weights: Weights
@@ -50,29 +59,55 @@ def open_model(settings: Settings) -> Checkpoint:
 def open_weights(path: str, like: Checkpoint) -> Weights:
     """Other tensors for the same model, from a folder or a single file."""
     with blame(path, "weights"):
-        files = _weight_files(Path(path)) if Path(path).is_dir() else [Path(path)]
-        return Weights(files, like.spec.names.prefix, like.spec.names.ignored)
+        local = Path(path).expanduser()
+        if local.is_dir():
+            return _weights(_folder_tensors(local), like.spec)
+        if local.suffix == ".gguf":
+            return _weights(list_tensors(read_header(local.name, local.with_name)), like.spec)
+        return _weights(contents(local), like.spec)
 
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     with blame(model):
+        if model.endswith(".gguf") and not Path(model).expanduser().is_dir():
+            return _open_gguf(_fetch_gguf(model, revision))
         folder = fetch(model, revision, DESCRIPTION_FILES)
         config = _read_config(folder)
         spec = FAMILIES[config.model_type](config)
         # Only now, so that an unsupported model is refused before its weights are downloaded.
-        fetch(model, revision, ["model*.safetensors"])
+        for pattern in WEIGHT_FILES.values():
+            if any(fetch(model, revision, ["config.json", pattern]).glob(pattern)):
+                break
         path = folder / "generation_config.json"
         generation_config = read_json(path) if path.exists() else {}
-        eos = generation_config.get("eos_token_id", config.eos_token_id)
+        eos = generation_config.get("eos_token_id", getattr(config, "eos_token_id", None))
         return Checkpoint(
             folder=folder,
             spec=spec,
             dtype=config.dtype or torch.float32,
-            weights=Weights(_weight_files(folder), spec.names.prefix, spec.names.ignored),
+            weights=_weights(_folder_tensors(folder), spec),
             tokenizer=_read_tokenizer(folder, config, spec.context_length),
             generation_config=generation_config,
             eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
         )
+
+
+def _open_gguf(header: Header) -> Checkpoint:
+    values = read_config(header, rope_factors(header))
+    config = make_config(values.pop("model_type"), values)
+    spec = FAMILIES[config.model_type](config)
+    spec = replace(spec, names=replace(spec.names, transposed=False))
+    weights = _weights(list_tensors(header), spec)
+    tokenizer, eos_ids = read_vocabulary(header, spec.context_length)
+    return Checkpoint(
+        folder=header.path,
+        spec=spec,
+        dtype=main_dtype(header),
+        weights=weights,
+        tokenizer=tokenizer,
+        generation_config=read_generation_config(header),
+        eos_ids=frozenset(eos_ids),
+    )
 
 
 @contextmanager
@@ -91,16 +126,35 @@ def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
         return path
     if path.exists() or model.startswith(("/", ".", "~")):
         raise StartupError("it is not a folder")
-    try:
+    with _from_hub("folder"):
         return Path(
             huggingface_hub.snapshot_download(
                 model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
             )
         )
+
+
+def _fetch_gguf(model: str, revision: str | None) -> Header:
+    path, parts = Path(model).expanduser(), model.split("/")
+    if path.exists() or model.startswith(("/", ".", "~")) or len(parts) < 3:
+        return read_header(path.name, path.with_name)
+
+    def download(name: str) -> Path:
+        repository, file = "/".join(parts[:2]), "/".join([*parts[2:-1], name])
+        with _from_hub("file"):
+            return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
+
+    return read_header(path.name, download)
+
+
+@contextmanager
+def _from_hub(kind: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as cause:
         reason = str(cause).strip().splitlines()[0]
         raise StartupError(
-            "it is not a folder, and the Hugging Face hub did not provide it. Check the name and "
+            f"it is not a {kind}, and the Hugging Face hub did not provide it. Check the name and "
             f"the revision, and set HF_TOKEN if it is private or gated. ({reason})"
         ) from cause
 
@@ -108,7 +162,7 @@ def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except ValueError as cause:
+    except (ValueError, TypeError) as cause:
         raise StartupError(f"{path.name} is not valid JSON: {cause}") from cause
 
 
@@ -118,17 +172,46 @@ def _read_config(folder: Path) -> Any:
     if kind not in FAMILIES:
         raise StartupError(f"its architecture {kind!r} is not one of {', '.join(FAMILIES)}")
     if values.get("quantization_config"):
-        raise StartupError("quantized checkpoints are not supported")
+        raise StartupError(
+            "config.json has a quantization_config, and only GGUF files may come quantized; "
+            "use one, or the original with --quantize"
+        )
     return make_config(kind, values)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not index.exists():
-        raise StartupError(f"it has neither model.safetensors nor {index.name}")
-    return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+def _folder_tensors(folder: Path) -> list[Stored]:
+    for name in WEIGHT_FILES:
+        if (folder / name).exists():
+            return contents(folder / name)
+        if (index := folder / f"{name}.index.json").exists():
+            return _sharded_tensors(index)
+    raise StartupError(f"it has no {' or '.join(WEIGHT_FILES)}, nor an index of their shards")
+
+
+def _sharded_tensors(index: Path) -> list[Stored]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict):
+        raise StartupError(f"{index.name} has no weight_map")
+    found = []
+    for name in sorted(set(places.values())):
+        if Path(name).name != name or not (index.parent / name).is_file():
+            raise StartupError(f"{index.name} names {name}, which is not in its folder")
+        own = contents(index.parent / name)
+        held, listed = {each.key for each in own}, {k for k, v in places.items() if v == name}
+        for key in sorted(listed - held):
+            raise StartupError(f"{name} lacks {key}, which {index.name} puts there")
+        for key in sorted(held - listed):
+            raise StartupError(f"{name} holds {key}, which {index.name} does not put there")
+        found += own
+    return found
+
+
+def _weights(tensors: list[Stored], spec: DecoderSpec) -> Weights:
+    for stored in tensors:
+        # Their scales would be elsewhere, so casting them gives nonsense.
+        if stored.key.endswith("weight") and stored.dtype not in FLOATS.values():
+            raise StartupError(f"{stored.key} in {stored.path.name} is quantized ({stored.dtype})")
+    return Weights(tensors, spec.names.prefix, spec.names.ignored)
 
 
 def _read_tokenizer(folder: Path, config: Any, context_length: int) -> TokenizerData | None:
@@ -138,7 +221,12 @@ def _read_tokenizer(folder: Path, config: Any, context_length: int) -> Tokenizer
     with TemporaryDirectory() as clean:
         for path in (path for pattern in DESCRIPTION_FILES for path in folder.glob(pattern)):
             Path(clean, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-        tokenizer = load_tokenizer(Path(clean), config)
+        try:
+            tokenizer = load_tokenizer(Path(clean), config)
+        except Exception as cause:
+            for path in sorted(Path(clean).glob("*.json")):
+                read_json(path)  # names a damaged one, as transformers does not
+            raise StartupError(f"its tokenizer's files cannot be read: {cause}") from cause
     return TokenizerData(
         definition=tokenizer.backend_tokenizer.to_str(),
         chat_template=tokenizer.get_chat_template() if tokenizer.chat_template else None,

@@ -1,0 +1,45 @@
+"""Reads parts of a checkpoint file, and leaves none of its pages mapped."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nereid.errors import StartupError
+
+MAPPED_BYTES = 1 << 23
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a tensor's rows lie."""
+
+    path: Path
+    stamp: tuple[int, int]  # from before the header was read; the offset holds for no other
+    offset: int
+    row_bytes: int
+
+    def read(self, rows: range, columns: range | None = None) -> NDArray[np.uint8]:
+        """[rows, bytes]"""
+        columns = range(self.row_bytes) if columns is None else columns
+        data = np.empty((len(rows), len(columns)), np.uint8)
+        start = self.offset + rows.start * self.row_bytes
+        with self.path.open("rb") as file:
+            if len(columns) == self.row_bytes:
+                file.seek(start)
+                file.readinto(data.reshape(-1).data)
+            elif stamp_of(os.fstat(file.fileno())) == self.stamp:
+                step = max(1, MAPPED_BYTES // self.row_bytes)
+                for first in range(0, len(rows), step):
+                    part, at = data[first : first + step], start + first * self.row_bytes
+                    mapped = np.memmap(file, np.uint8, "r", at, (len(part), self.row_bytes))
+                    part[:] = mapped[:, columns.start : columns.stop]
+            if stamp_of(os.fstat(file.fileno())) != self.stamp:
+                raise StartupError(f"{self.path.name} changed while it was being read")
+        return data
