@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from nereid.engine.runners.batches import make_batch, slot_of
 from nereid.engine.scheduler import Segment
+from nereid.errors import StartupError
 from nereid.ops.cpu import CpuOps
 from nereid.ops.interface import Attention, Experts, Norm, Routing
+from nereid.ops.quantized import Format, Quantized, as_floats, pick_rows
 from nereid.ops.reference import ReferenceOps
 
 CPU = torch.device("cpu")
@@ -47,11 +50,75 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch_and_thread_count(ops,
 
 
 def stack(ops, weights):
-    matrix = ops.blank(*weights[0].shape, None, len(weights), None)
+    format = getattr(weights[0], "format", None)
+    matrix = ops.blank(*as_floats(weights[0]).shape, format, len(weights), None)
+    matrix.data.view(torch.uint8).fill_(255)  # NaN, wherever `fill` leaves something out
     for index, weight in enumerate(weights):
         for first in range(0, len(weight), 32):
-            ops.fill(matrix, index, first, weight[first : first + 32])
+            ops.fill(matrix, index, first, pick_rows(weight, slice(first, first + 32)))
     return matrix
+
+
+def random_codes(format, outputs, inputs):
+    """With every code, and with scales of both signs, some of them subnormal in float16."""
+    top = 2 ** (format.bits - 1)
+    codes = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
+    codes[0] = -top
+    scales, offsets = torch.randn(2, outputs, inputs // (format.group or inputs)) / 4
+    scales = scales / top * torch.logspace(0, -3, outputs)[:, None]
+    if not format.wide_scales:
+        scales, offsets = scales.half().float(), offsets.half().float()
+    return Quantized(format, codes, scales, offsets if format.has_offsets else None)
+
+
+def in_bytes(x):
+    groups = F.pad(x, (0, -x.shape[1] % 32)).view(len(x), -1, 32)
+    scales = groups.abs().amax(2, keepdim=True) / 127
+    return ((groups / scales).nan_to_num().round() * scales).flatten(1)[:, : x.shape[1]]
+
+
+FORMATS = [
+    (Format(8, 0, wide_scales=True), 101),
+    (Format(8, 32), 96),
+    (Format(8, 16, True), 48),
+    (Format(7, 0, True), 3),
+    (Format(6, 16, wide_scales=True), 80),
+    (Format(5, 32, True), 64),
+    (Format(4, 32), 160),
+    (Format(4, 32, True, True), 64),
+    (Format(4, 16), 48),
+    (Format(4, 0), 70),
+    (Format(3, 16), 32),
+    (Format(2, 16, True, True), 112),
+]
+
+
+@pytest.mark.parametrize("int8_activations", [False, True])
+@pytest.mark.parametrize(("format", "inputs"), FORMATS, ids=str)
+def test_quantized_matrices(ops, kernels, format, inputs, int8_activations):
+    weight, x = random_codes(format, 91, inputs), values(80, inputs)
+    x[0], x[1], x[2] = 0, -1, 1  # with the first output's codes, the largest sums of bytes
+    alone = CpuOps(ops.dtype, kernels, threads=1)
+    ops.int8_activations = alone.int8_activations = int8_activations
+    matrix, floats = stack(ops, [weight]), weight.dequantize()
+    whole = ops.linear(x, matrix)
+    assert_close(whole, (in_bytes(x) if int8_activations else x) @ floats.T, atol=3e-5, rtol=1e-5)
+    for rows in [*range(1, 8), 13, 30]:
+        assert torch.equal(alone.linear(x[-rows:], matrix), whole[-rows:])
+    assert torch.equal(ops.lookup(matrix, torch.arange(91, dtype=torch.int32)), floats)
+    x[0, -1] = torch.nan
+    assert ops.linear(x[:1], matrix).isnan().all()
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_codes_take_only_their_own_bits(bits):
+    matrix = CpuOps(torch.float32, "auto", 1).blank(32, 256, Format(bits, 32), 1, None)
+    assert matrix.data.nbytes * 8 == 32 * 256 * (bits + 16 / 32)
+
+
+def test_fp8_is_refused():
+    with pytest.raises(StartupError, match="fp8"):
+        CpuOps(torch.float32, "auto", 1).blank(1, 1, Format(8, 0, is_float=True), 1, None)
 
 
 @pytest.mark.parametrize(("rows", "extra"), [(1, 0), (7, 5), (80, 16)])
@@ -70,8 +137,12 @@ def test_per_head(ops, rows, extra):
         Routing(4, True, torch.linspace(-1, -0.5, 12), groups=3, chosen_groups=2, group_top=2),
     ],
 )
-def test_experts(ops, routing):
+@pytest.mark.parametrize("format", [None, Format(8, 0), Format(5, 0)], ids=str)
+def test_experts(ops, routing, format):
     first, second = values(12, 42, 35) / 8, values(12, 35, 21) / 4
+    if format:
+        first = [random_codes(format, 42, 35) for _ in range(12)]
+        second = [random_codes(format, 35, 21) for _ in range(12)]
     x, logits, residual = values(90, 35), values(90, 12), values(90, 35)
     logits[0] = 0  # all tied
     ours, theirs = (
@@ -114,6 +185,15 @@ def test_activation(ops, activation, gated):
     assert_close(ops.activate(x, activation, gated), REFERENCE.activate(x, activation, gated))
 
 
+def stale(cache):
+    cache.view(torch.uint8).fill_(255)  # NaN in every kind of float
+    return cache
+
+
+def attention_error(ops):
+    return 0.2 if ops.int8_kv else 1e-5 if ops.dtype == torch.float32 else 4e-2
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "window", "rotary", "normed", "more"),
     [
@@ -127,7 +207,9 @@ def test_activation(ops, activation, gated):
         (26, 1, 24, None, True, True, {"latent": 16}),
     ],
 )
-def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed, more):
+@pytest.mark.parametrize("int8_kv", [False, True])
+def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed, more, int8_kv):
+    ops.int8_kv = int8_kv
     latent = more.get("latent", 0)
     angles = torch.randn(200, (head_dim - latent) // 2)
     norms = [
@@ -136,7 +218,7 @@ def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed, more)
     ]
     table = torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None
     attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, table, *norms, **more)
-    caches = [each.kv_cache(1, 30, attention).fill_(torch.nan)[0] for each in (ops, REFERENCE)]
+    caches = [stale(each.kv_cache(1, 30, attention))[0] for each in (ops, REFERENCE)]
     assert len(caches[0]) == (1 if latent else 2)
     pages = torch.randperm(30).view(3, 10).tolist()
     cached = [0, 0, 0]
@@ -147,7 +229,8 @@ def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed, more)
         qkv, *latents = (values(sum(lengths), size * head_dim) for size in sizes)
         expected = REFERENCE.attend(qkv.clone(), attention, caches[1], batch, *latents)
         actual = ops.attend(qkv, attention, caches[0], batch, *latents)
-        assert_close(actual, expected, atol=1e-5 if ops.dtype == torch.float32 else 4e-2, rtol=0)
+        assert_close(actual, expected, atol=attention_error(ops), rtol=0)
+        assert (actual - expected).norm() < 0.02 * expected.norm()
         cached = [before + new for before, new in zip(cached, lengths, strict=True)]
 
 
@@ -161,7 +244,9 @@ def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed, more)
         {"heads": 7, "kv_heads": 1, "latent": 6},
     ],
 )
-def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, kind):
+@pytest.mark.parametrize("int8_kv", [False, True])
+def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, kind, int8_kv):
+    ops.int8_kv = int8_kv
     angles = torch.randn(99, (10 - kind.get("latent", 0)) // 2)
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     attention = replace(Attention(4, 2, 10, 0.3, None, table, None, None), **kind)
@@ -176,7 +261,7 @@ def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, kind)
 
     results = []
     for each in (ops, REFERENCE):
-        tree, chain = (each.kv_cache(2, 4, attention).fill_(torch.nan) for _ in range(2))
+        tree, chain = (stale(each.kv_cache(2, 4, attention)) for _ in range(2))
         nodes = [trunk + node for node in path]
         expected = attend(each, chain, torch.cat([qkv[:trunk], qkv[nodes], following]))[trunk:]
         # In two steps, so that the second finds part of its tree in the cache.
@@ -186,6 +271,8 @@ def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, kind)
         each.move(tree, attention, [tuple(slot_of([3, 0, 2, 1], i) for i in m) for m in moves])
         actual = torch.cat([results[-1][nodes], attend(each, tree, following, trunk + len(path))])
         # Products of bfloat16 pairs depend on which tokens are paired.
-        exact = each is ops and (ops.dtype == torch.float32 or "avx512" not in ops.description)
+        exact = each is ops and (
+            int8_kv or ops.dtype == torch.float32 or "avx512" not in ops.description
+        )
         assert_close(actual, expected, atol=0 if exact else 1e-5, rtol=0)
-    assert_close(*results, atol=1e-5 if ops.dtype == torch.float32 else 4e-2, rtol=0)
+    assert_close(*results, atol=attention_error(ops), rtol=0)

@@ -15,9 +15,10 @@ def build_emulated(folder):
     compiler = ["cc", "-fPIC", "-O1", "-std=gnu11", "-ffp-contract=off", "-w", "-Wno-psabi"]
     emulated, library = folder / "emulated.o", folder / "_kernels.so"
     headers = Path(__file__).parent / "emulated"
-    subprocess.run(
-        [*compiler, f"-I{headers}", "-c", SOURCES / "isa_avx512bf16.c", "-o", emulated], check=True
-    )
+    # Unrolled, emulated vectors take several times as long to compile.
+    flags = [f"-I{headers}", "-mavx2", "-DUNROLL="]
+    source = SOURCES / "isa_avx512bf16.c"
+    subprocess.run([*compiler, *flags, "-c", source, "-o", emulated], check=True)
     # The module offers the emulated kernels under every name, whatever the processor.
     names = ["-Drun_avx2=run_avx512bf16", "-Drun_portable=run_avx512bf16"]
     flags = [*names, "-D__builtin_cpu_supports(x)=1", f"-I{sysconfig.get_path('include')}"]

@@ -12,6 +12,7 @@ Op = IntEnum("Op", "LOOKUP SELECT NORM LINEAR ACTIVATE STORE ATTEND MOVE ROUTE C
 TYPES = {torch.float32: 0, torch.bfloat16: 1}
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "gelu": 2}
 STRIP = 16
+INT8 = 2  # the type of a cache of bytes
 
 POINTERS = (
     *("x", "residual", "bias", "out", "weight", "indices", "choices"),
@@ -20,7 +21,8 @@ POINTERS = (
 )
 _INTEGERS = (
     *("op", "type", "rows", "width", "out_width", "centered", "activation"),
-    *("parts", "part_step", "matrices", "outputs", "inputs"),
+    *("parts", "part_step", "matrices", "outputs", "inputs", "int8_activations"),
+    *("bits", "group", "has_offsets", "wide_scales"),
     *("sigmoid", "groups", "chosen_groups", "group_top", "normalized"),
     *("heads", "kv_heads", "head_dim", "page_count", "window", "latent", "rotated"),
 )

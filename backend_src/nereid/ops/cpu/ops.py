@@ -1,11 +1,12 @@
 """The ops as calls to the C kernels. Weights and KV have the model's dtype; activations float32."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from nereid.errors import StartupError
 from nereid.ops.cpu.calls import (
     ACTIVATIONS,
+    INT8,
     STRIP,
     TYPES,
     Argument,
@@ -15,6 +16,7 @@ from nereid.ops.cpu.calls import (
     pack_calls,
 )
 from nereid.ops.cpu.memory import Arena
+from nereid.ops.cpu.packing import lines_of, pack_codes, pack_floats
 from nereid.ops.cpu.recording import Recorder, Recording, lengths_of
 from nereid.ops.interface import (
     PAGE_SIZE,
@@ -70,24 +72,25 @@ class CpuOps(Ops):
     def blank(
         self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
     ) -> Matrix:
-        if format:
-            raise NotImplementedError
-        words = (inputs + inputs % 2) * self.dtype.itemsize // 4
-        data = self._arena.empty((count, -(-outputs // STRIP), words, STRIP), torch.int32)
-        return Matrix(data, bias, outputs, inputs, count=count)
+        if format and format.is_float:
+            raise StartupError("the CPU has no fp8 arithmetic; use int8, which is the same size")
+        shape = count, -(-outputs // STRIP), lines_of(inputs, format, self.dtype), STRIP
+        data = self._arena.empty(shape, torch.int32)
+        return Matrix(data, bias, outputs, inputs, format=format, count=count)
 
     def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
-        """Packs into strips (see csrc/product.h): a transposition of 32-bit words."""
-        assert isinstance(block, Tensor)
-        padded = F.pad(block.to(self.dtype), (0, matrix.inputs % 2, 0, -len(block) % STRIP))
-        words = padded.contiguous().view(torch.int32)
-        strips = words.view(len(padded) // STRIP, STRIP, -1).transpose(1, 2)
-        matrix.data[index, first_row // STRIP :][: len(strips)] = strips
+        strips = matrix.data[index, first_row // STRIP :][: -(-len(block) // STRIP)]
+        assert matrix.format == (None if isinstance(block, Tensor) else block.format)
+        if isinstance(block, Tensor):
+            pack_floats(strips, block, self.dtype)
+        else:
+            pack_codes(strips, block)
 
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
-        page = PAGE_SIZE * (attention.head_dim + -attention.head_dim % STRIP)
+        scale_bytes = 4 if self.int8_kv else 0
+        page = PAGE_SIZE * (attention.head_dim + -attention.head_dim % STRIP + scale_bytes)
         shape = layers, 1 if attention.latent else 2, attention.kv_heads, pages, page
-        return self._arena.empty(shape, self.dtype)
+        return self._arena.empty(shape, torch.int8 if self.int8_kv else self.dtype)
 
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
         sources, targets = torch.tensor(list(zip(*moves, strict=True)), dtype=torch.int32)
@@ -97,6 +100,7 @@ class CpuOps(Ops):
             cache,
             rows=len(moves),
             width=len(cache),
+            type=self._cache_type,
             keys=cache,
             indices=sources,
             slots=targets,
@@ -160,6 +164,7 @@ class CpuOps(Ops):
         latents: Tensor | None = None,
     ) -> Tensor:
         layer: dict[str, Argument] = {
+            "type": self._cache_type,
             "keys": cache[0],
             "values": cache[-1],
             "latents": latents,
@@ -218,12 +223,18 @@ class CpuOps(Ops):
         finally:
             self._recorder = None
 
+    @property
+    def _cache_type(self) -> int:
+        return INT8 if self.int8_kv else TYPES[self.dtype]
+
     def _about(self, matrix: Matrix) -> dict[str, Argument]:
         return {
             "weight": matrix.data,
             "matrices": matrix.count,
             "outputs": matrix.outputs,
             "inputs": matrix.inputs,
+            "int8_activations": self.int8_activations,
+            **(matrix.format._asdict() if matrix.format else {}),
         }
 
     def _multiply(

@@ -1,14 +1,24 @@
 /* Paged attention. Keys and values are [kv head][page], and a page is stored as strips, so that
  * products read it in place: keys as one strip of head_dim rows by 16 tokens, values as strips of
  * 16 tokens by 16 dimensions. Prefill and decoding are the same code. Latent attention stores only
- * keys, and turns them into values as it needs them. */
+ * keys, and turns them into values as it needs them. A page of int8 ends with its tokens' scales. */
 
 /* Queries that share a pass over the pages. A query is one head of one token. */
 #define BLOCK_QUERIES 24
 
-INLINE size_t page_bytes(const Call *c) {
+/* Calls a function with the type as a constant, so that it is compiled for each. */
+#define FOR_TYPE(type, function, ...) \
+    ((type) == FLOAT32    ? function(__VA_ARGS__, FLOAT32) \
+     : (type) == BFLOAT16 ? function(__VA_ARGS__, BFLOAT16) \
+                          : function(__VA_ARGS__, INT8))
+
+INLINE size_t page_value_bytes(const Call *c) {
     return (size_t)round_up(c->head_dim, STRIP) * PAGE * type_bytes(c->type);
 }
+
+INLINE size_t page_bytes(const Call *c) { return page_value_bytes(c) + (c->type == INT8 ? LINE_BYTES : 0); }
+
+INLINE float *scales_of(const Call *c, const char *page) { return (float *)(page + page_value_bytes(c)); }
 
 INLINE char *page_of(const Call *c, void *cache, int kv_head, int page) {
     return (char *)cache + ((size_t)kv_head * c->page_count + page) * page_bytes(c);
@@ -28,6 +38,11 @@ INLINE void rotate(float *head, const float *cos_sin, int half) {
     }
 }
 
+INLINE void convert_head(const Call *c, void *to, const float *head, char *page, int token, Type type) {
+    if (type == INT8) scales_of(c, page)[token] = round_to_bytes(to, head, c->head_dim);
+    else convert_row(type, to, head, c->head_dim);
+}
+
 INLINE void store_token(const Call *c, int row, const float *keys, const float *values, Type type) {
     const int dim = c->head_dim, padded = round_up(dim, STRIP), slot = c->slots[row];
     const size_t bytes = type_bytes(type), token = slot % PAGE;
@@ -36,13 +51,13 @@ INLINE void store_token(const Call *c, int row, const float *keys, const float *
     char *converted = scratch(FOR_TASK, padded * bytes);
     for (int head = 0; head < c->kv_heads; head++) {
         char *page = page_of(c, c->keys, head, slot / PAGE);
-        convert_row(type, converted, keys + head * dim, dim);
+        convert_head(c, converted, keys + head * dim, page, token, type);
         for (size_t word = 0; word < (dim * bytes + 3) / 4; word++)
             memcpy(page + word * LINE_BYTES + token * 4, converted + word * 4, 4);
         if (c->latent) continue;
 
         page = page_of(c, c->values, head, slot / PAGE);
-        convert_row(type, converted, values + head * dim, dim);
+        convert_head(c, converted, values + head * dim, page, token, type);
         for (size_t i = 0; i < (size_t)dim; i++) {
             char *to = page + value_index(type, token, i) * bytes;
             memcpy(to, converted + i * bytes, bytes);
@@ -64,8 +79,13 @@ KERNEL void store_row(const void *call, int row) {
         if (c->rotary) rotate(x + dim - rotated, c->rotary + (size_t)c->indices[row] * rotated, rotated / 2);
     }
     const float *values = keys + c->kv_heads * dim;
-    if (c->type == FLOAT32) store_token(c, row, keys, values, FLOAT32);
-    else store_token(c, row, keys, values, BFLOAT16);
+    FOR_TYPE(c->type, store_token, c, row, keys, values);
+}
+
+INLINE void move_values(const Call *c, char *target, int to, const char *source, int from, Type type) {
+    const size_t bytes = type_bytes(type);
+    for (int i = 0; i < c->head_dim; i++)
+        memcpy(target + value_index(type, to, i) * bytes, source + value_index(type, from, i) * bytes, bytes);
 }
 
 /* Copies slots `indices` to `slots`, in order. `keys` is the cache of all `width` layers. */
@@ -79,14 +99,12 @@ KERNEL void move_in_layer(const void *call, int layer) {
             char *source = page_of(c, c->keys, keys, from / PAGE), *target = page_of(c, c->keys, keys, to / PAGE);
             for (size_t line = 0; line < (c->head_dim * bytes + 3) / 4 * LINE_BYTES; line += LINE_BYTES)
                 memcpy(target + line + to % PAGE * 4, source + line + from % PAGE * 4, 4);
+            if (c->type == INT8) scales_of(c, target)[to % PAGE] = scales_of(c, source)[from % PAGE];
             if (c->latent) continue;
 
             source = page_of(c, c->keys, values, from / PAGE), target = page_of(c, c->keys, values, to / PAGE);
-            for (int i = 0; i < c->head_dim; i++) {
-                size_t read = value_index(c->type, from % PAGE, i), write = value_index(c->type, to % PAGE, i);
-                if (c->type == FLOAT32) memcpy(target + write * 4, source + read * 4, 4);
-                else memcpy(target + write * 2, source + read * 2, 2);
-            }
+            FOR_TYPE(c->type, move_values, c, target, to % PAGE, source, from % PAGE);
+            if (c->type == INT8) scales_of(c, target)[to % PAGE] = scales_of(c, source)[from % PAGE];
         }
 }
 
@@ -153,8 +171,24 @@ INLINE void keys_as_values(const Call *c, char *strip, const int32_t *pages, int
         UNROLL for (int i = 0; i < STRIP; i++)
             memcpy(strip + strip_index(type, token, i) * bytes, keys + strip_index(type, i, token % PAGE) * bytes, bytes);
     }
-    if (depth % 2)
+    if (type == BFLOAT16 && depth % 2)
         for (int i = 0; i < STRIP; i++) memset(strip + strip_index(type, depth, i) * bytes, 0, bytes);
+}
+
+/* Values of int8 have a scale for each token, which is applied to its weight. A stale one may be NaN. */
+INLINE void scale_weights(const Call *c, float *weights, int length, int kv_head, const int32_t *pages) {
+    for (int i = 0; i < length; i += LANES) {
+        const Floats scales = load(scales_of(c, page_of(c, c->values, kv_head, pages[i / PAGE])) + i % PAGE);
+        const Floats weight = load(weights + i);
+        store(weights + i, choose(weight == 0, weight, weight * scales));
+    }
+}
+
+INLINE void multiply_cached(Product *p, Type type) {
+    p->type = type == INT8 ? FLOAT32 : type;
+    p->format = (Format){.bits = 8, .wide_scales = true};
+    if (type == INT8) multiply_codes(p);
+    else multiply_floats(p);
 }
 
 typedef struct {
@@ -171,7 +205,7 @@ KERNEL void attend_block(const void *job, int index) {
     const Call *c = ((const AttentionJob *)job)->call;
     const QueryBlock b = ((const AttentionJob *)job)->blocks[index];
     const int dim = c->head_dim, padded = round_up(dim, STRIP), group = c->heads / c->kv_heads;
-    const Type operand = operand_type(c->type);
+    const Type operand = c->type == INT8 ? FLOAT32 : operand_type(c->type);
 #define TOKEN(q) ((b.first_query + (q)) / group)
 #define HEAD(q) (b.kv_head * group + (b.first_query + (q)) % group)
 #define ROW(q) ((size_t)b.span->first_row + TOKEN(q))
@@ -188,23 +222,28 @@ KERNEL void attend_block(const void *job, int index) {
 
     for (int q = 0; q < b.queries; q++)
         convert_row(operand, heads + q * padded, c->x + ROW(q) * c->width + HEAD(q) * dim, dim);
-    Product p = {.type = c->type, .rows = b.queries, .depth = dim, .x = (char *)heads,
-                 .x_stride = padded * sizeof(float), .out_stride = stride};
+    Product p = {.rows = b.queries, .depth = dim, .x = (char *)heads, .x_stride = padded * sizeof(float),
+                 .strip_bytes = page_bytes(c), .out_stride = stride};
     for (int page = 0; page < length / PAGE; page += MAX_STRIPS) {
         p.strip_count = min(MAX_STRIPS, length / PAGE - page);
-        for (int s = 0; s < p.strip_count; s++) p.strips[s] = page_of(c, c->keys, b.kv_head, pages[page + s]);
+        for (int s = 0; s < p.strip_count; s++) {
+            p.strips[s] = page_of(c, c->keys, b.kv_head, pages[page + s]);
+            p.scales[s] = (char *)scales_of(c, p.strips[s]);
+        }
         if (!c->latent) p.ahead = page_of(c, c->values, b.kv_head, pages[page]);
         p.out = scores + page * PAGE;
-        multiply(&p);
+        multiply_cached(&p, c->type);
     }
 
     for (int q = 0; q < b.queries; q++) {
         float *row = scores + q * stride;
         sums[q] = operand == FLOAT32 ? weigh(c, b.span, SLOT(q), HEAD(q), row, origin, length, FLOAT32)
                                      : weigh(c, b.span, SLOT(q), HEAD(q), row, origin, length, BFLOAT16);
+        if (c->type == INT8) scale_weights(c, row, length, b.kv_head, pages);
     }
 
-    p = (Product){.type = c->type, .rows = b.queries, .depth = depth, .x = (char *)scores,
+    static const float ones[STRIP] = {[0 ... STRIP - 1] = 1};
+    p = (Product){.rows = b.queries, .depth = depth, .x = (char *)scores,
                   .x_stride = stride * sizeof(float), .pages = c->latent ? NULL : pages,
                   .page_bytes = page_bytes(c), .out_stride = padded};
     for (int strip = 0; strip * STRIP < out_dim; strip += MAX_STRIPS) {
@@ -212,12 +251,11 @@ KERNEL void attend_block(const void *job, int index) {
         for (int s = 0; s < p.strip_count; s++) {
             char *own = turned + s * turned_bytes;
             p.strips[s] = c->latent ? own : page_of(c, c->values, b.kv_head, 0) + (strip + s) * strip_bytes(c->type, PAGE);
-            if (!c->latent) continue;
-            if (c->type == FLOAT32) keys_as_values(c, own, pages, depth, (strip + s) * STRIP, FLOAT32);
-            else keys_as_values(c, own, pages, depth, (strip + s) * STRIP, BFLOAT16);
+            p.scales[s] = (const char *)ones;
+            if (c->latent) FOR_TYPE(c->type, keys_as_values, c, own, pages, depth, (strip + s) * STRIP);
         }
         p.out = heads + strip * STRIP;
-        multiply(&p);
+        multiply_cached(&p, c->type);
     }
     for (int q = 0; q < b.queries; q++) {
         float *out = c->out + ROW(q) * c->out_width + HEAD(q) * out_dim;

@@ -3,12 +3,18 @@
 #include <immintrin.h>
 
 #define RUN run_avx512bf16
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")))
 #define LANES 16
 #define TILE_ROWS 6
 #define TILE_STRIPS(rows) 4
+#define FEW_REGISTERS(rows) ((rows) > 4)
 #define FMA _mm512_fmadd_ps
 #define MAX _mm512_max_ps
 #define DOT_PAIRS(sums, a, b) _mm512_dpbf16_ps(sums, (__m512bh)(a), (__m512bh)(b))
+#define TOP_BYTE(words, byte) _mm512_shuffle_epi8((__m512i)(words), (__m512i)TOP_BYTE_ORDER(byte))
+#define FROM_FLOAT16(from) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from)))
+/* The instruction takes its first bytes as unsigned. */
+#define CODE_BIAS 128
+#define DOT_BYTES(sums, codes, x) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)((codes) ^ 0x80808080), (__m512i)(x))
 #include "kernels.h"
 #endif

@@ -1,4 +1,4 @@
-/* out = x * weight + bias + residual, and row look-up in the same packed weight.
+/* out = x * weight + bias + residual.
  *
  * Each part of a row is multiplied by one of a stack of matrices: the one that `choices` names, or
  * else the one at its own place. Parts are sorted by matrix, so that each matrix streams once. */
@@ -13,21 +13,17 @@ typedef struct {
 typedef struct {
     const Call *call;
     char *operand;
-    size_t operand_stride;
+    Layout layout;
     int *order, block_count; /* the parts, sorted */
     Block *blocks;
 } LinearJob;
-
-INLINE size_t strip_bytes(Type type, int depth) {
-    return (size_t)round_up(depth, 2) * STRIP * type_bytes(type);
-}
 
 KERNEL void stage_part(const void *job, int place) {
     const LinearJob *j = job;
     const Call *c = j->call;
     const int part = j->order[place], out_step = c->out_width / c->parts;
     const float *x = c->x + (size_t)(part / c->parts) * c->width + part % c->parts * c->part_step;
-    convert_row(operand_type(c->type), j->operand + place * j->operand_stride, x, c->inputs);
+    stage(c, &j->layout, j->operand + place * j->layout.operand_stride, x);
     /* What a part has beyond the matrix's inputs passes through. */
     memcpy(c->out + (size_t)part * out_step + c->outputs, x + c->inputs, (out_step - c->outputs) * sizeof(float));
 }
@@ -42,18 +38,24 @@ INLINE const Block *block_of(const LinearJob *j, int task) {
 KERNEL void linear_panel(const void *job, int task) {
     const LinearJob *j = job;
     const Call *c = j->call;
+    const Layout *l = &j->layout;
     const Block *b = block_of(j, task);
     const int strip = (task - b->first_task) * b->panel_strips, *parts = j->order + b->first;
     const int column = strip * STRIP, columns = min(b->panel_strips * STRIP, c->outputs - column);
-    const size_t bytes = strip_bytes(c->type, c->inputs), out_step = c->out_width / c->parts;
+    const size_t bytes = l->strip_bytes, out_step = c->out_width / c->parts;
     const char *panel = (const char *)c->weight + ((size_t)b->matrix * ceil_div(c->outputs, STRIP) + strip) * bytes;
     _Alignas(64) float sums[BLOCK_ROWS * MAX_STRIPS * STRIP];
     Product p = {
-        .type = c->type, .rows = b->rows, .strip_count = ceil_div(columns, STRIP), .depth = c->inputs,
-        .x = j->operand + b->first * j->operand_stride, .x_stride = j->operand_stride,
-        .ahead = panel + b->panel_strips * bytes, .out = sums, .out_stride = b->panel_strips * STRIP,
+        .type = c->format.bits ? l->operand : (Type)c->type, .rows = b->rows, .strip_count = ceil_div(columns, STRIP),
+        .depth = l->depth, .x = j->operand + b->first * l->operand_stride, .x_stride = l->operand_stride,
+        .ahead = panel + b->panel_strips * bytes, .strip_bytes = bytes,
+        .out = sums, .out_stride = b->panel_strips * STRIP, .format = c->format, .segment = l->segment,
     };
-    for (int s = 0; s < p.strip_count; s++) p.strips[s] = panel + s * bytes;
+    p.summaries = p.x + l->value_bytes;
+    for (int s = 0; s < p.strip_count; s++) {
+        p.strips[s] = panel + s * bytes;
+        p.scales[s] = p.strips[s] + l->code_bytes;
+    }
     /* Output rows lie too far apart for the processor to foresee. */
     for (int r = 0; r < p.rows; r++)
         for (int i = 0; i < columns; i += STRIP) {
@@ -61,7 +63,8 @@ KERNEL void linear_panel(const void *job, int task) {
             __builtin_prefetch(c->out + at, 1, 2);
             if (c->residual) __builtin_prefetch(c->residual + at, 0, 2);
         }
-    multiply(&p);
+    if (c->format.bits) multiply_codes(&p);
+    else multiply_floats(&p);
     for (int r = 0; r < p.rows; r++)
         for (int i = 0; i < columns; i += LANES) {
             size_t at = parts[r] * out_step + column + i;
@@ -97,28 +100,11 @@ INLINE int plan(LinearJob *j) {
 
 KERNEL void linear(const Call *c) {
     const int parts = c->rows * c->parts;
-    LinearJob job = {.call = c};
-    /* The spare line keeps rows of a power-of-two width out of each other's cache sets. */
-    job.operand_stride = round_up(c->inputs * type_bytes(operand_type(c->type)), LINE_BYTES) | LINE_BYTES;
-    job.operand = scratch(FOR_JOB, parts * (job.operand_stride + sizeof(int) + sizeof(Block)));
-    job.order = (int *)(job.operand + parts * job.operand_stride);
+    LinearJob job = {.call = c, .layout = layout_of(c)};
+    job.operand = scratch(FOR_JOB, parts * (job.layout.operand_stride + sizeof(int) + sizeof(Block)));
+    job.order = (int *)(job.operand + parts * job.layout.operand_stride);
     job.blocks = (Block *)(job.order + parts);
     const int tasks = plan(&job);
     each_row(stage_part, &job, parts);
     pool_run(linear_panel, &job, tasks);
-}
-
-/* Reading embeddings from the packed form lets a tied output layer share their memory. */
-KERNEL void lookup_row(const void *call, int row) {
-    const Call *c = call;
-    int id = c->indices[row];
-    const void *strip = (const char *)c->weight + id / STRIP * strip_bytes(c->type, c->out_width);
-    for (int i = 0; i < c->out_width; i++) {
-        size_t from = strip_index(c->type, i, id % STRIP), to = (size_t)row * c->out_width + i;
-        union { uint32_t bits; float value; } element = {
-            c->type == FLOAT32 ? ((const uint32_t *)strip)[from]
-                               : (uint32_t)((const uint16_t *)strip)[from] << 16};
-        element.value *= c->scale;
-        c->out[to] = c->residual ? element.value + c->residual[to] : element.value;
-    }
 }

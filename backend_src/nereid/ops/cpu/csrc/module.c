@@ -21,8 +21,8 @@ static void offer(const char *name, Kernels *run) {
 static void find_usable(void) {
     usable_count = 0;
 #ifdef __x86_64__
-    /* Every processor with the BF16 extension also has the others that isa_avx512bf16.c names. */
-    if (__builtin_cpu_supports("avx512bf16")) offer("avx512bf16", run_avx512bf16);
+    /* Every processor with these extensions also has the others that its isa_*.c file names. */
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) offer("avx512bf16", run_avx512bf16);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) offer("avx2", run_avx2);
 #endif
     offer("portable", run_portable);

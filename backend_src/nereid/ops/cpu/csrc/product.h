@@ -9,7 +9,7 @@
 #define STRIP_VECTORS (STRIP / LANES)
 
 typedef struct {
-    Type type;
+    Type type; /* of the strips, or of `x` if they are codes */
     int rows, strip_count, depth;
     const char *x; /* rows of operand_type(type) */
     size_t x_stride;
@@ -19,8 +19,13 @@ typedef struct {
     size_t page_bytes;
     /* What will be read next, and as large as the strips. It is fetched during the arithmetic. */
     const char *ahead;
+    size_t strip_bytes;
     float *out;
     size_t out_stride;
+    /* Only for codes.h. A segment of 0 is the whole depth. Summaries have the stride of `x`. */
+    Format format;
+    int segment;
+    const char *scales[MAX_STRIPS], *summaries;
 } Product;
 
 #ifdef DOT_PAIRS
@@ -31,7 +36,8 @@ INLINE Type operand_type(Type type) { return (void)type, FLOAT32; }
 
 /* Where element (row, column) of a strip lies, counted in elements. */
 INLINE size_t strip_index(Type type, int row, int column) {
-    return type == FLOAT32 ? row * STRIP + column : (row / 2 * STRIP + column) * 2 + row % 2;
+    const unsigned shift = type == FLOAT32 ? 0 : type == BFLOAT16 ? 1 : 2;
+    return (((row >> shift) * STRIP + column) << shift) + (row & ((1 << shift) - 1));
 }
 
 #define EACH_ROW UNROLL for (int r = 0; r < R; r++)
@@ -105,29 +111,35 @@ typedef void Tile(const Product *p, int row, int strip, const char *ahead, size_
     KERNEL void name(const Product *p, int row, int strip, const char *ahead, size_t step) { \
         tile(p, row, strip, ahead, step, min(R, TILE_ROWS), S, type); \
     }
-#define DEFINE_TILES(R) \
+#define DEFINE_TILES(R, unused) \
     TILE(float_##R, R, 1, FLOAT32) TILE(wide_float_##R, R, TILE_STRIPS(R), FLOAT32) \
     TILE(bfloat_##R, R, 1, BFLOAT16) TILE(wide_bfloat_##R, R, TILE_STRIPS(R), BFLOAT16)
-#define NAME_TILES(R) [R] = {{float_##R, wide_float_##R}, {bfloat_##R, wide_bfloat_##R}},
-#define EACH_HEIGHT(apply) apply(1) apply(2) apply(3) apply(4) apply(5) apply(6)
-EACH_HEIGHT(DEFINE_TILES)
-static Tile *const TILES[][2][2] = {EACH_HEIGHT(NAME_TILES)};
+#define NAME_TILES(R, unused) [R] = {{float_##R, wide_float_##R}, {bfloat_##R, wide_bfloat_##R}},
+#define EACH_HEIGHT(apply, a) apply(1, a) apply(2, a) apply(3, a) apply(4, a) apply(5, a) apply(6, a)
+EACH_HEIGHT(DEFINE_TILES, )
+/* Those of one height, by type, and then by whether they are wide. */
+typedef Tile *const Tiles[3][2];
+static Tiles FLOAT_TILES[] = {EACH_HEIGHT(NAME_TILES, )};
 
 /* Rows are spread evenly over tiles, because a tile with few rows wastes the multipliers. */
 INLINE int tile_count(int rows) { return ceil_div(rows, TILE_ROWS); }
 /* TILE_STRIPS must give one width to all the tiles of an even spread, or 1 to the tallest. */
 INLINE int strips_at_once(int rows) { return TILE_STRIPS(ceil_div(rows, tile_count(rows))); }
 
-KERNEL void multiply(const Product *p) {
+/* Covers the product with tiles, each of which fetches its share of what lies ahead. */
+KERNEL void cover(const Product *p, Tiles *shapes, size_t lines) {
     const int tiles = tile_count(p->rows), wide = strips_at_once(p->rows);
-    const size_t lines = p->depth * type_bytes(p->type) / 4;
     const char *ahead = p->ahead ? p->ahead : p->x;
     for (int strip = 0, strips; strip < p->strip_count; strip += strips) {
         strips = strip + wide <= p->strip_count ? wide : 1;
-        size_t step = p->ahead ? ceil_div(strips * LINE_BYTES, tiles) : 0;
+        size_t step = p->ahead ? ceil_div(strips * p->strip_bytes, tiles * lines) : 0;
         for (int t = 0, row = 0, rows; t < tiles; t++, row += rows, ahead += step * lines) {
             rows = p->rows / tiles + (t < p->rows % tiles);
-            TILES[rows][p->type][strips > 1](p, row, strip, ahead, step);
+            shapes[rows][p->type][strips > 1](p, row, strip, ahead, step);
         }
     }
+}
+
+INLINE void multiply_floats(const Product *p) {
+    cover(p, FLOAT_TILES, ceil_div(p->depth * type_bytes(p->type), 4));
 }

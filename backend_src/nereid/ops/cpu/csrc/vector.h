@@ -8,7 +8,9 @@
 
 #define KERNEL static TARGET
 #define INLINE static inline __attribute__((always_inline)) TARGET
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -18,7 +20,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE int round_up(int a, int b) { return ceil_div(a, b) * b; }
-INLINE size_t type_bytes(Type type) { return type == FLOAT32 ? 4 : 2; }
+INLINE size_t type_bytes(Type type) { return type == FLOAT32 ? 4 : type == BFLOAT16 ? 2 : 1; }
 
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 

@@ -1,0 +1,100 @@
+/* A weight as it lies in memory, and a row of inputs as a product with it takes them.
+ * A strip of codes is padded to whole chunks, and its groups' scales follow its codes. */
+
+INLINE size_t strip_bytes(Type type, int depth) {
+    return (size_t)round_up(depth, 2) * STRIP * type_bytes(type);
+}
+
+typedef struct {
+    Type operand;
+    int depth, segment;
+    size_t code_bytes, strip_bytes;
+    size_t value_bytes, operand_stride; /* a row of the operand has its values, then its summaries */
+} Layout;
+
+INLINE Layout layout_of(const Call *c) {
+    const Format format = c->format;
+    Layout l = {operand_type(c->type), c->inputs, .strip_bytes = strip_bytes(c->type, c->inputs)};
+    size_t summary_bytes = 0;
+    if (format.bits) {
+        if (c->int8_activations) l.operand = INT8;
+        l.depth = round_up(c->inputs, CHUNK);
+        l.segment = format.group ? format.group : l.operand == INT8 ? CHUNK : l.depth;
+        l.code_bytes = (size_t)l.depth / CHUNK * format.bits * LINE_BYTES;
+        const int groups = format.group ? l.depth / format.group : 1;
+        l.strip_bytes = l.code_bytes + round_up(groups * group_bytes(format), LINE_BYTES);
+        summary_bytes = l.depth / l.segment * sizeof(Summary);
+    }
+    l.value_bytes = round_up(l.depth * type_bytes(l.operand), LINE_BYTES);
+    /* The spare line keeps rows of a power-of-two width out of each other's cache sets. */
+    l.operand_stride = round_up(l.value_bytes + summary_bytes, LINE_BYTES) | LINE_BYTES;
+    return l;
+}
+
+INLINE void stage_bytes(const Layout *l, int8_t *bytes, Summary *summary, const float *x, int width) {
+    for (int first = 0; first < width; first += CHUNK) {
+        const float scale = first + CHUNK <= width ? round_to_bytes(bytes + first, x + first, CHUNK)
+                                                   : round_to_bytes(bytes + first, x + first, width - first);
+        for (int at = first; at < first + CHUNK;) {
+            int sum = 0;
+            for (const int end = at + l->segment; at < end; at += STRIP)
+                for (int i = 0; i < STRIP; i++) sum += bytes[at + i];
+            *summary++ = (Summary){scale, scale * sum, -CODE_BIAS * sum};
+        }
+    }
+}
+
+INLINE void stage(const Call *c, const Layout *l, char *operand, const float *x) {
+    const size_t used = c->inputs * type_bytes(l->operand);
+    Summary *summary = (Summary *)(operand + l->value_bytes);
+    memset(operand + used, 0, l->value_bytes - used);
+    if (l->operand == INT8) {
+        stage_bytes(l, (int8_t *)operand, summary, x, c->inputs);
+        return;
+    }
+    convert_row(l->operand, operand, x, c->inputs);
+    for (int first = 0; c->format.has_offsets && first < l->depth; first += l->segment) {
+        Floats sums = {0};
+        for (int i = first; i < min(first + l->segment, c->inputs); i += LANES) sums += load_upto(x + i, c->inputs - i);
+        summary++->sum = sum_lanes(sums);
+    }
+}
+
+INLINE void read_floats(const Call *c, float *out, const void *strip, int column) {
+    for (int i = 0; i < c->inputs; i++) {
+        const size_t from = strip_index(c->type, i, column);
+        const uint32_t bits =
+            c->type == FLOAT32 ? ((const uint32_t *)strip)[from] : (uint32_t)((const uint16_t *)strip)[from] << 16;
+        memcpy(out + i, &bits, sizeof bits);
+    }
+}
+
+INLINE void read_codes(const Call *c, float *out, const char *strip, const char *scales, int column) {
+    const Format format = c->format;
+    const int lane = column % LANES;
+    _Alignas(64) char bytes[CHUNK_LINES * LINE_BYTES];
+    for (int first = 0; first < c->inputs; first += STRIP) {
+        if (first % CHUNK == 0) widen(bytes, strip + first / CHUNK * format.bits * LINE_BYTES, CHUNK, format.bits);
+        const char *group = scales + (format.group ? first / format.group * group_bytes(format) : 0);
+        const float scale = load_scales(format, group, column - lane)[lane] / code_unit(format);
+        const float offset = format.has_offsets ? load_scales(format, group, STRIP + column - lane)[lane] : 0;
+        for (int i = first; i < min(first + STRIP, c->inputs); i++)
+            out[i] = (int8_t)bytes[strip_index(INT8, i % CHUNK, column)] * scale + offset;
+    }
+}
+
+/* Reading embeddings from the packed form lets a tied output layer share their memory. */
+KERNEL void lookup_row(const void *call, int row) {
+    const Call *c = call;
+    const Layout l = layout_of(c);
+    const int id = c->indices[row], width = c->inputs;
+    const char *strip = (const char *)c->weight + id / STRIP * l.strip_bytes;
+    float *out = c->out + (size_t)row * width;
+    if (c->format.bits) read_codes(c, out, strip, strip + l.code_bytes, id % STRIP);
+    else read_floats(c, out, strip, id % STRIP);
+    for (int i = 0; i < width; i += LANES) {
+        Floats value = load_upto(out + i, width - i) * c->scale;
+        if (c->residual) value += load_upto(c->residual + (size_t)row * width + i, width - i);
+        store_upto(out + i, value, width - i);
+    }
+}
