@@ -44,6 +44,14 @@ FAMILIES = {
     "qwen2": WINDOWS,
     "qwen3": {"head_dim": 12, **WINDOWS},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "bloom": {},
+    "gemma2": {"head_dim": 12},
+    "gemma3_text": {"head_dim": 12},
+    "gemma3": {"head_dim": 12},
+    "mixtral": {"sliding_window": 17},
+    "qwen3_moe": {"mlp_only_layers": [0], **WINDOWS},
+    "deepseek_v2": {"q_lora_rank": None, "qk_rope_head_dim": 12},
+    "deepseek_v3": {"qk_rope_head_dim": 12},
 }
 
 READ = """
@@ -78,18 +86,33 @@ def read_by_both(old_python, folders):
     ):
         new = open_checkpoint(str(folder))
         assert (dtype, eos_ids) == (new.dtype, new.eos_ids), folder
-        assert vars(spec) | {"rope": None} == vars(new.spec) | {"rope": None}, folder
-        if new.spec.rope:
-            torch.testing.assert_close(
-                vars(spec.rope), vars(new.spec.rope), rtol=1e-6, atol=0, msg=str(folder)
-            )
+        ropes = {name: None for name in ("rope", "local_rope") if getattr(new.spec, name)}
+        assert vars(spec) | ropes == vars(new.spec) | ropes, folder
+        for name in ropes:
+            both = (vars(getattr(each, name)) for each in (spec, new.spec))
+            torch.testing.assert_close(*both, rtol=1e-6, atol=0, msg=str(folder))
         yield tokenizer, new.tokenizer
+
+
+def with_rope(config, rope):
+    if "text_config" in config:
+        return config | {"text_config": with_rope(config["text_config"], rope)}
+    rope = {"rope_theta": 500.0, **rope}
+    if config["model_type"] == "gemma3_text":
+        local = {"rope_type": "default", "rope_theta": 50.0}
+        rope = {"full_attention": rope, "sliding_attention": local}
+    return config | {"rope_parameters": rope}
 
 
 def as_saved_by_4(config):
     config = dict(config)
-    config["torch_dtype"] = config.pop("dtype")
+    config["torch_dtype"] = config.pop("dtype", None)
+    if "text_config" in config:
+        config["text_config"] = as_saved_by_4(config["text_config"])
     if rope := dict(config.pop("rope_parameters", {})):
+        if "full_attention" in rope:
+            config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+            rope = dict(rope["full_attention"])
         config["rope_theta"], kind = rope.pop("rope_theta"), rope.pop("rope_type")
         config["rope_scaling"] = None if kind == "default" else {"type": kind, **rope}
     return config
@@ -100,8 +123,8 @@ def test_checkpoints_are_read_alike(old_python, tmp_path):
     for family, overrides in FAMILIES.items():
         save_tiny(tmp_path / family, family, **overrides)
         saved = json.loads((tmp_path / family / "config.json").read_text()) | {"dtype": "bfloat16"}
-        configs = [saved | {"rope_parameters": {"rope_theta": 500.0, **rope}} for rope in ROPES]
-        configs = [saved] if family == "gpt2" else configs
+        configs = [with_rope(saved, rope) for rope in ROPES]
+        configs = [saved] if family in ("gpt2", "bloom") else configs
         for index, config in enumerate([*configs, *map(as_saved_by_4, configs)]):
             folders.append(tmp_path / f"{family}-{index}")
             shutil.copytree(tmp_path / family, folders[-1], ignore=shutil.ignore_patterns("tok*"))

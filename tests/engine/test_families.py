@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,9 +18,13 @@ from nereid.engine.scheduler import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.loader import load_decoder
 from nereid.model.shard import Shard
+from nereid.model.weights import Stored, Weights
+from nereid.ops.quantize import quantize
+from nereid.ops.quantized import Format, Quantized
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.static import StaticOps
 from nereid.settings import Settings
+from nereid.training.distil import STUDENTS, distil
 from support.logits import all_logits, make_engine
 from support.models import DISTILGPT2, edit_json, greedy, random_ids, save_tiny
 from support.ranks import in_lockstep
@@ -164,6 +169,42 @@ def test_static_steps_run_on_the_meta_device_where_no_value_can_be_read(name, sa
 def test_only_the_latent_is_cached(saved):
     decoder = load(saved("deepseek_v3")[0], ReferenceOps(CPU, torch.float32))
     assert decoder.kv_cache(1).numel() / 16 == decoder.spec.kv_values_per_token == 2 * (24 + 8)
+
+
+class Rounded(Stored):
+    def read_packed(self, *part):
+        whole = quantize(self.loaded, self.format)
+        return Quantized(self.format, whole.codes[part], whole.scales[part[0]])
+
+
+@pytest.mark.parametrize("name", ["bloom", "deepseek_v3"])
+def test_quantized_weights_stay_so_unless_they_are_transposed(name, saved):
+    folder, format = saved(name)[0], Format(8, 0, wide_scales=True)
+    spec, ops = open_checkpoint(str(folder)).spec, ReferenceOps(CPU, torch.float32)
+    stored = [
+        Rounded(Path(), key, tuple(values.shape), values, format)
+        for key, values in safetensors.torch.load_file(folder / "model.safetensors").items()
+    ]
+    layer = load_decoder(spec, Weights(stored, spec.names.prefix), ops, Shard(1, 2)).layers[1]
+    matrices = [layer.qkv, layer.attention_out, layer.mlp_in, layer.mlp_out]
+    if layer.latent:
+        experts = layer.mixture.experts
+        matrices += [layer.latent.down, layer.latent.out_of, experts.mlp_in, experts.mlp_out]
+    assert {matrix.format for matrix in matrices} == {format}
+
+
+@pytest.mark.parametrize("name", ["bloom", "gemma3, multimodal", "deepseek_v3"])
+def test_drafters_are_trained_and_leave_replies_as_they_were(name, saved, tmp_path):
+    (folder, model), ids = saved(name), random_ids(30)
+    folders = {kind: tmp_path / kind for kind in STUDENTS}
+    for own in folders.values():
+        own.mkdir()
+    settings = Settings(model=str(folder), kv_cache_tokens=1024)
+    tried = dict(distil(settings, folders, (["the sea"], ["a boat"]), tokens=40, epochs=1))
+    assert list(tried) == ["bigram", *STUDENTS]
+    llm = LLM(str(folder), speculation="eagle", draft_model=str(folders["eagle3"]))
+    reply = llm.generate(ids, max_tokens=12, draft_length=6)
+    assert reply.token_ids == greedy(model, ids, 12)
 
 
 def change_tensors(folder, change):

@@ -23,6 +23,12 @@ def make_config(model_type: str, values: dict[str, Any]) -> Any:
     """From a config.json that either version saved. It has `dtype` and any `rope_parameters`."""
     if model_type == "gemma3":
         return _with_text_config("gemma3", "gemma3_text", values)
+    if model_type == "gemma3_text" and "type" in (scaling := values.get("rope_scaling") or {}):
+        # Version 5 would ignore the older name, for this family alone.
+        values = values | {"rope_scaling": {"rope_type": scaling["type"]} | scaling}
+    if model_type == "mixtral" and not values.get("head_dim"):
+        # Left as None, it would fail with most rope scalings.
+        values = values | {"head_dim": values["hidden_size"] // values["num_attention_heads"]}
     if not IS_OLD:
         return transformers.AutoConfig.for_model(model_type, **values)
     given = values.get("rope_scaling") or values.get("rope_parameters") or {}

@@ -143,7 +143,7 @@ class ReferenceOps(Ops):
     ) -> Tensor:
         ids, shares = route(logits, experts.routing)
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in ids.unique().tolist():
+        for expert in sorted(set(ids.flatten().tolist())):
             rows, places = torch.where(ids == expert)
             first, second = (
                 self.unpack(each, slice(expert * each.outputs, (expert + 1) * each.outputs))
