@@ -14,6 +14,9 @@ import pytest
 pytest.importorskip("triton")
 
 GPU_TESTS = Path(__file__).parents[1] / "gpu"
+# Two halves of like length. What tests only indices and masks is not repeated in float16.
+INDICES = "routing or any_number or long_context or more_spans or shapes1 or shapes3 or shapes5"
+HALVES = ["float32", f"not float32 and not ({INDICES})"]
 
 
 def interpret(selection):
@@ -26,7 +29,7 @@ def interpret(selection):
 
 def test_the_gpu_tests_pass_in_the_interpreter():
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(interpret, ["float16", "not float16"]))
+        results = list(pool.map(interpret, HALVES))
     for result in results:
         assert result.returncode == 0, result.stdout + result.stderr
         assert " passed" in result.stdout, result.stdout

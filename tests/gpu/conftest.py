@@ -26,6 +26,24 @@ def ops(request, device):
     return CudaOps(device, getattr(torch, request.param))
 
 
+@pytest.fixture
+def fp8_ops(ops, monkeypatch):
+    """The interpreter rounds to fp8 wrongly, so torch converts for it."""
+    if IS_INTERPRETED:
+        from triton.runtime import interpreter
+
+        def convert(bits, source, target, rounding):
+            if source.is_fp8():
+                return torch.tensor(bits).view(torch.float8_e4m3fn).half().numpy()
+            return torch.tensor(bits).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+        monkeypatch.setattr(interpreter, "_convert_float", convert)
+        ops.multiplies_fp8 = True
+    if not ops.multiplies_fp8:
+        pytest.skip("it needs sm_89")
+    return ops
+
+
 @pytest.fixture(autouse=True)
 def _quicker_interpreter(monkeypatch):
     """It computes overflow checks that it never asserts, and patches the language at every call."""

@@ -5,30 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 from nereid.engine.runners.batches import make_batch, pages_read
 from nereid.engine.scheduler import Segment
 from nereid.ops.interface import PAGE_SIZE, Attention, Norm
-from nereid.ops.reference import ReferenceOps
-
-REFERENCE = ReferenceOps(torch.device("cpu"), torch.float32)
-TOLERANCES = {torch.float32: 3e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-
-
-def values(*shape):
-    """Exact in every dtype, so that rounding the inputs is not mistaken for an error."""
-    return exact(torch.randn(shape))
-
-
-def exact(x):
-    return x.bfloat16().half().float()
-
-
-def check(ops, actual, expected):
-    assert actual.dtype == ops.dtype
-    tolerance = TOLERANCES[ops.dtype]
-    assert_close(actual.float().cpu(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+from nereid.ops.reference import ReferenceOps, _to_bytes
+from support.tolerances import REFERENCE, check, exact, values
 
 
 def placed(ops, norm):
@@ -59,15 +41,6 @@ def test_activation(ops, activation, gated):
     check(ops, actual, REFERENCE.activate(x, activation, gated))
 
 
-@pytest.mark.parametrize("bias", [None, torch.arange(5.0)], ids=["unbiased", "biased"])
-def test_a_product_adds_its_residual_and_leaves_it_unchanged(ops, bias):
-    weight, x, residual = values(5, 8), values(3, 8), values(3, 5)
-    kept = ops.constant(residual)
-    actual = ops.linear(ops.constant(x), ops.matrix(weight, bias), kept)
-    check(ops, actual, REFERENCE.linear(x, REFERENCE.matrix(weight, bias), residual))
-    check(ops, kept, residual)
-
-
 def test_a_step_may_want_no_rows(ops):
     x = ops.constant(values(0, 8))
     assert ops.norm(x, placed(ops, Norm(values(8), None, 1e-5, False))).shape == (0, 8)
@@ -75,17 +48,18 @@ def test_a_step_may_want_no_rows(ops):
 
 
 def make_attention(
-    heads, kv_heads, dim, window=None, rotary=True, norm=None, cap=None, alibi=False
+    heads, kv_heads, dim, window=None, rotary=True, norm=None, cap=None, alibi=False, latent=None
 ):
-    angles = torch.randn(4200, dim // 2)
+    angles = torch.randn(4200, (dim - (latent or 0)) // 2)
     table = exact(torch.cat([angles.cos(), angles.sin()], dim=1)) if rotary else None
-    centered = norm == "centered"
+    centered, width = norm == "centered", latent or dim
     norms = [
-        norm and Norm(values(dim), values(dim) if centered else None, eps, centered)
+        norm and Norm(values(width), values(width) if centered else None, eps, centered)
         for eps in (1e-6, 0.5)
     ]
+    norms[0] = None if latent else norms[0]
     slopes = torch.rand(heads) / 2 if alibi else None
-    return Attention(heads, kv_heads, dim, dim**-0.5, window, table, *norms, cap, slopes)
+    return Attention(heads, kv_heads, dim, dim**-0.5, window, table, *norms, cap, slopes, latent)
 
 
 def padded(batch, spare_page):
@@ -105,26 +79,40 @@ def padded(batch, spare_page):
     )
 
 
+def as_reference(ops, cache, attention):
+    """Views of a cache that, joined, have the reference's layout."""
+    from nereid.ops.cuda.pool import codes_and_bounds
+
+    return codes_and_bounds(cache, attention) if ops.int8_kv else [cache]
+
+
 def check_step(ops, attention, shapes, pad=False, first_page=0):
     """`shapes` has each sequence's cached slots, new rows and tree. All other slots hold NaN."""
     segments = [Segment([], cached, [0] * rows, 0, list(tree)) for cached, rows, tree in shapes]
     count = sum(map(pages_read, segments))
     free = random.Random(0).sample(range(1, count + 1), count)
-    expected_cache = REFERENCE.kv_cache(1, count + 1, attention).fill_(torch.nan)[0]
+    reference = ReferenceOps(REFERENCE.device, REFERENCE.dtype)
+    reference.int8_kv = ops.int8_kv
+    expected_cache = reference.kv_cache(1, count + 1, attention)[0]
+    sides = len(expected_cache.fill_(127 if ops.int8_kv else torch.nan))
     for segment in segments:
         segment.pages.extend(free.pop() for _ in range(pages_read(segment)))
         slots = (torch.tensor(segment.pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).ravel()
-        history = values(2, segment.cached, attention.kv_heads, attention.head_dim)
+        history = values(sides, segment.cached, attention.kv_heads, attention.head_dim)
+        history = _to_bytes(history) if ops.int8_kv else history
         expected_cache.flatten(1, 2)[:, slots[: segment.cached]] = history
     cache = ops.kv_cache(1, first_page + count + 1, attention)[0]
-    cache[:, first_page:] = expected_cache
+    views = as_reference(ops, cache[:, first_page:], attention)
+    for view, part in zip(views, expected_cache.split(attention.head_dim, -1), strict=True):
+        view.copy_(part)
 
     batch = make_batch(segments, ops.device)
     rows = len(batch.tokens)
     batch = padded(batch, spare_page=0) if pad else batch
     batch.pages.add_(first_page)
     batch.slots.add_(first_page * PAGE_SIZE)
-    qkv = values(len(batch.slots), (attention.heads + 2 * attention.kv_heads) * attention.head_dim)
+    heads = attention.heads + sides * attention.kv_heads
+    qkv = values(len(batch.slots), heads * attention.head_dim)
     qkv[rows:] = torch.nan
     on_device = replace(
         attention,
@@ -133,12 +121,21 @@ def check_step(ops, attention, shapes, pad=False, first_page=0):
         key_norm=attention.key_norm and placed(ops, attention.key_norm),
         slopes=None if attention.slopes is None else attention.slopes.to(ops.device),
     )
-    actual = ops.attend(ops.constant(qkv), on_device, cache, batch)
+    inputs, latents = ops.constant(qkv), None
+    if attention.latent:
+        inputs, latents = inputs.tensor_split([-attention.head_dim], 1)
+    actual = ops.attend(inputs, on_device, cache, batch, latents)
     unpadded = make_batch(segments, REFERENCE.device)
-    expected = REFERENCE.attend(qkv[:rows], attention, expected_cache, unpadded)
+    expected = reference.attend(qkv[:rows], attention, expected_cache, unpadded)
     assert expected.isfinite().all()
-    check(ops, actual[:rows], expected)
-    check(ops, cache[:, first_page:], expected_cache)
+    if ops.int8_kv:  # a value that is halfway between two codes may get either
+        check(ops, actual[:rows], expected, least=5e-3)
+        errors = (torch.cat(views, -1).cpu().int() - expected_cache)[:, 1:].abs()
+        assert errors.max() <= 1
+        assert errors.sum() <= 2 + qkv.numel() / 1000
+    else:
+        check(ops, actual[:rows], expected)
+        check(ops, views[0], expected_cache)
 
 
 def tree(nodes):
@@ -168,6 +165,34 @@ def test_attention(ops, shapes, pad, features):
     check_step(ops, make_attention(**features), shapes, pad)
 
 
+DEEPSEEK = {"kv_heads": 1, "dim": 576, "latent": 512, "norm": "rms"}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold NaN
+@pytest.mark.parametrize(
+    ("shapes", "int8", "features"),
+    [
+        ([(20, 1, []), (1, 9, [])], False, DEEPSEEK | {"heads": 5}),
+        (MIXED[2:], True, {"heads": 40, "kv_heads": 1, "dim": 30, "latent": 24, "norm": "rms"}),
+        (MIXED[2:], True, {"heads": 4, "kv_heads": 2, "dim": 20, "window": 30}),
+    ],
+)
+def test_latents_and_the_int8_cache(ops, shapes, int8, features):
+    ops.int8_kv = int8
+    check_step(ops, make_attention(**features), shapes, pad=int8)
+
+
+def test_slots_of_an_int8_cache_move_with_their_scales(ops):
+    ops.int8_kv, attention = True, make_attention(2, 2, 128)
+    cache = ops.kv_cache(2, 3, attention).random_()
+    assert cache.nbytes <= 1.07 * 2 * 2 * 3 * PAGE_SIZE * 2 * 128
+    expected = torch.cat(as_reference(ops, cache, attention), -1).cpu()
+    moves = [(3, 40), (17, 3), (18, 19)]
+    ops.move(cache, attention, moves)
+    REFERENCE.move(expected, attention, moves)
+    assert torch.cat(as_reference(ops, cache, attention), -1).cpu().equal(expected)
+
+
 def test_a_long_context_is_merged_from_many_parts(ops):
     check_step(ops, make_attention(2, 1, 16), [(1200, 1, []), (0, 9, [])])
 
@@ -181,10 +206,14 @@ def test_more_spans_than_one_scan_holds(ops, monkeypatch):
     check_step(ops, make_attention(1, 1, 16), [(0, 1, []), (70, 1, []), (1, 9, []), (5, 1, [])])
 
 
-def test_a_full_batch_of_llama_3_8b(ops):
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(
+    "features", [{"heads": 32, "kv_heads": 8, "dim": 128}, DEEPSEEK | {"heads": 128}]
+)
+def test_a_full_batch_of_llama_3_8b_or_deepseek_v3(ops, features, int8):
     if ops.device.type == "cpu":
         pytest.skip("too slow to interpret")
-    attention = make_attention(32, 8, 128)
+    ops.int8_kv, attention = int8, make_attention(**features)
     decoding = [(4100, 1, []), *((cached, 1, []) for cached in range(299))]
     check_step(ops, attention, decoding, pad=True)
     check_step(ops, attention, [*decoding, (500, 700, []), *TREES], pad=True)

@@ -10,7 +10,8 @@ or the queries before it. That gives each span one program, and more in proporti
 import triton
 import triton.language as tl
 
-from nereid.ops.cuda.softmax import NO_PEAK, PAGE_SIZE, attend_tile
+from nereid.ops.cuda.pool import PAGE_SIZE
+from nereid.ops.cuda.softmax import NO_PEAK, attend_tile
 
 MOST_PARTS = tl.constexpr(64)
 FEWEST_PAGES = tl.constexpr(4)  # a smaller part is not worth a program

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.language import constexpr
 
 from nereid.ops.cuda import rowwise
 from nereid.ops.cuda.attention import (
@@ -15,10 +14,14 @@ from nereid.ops.cuda.attention import (
     attend_short,
     merge_parts,
 )
-from nereid.ops.interface import Activation, Attention, Batch, Matrix, Norm
+from nereid.ops.cuda.launching import clamp, constant
+from nereid.ops.cuda.pool import codes_and_bounds
+from nereid.ops.cuda.products import choose, product
+from nereid.ops.interface import PAGE_SIZE, Activation, Attention, Batch, Experts, Matrix, Norm
 from nereid.ops.reference import ReferenceOps
 
 SHORT_ROWS = 8
+SHORT_QUERIES = 256  # of a kv head: more would make the parts' sums too large
 ACTIVATION_BLOCK = 1024
 
 
@@ -27,7 +30,7 @@ class Tensors(NamedTuple):
 
     queries: Tensor
     key_pool: Tensor
-    value_pool: Tensor
+    value_pool: Tensor | None
     pages: Tensor
     ancestors: Tensor
     slopes: Tensor | None
@@ -39,17 +42,16 @@ class Shape(NamedTuple):
 
     heads: int
     group: int
-    dim: int
+    dim: int  # of a value
     dim_block: int
+    rest: int  # of a key, beyond that
+    rest_block: int
     window: int  # 0 for none
     softcap: float  # likewise
     short_rows: int  # the most in a span whose context is split
     tile: int  # queries in a program
     step: int  # keys that it takes at once
-
-    def constant(self) -> "Shape":
-        """Triton takes a field as a constant only if it is marked itself."""
-        return Shape(*map(constexpr, self))
+    stages: int  # steps in flight
 
 
 class CudaOps(ReferenceOps):
@@ -61,14 +63,38 @@ class CudaOps(ReferenceOps):
         residual = None if residual is None else residual.contiguous()
         result, block = torch.empty_like(x), next_power_of_2(width)
         rowwise.normalize[(x.numel() // width,)](
-            x, residual, result, *_fields(norm), width, block, num_warps=_clamp(block // 512, 1, 16)
+            x, residual, result, *_fields(norm), width, block, num_warps=clamp(block // 512, 1, 16)
         )
         return result
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if form := matrix.format:
+            is_even = matrix.inputs % 16 == matrix.outputs % 16 == 0
+            # Where the reference rounds the inputs to fp8 as well.
+            if form.is_float and not form.group and is_even and self.multiplies_fp8:
+                return product(x, matrix, torch.float8_e4m3fn, residual)
+            return product(x, matrix, self._rounding(matrix), residual)
         if residual is None or matrix.bias is not None:
             return super().linear(x, matrix, residual)
-        return torch.addmm(residual, x, self.unpack(matrix).T)
+        return torch.addmm(residual, x, matrix.data.T)
+
+    def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        heads = x.reshape(-1, x.shape[1] // matrix.count)
+        result = product(heads, matrix, self._rounding(matrix))
+        result[:, matrix.outputs :] = heads[:, matrix.inputs :]
+        return result.view(len(x), matrix.count * result.shape[1])
+
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        choices, first, second = choose(logits, experts.routing), experts.mlp_in, experts.mlp_out
+        x = product(x, first, self._rounding(first), choices=choices)
+        x = self.activate(x, experts.activation, gated=True)
+        return product(x, second, self._rounding(second), residual, choices, gathers=True)
+
+    def _rounding(self, matrix: Matrix) -> torch.dtype | None:
+        is_integer = matrix.format and not matrix.format.is_float
+        return torch.int8 if self.int8_activations and is_integer else None
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         width = x.shape[-1] // (1 + gated)
@@ -78,19 +104,18 @@ class CudaOps(ReferenceOps):
         )
         return result
 
-    def store(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
-        kv_heads, dim = attention.kv_heads, attention.head_dim
-        group = attention.heads // kv_heads
-        blocks = next_power_of_2(group), next_power_of_2(dim)
-        queries = qkv.new_empty(len(qkv), attention.heads, dim)
-        rowwise.rotate_and_store[len(qkv), kv_heads](
-            *(qkv.contiguous(), queries, cache[0], cache[1]),
-            *(batch.slots, batch.positions, attention.rotary),
-            *(*_fields(attention.query_norm), *_fields(attention.key_norm)),
-            *(kv_heads, group, dim, *blocks),
-            num_warps=_clamp(blocks[0] * blocks[1] // 512, 1, 8),
-        )
-        return queries
+    def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
+        cache = super().kv_cache(layers, pages, attention)
+        return cache.flatten(3) if self.int8_kv else cache
+
+    def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
+        if not self.int8_kv:
+            super().move(cache, attention, moves)
+            return
+        slots = torch.tensor(moves, device=self.device).T
+        pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
+        for part in codes_and_bounds(cache, attention):
+            part[:, :, pages[1], offsets[1]] = part[:, :, pages[0], offsets[0]]
 
     def attend(
         self,
@@ -100,50 +125,72 @@ class CudaOps(ReferenceOps):
         batch: Batch,
         latents: Tensor | None = None,
     ) -> Tensor:
-        if latents is not None or self.int8_kv:
-            raise NotImplementedError("the CUDA kernels have no latent attention or int8 cache")
-        queries = self.store(qkv, attention, cache, batch)
-        read = (queries, cache[0], cache[1], batch.pages, batch.ancestors)
+        pools = cache[0], None if attention.latent else cache[1]
+        queries = _store(qkv, latents, attention, pools, batch)
+        read = (queries, *pools, batch.pages, batch.ancestors)
         tensors = Tensors(*read, attention.slopes, float(attention.scale))
-        result, spans, count = torch.empty_like(queries), batch.spans, len(batch.spans)
-        shape = self._shape(attention, 1 if batch.longest == 1 else SHORT_ROWS)
+        shape, spans, count = self._shape(attention, batch), batch.spans, len(batch.spans)
+        result = qkv.new_empty(len(qkv), shape.heads, shape.dim)
         if not 0 < batch.longest <= shape.short_rows:
             tiles = count + len(qkv) * shape.group // shape.tile
-            attend_long[tiles, attention.kv_heads](tensors, spans, count, result, shape.constant())
+            attend_long[tiles, attention.kv_heads](tensors, spans, count, result, constant(shape))
 
         most_queries = shape.short_rows * shape.group
-        shape = shape._replace(tile=_clamp(next_power_of_2(most_queries), 16, shape.tile))
+        shape = shape._replace(tile=clamp(next_power_of_2(most_queries), 16, shape.tile))
         programs = count + min(MOST_PARTS.value - 1, len(batch.pages) // FEWEST_PAGES.value)
         parts = [
             qkv.new_empty(programs, shape.short_rows, shape.heads, width, dtype=torch.float32)
             for width in (shape.dim, 2)
         ]
         grid = programs, attention.kv_heads, cdiv(most_queries, shape.tile)
-        attend_short[grid](tensors, spans, count, *parts, shape.constant())
-        merge_parts[count, shape.heads](spans, count, *parts, result, shape.constant(), num_warps=1)
+        attend_short[grid](tensors, spans, count, *parts, constant(shape))
+        merge_parts[count, shape.heads](spans, count, *parts, result, constant(shape), num_warps=1)
         return result.flatten(1)
 
-    def _shape(self, attention: Attention, short_rows: int) -> Shape:
+    def _shape(self, attention: Attention, batch: Batch) -> Shape:
         # Products need 16 a side. Tiles shrink for wide heads, to fit 99 KB of shared memory, and
         # again for float32, whose products use no tensor cores and so many more registers.
-        dim_block = max(16, next_power_of_2(attention.head_dim))
-        side = _clamp(32768 // (dim_block * self.dtype.itemsize**2), 16, 64)
+        dim, group = attention.latent or attention.head_dim, attention.heads // attention.kv_heads
+        dim_block = max(16, next_power_of_2(dim))
+        side = clamp(32768 // (dim_block * self.dtype.itemsize**2), 16, 64)
         return Shape(
             heads=attention.heads,
-            group=attention.heads // attention.kv_heads,
-            dim=attention.head_dim,
+            group=group,
+            dim=dim,
             dim_block=dim_block,
+            rest=attention.head_dim - dim,
+            rest_block=max(16, next_power_of_2(attention.head_dim - dim)),
             window=attention.window or 0,
             softcap=attention.softcap or 0.0,
-            short_rows=short_rows,
+            short_rows=1 if batch.longest == 1 else clamp(SHORT_QUERIES // group, 1, SHORT_ROWS),
             tile=side,
             step=side,
+            stages=3 if dim_block * self.dtype.itemsize <= 1024 else 1,
         )
+
+
+def _store(
+    qkv: Tensor,
+    latents: Tensor | None,
+    attention: Attention,
+    pools: tuple[Tensor, Tensor | None],
+    batch: Batch,
+) -> Tensor:
+    """Caches the keys and values, and gives the queries."""
+    kv_heads, dim, rotary = attention.kv_heads, attention.head_dim, attention.rotary
+    group, dim_block = attention.heads // kv_heads, next_power_of_2(dim)
+    group_block = clamp(4096 // dim_block, 1, next_power_of_2(group))
+    queries = qkv.new_empty(len(qkv), attention.heads, dim)
+    rowwise.rotate_and_store[len(qkv), kv_heads, cdiv(group, group_block)](
+        *(qkv.contiguous(), None if latents is None else latents.contiguous(), queries, *pools),
+        *(batch.slots, batch.positions, rotary),
+        *(*_fields(attention.query_norm), *_fields(attention.key_norm)),
+        *(kv_heads, group, dim, attention.latent or dim, 0 if rotary is None else rotary.shape[1]),
+        *(group_block, dim_block),
+        num_warps=clamp(group_block * dim_block // 512, 1, 8),
+    )
+    return queries
 
 
 def _fields(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float, bool]:
     return (norm.gain, norm.bias, norm.eps, norm.centered) if norm else (None, None, 0.0, False)
-
-
-def _clamp(value: int, least: int, most: int) -> int:
-    return max(least, min(value, most))

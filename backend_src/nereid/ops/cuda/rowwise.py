@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from nereid.ops.cuda.pool import write
+
 
 @triton.jit
 def normalize(
@@ -55,6 +57,7 @@ def activate(
 @triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
+    latents: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -72,32 +75,43 @@ def rotate_and_store(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    NORMED: tl.constexpr,  # of a key, from its start
+    ROTATED: tl.constexpr,  # of a query or a key, up to its end
     GROUP_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: rows, kv heads. Each program has a key, a value, and the queries that read them."""
+    """Grid: rows, kv heads, blocks of their queries. The first block also has the key and value."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    members, dims = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
-    in_head = dims < DIM
-    in_group = (members < GROUP) & in_head
-    query_at, key_at = (kv_head * GROUP + members) * DIM + dims, kv_head * DIM + dims
+    members = tl.program_id(2) * GROUP_BLOCK + tl.arange(0, GROUP_BLOCK)[:, None]
+    dims = tl.arange(0, DIM_BLOCK)[None, :]
+    query_at, in_group = (kv_head * GROUP + members) * DIM + dims, (members < GROUP) & (dims < DIM)
+    if latents is None:
+        qkv += row * (GROUP + 2) * KV_HEADS * DIM
+        key_at = qkv + (GROUP * KV_HEADS + kv_head) * DIM + dims
+    else:
+        qkv += row * GROUP * DIM
+        key_at = latents + row * DIM + dims
 
-    qkv += row * (GROUP + 2) * KV_HEADS * DIM
     query = tl.load(qkv + query_at, in_group, 0.0).to(tl.float32)
-    key = tl.load(qkv + GROUP * KV_HEADS * DIM + key_at, in_head, 0.0).to(tl.float32)
-    value = tl.load(qkv + (GROUP + 1) * KV_HEADS * DIM + key_at, in_head)
     if query_gain is not None:
         query = _normed(query, query_gain, query_bias, QUERY_EPS, QUERY_CENTERED, DIM)
-        key = _normed(key, key_gain, key_bias, KEY_EPS, KEY_CENTERED, DIM)
     if rotary is not None:
-        cosines = rotary + tl.load(positions + row).to(tl.int64) * DIM + dims % (DIM // 2)
-        cos, sin = tl.load(cosines).to(tl.float32), tl.load(cosines + DIM // 2).to(tl.float32)
-        query, key = _rotated(query, cos, sin, DIM), _rotated(key, cos, sin, DIM)
-
+        rotary += tl.load(positions + row).to(tl.int64) * ROTATED
+        query = _rotated(query, rotary, DIM - ROTATED, ROTATED // 2)
     tl.store(queries + row * GROUP * KV_HEADS * DIM + query_at, query, in_group)
-    cache_at = tl.load(slots + row).to(tl.int64) * KV_HEADS * DIM + key_at
-    tl.store(keys + cache_at, key, in_head)
-    tl.store(values + cache_at, value, in_head)
+
+    if tl.program_id(2) == 0:
+        key, slot = tl.load(key_at, dims < DIM, 0.0).to(tl.float32), tl.load(slots + row)
+        if key_gain is not None:
+            start = tl.where(dims < NORMED, key, 0.0)
+            start = _normed(start, key_gain, key_bias, KEY_EPS, KEY_CENTERED, NORMED)
+            key = tl.where(dims < NORMED, start, key)
+        if rotary is not None:
+            key = _rotated(key, rotary, DIM - ROTATED, ROTATED // 2)
+        write(keys, slot, key, KV_HEADS, DIM)
+        if values is not None:
+            value = tl.load(key_at + KV_HEADS * DIM, dims < DIM, 0.0).to(tl.float32)
+            write(values, slot, value, KV_HEADS, DIM)
 
 
 @triton.jit
@@ -121,7 +135,10 @@ def _normed(
 
 
 @triton.jit
-def _rotated(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def _rotated(x: tl.tensor, angles: tl.tensor, START: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     dims = tl.arange(0, x.shape[1])[None, :]
-    partners = tl.gather(x, tl.broadcast_to((dims + DIM // 2) % DIM, x.shape), 1)
-    return x * cos + partners * tl.where(dims < DIM // 2, -sin, sin)
+    is_rotated, is_low = (dims >= START) & (dims < START + 2 * HALF), dims < START + HALF
+    pairs = tl.where(is_rotated, (dims - START) % HALF, 0)
+    cos, sin = tl.load(angles + pairs).to(tl.float32), tl.load(angles + HALF + pairs).to(tl.float32)
+    partners = tl.gather(x, tl.broadcast_to(START + pairs + is_low * HALF, x.shape), 1)
+    return tl.where(is_rotated, x * cos + partners * tl.where(is_low, -sin, sin), x)

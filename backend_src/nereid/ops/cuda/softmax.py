@@ -2,14 +2,15 @@
 
 A span's queries for one kv head are numbered row * GROUP + member of the group, and a tile is a
 run of those numbers. So each key is loaded once for a whole group, whatever the group's size.
+
+A latent key is taken in two pieces, because blocks are powers of two: its value, and the rest.
 """
 
 import triton
 import triton.language as tl
 
-from nereid.ops import interface
+from nereid.ops.cuda.pool import PAGE_SIZE, read
 
-PAGE_SIZE = tl.constexpr(interface.PAGE_SIZE)
 # Finite, so that a query that has seen no key yet does not compute inf - inf.
 NO_PEAK = tl.constexpr(-1e30)
 
@@ -37,8 +38,11 @@ def attend_tile(
     batch_rows, own_slots = (first_row + own_rows).to(tl.int64), cached + own_rows
 
     dims = tl.arange(0, SHAPE.dim_block)[None, :]
-    query_at = (batch_rows * SHAPE.heads + heads)[:, None] * SHAPE.dim + dims
-    queries = tl.load(tensors.queries + query_at, dims < SHAPE.dim, 0.0)
+    query_at = (batch_rows * SHAPE.heads + heads)[:, None] * (SHAPE.dim + SHAPE.rest)
+    queries = tl.load(tensors.queries + query_at + dims, dims < SHAPE.dim, 0.0)
+    if SHAPE.rest > 0:
+        rest = SHAPE.dim + tl.arange(0, SHAPE.rest_block)[None, :]
+        query_rests = tl.load(tensors.queries + query_at + rest, rest < SHAPE.dim + SHAPE.rest, 0.0)
     low = tl.load(tensors.ancestors + 2 * batch_rows).to(tl.uint32).to(tl.uint64)
     high = tl.load(tensors.ancestors + 2 * batch_rows + 1).to(tl.uint32).to(tl.uint64)
     ancestors = high << 32 | low
@@ -58,9 +62,13 @@ def attend_tile(
     for in_tree in tl.static_range(2):
         first = tl.maximum(start, trunk) if in_tree else start
         last = end if in_tree else tl.minimum(end, trunk)
-        for base in tl.range(first, last, SHAPE.step, num_stages=1 if in_tree else 3):
+        for base in tl.range(first, last, SHAPE.step, num_stages=1 if in_tree else SHAPE.stages):
             slots = base + tl.arange(0, SHAPE.step)
-            keys, values = _load_slots(tensors, table, slots, slots < last, SHAPE)
+            at = tl.load(table + slots // PAGE_SIZE, slots < last, 0), slots, slots < last
+            keys = read(tensors.key_pool, *at, dims, SHAPE.dim, SHAPE).to(queries.dtype)
+            values = keys
+            if tensors.value_pool is not None:
+                values = read(tensors.value_pool, *at, dims, SHAPE.dim, SHAPE).to(queries.dtype)
             if in_tree:
                 # What is left of a path after a node is as long as the distance to that node.
                 onward = ancestors[:, None] >> ((slots - trunk) & 63).to(tl.uint64)[None, :]
@@ -72,7 +80,12 @@ def attend_tile(
             if SHAPE.window > 0:
                 is_seen &= distances < SHAPE.window
 
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * tensors.scale
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if SHAPE.rest > 0:
+                key_rests = read(tensors.key_pool, *at, rest, SHAPE.dim + SHAPE.rest, SHAPE)
+                key_rests = tl.trans(key_rests.to(queries.dtype))
+                scores = tl.dot(query_rests, key_rests, scores, input_precision="ieee")
+            scores *= tensors.scale
             if SHAPE.softcap > 0:
                 scores = SHAPE.softcap * (2 * tl.sigmoid(scores * (2 / SHAPE.softcap)) - 1)
             if tensors.slopes is not None:
@@ -85,20 +98,6 @@ def attend_tile(
             sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
             peaks, totals = new_peaks, totals * decay + tl.sum(weights, 1)
     return numbers // SHAPE.group, heads, sums, peaks, totals
-
-
-@triton.jit
-def _load_slots(
-    tensors: tl.tuple, table: tl.tensor, slots: tl.tensor, is_filled: tl.tensor, SHAPE: tl.constexpr
-) -> tl.tuple:
-    """Zeros stand for unfilled slots, which may hold NaN: a weight of 0 would not hide that."""
-    pages = tl.load(table + slots // PAGE_SIZE, is_filled, 0).to(tl.int64)
-    places, kv_heads = pages * PAGE_SIZE + slots % PAGE_SIZE, SHAPE.heads // SHAPE.group
-    dims = tl.arange(0, SHAPE.dim_block)[None, :]
-    at = (places * kv_heads + tl.program_id(1))[:, None] * SHAPE.dim + dims
-    is_read = is_filled[:, None] & (dims < SHAPE.dim)
-    keys = tl.load(tensors.key_pool + at, is_read, 0.0)
-    return keys, tl.load(tensors.value_pool + at, is_read, 0.0)
 
 
 @triton.jit

@@ -1,0 +1,202 @@
+"""Products with weights as the reference stores them, which are decoded a tile at a time.
+
+Tiles are [outputs, rows]: tensor cores take their left side from registers, where decoding leaves
+it, and let their right side be narrow.
+"""
+
+import triton
+import triton.language as tl
+
+from nereid.ops import reference
+from nereid.ops.cuda.codes import from_fp8, from_int8, to_int8
+
+FP8_MOST = tl.constexpr(reference.FP8_MOST)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply(
+    operands: tl.tuple,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    target: tl.tensor,  # [rows, or their heads or choices; parts of the depth; outputs]
+    rows: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Grid: tiles of rows, each with one weight of the stack; tiles of outputs; parts."""
+    if operands.counts is None:
+        index = tl.program_id(0) % SHAPE.count
+        own = tl.program_id(0) // SHAPE.count * SHAPE.rows + tl.arange(0, SHAPE.rows)
+        numbers, is_real = own * SHAPE.count + index, own < rows
+    else:
+        index, own, size = _expert_tile(operands.counts, SHAPE)
+        if size == 0:
+            return
+        is_real = own < size
+        numbers = tl.load(operands.members + index * rows + own, is_real, 0)
+    # Rows and outputs past the end repeat real ones, so that loading them needs no mask.
+    sources = tl.where(is_real, numbers // SHAPE.readers, 0).to(tl.int64)
+    outputs = tl.program_id(1) * SHAPE.columns + tl.arange(0, SHAPE.columns)
+    lines = index.to(tl.int64) * SHAPE.outputs + tl.minimum(outputs, SHAPE.outputs - 1)
+
+    part, parts = tl.program_id(2), tl.num_programs(2)
+    steps: tl.constexpr = (SHAPE.inputs + SHAPE.step - 1) // SHAPE.step
+    sums = tl.zeros((SHAPE.columns, SHAPE.rows), tl.float32)
+    for step in range(part * steps // parts, (part + 1) * steps // parts):
+        weights = _load_weights(operands.data, lines, step, SHAPE)
+        if operands.x_scales is not None:
+            sums += _product_of_codes(operands, weights, lines, sources, step, SHAPE)
+        else:
+            depths = step * SHAPE.step + tl.arange(0, SHAPE.step)[:, None]
+            x = tl.load(operands.x + sources * SHAPE.x_width + depths, depths < SHAPE.inputs, 0.0)
+            if operands.scales is not None:
+                weights = _decoded(weights, operands.scales, lines, step, SHAPE).to(x.dtype)
+            sums = tl.dot(weights, x, sums, input_precision="ieee")
+
+    if operands.shares is not None:
+        sums *= tl.load(operands.shares + numbers, is_real, 0.0)[None, :]
+    at = (numbers.to(tl.int64) * parts + part)[None, :] * SHAPE.target_width + outputs[:, None]
+    is_stored = is_real[None, :] & (outputs < SHAPE.outputs)[:, None]
+    _finish(sums, bias, residual, target, outputs[:, None], at, is_stored, SHAPE.outputs)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_parts(
+    parts: tl.tensor,  # [rows, count, width]: parts of the depth, or experts' results
+    count: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    target: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: rows, blocks of columns. Atomic additions would make results vary between runs."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for part in range(count):
+        at = (row * count + part) * WIDTH + columns
+        sums += tl.load(parts + at, columns < WIDTH, 0.0).to(tl.float32)
+    _finish(sums, bias, residual, target, columns, row * WIDTH + columns, columns < WIDTH, WIDTH)
+
+
+@triton.jit
+def round_inputs(
+    source: tl.tensor,
+    codes: tl.tensor,  # int8 or fp8, in rows as wide as the source's
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """Grid: rows, blocks of `GROUPS` groups."""
+    row = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    columns = groups * GROUP + tl.arange(0, GROUP)[None, :]
+    x = tl.load(source + row * WIDTH + columns, columns < INPUTS, 0.0).to(tl.float32)
+    is_int8: tl.constexpr = codes.dtype.element_ty == tl.int8
+    peaks = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30)
+    # Neither a maximum nor a code keeps a NaN, which would then go unnoticed.
+    peaks += tl.sum(x * 0, 1, keep_dims=True)
+    own = tl.div_rn(peaks, 127.0 if is_int8 else FP8_MOST)
+    x = tl.div_rn(x, own)
+    tl.store(codes + row * WIDTH + columns, to_int8(x) if is_int8 else x, columns < INPUTS)
+    tl.store(scales + row * ((INPUTS + GROUP - 1) // GROUP) + groups, own, groups * GROUP < INPUTS)
+
+
+@triton.jit
+def _expert_tile(counts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """This program's expert, its places in that one's list, and the list's size: 0 if idle."""
+    experts = tl.arange(0, SHAPE.count_block)
+    sizes = tl.load(counts + experts, experts < SHAPE.count, 0)
+    tiles = (sizes + SHAPE.rows - 1) // SHAPE.rows
+    is_before = tl.cumsum(tiles) <= tl.program_id(0)
+    index, tile = tl.sum(is_before.to(tl.int32)), tl.program_id(0) - tl.sum(tiles * is_before)
+    size = tl.sum(tl.where(experts == index, sizes, 0))
+    return index, tile * SHAPE.rows + tl.arange(0, SHAPE.rows), size
+
+
+@triton.jit
+def _load_weights(
+    data: tl.tensor, lines: tl.tensor, step: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """Floats, or a byte for each code."""
+    packed: tl.constexpr = 2 if data.dtype.element_ty == tl.uint8 else 1
+    width: tl.constexpr = SHAPE.inputs // packed
+    columns = step * (SHAPE.step // packed) + tl.arange(0, SHAPE.step // packed)[None, :]
+    weights = tl.load(data + lines[:, None] * width + columns, columns < width, 0)
+    if packed == 2:
+        weights = tl.interleave(weights & 15, weights >> 4).to(tl.int8) - 8
+    return weights
+
+
+@triton.jit
+def _load_scales(
+    scales: tl.tensor, lines: tl.tensor, depths: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
+    """And offsets."""
+    groups = tl.minimum(depths, SHAPE.inputs - 1) // SHAPE.group
+    at = scales + (lines * (SHAPE.inputs // SHAPE.group) + groups) * (1 + SHAPE.has_offsets)
+    return tl.load(at).to(tl.float32), tl.load(at + 1).to(tl.float32) if SHAPE.has_offsets else 0.0
+
+
+@triton.jit
+def _decoded(
+    codes: tl.tensor, scales: tl.tensor, lines: tl.tensor, step: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    groups: tl.constexpr = SHAPE.step // SHAPE.unit
+    depths = step * SHAPE.step + tl.arange(0, groups)[None, :, None] * SHAPE.unit
+    own, offsets = _load_scales(scales, lines[:, None, None], depths, SHAPE)
+    values = from_fp8(codes) if SHAPE.is_fp8 else from_int8(codes)
+    values = values.reshape(SHAPE.columns, groups, SHAPE.unit) * own
+    if SHAPE.has_offsets:
+        values += offsets
+    return values.reshape(SHAPE.columns, SHAPE.step)
+
+
+@triton.jit
+def _product_of_codes(
+    operands: tl.tuple,
+    codes: tl.tensor,
+    lines: tl.tensor,
+    sources: tl.tensor,
+    step: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """One product for each unit of the step, with zeros for the other units' inputs.
+
+    A product of bytes is at least 32 deep, and memory is read best in longer runs than that.
+    """
+    if SHAPE.is_fp8:
+        codes = codes.to(tl.float8e4nv, bitcast=True)
+    x_groups: tl.constexpr = (SHAPE.inputs + SHAPE.x_group - 1) // SHAPE.x_group
+    depths = step * SHAPE.step + tl.arange(0, SHAPE.step)[:, None]
+    sums = tl.zeros((SHAPE.columns, SHAPE.rows), tl.float32)
+    for unit in tl.static_range(SHAPE.step // SHAPE.unit):
+        first = step * SHAPE.step + unit * SHAPE.unit
+        is_read = (depths >= first) & (depths < first + SHAPE.unit) & (depths < SHAPE.inputs)
+        x = tl.load(operands.x + sources * SHAPE.x_width + depths, is_read, 0.0)
+        own, offsets = _load_scales(operands.scales, lines[:, None], first, SHAPE)
+        product = tl.dot(codes, x).to(tl.float32) * own
+        if SHAPE.has_offsets:
+            product += offsets * tl.sum(x.to(tl.float32), 0)[None, :]
+        x_group = tl.minimum(first // SHAPE.x_group, x_groups - 1)
+        sums += product * tl.load(operands.x_scales + sources * x_groups + x_group)[None, :]
+    return sums
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    target: tl.tensor,
+    columns: tl.tensor,
+    at: tl.tensor,
+    is_stored: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    if bias is not None:
+        sums += tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if residual is not None:
+        sums += tl.load(residual + at, is_stored, 0.0).to(tl.float32)
+    tl.store(target + at, sums, is_stored)

@@ -1,0 +1,179 @@
+"""Launches the kernels of products, for one weight, a weight for each head, or experts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from nereid.ops.cuda.launching import clamp, constant
+from nereid.ops.cuda.matmul import add_parts, multiply, round_inputs
+from nereid.ops.cuda.routing import route
+from nereid.ops.interface import Matrix, Routing
+from nereid.ops.reference import INPUT_GROUP
+
+# With fewer programs than this the depth is split. Tiles of few rows share a multiprocessor.
+ENOUGH_PROGRAMS, ENOUGH_SMALL_PROGRAMS = 128, 512
+LEAST_DEPTH = 512  # of a part
+FEW_ROWS = 16
+BLOCK = 1024
+
+
+class Choices(NamedTuple):
+    """As `route` leaves them."""
+
+    counts: Tensor
+    members: Tensor
+    shares: Tensor
+
+
+class Rule(NamedTuple):
+    """What routing is compiled for."""
+
+    chosen: int
+    sigmoid: bool
+    normalized: bool
+    scale: float
+    groups: int
+    group_block: int
+    size: int  # of a group
+    size_block: int
+    chosen_groups: int
+    group_top: int
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    x_scales: Tensor | None  # if it is in codes
+    data: Tensor
+    scales: Tensor | None
+    counts: Tensor | None = None
+    members: Tensor | None = None
+    shares: Tensor | None = None
+
+
+class Tiling(NamedTuple):
+    """What a product is compiled for."""
+
+    outputs: int
+    inputs: int
+    count: int
+    count_block: int
+    group: int  # inputs that share a scale of the weight
+    has_offsets: bool
+    is_fp8: bool
+    x_group: int  # and of `x`
+    x_width: int
+    target_width: int
+    readers: int  # choices that read the same row of `x`
+    rows: int  # in a program
+    columns: int  # likewise
+    step: int  # inputs that it takes at once
+    unit: int  # of those, how many share all their scales
+
+
+def choose(logits: Tensor, routing: Routing) -> Choices:
+    rows, count = logits.shape
+    choices = Choices(
+        logits.new_zeros(count, dtype=torch.int32),
+        logits.new_empty(count, rows, dtype=torch.int32),
+        logits.new_empty(rows * routing.chosen, dtype=torch.float32),
+    )
+    groups, size = routing.groups, count // routing.groups
+    rule = Rule(
+        *(routing.chosen, routing.sigmoid, routing.normalized, routing.scale),
+        *(groups, next_power_of_2(groups), size, next_power_of_2(size)),
+        *(routing.chosen_groups, routing.group_top),
+    )
+    route[(rows,)](logits.contiguous(), routing.bias, *choices, rows, constant(rule), num_warps=1)
+    return choices
+
+
+def product(
+    x: Tensor,
+    matrix: Matrix,
+    rounding: torch.dtype | None,
+    residual: Tensor | None = None,
+    choices: Choices | None = None,
+    gathers: bool = False,
+) -> Tensor:
+    """`rounding` is the type of codes that `x` becomes first.
+
+    Without choices, `x` has a row for each head of each row. So has the result, with room for the
+    columns that the weight does not take.
+
+    With them, the result has a row for each choice. Or, if it `gathers`, `x` has, and the result
+    is each row's weighted sum.
+    """
+    x, residual = x.contiguous(), None if residual is None else residual.contiguous()
+    rows = choices.members.shape[1] if choices else len(x) // matrix.count
+    numbers = len(choices.shares) if choices else len(x)
+    shape = _tiling(x, matrix, rounding, numbers)
+    result = x.new_empty(rows if gathers else numbers, shape.target_width)
+    if not rows:
+        return result
+    data = matrix.data.view(torch.int8) if shape.is_fp8 else matrix.data
+    operands = Operands(*_rounded(x, rounding, shape), data, matrix.scales, *choices or ())
+    operands = operands if gathers else operands._replace(shares=None)
+
+    tiles = cdiv(rows, shape.rows) * matrix.count
+    if choices:  # at worst, each expert that is used has a tile with one row
+        tiles = min(tiles, (numbers + min(numbers, matrix.count) * (shape.rows - 1)) // shape.rows)
+    across, parts = cdiv(matrix.outputs, shape.columns), 1
+    if shape.target_width == matrix.outputs:
+        enough = ENOUGH_SMALL_PROGRAMS if shape.rows == FEW_ROWS else ENOUGH_PROGRAMS
+        parts = clamp(enough // (tiles * across), 1, matrix.inputs // LEAST_DEPTH)
+    launch, warps = multiply[tiles, across, parts], 8 if shape.rows > 64 else 4
+    if parts == 1 and not gathers:
+        launch(operands, matrix.bias, residual, result, rows, constant(shape), num_warps=warps)
+        return result
+    sums = x.new_empty(numbers, parts, matrix.outputs, dtype=torch.float32 if parts > 1 else None)
+    launch(operands, None, None, sums, rows, constant(shape), num_warps=warps)
+    add_parts[len(result), cdiv(matrix.outputs, BLOCK)](
+        sums, numbers // len(result) * parts, matrix.bias, residual, result, matrix.outputs, BLOCK
+    )
+    return result
+
+
+def _tiling(x: Tensor, matrix: Matrix, rounding: torch.dtype | None, numbers: int) -> Tiling:
+    form, is_few = matrix.format, numbers <= FEW_ROWS * matrix.count
+    if rounding == torch.int8:
+        rows, columns, step = (FEW_ROWS, 64, 64) if is_few else (64, 64, 32)
+    elif x.dtype == torch.float32:  # which uses no tensor cores, and so many more registers
+        rows, columns, step = FEW_ROWS if is_few else 32, 64, 32
+    elif is_few:
+        rows, columns, step = FEW_ROWS, 64, 128
+    else:
+        rows, columns, step = 64 if numbers <= 64 * matrix.count else 128, 128, 64
+    x_group = INPUT_GROUP if rounding == torch.int8 else next_power_of_2(matrix.inputs)
+    unit = form.group if form and form.group else step
+    return Tiling(
+        outputs=matrix.outputs,
+        inputs=matrix.inputs,
+        count=matrix.count,
+        count_block=next_power_of_2(matrix.count),
+        group=form.group if form and form.group else matrix.inputs,
+        has_offsets=bool(form and form.has_offsets),
+        is_fp8=bool(form and form.is_float),
+        x_group=x_group,
+        x_width=x.shape[1],
+        target_width=matrix.outputs + x.shape[1] - matrix.inputs,
+        readers=numbers // max(1, len(x)),
+        rows=rows,
+        columns=columns,
+        step=step,
+        unit=min(unit, x_group) if rounding == torch.int8 else unit,
+    )
+
+
+def _rounded(x: Tensor, dtype: torch.dtype | None, shape: Tiling) -> tuple[Tensor, Tensor | None]:
+    if dtype is None:
+        return x, None
+    groups, at_once = cdiv(shape.inputs, shape.x_group), cdiv(BLOCK, shape.x_group)
+    codes = torch.empty_like(x, dtype=dtype)
+    scales = x.new_empty(len(x), groups, dtype=torch.float32)
+    round_inputs[len(x), cdiv(groups, at_once)](
+        *(x, codes, scales, shape.x_width, shape.inputs, shape.x_group, at_once),
+        num_warps=clamp(shape.x_group // 512, 4, 16),
+    )
+    return codes, scales

@@ -1,0 +1,171 @@
+"""Products and experts against the reference, at sizes that leave ragged tiles."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nereid.ops.interface import Experts, Routing
+from nereid.ops.quantized import Format, Quantized
+from nereid.ops.reference import ReferenceOps, route
+from support.tolerances import REFERENCE, check, exact, values
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold NaN
+
+INT8, INT4 = Format(8, 0, wide_scales=True), Format(4, 32)
+FP8 = Format(8, 0, wide_scales=True, is_float=True)
+FORMATS = [
+    INT8,
+    INT4,
+    FP8,
+    Format(8, 32),
+    Format(5, 0, has_offsets=True),
+    Format(6, 16, wide_scales=True),
+    Format(2, 16, has_offsets=True, wide_scales=True),
+]
+
+
+def weight(outputs, inputs, form):
+    """With every code, and of a size that keeps products near 1."""
+    if form is None:
+        return exact(values(outputs, inputs) / inputs**0.5)
+    top = 2 ** (form.bits - 1)
+    codes = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
+    if form.is_float:
+        codes = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
+    scales, offsets = values(2, outputs, inputs // (form.group or inputs)) / inputs**0.5
+    return Quantized(form, codes, scales / top, offsets / 2 if form.has_offsets else None)
+
+
+def both(ops, int8_activations=False):
+    reference = ReferenceOps(REFERENCE.device, REFERENCE.dtype)
+    reference.int8_activations = ops.int8_activations = int8_activations
+    return ops, reference
+
+
+def stacks(pair, count, outputs, inputs, form):
+    matrices = [each.blank(outputs, inputs, form, count, None) for each in pair]
+    for index in range(count):
+        block = weight(outputs, inputs, form)
+        for each, matrix in zip(pair, matrices, strict=True):
+            each.fill(matrix, index, 0, block)
+    return matrices
+
+
+def check_linear(pair, form, rows, outputs, inputs, extras=True):
+    (ops, reference), block = pair, weight(outputs, inputs, form)
+    x, bias, residual = values(rows, inputs), values(outputs), values(rows, outputs)
+    x[1:2], x[2:3, 0] = 0, torch.nan
+    kept = ops.constant(residual) if extras else None
+    bias, residual = (bias, residual) if extras else (None, None)
+    actual = ops.linear(ops.constant(x), ops.matrix(block, bias), kept)
+    check(ops, actual, reference.linear(x, reference.matrix(block, bias), residual))
+    if extras:
+        check(ops, kept, residual)
+
+
+@pytest.mark.parametrize("int8_activations", [False, True])
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+def test_every_format(ops, form, int8_activations):
+    inputs = {0: 75, 16: 80, 32: 160}[form.group]
+    check_linear(both(ops, int8_activations), form, 3, 67, inputs)
+
+
+@pytest.mark.parametrize("int8_activations", [False, True])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 1056), (40, 64), (131, 96), (0, 32)])
+def test_any_number_of_rows(ops, rows, inputs, int8_activations):
+    """One row's depth is split."""
+    check_linear(both(ops, int8_activations), INT4, rows, 9, inputs, extras=rows != 40)
+
+
+@pytest.mark.parametrize("bias", [None, torch.arange(5.0)], ids=["unbiased", "biased"])
+def test_a_product_of_floats_adds_its_residual_and_leaves_it_unchanged(ops, bias):
+    block, x, residual = values(5, 8), values(3, 8), values(3, 5)
+    kept = ops.constant(residual)
+    actual = ops.linear(ops.constant(x), ops.matrix(block, bias), kept)
+    check(ops, actual, REFERENCE.linear(x, REFERENCE.matrix(block, bias), residual))
+    check(ops, kept, residual)
+
+
+def test_fp8_products_round_their_inputs(fp8_ops):
+    block, x, bias = weight(16, 176, FP8), values(3, 176), values(16)
+    scales = x.abs().amax(1, keepdim=True) / 448
+    rounded = (x / scales).to(torch.float8_e4m3fn).float() * scales
+    actual = fp8_ops.linear(fp8_ops.constant(x), fp8_ops.matrix(block, bias))
+    # Tensor cores keep fewer bits of a sum of fp8 products than float32 has.
+    check(fp8_ops, actual, rounded @ block.dequantize().T + bias, least=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("form", "rows", "kept"), [(None, 2, 6), (None, 18, 0), (None, 0, 6), (INT4, 2, 6)], ids=str
+)
+def test_a_weight_for_each_head(ops, form, rows, kept):
+    pair = both(ops, int8_activations=True)
+    (own, matrix), x = stacks(pair, 3, 10, 32, form), values(rows, 3 * (32 + kept))
+    check(ops, ops.per_head(ops.constant(x), own), pair[1].per_head(x, matrix))
+
+
+def placed(ops, routing):
+    bias = None if routing.bias is None else ops.constant(routing.bias, exact=True)
+    return replace(routing, bias=bias)
+
+
+V3 = Routing(3, True, torch.arange(15.0).sin().round() / 4 - 1, 5, 2, group_top=2, scale=2.5)
+
+
+@pytest.mark.parametrize(
+    "routing", [Routing(2), Routing(4, groups=3, chosen_groups=1, normalized=False), V3]
+)
+def test_routing_with_ties_and_padding(ops, routing):
+    from nereid.ops.cuda.products import choose
+
+    logits = values(7, 15)
+    logits[0], logits[1] = 0, logits[1].round()
+    logits[4], logits[5, 3], logits[6, ::2] = torch.nan, torch.inf, torch.nan
+    counts, members, shares = choose(ops.constant(logits), placed(ops, routing))
+    ids = torch.full((7 * routing.chosen,), -1)
+    for expert, count in enumerate(counts.tolist()):
+        ids[members[expert, :count].cpu()] = expert
+    assert all(len(set(row) - {-1}) == routing.chosen for row in ids.view(7, -1).tolist())
+    actual = ids.view(7, -1)[:4], shares.cpu().view(7, -1)[:4]
+    torch.testing.assert_close(actual, route(logits[:4], routing))
+
+
+def check_experts(pair, form, routing, logits, hidden, inner):
+    """The last row is padding. Experts that no row chooses hold NaN."""
+    (ops, reference), (rows, count) = pair, logits.shape
+    firsts = stacks(pair, count, 2 * inner, hidden, form)
+    seconds = stacks(pair, count, hidden, inner, form)
+    for unused in set(range(count)) - set(route(logits, routing)[0].flatten().tolist()):
+        (firsts[0].scales if form else firsts[0].data).view(count, -1)[unused] = torch.nan
+    x, residual = exact(values(rows, hidden) / 2), values(rows, hidden)
+    expected = reference.experts(
+        x, logits, Experts(routing, firsts[1], "silu", seconds[1]), residual
+    )
+    x[-1:] = logits[-1:] = torch.nan
+    own = Experts(placed(ops, routing), firsts[0], "silu", seconds[0])
+    actual = ops.experts(ops.constant(x), ops.constant(logits), own, ops.constant(residual))
+    # The second product's inputs are not exact, so some get the neighbouring code.
+    check(ops, actual[:-1], expected[:-1], least=1e-2 * ops.int8_activations)
+
+
+@pytest.mark.parametrize(
+    ("form", "int8_activations", "rows", "inner"),
+    [(None, False, 19, 20), (INT4, False, 3, 32), (INT8, True, 3, 20), (None, False, 0, 20)],
+    ids=str,
+)
+def test_experts(ops, form, int8_activations, rows, inner):
+    logits = values(rows, 5)
+    logits[:, 1], logits[:, 3] = -9, 4  # one has no rows, and one more than a tile holds
+    check_experts(both(ops, int8_activations), form, Routing(2), logits, 32, inner)
+
+
+@pytest.mark.parametrize("rows", [2, 60, 300])
+@pytest.mark.parametrize("int8_activations", [False, True])
+@pytest.mark.parametrize("form", [None, INT8, INT4, FORMATS[-1]], ids=str)
+def test_large_products(ops, form, int8_activations, rows):
+    if ops.device.type == "cpu":
+        pytest.skip("too slow to interpret")
+    pair = both(ops, int8_activations)
+    check_linear(pair, form, rows, 4096, 4096)
+    check_experts(pair, form, V3, values(rows, 15), 1024, 1024)
