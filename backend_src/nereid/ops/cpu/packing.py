@@ -16,7 +16,8 @@ def lines_of(inputs: int, format: Format | None, dtype: torch.dtype) -> int:
     if format is None:
         return (inputs + inputs % 2) * dtype.itemsize // 4
     chunks = -(-inputs // CHUNK)
-    numbers = _groups(chunks, format) * (1 + format.has_offsets)
+    groups = chunks * CHUNK // format.group if format.group else 1
+    numbers = groups * (1 + format.has_offsets)
     return chunks * format.bits + (numbers if format.wide_scales else -(-numbers // 2))
 
 
@@ -27,20 +28,15 @@ def pack_floats(strips: Tensor, block: Tensor, dtype: torch.dtype) -> None:
 
 def pack_codes(strips: Tensor, block: Quantized) -> None:
     format, codes = block.format, _padded(block.codes, CHUNK)
-    chunks = codes.shape[1] // CHUNK
     words = codes.view(torch.int32) if format.bits == 8 else _planes(codes, format.bits)
-    strips[:, : chunks * format.bits] = _as_strips(words)
+    strips[:, -words.shape[1] :] = _as_strips(words)
 
     parts = [block.scales] if block.offsets is None else [block.scales, block.offsets]
     numbers = _as_strips(_padded(torch.stack(parts, -1).flatten(1), 1))
     kind = torch.float32 if format.wide_scales else torch.float16
-    room = strips[:, chunks * format.bits :].view(kind).view(len(strips), -1, STRIP)
+    room = strips[:, : -words.shape[1]].view(kind).view(len(strips), -1, STRIP)
     room[:, : numbers.shape[1]] = numbers
     room[:, numbers.shape[1] :] = 0
-
-
-def _groups(chunks: int, format: Format) -> int:
-    return chunks * CHUNK // format.group if format.group else 1
 
 
 def _padded(block: Tensor, column_unit: int) -> Tensor:

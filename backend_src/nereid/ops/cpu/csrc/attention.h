@@ -187,7 +187,7 @@ INLINE void scale_weights(const Call *c, float *weights, int length, int kv_head
 INLINE void multiply_cached(Product *p, Type type) {
     p->type = type == INT8 ? FLOAT32 : type;
     p->format = (Format){.bits = 8, .wide_scales = true};
-    if (type == INT8) multiply_codes(p);
+    if (type == INT8) cover(p, BYTE_TILES, ceil_div(p->depth, 4));
     else multiply_floats(p);
 }
 
@@ -223,7 +223,7 @@ KERNEL void attend_block(const void *job, int index) {
     for (int q = 0; q < b.queries; q++)
         convert_row(operand, heads + q * padded, c->x + ROW(q) * c->width + HEAD(q) * dim, dim);
     Product p = {.rows = b.queries, .depth = dim, .x = (char *)heads, .x_stride = padded * sizeof(float),
-                 .strip_bytes = page_bytes(c), .out_stride = stride};
+                 .ahead_stride = page_bytes(c), .strip_bytes = page_bytes(c), .out_stride = stride};
     for (int page = 0; page < length / PAGE; page += MAX_STRIPS) {
         p.strip_count = min(MAX_STRIPS, length / PAGE - page);
         for (int s = 0; s < p.strip_count; s++) {

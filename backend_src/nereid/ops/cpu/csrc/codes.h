@@ -46,24 +46,26 @@ KERNEL void widen(char *to, const char *from, int depth, int bits) {
 }
 
 /* For x86's byte shuffles, which work within 16 bytes and give zero for an index with its top bit. */
-#define TOP_BYTE_ORDER(byte) ({ \
-    Words order; \
-    UNROLL for (int lane = 0; lane < LANES; lane++) order[lane] = (lane % 4 * 4 + (byte)) << 24 | 0x808080; \
-    order; \
-})
-#ifndef TOP_BYTE
+#define TO_TOP(byte) (byte) << 24 | 0x808080
+#define FOUR_TO_TOP(byte) TO_TOP(byte), TO_TOP(byte + 4), TO_TOP(byte + 8), TO_TOP(byte + 12)
+#define ORDER(byte) {FOUR_TO_TOP(byte), FOUR_TO_TOP(byte), FOUR_TO_TOP(byte), FOUR_TO_TOP(byte)}
+#ifdef SHUFFLE_BYTES
+static const _Alignas(64) uint32_t TOP_BYTE_ORDERS[4][16] = {ORDER(0), ORDER(1), ORDER(2), ORDER(3)};
+#define TOP_BYTE(words, byte) (Words)SHUFFLE_BYTES(words, load(TOP_BYTE_ORDERS[byte]))
+#else
 #define TOP_BYTE(words, byte) ((words) >> 8 * (byte) << 24)
 #endif
 
 /* One byte of each word, times 2^24, which spares a shift. */
-INLINE Floats code_floats(Words words, const int byte) {
-    const Words top = byte == 0 ? words << 24 : byte == 3 ? words & 0xff000000 : (Words)TOP_BYTE(words, byte);
-    return __builtin_convertvector((Ints)top, Floats);
+INLINE Floats code_floats(Words words, int byte) {
+    const bool is_top = __builtin_constant_p(byte) && byte == 3;
+    return __builtin_convertvector((Ints)(is_top ? words & 0xff000000 : TOP_BYTE(words, byte)), Floats);
 }
 
-/* Two bytes of each word as a pair of bfloat16, which hold them exactly. */
-INLINE Words code_pairs(Words words, const int pair) {
-    return (Words)code_floats(words, 2 * pair) >> 16 | (Words)code_floats(words, 2 * pair + 1);
+/* What the k-th word of x multiplies: one code, or two as bfloat16, which holds them exactly. */
+INLINE Floats weight_words(Words codes, int k, const Type operand) {
+    if (operand == FLOAT32) return code_floats(codes, k);
+    return (Floats)((Words)code_floats(codes, 2 * k) >> 16 | (Words)code_floats(codes, 2 * k + 1));
 }
 
 #ifndef DOT_BYTES
@@ -105,51 +107,70 @@ INLINE Words splat_word(const char *from) {
     return word + (Words){0};
 }
 
+/* A word of x is a float32, or a pair of bfloat16. */
+#ifndef DOT_PAIRS
+#define ADD_WORD(sum, x, weights) ACCUMULATE(sum, (Floats)(x), weights)
+#else
+#define ADD_WORD(sum, x, weights) \
+    (sum = operand == FLOAT32 ? FMA((Floats)(x), weights, sum) : DOT_PAIRS(sum, x, weights))
+#endif
+
+/* Beside the sums of several rows, no register is free to keep what has been read. */
+#define READ_AGAIN() ({ OPAQUE(x); OPAQUE(at); if (R > 3) OPAQUE(x3); })
+
 /* As `tile`. `bits` is 8 or 4: how the strips are stored. */
 INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, size_t ahead_step,
                        const int R, const int S, const Type operand, const int bits) {
     Floats sums[TILE_ROWS][MAX_STRIPS * STRIP_VECTORS], weights[MAX_STRIPS * STRIP_VECTORS];
+    Ints dots[TILE_ROWS][MAX_STRIPS * STRIP_VECTORS];
     float *out = p->out + row * p->out_stride + strip * STRIP;
     for (int r = 0; r < R; r++) EACH_VECTOR store(out + r * p->out_stride + v * LANES, splat(0));
 
     const int lines = ceil_div(p->depth, 4), segment_lines = p->segment ? p->segment / 4 : lines;
-    const size_t x_stride = p->x_stride, x_step = 4 * type_bytes(operand);
+    const size_t ahead_stride = p->ahead_stride, x_stride = p->x_stride;
     const char *x = p->x + row * x_stride, *x3 = x + 3 * x_stride, *strips[MAX_STRIPS];
     UNROLL for (int s = 0; s < S; s++) strips[s] = p->strips[strip + s];
 #define SUMMARY(r) ((const Summary *)(p->summaries + (row + (r)) * x_stride))[segment]
 #define CODES(v) join_planes(strips[(v) / STRIP_VECTORS] + at + (v) % STRIP_VECTORS * 4 * LANES, field, bits)
     for (int segment = 0, line = 0; line < lines; segment++) {
-        EACH_ROW EACH_VECTOR sums[r][v] = (Floats)((operand == INT8 && CODE_BIAS ? SUMMARY(r).start : 0) + (Ints){0});
+        EACH_ROW EACH_VECTOR {
+            if (operand == INT8) dots[r][v] = (CODE_BIAS ? SUMMARY(r).start : 0) + (Ints){0};
+            else sums[r][v] = splat(0);
+        }
         for (int last = min(line + segment_lines, lines), run; line < last; line += run) {
             run = p->pages ? min(PAGE / 4, last - line) : last - line;
             size_t at = p->pages ? p->pages[line / (PAGE / 4)] * p->page_bytes : (size_t)line * 8 * bits;
             for (const size_t end = at + (size_t)run * 8 * bits; at < end; at += LINE_BYTES, ahead += ahead_step * 8 / bits) {
-                UNROLL for (int s = 0; s <= S; s++) __builtin_prefetch(ahead + s * LINE_BYTES, 0, 2);
-                UNROLL for (int field = 0; field < 8 / bits; field++, x += x_step, x3 += x_step) {
-                    OPAQUE(x);
-                    OPAQUE(x3);
-                    if (operand == INT8) EACH_VECTOR {
-                        const Words codes = CODES(v);
-                        if (FEW_REGISTERS(R)) { OPAQUE(x); OPAQUE(x3); }
-                        EACH_ROW sums[r][v] = (Floats)DOT_BYTES((Ints)sums[r][v], codes, splat_word(X(r)));
+                FETCH_AHEAD();
+                UNROLL for (int field = 0; field < 8 / bits; field++) {
+                    if (operand == INT8) {
+                        EACH_VECTOR {
+                            const Words codes = CODES(v);
+                            if (R > 1) READ_AGAIN();
+                            EACH_ROW dots[r][v] = (Ints)DOT_BYTES(dots[r][v], codes, splat_word(X(r)));
+                        }
+                        x += 4, x3 += 4;
+                    } else if (R == 1) {
+                        /* Four vectors at a time leave registers for their codes. */
+                        UNROLL for (int first = 0; first < S * STRIP_VECTORS; first += 4) {
+#define FOUR_VECTORS UNROLL for (int v = first; v < first + 4; v++) if (v < S * STRIP_VECTORS)
+                            Words codes[MAX_STRIPS * STRIP_VECTORS];
+                            FOUR_VECTORS codes[v] = CODES(v);
+                            UNROLL for (int k = 0; k < (int)type_bytes(operand); k++) FOUR_VECTORS
+                                ADD_WORD(sums[0][v], splat_word(x + 4 * k), weight_words(codes[v], k, operand));
+                            OPAQUE(x);
+                        }
+                        x += 4 * type_bytes(operand);
+                    } else {
+                        _Pragma("GCC unroll 1") for (size_t k = 0; k < type_bytes(operand); k++, x += 4, x3 += 4) {
+                            READ_AGAIN();
+                            EACH_VECTOR weights[v] = weight_words(CODES(v), k, operand);
+                            EACH_ROW {
+                                const Words value = splat_word(X(r));
+                                EACH_VECTOR ADD_WORD(sums[r][v], value, weights[v]);
+                            }
+                        }
                     }
-                    if (operand == FLOAT32 && R == 1) EACH_VECTOR {
-                        const Words codes = CODES(v);
-                        UNROLL for (int byte = 0; byte < 4; byte++)
-                            ACCUMULATE(sums[0][v], splat(((const float *)x)[byte]), code_floats(codes, byte));
-                    }
-                    if (operand == FLOAT32 && R > 1) UNROLL for (int byte = 0; byte < 4; byte++) {
-                        if (FEW_REGISTERS(R)) OPAQUE(at);
-                        EACH_VECTOR weights[v] = code_floats(CODES(v), byte);
-                        ADD_PRODUCTS(byte)
-                    }
-#ifdef DOT_PAIRS
-                    if (operand == BFLOAT16) UNROLL for (int pair = 0; pair < 2; pair++) {
-                        if (FEW_REGISTERS(R)) OPAQUE(at);
-                        EACH_VECTOR weights[v] = (Floats)code_pairs(CODES(v), pair);
-                        EACH_ROW EACH_VECTOR sums[r][v] = DOT_PAIRS(sums[r][v], splat_word(X(r) + 4 * pair), weights[v]);
-                    }
-#endif
                 }
             }
         }
@@ -162,7 +183,7 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
             const Floats scales = SCALES(v, 0) * unit;
             EACH_ROW {
                 if (operand != INT8) ADD_TO_OUT(sums[r][v], scales);
-                else ADD_TO_OUT(__builtin_convertvector((Ints)sums[r][v], Floats), scales * SUMMARY(r).scale);
+                else ADD_TO_OUT(__builtin_convertvector(dots[r][v], Floats), scales * SUMMARY(r).scale);
             }
         }
         if (!format.has_offsets) continue;
@@ -189,18 +210,46 @@ static Tiles BYTE_TILES[] = {EACH_HEIGHT(NAME_CODED, 8)};
 DEFINE_CODED(1, 4)
 static Tiles NIBBLE_TILES[] = {NAME_CODED(1, 4)};
 
-/* Narrow codes are first widened, once for all rows, in the task's scratch memory. */
-KERNEL void multiply_codes(Product *p) {
-    const int bits = p->format.bits, lines = ceil_div(p->depth, 4);
-    const bool is_direct = bits == 4 && p->rows == 1;
-    if (bits < 8 && !is_direct) {
-        char *wide = scratch(FOR_TASK, (size_t)p->strip_count * lines * LINE_BYTES);
-        for (int s = 0; s < p->strip_count; s++, wide += lines * LINE_BYTES) {
-            widen(wide, p->strips[s], p->depth, bits);
-            p->strips[s] = wide;
-        }
+/* Turns lines of bytes into lines of `type`, times 2^24. */
+INLINE void expand(char *to, const char *from, int lines, const Type type) {
+    for (; lines; lines--, from += LINE_BYTES, to += type_bytes(type) * LINE_BYTES)
+        UNROLL for (int at = 0; at < LINE_BYTES; at += sizeof(Words))
+            UNROLL for (int k = 0; k < (int)type_bytes(type); k++)
+                store(to + k * LINE_BYTES + at, weight_words((Words)load(from + at), k, type));
+}
+
+/* With many rows and one segment, the codes are expanded once for product.h's tiles. They take the
+ * same steps in the same order. */
+#define MANY_ROWS (4 * TILE_ROWS + 1)
+
+KERNEL void multiply_expanded(Product *p, char *room, int lines) {
+    for (int s = 0; s < p->strip_count; s++, room += lines * LINE_BYTES * type_bytes(p->type)) {
+        if (p->type == FLOAT32) expand(room, p->strips[s], lines, FLOAT32);
+        else expand(room, p->strips[s], lines, operand_type(BFLOAT16));
+        p->strips[s] = room;
     }
-    cover(p, is_direct ? NIBBLE_TILES : BYTE_TILES, lines);
+    multiply_floats(p);
+    for (int i = 0; i < p->strip_count * STRIP; i += LANES) {
+        const Floats scales = load_scales(p->format, p->scales[i / STRIP], i % STRIP) * (0x1p-24f / code_unit(p->format));
+        for (float *out = p->out + i; out < p->out + p->rows * p->out_stride; out += p->out_stride)
+            store(out, FMA(load(out), scales, splat(0)));
+    }
+}
+
+INLINE bool reads_in_place(int bits, int rows) { return bits == 0 || bits == 8 || (bits == 4 && rows == 1); }
+
+/* For weights. Narrow codes are first widened, once for all rows. Uses the task's scratch memory. */
+KERNEL void multiply_codes(Product *p) {
+    const int bits = p->format.bits, lines = p->depth / 4;
+    if (bits == 4 && reads_in_place(bits, p->rows)) return cover(p, NIBBLE_TILES, lines);
+    const bool expands = p->rows >= MANY_ROWS && p->segment == p->depth && p->type != INT8 && !p->format.has_offsets;
+    char *room = scratch(FOR_TASK, (size_t)p->strip_count * lines * LINE_BYTES * (1 + expands * type_bytes(p->type)));
+    for (int s = 0; bits < 8 && s < p->strip_count; s++, room += lines * LINE_BYTES) {
+        widen(room, p->strips[s], p->depth, bits);
+        p->strips[s] = room;
+    }
+    if (expands) multiply_expanded(p, room, lines);
+    else cover(p, BYTE_TILES, lines);
 }
 
 /* Rounds to bytes from -127 to 127, with zeros up to a whole vector. Gives their scale, which is not

@@ -6,13 +6,12 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define TILE_ROWS 6
-#define TILE_STRIPS(rows) ((rows) <= 2 ? 2 : 1)
-#define FEW_REGISTERS(rows) ((rows) > 1)
+#define TILE_STRIPS(rows) ((rows) <= 2 ? 4 - (rows) : 1)
 #define FMA _mm256_fmadd_ps
 /* Given the choice, GCC moves sums between registers, and with only 16 it then spills them. */
 #define ACCUMULATE(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #define MAX _mm256_max_ps
-#define TOP_BYTE(words, byte) _mm256_shuffle_epi8((__m256i)(words), (__m256i)TOP_BYTE_ORDER(byte))
+#define SHUFFLE_BYTES(bytes, order) _mm256_shuffle_epi8((__m256i)(bytes), (__m256i)(order))
 #define FROM_FLOAT16(from) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))
 /* The codes' signs move to x. Then no sum of two products passes 2 * 128 * 127, and none saturates. */
 #define CODE_BIAS 0

@@ -7,11 +7,10 @@
 #define LANES 16
 #define TILE_ROWS 6
 #define TILE_STRIPS(rows) 4
-#define FEW_REGISTERS(rows) ((rows) > 4)
 #define FMA _mm512_fmadd_ps
 #define MAX _mm512_max_ps
 #define DOT_PAIRS(sums, a, b) _mm512_dpbf16_ps(sums, (__m512bh)(a), (__m512bh)(b))
-#define TOP_BYTE(words, byte) _mm512_shuffle_epi8((__m512i)(words), (__m512i)TOP_BYTE_ORDER(byte))
+#define SHUFFLE_BYTES(bytes, order) _mm512_shuffle_epi8((__m512i)(bytes), (__m512i)(order))
 #define FROM_FLOAT16(from) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from)))
 /* The instruction takes its first bytes as unsigned. */
 #define CODE_BIAS 128

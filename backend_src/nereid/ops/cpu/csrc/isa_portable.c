@@ -4,7 +4,6 @@
 #define LANES 4
 #define TILE_ROWS 2
 #define TILE_STRIPS(rows) 1
-#define FEW_REGISTERS(rows) 1
 #define FMA(a, b, c) ((a) * (b) + (c))
 #define MAX(a, b) choose((a) > (b), a, b)
 #include "kernels.h"

@@ -3,12 +3,11 @@
  *   TARGET          the function attribute that enables the instructions
  *   LANES           floats in a vector
  *   TILE_ROWS       the most rows in a tile, and TILE_STRIPS(rows) the strips that then fit in registers
- *   FEW_REGISTERS   whether a tile of so many rows must read values again rather than keep them
  *   FMA, MAX        a * b + c, and the larger of two vectors
  *   ACCUMULATE      optional: sum += a * b, in the sum's own register
  *   DOT_PAIRS       optional: sums plus the dot products of bfloat16 pairs
  *   DOT_BYTES       optional: sums plus the dot products of four codes, each plus CODE_BIAS, and four bytes
- *   TOP_BYTE        optional: each word with one of its bytes moved to the top, and zeros below
+ *   SHUFFLE_BYTES   optional: as x86 does it
  *   FROM_FLOAT16    optional: loads a vector from float16 */
 #include "pool.h"
 #include "vector.h"

@@ -5,9 +5,11 @@
 
 /* A block of parts stays in the level 2 cache while the weights stream past it. */
 #define BLOCK_ROWS 72
+/* How far ahead a strip that is read only once is fetched. A longer lead is wasted at a share's end. */
+#define LEAD_BYTES 1536
 
 typedef struct {
-    int matrix, first, rows, panel_strips, first_task;
+    int matrix, first, rows, panels, first_task;
 } Block;
 
 typedef struct {
@@ -35,44 +37,49 @@ INLINE const Block *block_of(const LinearJob *j, int task) {
     return block;
 }
 
+/* A panel's strips lie far apart, and the next panel's follow each of them. So a thread reads several
+ * long streams, which memory serves faster than one. */
 KERNEL void linear_panel(const void *job, int task) {
     const LinearJob *j = job;
     const Call *c = j->call;
     const Layout *l = &j->layout;
     const Block *b = block_of(j, task);
-    const int strip = (task - b->first_task) * b->panel_strips, *parts = j->order + b->first;
-    const int column = strip * STRIP, columns = min(b->panel_strips * STRIP, c->outputs - column);
-    const size_t bytes = l->strip_bytes, out_step = c->out_width / c->parts;
-    const char *panel = (const char *)c->weight + ((size_t)b->matrix * ceil_div(c->outputs, STRIP) + strip) * bytes;
+    const int first = task - b->first_task, strips = ceil_div(c->outputs, STRIP), *parts = j->order + b->first;
+    const size_t out_step = c->out_width / c->parts;
     _Alignas(64) float sums[BLOCK_ROWS * MAX_STRIPS * STRIP];
     Product p = {
-        .type = c->format.bits ? l->operand : (Type)c->type, .rows = b->rows, .strip_count = ceil_div(columns, STRIP),
-        .depth = l->depth, .x = j->operand + b->first * l->operand_stride, .x_stride = l->operand_stride,
-        .ahead = panel + b->panel_strips * bytes, .strip_bytes = bytes,
-        .out = sums, .out_stride = b->panel_strips * STRIP, .format = c->format, .segment = l->segment,
+        .type = c->format.bits ? l->operand : (Type)c->type, .rows = b->rows,
+        .strip_count = ceil_div(strips - first, b->panels), .depth = l->depth,
+        .x = j->operand + b->first * l->operand_stride, .x_stride = l->operand_stride,
+        .ahead_stride = b->panels * l->strip_bytes, .strip_bytes = l->strip_bytes,
+        .out = sums, .format = c->format, .segment = l->segment,
     };
     p.summaries = p.x + l->value_bytes;
+    p.out_stride = p.strip_count * STRIP;
     for (int s = 0; s < p.strip_count; s++) {
-        p.strips[s] = panel + s * bytes;
-        p.scales[s] = p.strips[s] + l->code_bytes;
+        p.scales[s] = (const char *)c->weight + ((size_t)b->matrix * strips + first) * l->strip_bytes + s * p.ahead_stride;
+        p.strips[s] = p.scales[s] + l->scale_bytes;
     }
+    const bool is_read_once = p.rows <= TILE_ROWS && reads_in_place(c->format.bits, p.rows);
+    p.ahead = is_read_once ? p.strips[0] + LEAD_BYTES : p.scales[0] + l->strip_bytes;
+#define EACH_OUTPUT(step) \
+    for (int s = 0, start = first * STRIP; s < p.strip_count; s++, start += b->panels * STRIP) \
+        for (int r = 0; r < p.rows; r++) \
+            for (int column = start; column < min(start + STRIP, c->outputs); column += step)
     /* Output rows lie too far apart for the processor to foresee. */
-    for (int r = 0; r < p.rows; r++)
-        for (int i = 0; i < columns; i += STRIP) {
-            size_t at = parts[r] * out_step + column + i;
-            __builtin_prefetch(c->out + at, 1, 2);
-            if (c->residual) __builtin_prefetch(c->residual + at, 0, 2);
-        }
+    EACH_OUTPUT(STRIP) {
+        __builtin_prefetch(c->out + parts[r] * out_step + column, 1, 2);
+        if (c->residual) __builtin_prefetch(c->residual + parts[r] * out_step + column, 0, 2);
+    }
     if (c->format.bits) multiply_codes(&p);
     else multiply_floats(&p);
-    for (int r = 0; r < p.rows; r++)
-        for (int i = 0; i < columns; i += LANES) {
-            size_t at = parts[r] * out_step + column + i;
-            Floats value = load(sums + r * p.out_stride + i);
-            if (c->bias) value += load_upto(c->bias + column + i, columns - i);
-            if (c->residual) value += load_upto(c->residual + at, columns - i);
-            store_upto(c->out + at, value, columns - i);
-        }
+    EACH_OUTPUT(LANES) {
+        const size_t at = parts[r] * out_step + column, left = c->outputs - column;
+        Floats value = load(sums + r * p.out_stride + s * STRIP + column - start);
+        if (c->bias) value += load_upto(c->bias + column, left);
+        if (c->residual) value += load_upto(c->residual + at, left);
+        store_upto(c->out + at, value, left);
+    }
 }
 
 INLINE int matrix_of(const Call *c, int part) { return c->choices ? c->choices[part] : part % c->parts; }
@@ -89,9 +96,9 @@ INLINE int plan(LinearJob *j) {
         const int blocks = ceil_div(count, BLOCK_ROWS);
         const int height = blocks > 1 ? round_up(ceil_div(count, blocks), TILE_ROWS) : count;
         for (int done = 0; done < count; done += height) {
-            const int rows = min(height, count - done), strips = strips_at_once(rows);
-            j->blocks[j->block_count++] = (Block){matrix, first + done, rows, strips, tasks};
-            tasks += ceil_div(c->outputs, strips * STRIP);
+            const int rows = min(height, count - done), panels = ceil_div(c->outputs, strips_at_once(rows) * STRIP);
+            j->blocks[j->block_count++] = (Block){matrix, first + done, rows, panels, tasks};
+            tasks += panels;
         }
     }
     for (int part = 0; part < c->rows * c->parts; part++) j->order[places[matrix_of(c, part)]++] = part;

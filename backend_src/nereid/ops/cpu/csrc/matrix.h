@@ -1,5 +1,5 @@
 /* A weight as it lies in memory, and a row of inputs as a product with it takes them.
- * A strip of codes is padded to whole chunks, and its groups' scales follow its codes. */
+ * A strip of codes is padded to whole chunks, and its groups' scales come first. */
 
 INLINE size_t strip_bytes(Type type, int depth) {
     return (size_t)round_up(depth, 2) * STRIP * type_bytes(type);
@@ -8,7 +8,7 @@ INLINE size_t strip_bytes(Type type, int depth) {
 typedef struct {
     Type operand;
     int depth, segment;
-    size_t code_bytes, strip_bytes;
+    size_t scale_bytes, strip_bytes;
     size_t value_bytes, operand_stride; /* a row of the operand has its values, then its summaries */
 } Layout;
 
@@ -20,9 +20,8 @@ INLINE Layout layout_of(const Call *c) {
         if (c->int8_activations) l.operand = INT8;
         l.depth = round_up(c->inputs, CHUNK);
         l.segment = format.group ? format.group : l.operand == INT8 ? CHUNK : l.depth;
-        l.code_bytes = (size_t)l.depth / CHUNK * format.bits * LINE_BYTES;
-        const int groups = format.group ? l.depth / format.group : 1;
-        l.strip_bytes = l.code_bytes + round_up(groups * group_bytes(format), LINE_BYTES);
+        l.scale_bytes = round_up((format.group ? l.depth / format.group : 1) * group_bytes(format), LINE_BYTES);
+        l.strip_bytes = l.scale_bytes + (size_t)l.depth / CHUNK * format.bits * LINE_BYTES;
         summary_bytes = l.depth / l.segment * sizeof(Summary);
     }
     l.value_bytes = round_up(l.depth * type_bytes(l.operand), LINE_BYTES);
@@ -90,7 +89,7 @@ KERNEL void lookup_row(const void *call, int row) {
     const int id = c->indices[row], width = c->inputs;
     const char *strip = (const char *)c->weight + id / STRIP * l.strip_bytes;
     float *out = c->out + (size_t)row * width;
-    if (c->format.bits) read_codes(c, out, strip, strip + l.code_bytes, id % STRIP);
+    if (c->format.bits) read_codes(c, out, strip + l.scale_bytes, strip, id % STRIP);
     else read_floats(c, out, strip, id % STRIP);
     for (int i = 0; i < width; i += LANES) {
         Floats value = load_upto(out + i, width - i) * c->scale;

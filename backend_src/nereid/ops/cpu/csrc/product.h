@@ -17,9 +17,9 @@ typedef struct {
     /* When set, each 16 rows of depth lie in the next of these pages. */
     const int32_t *pages;
     size_t page_bytes;
-    /* What will be read next, and as large as the strips. It is fetched during the arithmetic. */
+    /* What will be read next: `strip_bytes` for each strip. It is fetched during the arithmetic. */
     const char *ahead;
-    size_t strip_bytes;
+    size_t ahead_stride, strip_bytes;
     float *out;
     size_t out_stride;
     /* Only for codes.h. A segment of 0 is the whole depth. Summaries have the stride of `x`. */
@@ -46,6 +46,8 @@ INLINE size_t strip_index(Type type, int row, int column) {
 /* A full tile needs nearly every register. This emits no instruction, but stops the compiler from
  * keeping values derived from a variable, which would make it spill the sums. */
 #define OPAQUE(scalar) __asm__ volatile("" : "+r"(scalar))
+/* One row needs it soon, so in the nearest cache. */
+#define FETCH_AHEAD() UNROLL for (int s = 0; s < S; s++) __builtin_prefetch(ahead + s * ahead_stride, 0, R == 1 ? 3 : 2)
 #ifndef ACCUMULATE
 #define ACCUMULATE(sum, a, b) (sum = FMA(a, b, sum))
 #endif
@@ -58,25 +60,27 @@ INLINE void tile(const Product *p, int row, int strip, const char *ahead, size_t
 
     const int rows_per_line = 4 / type_bytes(type), lines = ceil_div(p->depth, rows_per_line);
     const int run = p->pages ? PAGE / rows_per_line : lines;
-    const size_t x_stride = p->x_stride, x_step = rows_per_line * type_bytes(operand_type(type));
+    const size_t ahead_stride = p->ahead_stride, x_stride = p->x_stride, x_step = rows_per_line * type_bytes(operand_type(type));
     const char *x = p->x + row * x_stride, *x3 = x + 3 * x_stride, *strips[MAX_STRIPS];
     UNROLL for (int s = 0; s < S; s++) strips[s] = p->strips[strip + s];
 #define X(r) (((r) < 3 ? x : x3) + (r) % 3 * x_stride)
 #define WORDS(v) load(strips[(v) / STRIP_VECTORS] + at + (v) % STRIP_VECTORS * 4 * LANES)
-#define ADD_PRODUCTS(k) EACH_ROW { \
-        Floats value = splat(((const float *)X(r))[k]); \
-        EACH_VECTOR ACCUMULATE(sums[r][v], value, weights[v]); \
+#define ADD_PRODUCTS(k, WEIGHTS) { \
+        if (R > 1) EACH_VECTOR weights[v] = WEIGHTS; \
+        EACH_ROW { \
+            Floats value = splat(((const float *)X(r))[k]); \
+            EACH_VECTOR ACCUMULATE(sums[r][v], value, R > 1 ? weights[v] : WEIGHTS); \
+        } \
     }
     for (int first = 0, page = 0; first < lines; first += run, page++) {
         size_t at = p->pages ? p->pages[page] * p->page_bytes : 0;
         const size_t end = at + (size_t)min(run, lines - first) * LINE_BYTES;
         for (; at < end; at += LINE_BYTES, x += x_step, x3 += x_step, ahead += ahead_step) {
-            UNROLL for (int s = 0; s < S; s++) __builtin_prefetch(ahead + s * LINE_BYTES, 0, 2);
+            FETCH_AHEAD();
             OPAQUE(x);
             OPAQUE(x3);
             if (type == FLOAT32) {
-                EACH_VECTOR weights[v] = WORDS(v);
-                ADD_PRODUCTS(0)
+                ADD_PRODUCTS(0, WORDS(v))
                 continue;
             }
 #ifdef DOT_PAIRS
@@ -88,16 +92,14 @@ INLINE void tile(const Product *p, int row, int strip, const char *ahead, size_t
             }
 #else
             /* A bfloat16 is the upper half of a float32. */
-            EACH_VECTOR weights[v] = (Floats)((Words)WORDS(v) << 16);
-            ADD_PRODUCTS(0)
+            ADD_PRODUCTS(0, (Floats)((Words)WORDS(v) << 16))
             /* The mask and the line are read again each time: no register is free for them. */
             static const uint32_t upper_halves[LANES] = {[0 ... LANES - 1] = 0xffff0000};
             const uint32_t *mask = upper_halves;
             OPAQUE(mask);
             OPAQUE(at);
             const Words upper = (Words)load(mask);
-            EACH_VECTOR weights[v] = (Floats)((Words)WORDS(v) & upper);
-            ADD_PRODUCTS(1)
+            ADD_PRODUCTS(1, (Floats)((Words)WORDS(v) & upper))
 #endif
         }
     }
@@ -129,10 +131,10 @@ INLINE int strips_at_once(int rows) { return TILE_STRIPS(ceil_div(rows, tile_cou
 /* Covers the product with tiles, each of which fetches its share of what lies ahead. */
 KERNEL void cover(const Product *p, Tiles *shapes, size_t lines) {
     const int tiles = tile_count(p->rows), wide = strips_at_once(p->rows);
-    const char *ahead = p->ahead ? p->ahead : p->x;
+    const size_t step = p->ahead ? ceil_div(p->strip_bytes, tiles * lines) : 0;
     for (int strip = 0, strips; strip < p->strip_count; strip += strips) {
         strips = strip + wide <= p->strip_count ? wide : 1;
-        size_t step = p->ahead ? ceil_div(strips * p->strip_bytes, tiles * lines) : 0;
+        const char *ahead = p->ahead ? p->ahead + strip * p->ahead_stride : p->x;
         for (int t = 0, row = 0, rows; t < tiles; t++, row += rows, ahead += step * lines) {
             rows = p->rows / tiles + (t < p->rows % tiles);
             shapes[rows][p->type][strips > 1](p, row, strip, ahead, step);
