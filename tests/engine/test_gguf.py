@@ -92,7 +92,12 @@ MODELS = {
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0}, {}),
     "gemma3": (
         "gemma3_text",
-        GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        GEMMA
+        | {
+            "num_hidden_layers": 6,
+            "sliding_window_pattern": 6,
+            "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+        },
         LINEAR,
     ),
     "gpt2": ("gpt2", {}, {}),
@@ -105,7 +110,7 @@ def parts(tiny):
 
 
 def assert_same_logits(path, model, **how):
-    runner = make_engine(path, kv_cache_tokens=512, dtype="float32", **how).runner
+    runner = make_engine(path, kv_cache_tokens=512, threads=1, dtype="float32", **how).runner
     for ids, actual in zip(SEQUENCES, all_logits(runner, SEQUENCES, [7, 1, 30]), strict=True):
         np.testing.assert_allclose(actual, model(torch.tensor([ids])).logits[0], atol=5e-4)
 

@@ -5,14 +5,18 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import huggingface_hub
 import torch
+import transformers
 
 from nereid.errors import StartupError
+from nereid.model.adapter.network import Adapted, adapting
+from nereid.model.adapter.survey import survey
 from nereid.model.compat import load_tokenizer, make_config, special_tokens
 from nereid.model.families import FAMILIES
 from nereid.model.gguf.config import read_config, read_generation_config
@@ -36,6 +40,8 @@ WEIGHT_FILES = {
     "pytorch_model.bin": "pytorch_model*.bin",
 }
 
+Build = Callable[[DecoderSpec, Weights, Placer, Shard], Network]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -46,11 +52,11 @@ class Checkpoint:
     tokenizer: TokenizerData | None
     generation_config: dict[str, Any]
     eos_ids: frozenset[int]
-    build: Callable[[DecoderSpec, Weights, Placer, Shard], Network] = build_decoder
+    build: Build = build_decoder
 
 
 def open_model(settings: Settings) -> Checkpoint:
-    checkpoint = open_checkpoint(settings.model, settings.revision)
+    checkpoint = open_checkpoint(settings.model, settings.revision, settings.trust_remote_code)
     if settings.weights is None:
         return checkpoint
     return replace(checkpoint, weights=open_weights(settings.weights, checkpoint))
@@ -67,13 +73,15 @@ def open_weights(path: str, like: Checkpoint) -> Weights:
         return _weights(contents(local), like.spec)
 
 
-def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    model: str, revision: str | None = None, trust_remote_code: bool = False
+) -> Checkpoint:
     with blame(model):
         if model.endswith(".gguf") and not Path(model).expanduser().is_dir():
             return _open_gguf(_fetch_gguf(model, revision))
-        folder = fetch(model, revision, DESCRIPTION_FILES)
-        config = _read_config(folder)
-        spec = FAMILIES[config.model_type](config)
+        folder = fetch(model, revision, DESCRIPTION_FILES + ["*.py"] * trust_remote_code)
+        config = _read_config(folder, trust_remote_code)
+        spec, build = _describe(config, trust_remote_code)
         # Only now, so that an unsupported model is refused before its weights are downloaded.
         for pattern in WEIGHT_FILES.values():
             if any(fetch(model, revision, ["config.json", pattern]).glob(pattern)):
@@ -86,9 +94,10 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
             spec=spec,
             dtype=config.dtype or torch.float32,
             weights=_weights(_folder_tensors(folder), spec),
-            tokenizer=_read_tokenizer(folder, config, spec.context_length),
+            tokenizer=_read_tokenizer(folder, config, spec.context_length, trust_remote_code),
             generation_config=generation_config,
             eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
+            build=build,
         )
 
 
@@ -166,17 +175,35 @@ def read_json(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path.name} is not valid JSON: {cause}") from cause
 
 
-def _read_config(folder: Path) -> Any:
+def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     values = read_json(folder / "config.json")
-    kind = values.pop("model_type", None)
-    if kind not in FAMILIES:
-        raise StartupError(f"its architecture {kind!r} is not one of {', '.join(FAMILIES)}")
+    kind, has_code = values.pop("model_type", None), "AutoConfig" in values.get("auto_map", {})
     if values.get("quantization_config"):
         raise StartupError(
             "config.json has a quantization_config, and only GGUF files may come quantized; "
             "use one, or the original with --quantize"
         )
-    return make_config(kind, values)
+    if kind not in FAMILIES and has_code and trust_remote_code:
+        with _clean_copy(folder) as clean:
+            config = transformers.AutoConfig.from_pretrained(clean, trust_remote_code=True)
+        config.name_or_path = folder  # where the model's code will be looked for
+        return config
+    if kind not in transformers.CONFIG_MAPPING:
+        hint = "; its own code runs only with --trust-remote-code" if has_code else ""
+        raise StartupError(f"transformers lacks the architecture {kind!r} in config.json{hint}")
+    values.pop("auto_map", None)
+    try:
+        return make_config(kind, values)
+    except Exception as cause:
+        raise StartupError(f"config.json is not valid: {cause}") from cause
+
+
+def _describe(config: Any, trust_remote_code: bool) -> tuple[DecoderSpec, Build]:
+    if config.model_type in FAMILIES:
+        return FAMILIES[config.model_type](config), build_decoder
+    with adapting(config):
+        found = survey(config, trust_remote_code)
+    return found.spec, partial(Adapted, found)
 
 
 def _folder_tensors(folder: Path) -> list[Stored]:
@@ -214,19 +241,34 @@ def _weights(tensors: list[Stored], spec: DecoderSpec) -> Weights:
     return Weights(tensors, spec.names.prefix, spec.names.ignored)
 
 
-def _read_tokenizer(folder: Path, config: Any, context_length: int) -> TokenizerData | None:
+@contextmanager
+def _clean_copy(folder: Path) -> Iterator[Path]:
+    """Because transformers fails on a BOM in JSON, and puts a template's in prompts."""
+    with TemporaryDirectory() as clean:
+        for path in (path for each in [*DESCRIPTION_FILES, "*.py"] for path in folder.glob(each)):
+            Path(clean, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        yield Path(clean)
+
+
+def _read_tokenizer(
+    folder: Path, config: Any, context_length: int, trust_remote_code: bool
+) -> TokenizerData | None:
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         return None
-    # From copies, because transformers fails on a BOM in JSON, and puts a template's in prompts.
-    with TemporaryDirectory() as clean:
-        for path in (path for pattern in DESCRIPTION_FILES for path in folder.glob(pattern)):
-            Path(clean, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+    with _clean_copy(folder) as clean:
         try:
-            tokenizer = load_tokenizer(Path(clean), config)
+            if trust_remote_code:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    clean, config=config, trust_remote_code=True
+                )
+            else:
+                tokenizer = load_tokenizer(clean, config)
         except Exception as cause:
-            for path in sorted(Path(clean).glob("*.json")):
+            for path in sorted(clean.glob("*.json")):
                 read_json(path)  # names a damaged one, as transformers does not
             raise StartupError(f"its tokenizer's files cannot be read: {cause}") from cause
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise StartupError("its tokenizer is written in Python; give it a tokenizer.json")
     return TokenizerData(
         definition=tokenizer.backend_tokenizer.to_str(),
         chat_template=tokenizer.get_chat_template() if tokenizer.chat_template else None,

@@ -1,0 +1,1 @@
+"""Runs an architecture that is no family as transformers' own modules, on our pages."""

@@ -1,0 +1,52 @@
+"""Runs a skeleton's modules on a packed step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nereid.model.adapter.skeleton import Skeleton
+from nereid.model.adapter.survey import Survey
+from nereid.ops.interface import Attention, Batch
+
+
+@dataclass(frozen=True)
+class Driver:
+    skeleton: Skeleton
+    survey: Survey
+
+    def states(self, batch: Batch, attend: Callable[[int, Attention, Tensor], Tensor]) -> Tensor:
+        """For every row. `attend` takes a layer's number, its attention, and its packed qkv."""
+        layers = enumerate(self.survey.attentions.values())
+
+        def hook(module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
+            index, attention = next(layers)
+            width = attention.head_dim
+            parts = [
+                F.pad(part[0].transpose(0, 1), (0, width - part.shape[-1]))
+                for part in (queries, keys, values)
+            ]
+            mixed = attend(index, attention, torch.cat(parts, 1).flatten(1)).float()
+            return mixed.view(1, len(mixed), -1, width)[..., : values.shape[-1]].contiguous()
+
+        body = self.skeleton.model.get_submodule(self.survey.body)
+        tokens, positions = batch.tokens.long()[None], batch.positions.long()[None]
+        with self.skeleton.attending(hook), torch.no_grad():
+            output = body(input_ids=tokens, position_ids=positions, use_cache=False)
+        states: Tensor = output.last_hidden_state[0]
+        return states
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The whole model but its body, since each scales or caps logits in its own way."""
+        body = self.skeleton.model.get_submodule(self.survey.body)
+        body.forward = lambda *_, **__: self.survey.output_type(last_hidden_state=states[None])
+        try:
+            with torch.no_grad():
+                tokens = torch.zeros(1, len(states), dtype=torch.long, device=states.device)
+                logits: Tensor = self.skeleton.model(input_ids=tokens, use_cache=False).logits[0]
+        finally:
+            del body.forward
+        return logits

@@ -1,0 +1,68 @@
+"""Transformers' modules as a Network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from nereid.errors import StartupError
+from nereid.model.adapter.check import check
+from nereid.model.adapter.driver import Driver
+from nereid.model.adapter.filling import Filling
+from nereid.model.adapter.skeleton import Skeleton
+from nereid.model.adapter.survey import Survey
+from nereid.model.network import Network
+from nereid.model.placer import Placer
+from nereid.model.shard import Shard
+from nereid.model.spec import DecoderSpec
+from nereid.model.weights import Weights
+from nereid.ops.interface import Attention, Batch
+
+
+@contextmanager
+def adapting(config: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as cause:  # the modules may raise anything
+        raise StartupError(
+            f"the architecture {config.model_type!r} in config.json is not built in, and cannot "
+            f"run as transformers' modules: {str(cause).strip().splitlines()[0]:.300}"
+        ) from cause
+
+
+class Adapted(Network):
+    def __init__(
+        self, survey: Survey, spec: DecoderSpec, weights: Weights, placer: Placer, shard: Shard
+    ) -> None:
+        if shard.count > 1:
+            raise StartupError(f"--tensor-parallel cannot split a {survey.config.model_type} model")
+        self.spec, self.ops = spec, placer.ops
+        skeleton = Skeleton(survey.config, survey.trust_remote_code)
+        self._products = Filling(skeleton, weights, placer).fill(survey.placed)
+        self._driver = Driver(skeleton, survey)
+        self._attention = next(iter(survey.attentions.values()))
+
+    def kv_cache(self, pages: int) -> Tensor:
+        # Checked here, because a network that is built only to be sized or updated never runs.
+        with adapting(self._driver.survey.config):
+            check(self._driver, self.ops)
+        return self.ops.kv_cache(self.spec.layers_a_table, pages, self._attention)
+
+    def move(self, cache: Tensor, moves: list[tuple[int, int]]) -> None:
+        self.ops.move(cache, self._attention, moves)
+
+    def forward(self, batch: Batch, cache: Tensor, taps: tuple[int, ...] = ()) -> list[Tensor]:
+        if taps:
+            raise StartupError("a drafter cannot read the layers of transformers' modules")
+
+        def attend(layer: int, attention: Attention, qkv: Tensor) -> Tensor:
+            table, place = self.spec.cache_places[layer]
+            own = batch.for_table(table)
+            return self.ops.attend(qkv.to(self._products.dtype), attention, cache[place], own)
+
+        self.ops.begin(batch)
+        return [self._driver.states(batch, attend).index_select(0, batch.output_rows)]
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._driver.logits(states)
