@@ -1,6 +1,8 @@
 """Each tuned op against the reference, at sizes that leave ragged tiles."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -276,3 +278,36 @@ def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, kind,
         )
         assert_close(actual, expected, atol=0 if exact else 1e-5, rtol=0)
     assert_close(*results, atol=attention_error(ops), rtol=0)
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_a_recording_gives_the_same_bits_as_direct_calls_and_as_chunks(ops, rounded):
+    ops.int8_kv = ops.int8_activations = rounded
+
+    def matrix(outputs, inputs, count=1):
+        format = Format(4 + count % 2, 16, has_offsets=True)
+        return stack(ops, [random_codes(format, outputs, inputs) for _ in range(count)])
+
+    table, query, latent, up = matrix(9, 32), matrix(40, 32), matrix(20, 32), matrix(16, 16, 2)
+    router, norm = matrix(4, 32), Norm(values(32), None, 1e-6, False)
+    experts = Experts(Routing(2), matrix(32, 32, 4), "silu", matrix(32, 16, 4))
+    attention = Attention(2, 1, 20, 0.2, None, None, None, None, latent=16)
+
+    def forward(batch, cache):
+        x = ops.lookup(table, batch.tokens, scale=2)
+        for layer in range(2):
+            queries, latents = ops.per_head(ops.linear(x, query), up), ops.linear(x, latent)
+            attended = ops.attend(queries, attention, cache[layer], batch.for_table(layer), latents)
+            x = ops.norm(attended, norm, x)
+            x = ops.experts(x, ops.linear(x, router), experts, x)
+        return [ops.select(x, batch.output_rows)]
+
+    def batch(first, end):
+        ids, pages = [token % 9 for token in range(first, end)], list(range(6))
+        return make_batch([Segment(pages, first, ids, len(ids), more_pages=[pages[::-1]])], CPU)
+
+    direct, recorded = (stale(ops.kv_cache(2, 6, attention)) for _ in range(2))
+    (whole,) = forward(batch(0, 96), direct)
+    replay = ops.capture(partial(forward, cache=recorded))
+    for first, end in pairwise([0, 5, 6, 7, 87, 88, 96]):
+        assert torch.equal(replay(batch(first, end))[0], whole[first:end])

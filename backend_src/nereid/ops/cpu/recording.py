@@ -6,7 +6,8 @@ length it follows. A replay fills in the real lengths and the real batch's addre
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,15 +73,20 @@ class Recording:
         ]
         self._calls = pack_calls(recorder.calls)
         self._length_index = np.array([call["rows"] - 1 for call in recorder.calls])
-        # Which calls hold the address of which of the batch's tensors, and in which field.
-        self._uses = [
-            (self._calls[field], uses, table, name)
-            for field in POINTERS
-            for table in range(1 + self._other_tables)
-            for name, part in recorder.batch.for_table(table)._asdict().items()
-            if isinstance(part, Tensor)
-            and len(uses := np.flatnonzero(self._calls[field] == part.data_ptr()))
-        ]
+        self._lengths: tuple[int, ...] = ()
+        self._views: list[Tensor] = []
+        # Which words of the calls hold the address of which of the batch's tensors.
+        self._words = self._calls.view(np.uintp).reshape(len(self._calls), -1)
+        pointers = self._words[:, : len(POINTERS)]
+        self._inputs: list[tuple[int, int]] = []
+        places: list[tuple[int, int]] = []
+        for table in range(1 + self._other_tables):
+            for field, part in enumerate(recorder.batch.for_table(table)):
+                if isinstance(part, Tensor) and (uses := pointers == part.data_ptr()).any():
+                    flat = np.ravel_multi_index(uses.nonzero(), self._words.shape)
+                    places += [(place, len(self._inputs)) for place in flat]
+                    self._inputs.append((table, field))
+        self._places, self._sources = np.array(places, np.intp).reshape(-1, 2).T.copy()
 
     def fits(self, batch: Batch) -> bool:
         sizes = zip(lengths_of(batch), self.capacity, strict=True)
@@ -88,13 +94,17 @@ class Recording:
 
     def replay(self, batch: Batch, run: Callable[[Calls], None]) -> list[Tensor]:
         lengths = lengths_of(batch)
-        self._calls["rows"] = np.array(lengths)[self._length_index]
-        for field, uses, table, name in self._uses:
-            field[uses] = getattr(batch.for_table(table), name).data_ptr()
+        if lengths != self._lengths:
+            self._calls["rows"] = np.array(lengths)[self._length_index]
+            self._lengths = lengths
+            self._views = [result[: lengths[0]] for result in self._results]
+        tables: tuple[Sequence[Any], ...] = (batch, *batch.others)
+        addresses = [tables[table][field].data_ptr() for table, field in self._inputs]
+        self._words.put(self._places, np.array(addresses, np.uintp)[self._sources])
         done = 0
         for count, change, buffer, length in self._breaks:
             run(self._calls[done:count])
             change(buffer[: lengths[length]])
             done = count
         run(self._calls[done:])
-        return [result[: lengths[0]] for result in self._results]
+        return list(self._views)
