@@ -9,6 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
+from typing import Any, get_args
 
 import torch
 import transformers
@@ -16,8 +17,11 @@ import transformers
 from nereid.engine.core import Engine
 from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import Checkpoint
+from nereid.model.decoder import Decoder
 from nereid.model.families import llama
+from nereid.model.loader import build_decoder
 from nereid.model.weights import Stored, Weights
+from nereid.ops.quantize import Precision
 from nereid.options import Options
 from nereid.settings import Settings
 
@@ -39,8 +43,19 @@ TINY = Workload((128, 96, 1, 300), streams=3, tokens_in=8, tokens_out=6, probe_b
 
 
 class Benchmark:
-    def __init__(self, workload: Workload, device: torch.device) -> None:
-        self.workload, self.device = workload, device
+    def __init__(
+        self, workload: Workload, device: torch.device, quantize: Precision | None
+    ) -> None:
+        self.workload, self.device, self.weight_bytes = workload, device, 0
+        self.settings = Settings.from_environment(
+            model="random weights",
+            device=str(device),
+            speculation="off",
+            weight_cache="off",
+            max_batch_size=workload.streams,
+            kv_cache_tokens=workload.streams * (workload.tokens_in + workload.tokens_out + 32),
+            **{"quantize": quantize} if quantize else {},
+        )
         config = transformers.LlamaConfig(
             **dict(zip(SIZES, workload.sizes, strict=True)),
             num_attention_heads=32,
@@ -60,25 +75,20 @@ class Benchmark:
         return source.nbytes / min(seconds)
 
     def bytes_for_a_token(self) -> int:
-        """Every weight but the embedding's, and the cache at its mean length."""
+        """The matrices as the engine held them, and the cache at its mean length."""
         context = self.workload.tokens_in + self.workload.tokens_out // 2
-        weights = self.model.num_parameters(exclude_embeddings=True)
-        return int(2 * (weights + context * self.spec.kv_values_per_token))
+        value_bytes = 1 if self.settings.kv_precision == "int8" else 2
+        return self.weight_bytes + value_bytes * context * self.spec.kv_values_per_token
 
     def nereid(self) -> tuple[float, float]:
         """Tokens a second: of one stream after its first token, and of all the streams."""
         work, tensors = self.workload, self.model.state_dict()
         stored = [Stored(Path(), key, tuple(each.shape), each) for key, each in tensors.items()]
         weights = Weights(stored, self.spec.names.prefix)
-        settings = Settings.from_environment(
-            model="random weights",
-            device=str(self.device),
-            speculation="off",
-            max_batch_size=work.streams,
-            kv_cache_tokens=work.streams * (work.tokens_in + work.tokens_out + 32),
+        checkpoint = Checkpoint(
+            Path(), self.spec, torch.bfloat16, weights, None, {}, frozenset(), build=self._build
         )
-        checkpoint = Checkpoint(Path(), self.spec, torch.bfloat16, weights, None, {}, frozenset())
-        engine = start_engine(settings, checkpoint)
+        engine = start_engine(self.settings, checkpoint)
         single = [self._arrivals(engine, self._prompts(1)) for _ in range(1 + work.rounds)]
         one = median((len(times) - 1) / (times[-1] - times[0]) for times in single[1:])
         return one, self._throughput(lambda prompts: len(self._arrivals(engine, prompts)))
@@ -112,6 +122,16 @@ class Benchmark:
         start = self.model.continuous_batching_context_manager
         with start(continuous_batching_config=config) as manager:
             return self._throughput(generate), self.model.config._attn_implementation
+
+    def _build(self, *arguments: Any) -> Decoder:
+        """Also weighs what a token reads, which leaves out the embedding."""
+        decoder = build_decoder(*arguments)
+        matrices = [decoder.head]
+        for layer in decoder.layers:
+            matrices += filter(None, [layer.qkv, layer.attention_out, layer.mlp_in, layer.mlp_out])
+        parts = [part for matrix in matrices for part in (matrix.data, matrix.scales)]
+        self.weight_bytes = sum(part.nbytes for part in parts if part is not None)
+        return decoder
 
     def _arrivals(self, engine: Engine, prompts: Prompts) -> list[float]:
         """When each token came."""
@@ -162,6 +182,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="NEREID_* variables apply.")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="a toy model, to check this script")
+    parser.add_argument(
+        "--quantize", choices=get_args(Precision), help="Nereid's weights; transformers' stay bf16"
+    )
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} sees no CUDA device")
@@ -169,12 +192,14 @@ def main() -> None:
     print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}")
     torch.manual_seed(0)
     work = TINY if arguments.tiny else Workload()
-    benchmark = Benchmark(work, torch.device(arguments.device))
+    benchmark = Benchmark(work, torch.device(arguments.device), arguments.quantize)
 
     bandwidth = benchmark.bandwidth()
     print(f"Memory bandwidth: {bandwidth / 1e9:.0f} GB/s")
     one, many = benchmark.nereid()
     limit = bandwidth / benchmark.bytes_for_a_token()
+    precision = benchmark.settings.quantize or "bfloat16"
+    print(f"A token reads {benchmark.weight_bytes:,} bytes of weights, in {precision}")
     print(f"Nereid, one stream: {one:.0f} tokens/s")
     report("The limit that bandwidth sets", limit, one / limit, 0.8)
     shape = f"{work.streams} streams of {work.tokens_in} in and {work.tokens_out} out"

@@ -1,5 +1,6 @@
 """The GPU benchmark, from end to end, at a size whose figures mean nothing."""
 
+import re
 import runpy
 import sys
 from functools import partial
@@ -14,9 +15,12 @@ SCRIPT = str(Path(__file__).parents[2] / "benchmarks" / "gpu.py")
 def test_it_reports_all_three_targets(monkeypatch, capsys, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)  # on a busy machine, threads mostly wait for each other
-    monkeypatch.setattr(sys, "argv", [SCRIPT, "--tiny", "--device", "cpu"])
+    monkeypatch.setattr(sys, "argv", [SCRIPT, "--tiny", "--device", "cpu", "--quantize", "int8"])
     runpy.run_path(SCRIPT, run_name="__main__")
-    assert capsys.readouterr().out.count("(target ") == 3
+    report = capsys.readouterr().out
+    assert report.count("(target ") == 3
+    weights = 128 * (192 + 128 + 3 * 96 + 300)
+    assert weights <= int(re.search(r"([\d,]+) bytes", report)[1].replace(",", "")) < 1.5 * weights
 
 
 def test_it_does_not_fall_back_to_the_cpu(monkeypatch):

@@ -7,10 +7,17 @@ import torch
 from nereid.devices.cpu import Cpu
 from nereid.engine.runners.static import StaticRunner
 from nereid.llm import LLM
+from nereid.ops.quantize import format_for, quantize
 from support.logits import all_logits, make_engine
 from support.models import greedy, random_ids, save_tiny
 
-SMALL = {"shapes": "static", "kv_cache_tokens": 1024, "max_batch_size": 4}
+SMALL = {"shapes": "static", "kv_cache_tokens": 1024, "max_batch_size": 4, "weight_cache": "off"}
+# As little as shows each family's features, for the interpreter.
+BARE = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+BARE_FAMILIES = {
+    "deepseek_v3": {"num_key_value_heads": 2, "first_k_dense_replace": 0},
+    "gemma2": {"num_hidden_layers": 2, "sliding_window": 4},
+}
 
 
 @pytest.fixture
@@ -40,6 +47,28 @@ def test_the_engine_gives_the_tokens_of_transformers(settings, device, tmp_path,
     for speculation in ["off"] if is_slow else ["off", "ngram", "lookahead"]:
         options = {"max_tokens": count, "ignore_eos": True, "speculation": speculation}
         assert [reply.token_ids for reply in llm.generate_many(prompts, **options)] == expected
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "gemma2", "bloom", "int4"])
+def test_families_give_the_logits_of_transformers(settings, device, tmp_path, family):
+    is_slow = device.type == "cpu"
+    sizes = {"hidden_size": 32} | (BARE | BARE_FAMILIES.get(family, {}) if is_slow else {})
+    if family == "int4":
+        settings |= {"quantize": "int4"}
+        model = save_tiny(tmp_path, "llama", intermediate_size=64, **sizes)
+        for name, weight in model.named_parameters():
+            if weight.dim() == 2:
+                form = format_for("int4" if ".layers." in name else "int8", weight.shape[1])
+                weight.copy_(quantize(weight, form).dequantize())
+    else:
+        model = save_tiny(tmp_path, family, **sizes)
+    runner = make_engine(tmp_path, **settings).runner
+    assert isinstance(runner, StaticRunner)
+    sequences = [random_ids(length, seed=length) for length in ([6] if is_slow else [90, 5, 41])]
+    actual = np.concatenate(all_logits(runner, sequences, [5, 1] if is_slow else [20, 1, 1, 3]))
+    expected = torch.cat([model(torch.tensor([ids])).logits[0] for ids in sequences]).numpy()
+    np.testing.assert_allclose(actual, expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

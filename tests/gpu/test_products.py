@@ -151,10 +151,12 @@ def check_experts(pair, form, routing, logits, hidden, inner):
 
 @pytest.mark.parametrize(
     ("form", "int8_activations", "rows", "inner"),
-    [(None, False, 19, 20), (INT4, False, 3, 32), (INT8, True, 3, 20), (None, False, 0, 20)],
+    [(None, False, 19, 20), (INT4, False, 3, 160), (INT8, True, 3, 20), (None, False, 0, 20)],
     ids=str,
 )
-def test_experts(ops, form, int8_activations, rows, inner):
+def test_experts(ops, form, int8_activations, rows, inner, monkeypatch):
+    if form == INT4:  # with the depth split too
+        monkeypatch.setattr("nereid.ops.cuda.products.LEAST_DEPTH", 72)
     logits = values(rows, 5)
     logits[:, 1], logits[:, 3] = -9, 4  # one has no rows, and one more than a tile holds
     check_experts(both(ops, int8_activations), form, Routing(2), logits, 32, inner)

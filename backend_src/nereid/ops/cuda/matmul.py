@@ -24,9 +24,9 @@ def multiply(
 ) -> None:
     """Grid: tiles of rows, each with one weight of the stack; tiles of outputs; parts."""
     if operands.counts is None:
-        index = tl.program_id(0) % SHAPE.count
-        own = tl.program_id(0) // SHAPE.count * SHAPE.rows + tl.arange(0, SHAPE.rows)
-        numbers, is_real = own * SHAPE.count + index, own < rows
+        index = tl.program_id(0) % SHAPE.stack
+        own = tl.program_id(0) // SHAPE.stack * SHAPE.rows + tl.arange(0, SHAPE.rows)
+        numbers, is_real = own * SHAPE.stack + index, own < rows
     else:
         index, own, size = _expert_tile(operands.counts, SHAPE)
         if size == 0:
@@ -106,8 +106,8 @@ def round_inputs(
 @triton.jit
 def _expert_tile(counts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """This program's expert, its places in that one's list, and the list's size: 0 if idle."""
-    experts = tl.arange(0, SHAPE.count_block)
-    sizes = tl.load(counts + experts, experts < SHAPE.count, 0)
+    experts = tl.arange(0, SHAPE.stack_block)
+    sizes = tl.load(counts + experts, experts < SHAPE.stack, 0)
     tiles = (sizes + SHAPE.rows - 1) // SHAPE.rows
     is_before = tl.cumsum(tiles) <= tl.program_id(0)
     index, tile = tl.sum(is_before.to(tl.int32)), tl.program_id(0) - tl.sum(tiles * is_before)

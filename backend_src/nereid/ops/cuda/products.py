@@ -57,8 +57,8 @@ class Tiling(NamedTuple):
 
     outputs: int
     inputs: int
-    count: int
-    count_block: int
+    stack: int  # of weights
+    stack_block: int
     group: int  # inputs that share a scale of the weight
     has_offsets: bool
     is_fp8: bool
@@ -150,8 +150,8 @@ def _tiling(x: Tensor, matrix: Matrix, rounding: torch.dtype | None, numbers: in
     return Tiling(
         outputs=matrix.outputs,
         inputs=matrix.inputs,
-        count=matrix.count,
-        count_block=next_power_of_2(matrix.count),
+        stack=matrix.count,
+        stack_block=next_power_of_2(matrix.count),
         group=form.group if form and form.group else matrix.inputs,
         has_offsets=bool(form and form.has_offsets),
         is_fp8=bool(form and form.is_float),
