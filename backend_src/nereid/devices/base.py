@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.decoder import Decoder
+from nereid.model.network import Network
 from nereid.ops.interface import Ops
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.static import StaticOps
@@ -33,6 +33,8 @@ class Device(ABC):
     graph_modes: tuple[str, ...] = ("off", "compile")  # those that it has; auto is the first
     prefers_static_shapes = True
     splits_model_itself = False  # tensor parallelism needs no further processes
+    has_fp8 = False
+    converts_weights = False  # `prepare` gives them a form that only the vendor knows
 
     def __init__(self, settings: Settings, torch_device: torch.device) -> None:
         self.settings, self.torch = settings, torch_device
@@ -69,9 +71,13 @@ class Device(ABC):
         name = self.settings.dtype
         return checkpoint_dtype if name == "auto" else getattr(torch, name)
 
-    def prepare(self, decoder: Decoder) -> Decoder:
+    def sibling(self, index: int) -> "Device":
+        """The device of its kind with this number, for the matrices that rules put there."""
+        raise StartupError(f"a process can use only one {self.kind}")
+
+    def prepare(self, network: Network) -> Network:
         """A last change to the model, once it has loaded."""
-        return decoder
+        return network
 
     def finish(self) -> None:  # noqa: B027
         """Saves whatever the device has been gathering. Called whenever the engine falls idle."""

@@ -9,14 +9,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.devices.base import Device, Profiler, Work
+from nereid.errors import StartupError
 from nereid.ops.interface import Ops
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
+
+PLAIN = {"kernels": "reference", "shapes": "dynamic", "graphs": "off"}
 
 
 class Streamed(Device):
@@ -30,6 +34,7 @@ class Streamed(Device):
             self.graph_modes = ("replay", *self.graph_modes)
         super().__init__(settings, self.locate(index))
         self._vendor.set_device(index)
+        self._index = index
         self._capturing = self._vendor.Stream()
         # Shared, because graphs run one at a time and leave their results in lasting buffers.
         self._pool = self._vendor.graph_pool_handle() if self.graphs == "replay" else None
@@ -48,9 +53,19 @@ class Streamed(Device):
     def pinned(self, values: Tensor) -> Tensor:
         return values.pin_memory()
 
+    def sibling(self, index: int) -> Device:
+        if index >= self.count():
+            raise StartupError(f"{self.count()} of that kind can be seen")
+        if index == self._index:
+            return self
+        # Plain torch, because the kernels would launch on the current device.
+        other = type(self)(structs.replace(self.settings, **PLAIN), index)
+        self._vendor.set_device(self._index)
+        return other
+
     def free_bytes(self) -> int:
         self._vendor.empty_cache()
-        return int(self._vendor.mem_get_info()[0])
+        return int(self._vendor.mem_get_info(self._index)[0])
 
     def used_bytes(self) -> int:
         return int(self._vendor.memory_allocated())
@@ -106,6 +121,10 @@ class Streamed(Device):
 class Cuda(Streamed):
     kind, graph_class, collectives = "cuda", "CUDAGraph", "nccl"
     graphs_hold_collectives = True
+
+    def __init__(self, settings: Settings, index: int) -> None:
+        super().__init__(settings, index)
+        self.has_fp8 = self._vendor.get_device_capability() >= (8, 9)
 
     def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
         if self.settings.kernels == "auto" and self.graphs != "compile":

@@ -1,14 +1,15 @@
 """Puts the weights that a loader describes on their device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
 from nereid.model.sources import Source
 from nereid.ops.interface import ROW_UNIT, Matrix, Ops
-from nereid.ops.quantized import as_floats
+from nereid.ops.quantize import quantize
+from nereid.ops.quantized import Format, Weight, as_floats
 
-BLOCK_VALUES = 1 << 20
+BLOCK_VALUES = 1 << 18
 Read = Callable[[], Tensor]
 
 
@@ -25,10 +26,8 @@ class Placer:
         first = stack[0]
         placed = None if bias is None else self.ops.constant(bias())
         matrix = self.ops.blank(first.outputs, first.inputs, first.format, len(stack), placed)
-        rows = max(1, BLOCK_VALUES // first.inputs // ROW_UNIT) * ROW_UNIT
         for index, source in enumerate(stack):
-            for start in range(0, first.outputs, rows):
-                block = source.rows(start, min(start + rows, first.outputs))
+            for start, block in blocks(source, first.format):
                 self.ops.fill(matrix, index, start, block)
         return matrix
 
@@ -40,7 +39,16 @@ class Placer:
         return own is None or are_equal(own, other)
 
 
+def blocks(source: Source, to: Format | None) -> Iterator[tuple[int, Weight]]:
+    """Each block's first row, and its rows in this format."""
+    rows = max(1, BLOCK_VALUES // source.inputs // ROW_UNIT) * ROW_UNIT
+    for start in range(0, source.outputs, rows):
+        block = source.rows(start, min(start + rows, source.outputs))
+        if to != source.format:
+            block = quantize(as_floats(block), to) if to else as_floats(block)
+        yield start, block
+
+
 def are_equal(one: Source, other: Source) -> bool:
-    rows = max(1, BLOCK_VALUES // one.inputs)
-    blocks = ((start, min(start + rows, one.outputs)) for start in range(0, one.outputs, rows))
-    return all(as_floats(one.rows(*at)).equal(as_floats(other.rows(*at))) for at in blocks)
+    pairs = zip(blocks(one, None), blocks(other, None), strict=True)
+    return all(as_floats(a).equal(as_floats(b)) for (_, a), (_, b) in pairs)

@@ -17,6 +17,7 @@ from nereid.devices.gaudi.ops import GaudiOps
 from nereid.devices.gaudi.variables import with_tgi_defaults
 from nereid.errors import StartupError
 from nereid.model.decoder import Decoder
+from nereid.model.network import Network
 from nereid.ops.interface import Ops
 from nereid.settings import Settings
 
@@ -39,11 +40,13 @@ class Gaudi(Device):
         if settings.graphs not in ("auto", *self.graph_modes):
             mode = int(not self._is_lazy)
             raise StartupError(f"--graphs {settings.graphs} needs PT_HPU_LAZY_MODE={mode} on Gaudi")
+        if settings.quantize == "fp8":
+            raise StartupError("--quantize fp8 is not for Gaudi, whose FP8 is set by QUANT_CONFIG")
         settings = with_tgi_defaults(settings, self._is_lazy)
         self._take_card(settings, index)
         self._fp8 = Fp8(path) if (path := os.environ.get("QUANT_CONFIG")) else None
         if self._fp8:
-            settings = _for_fp8(settings, self._fp8)
+            settings, self.converts_weights = _for_fp8(settings, self._fp8), True
         super().__init__(settings, torch.device(self.kind))
         if not self.is_static:
             raise StartupError(
@@ -86,10 +89,13 @@ class Gaudi(Device):
             return GaudiOps(self.torch, self.dtype(checkpoint_dtype))
         return super().ops(checkpoint_dtype)
 
-    def prepare(self, decoder: Decoder) -> Decoder:
-        decoder = self._fp8.apply(decoder) if self._fp8 else decoder
+    def prepare(self, network: Network) -> Network:
+        if self._fp8:
+            if not isinstance(network, Decoder):
+                raise StartupError("QUANT_CONFIG needs a model of one of the built-in families")
+            network = self._fp8.apply(network)
         self._flush()
-        return decoder
+        return network
 
     def finish(self) -> None:
         if self._fp8:

@@ -1,0 +1,98 @@
+"""Chooses each matrix's format and devices, from `--quantize` and the rules."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from nereid.errors import StartupError
+from nereid.model.rules import Precision, Rule, layer_of
+from nereid.model.sources import Source
+from nereid.ops.interface import Ops
+from nereid.ops.quantize import format_for
+from nereid.ops.quantized import Format
+
+# Routers and position tables: small, and an error in them is not averaged away.
+SENSITIVE = re.compile(r"(^|\.)(gate|shared_expert_gate|router(\..*)?|wpe|embed_positions)$")
+
+
+class Choice(NamedTuple):
+    format: Format | None
+    prefill: Ops
+    decode: Ops
+
+    @property
+    def places(self) -> list[Ops]:
+        return list(dict.fromkeys([self.prefill, self.decode]))
+
+
+class Policy:
+    def __init__(
+        self,
+        main: Ops,
+        precision: Precision | None,
+        rules: Sequence[Rule],
+        ops_on: Callable[[str], Ops],
+        prefix: str,
+    ) -> None:
+        """`prefix` is what the loader has taken off the checkpoint's names."""
+        self._main, self._precision, self._rules, self._prefix = main, precision, rules, prefix
+        self._places: dict[Rule, list[Ops]] = {}
+        self._used: set[Rule] = set()
+        for rule in rules:
+            try:
+                self._places[rule] = list(map(ops_on, rule.devices or ()))
+            except StartupError as cause:
+                raise StartupError(f"{rule.title}: {cause}") from None
+
+    def choose(self, modules: tuple[str, ...], stack: list[Source]) -> Choice:
+        first, *others = (self._choose(module, stack) for module in modules)
+        if any(other != first for other in others):
+            rule = next(r for r in self._rules if len({self._fits(r, m) for m in modules}) > 1)
+            raise StartupError(
+                f"{rule.title}: {', '.join(modules)} are one matrix, so it must match all or none"
+            )
+        return first
+
+    def check_all_used(self, modules: list[str]) -> None:
+        for rule in self._rules:
+            if not any(self._fits(rule, module) for module in modules):
+                kinds = dict.fromkeys(re.sub(r"\.\d+\b", ".*", module) for module in modules)
+                raise StartupError(f"{rule.title}: it matches none of {', '.join(kinds)}")
+            if rule not in self._used:
+                raise StartupError(
+                    f"{rule.title}: it has no effect, since what it matches is taken by earlier "
+                    "rules, or is never rounded"
+                )
+
+    def check_together(self, modules: tuple[str, ...], one: Choice, other: Choice) -> None:
+        if (one.prefill, one.decode) != (other.prefill, other.decode):
+            rule = next(r for r in self._rules if len({self._fits(r, m) for m in modules}) > 1)
+            raise StartupError(f"{rule.title}: {' and '.join(modules)} must be on the same device")
+
+    def _fits(self, rule: Rule, module: str) -> bool:
+        return rule.matches(module if module == "lm_head" else self._prefix + module)
+
+    def _choose(self, module: str, stack: list[Source]) -> Choice:
+        rules = [rule for rule in self._rules if self._fits(rule, module)]
+        rounding = next((rule for rule in rules if rule.precision), None)
+        placing = next((rule for rule in rules if rule.devices), None)
+        stored, is_table = stack[0].format, layer_of(module) is None
+        precision = None if stored else self._precision
+        if SENSITIVE.search(module) or (len(stack) > 1 and not is_experts(module)):
+            precision = rounding = None
+        elif rounding:
+            precision = rounding.precision
+        elif is_table and precision == "int4":
+            precision = "int8"
+        self._used |= {rule for rule in (rounding, placing) if rule}
+        prefill, decode = self._places[placing] if placing else [self._main] * 2
+        if placing and precision == "fp8" and {prefill, decode} != {self._main}:
+            raise StartupError(f"{placing.title}: fp8 is only for the main device; set a precision")
+        if precision:
+            stored = None if precision == "full" else format_for(precision, stack[0].inputs)
+        # The head runs apart from the steps, so it has no phase.
+        return Choice(stored, decode if is_table else prefill, decode)
+
+
+def is_experts(module: str) -> bool:
+    return ".experts." in module

@@ -1,0 +1,90 @@
+"""Reads `--rules`: precisions and devices, by module."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from nereid.errors import StartupError
+
+Precision = Literal["full", "int8", "int4", "fp8"]
+Pattern = Annotated[str, Meta(min_length=1)]
+
+
+class Written(Struct, forbid_unknown_fields=True):
+    modules: Pattern | Annotated[list[Pattern], Meta(min_length=1)]
+    layers: int | str | Annotated[list[int | str], Meta(min_length=1)] | None = None
+    precision: Precision | None = None
+    device: str | None = None
+    prefill_device: str | None = None
+    decode_device: str | None = None
+
+
+class File(Struct, forbid_unknown_fields=True):
+    rule: list[dict[str, object]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    title: str  # for errors
+    pattern: re.Pattern[str]
+    layers: tuple[range, ...]  # none for all
+    precision: Precision | None
+    devices: tuple[str, str] | None  # for prefill, and for decoding
+
+    def matches(self, module: str) -> bool:
+        layer = layer_of(module)
+        is_chosen = layer is not None and any(layer in each for each in self.layers)
+        return (is_chosen or not self.layers) and bool(self.pattern.search(module))
+
+
+def layer_of(module: str) -> int | None:
+    return next((int(part) for part in module.split(".") if part.isdigit()), None)
+
+
+def read_rules(path: str) -> list[Rule]:
+    title = f"--rules {path}"
+    try:
+        text = Path(path).expanduser().read_text("utf-8-sig")
+        tables, rules = msgspec.convert(tomllib.loads(text), File).rule, []
+        for number, table in enumerate(tables, 1):
+            title = f"--rules {path}, rule {number}"
+            rules.append(_rule(title, msgspec.convert(table, Written)))
+    except OSError as cause:
+        raise StartupError(f"{title}: {cause.strerror}") from None
+    except UnicodeError:
+        raise StartupError(f"{title}: it is not UTF-8") from None
+    except (ValueError, msgspec.ValidationError) as cause:
+        raise StartupError(f"{title}: {str(cause).replace('$.', '')}") from None
+    return rules
+
+
+def _rule(title: str, written: Written) -> Rule:
+    prefill, decode = written.prefill_device, written.decode_device
+    if written.device is not None and prefill is decode is None:
+        prefill = decode = written.device
+    elif written.device is not None or (prefill is None) != (decode is None):
+        raise ValueError("give either a device, or both a prefill_device and a decode_device")
+    devices = None if prefill is None or decode is None else (prefill, decode)
+    if not (devices or written.precision):
+        raise ValueError("it has neither a precision nor a device")
+    patterns = [written.modules] if isinstance(written.modules, str) else written.modules
+    either = "|".join(".*".join(map(re.escape, each.split("*"))) for each in patterns)
+    pattern = re.compile(rf"(^|\.)({either})(\.|$)")
+    return Rule(title, pattern, _ranges(written.layers), written.precision, devices)
+
+
+def _ranges(layers: int | str | list[int | str] | None) -> tuple[range, ...]:
+    if layers is None:
+        return ()
+    ranges = []
+    for item in ",".join(map(str, layers if isinstance(layers, list) else [layers])).split(","):
+        found = re.fullmatch(r" *(\d+)(?:-(\d+))? *", item)
+        if not (found and (own := range(int(found[1]), int(found[2] or found[1]) + 1))):
+            raise ValueError(f'layers has "{item}", which is not like 3 or "0-7"')
+        ranges.append(own)
+    return tuple(ranges)

@@ -1,0 +1,186 @@
+"""Ops for a model that has some of its matrices on other devices than the main one."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from nereid.ops.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Change,
+    Experts,
+    Interrupt,
+    Matrix,
+    Norm,
+    Ops,
+)
+from nereid.ops.quantized import Format, Weight
+
+ALIGNMENT = 64  # bytes
+
+
+@dataclass(frozen=True)
+class Placed(Matrix):
+    copies: dict[Ops, Matrix]
+    prefill: Ops
+    decode: Ops
+
+    @classmethod
+    def of(cls, copies: dict[Ops, Matrix], prefill: Ops, decode: Ops) -> "Placed":
+        one = copies[decode]
+        shape = one.outputs, one.inputs
+        return cls(torch.empty(0), None, *shape, copies, prefill, decode, count=one.count)
+
+
+class PlacedOps(Ops):
+    """Activations stay on the main device. What runs elsewhere interrupts its graphs."""
+
+    def __init__(self, main: Ops, others: list[Ops]) -> None:
+        beside = "".join(f"; {ops.device} with {ops.description}" for ops in others)
+        super().__init__(main.description + beside, main.device, main.dtype)
+        self.layout, self._main = main.layout, main
+        self.int8_kv, self.int8_activations = main.int8_kv, main.int8_activations
+        # Activations have the type of the gains that multiply them.
+        self._types = {ops: ops.constant(torch.zeros(1)).dtype for ops in others}
+        self._is_decoding = False
+        # One for all layers and graphs. Any tensor that the host's work named would stay allocated.
+        self._exchange = torch.empty(0, dtype=torch.uint8, device=main.device)
+        self._elsewhere = torch.compiler.disable(self._run_elsewhere)  # type: ignore[no-untyped-call]
+
+    def begin(self, batch: Batch) -> None:
+        self._is_decoding = batch.longest == 1
+        self._main.begin(batch)
+
+    def lookup(
+        self, table: Matrix, ids: Tensor, residual: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        ops, own = self._find(table)
+        if ops is self._main:
+            return ops.lookup(own, ids, residual, scale)
+        rows: Tensor = self._elsewhere(
+            ops, lambda ids: ops.lookup(own, ids, None, scale), [ids], own.inputs, residual
+        )
+        return rows
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        ops, own = self._find(matrix)
+        if ops is self._main:
+            return ops.linear(x, own, residual)
+        rows: Tensor = self._elsewhere(
+            ops, lambda x: ops.linear(x, own), [x], own.outputs, residual
+        )
+        return rows
+
+    def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        ops, own = self._find(matrix)
+        if ops is self._main:
+            return ops.per_head(x, own)
+        width = x.shape[1] + own.count * (own.outputs - own.inputs)
+        rows: Tensor = self._elsewhere(ops, lambda x: ops.per_head(x, own), [x], width, None)
+        return rows
+
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        (ops, first), (_, second) = self._find(experts.mlp_in), self._find(experts.mlp_out)
+        own, bias = (
+            Experts(experts.routing, first, experts.activation, second),
+            experts.routing.bias,
+        )
+        if ops is self._main:
+            return ops.experts(x, logits, own, residual)
+
+        def run(x: Tensor, logits: Tensor) -> Tensor:
+            routing = replace(own.routing, bias=None if bias is None else bias.to(ops.device))
+            # A padding row's logits may be NaN.
+            return ops.experts(x, logits.nan_to_num(), replace(own, routing=routing))
+
+        rows: Tensor = self._elsewhere(ops, run, [x, logits], x.shape[1], residual)
+        return rows
+
+    def _find(self, matrix: Matrix) -> tuple[Ops, Matrix]:
+        if not isinstance(matrix, Placed):
+            return self._main, matrix
+        ops = matrix.decode if self._is_decoding else matrix.prefill
+        return ops, matrix.copies[ops]
+
+    def _run_elsewhere(
+        self,
+        ops: Ops,
+        run: Callable[..., Tensor],
+        inputs: list[Tensor],
+        width: int,
+        residual: Tensor | None,
+    ) -> Tensor:
+        result = torch.empty(len(inputs[0]), width, dtype=self.dtype, device="meta")
+        *held, result = self._carve([*inputs, result])
+        for target, source in zip(held, inputs, strict=True):
+            target.copy_(source)
+        types = [self._types[ops] if each.is_floating_point() else each.dtype for each in held]
+
+        def change(result: Tensor) -> None:
+            moved = (each.to(ops.device, dtype) for each, dtype in zip(held, types, strict=True))
+            result.copy_(run(*moved))
+
+        if len(result):
+            self.on_host(change, result)
+        return result.clone() if residual is None else result + residual
+
+    def _carve(self, models: list[Tensor]) -> list[Tensor]:
+        """Parts of the exchange. It never grows in a capture, since a real run comes first."""
+        *starts, end = accumulate((m.nbytes + -m.nbytes % ALIGNMENT for m in models), initial=0)
+        if end > len(self._exchange):
+            self._exchange = self._exchange.new_empty(2 * end)
+        return [
+            self._exchange[start : start + model.nbytes].view(model.dtype).view(model.shape)
+            for start, model in zip(starts, models, strict=True)
+        ]
+
+    # The rest is the main device's.
+
+    def constant(self, values: Tensor, exact: bool = False) -> Tensor:
+        return self._main.constant(values, exact)
+
+    def blank(
+        self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
+    ) -> Matrix:
+        return self._main.blank(outputs, inputs, format, count, bias)
+
+    def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
+        self._main.fill(matrix, index, first_row, block)
+
+    def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
+        return self._main.kv_cache(layers, pages, attention)
+
+    def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
+        self._main.move(cache, attention, moves)
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return self._main.select(x, rows)
+
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return self._main.norm(x, norm, residual)
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return self._main.activate(x, activation, gated)
+
+    def attend(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: Tensor,
+        batch: Batch,
+        latents: Tensor | None = None,
+    ) -> Tensor:
+        return self._main.attend(qkv, attention, cache, batch, latents)
+
+    def on_host(self, change: Change, x: Tensor) -> Tensor:
+        return self._main.on_host(change, x)
+
+    def interrupted_by(self, interrupt: Interrupt) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self._main.interrupted_by(interrupt)
