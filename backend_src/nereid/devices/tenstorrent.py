@@ -34,6 +34,7 @@ VISIBLE_CARDS = "TT_VISIBLE_DEVICES"
 UNUSED_SETTINGS = (
     *("revision", "dtype", "kernels", "threads", "draft_model", "draft_length", "profile_steps"),
     *("max_buckets", "batch_bucket", "prefill_batch_bucket", "prompt_bucket"),
+    *("quantize", "int8_activations", "kv_precision", "rules"),
 )
 
 

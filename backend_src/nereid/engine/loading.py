@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from torch import Tensor
 from tqdm import tqdm
@@ -9,38 +11,56 @@ from tqdm import tqdm
 from nereid.devices import Device
 from nereid.devices.places import Places
 from nereid.engine.memory import GIB, pool_pages
-from nereid.errors import StartupError
+from nereid.errors import InvalidRequest, StartupError
+from nereid.model.cache import CacheEntry, usual_folder
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.holdings import Holdings
+from nereid.model.identity import Identity
 from nereid.model.inventory import Inventory
 from nereid.model.network import Network
 from nereid.model.policy import Policy
 from nereid.model.rules import read_rules
 from nereid.model.shard import WHOLE, Shard
+from nereid.model.successor import Successors
+from nereid.model.weights import Weights
 
 log = logging.getLogger(__name__)
+
+# Fewer rounded or unpacked values than this take too little time to be worth a file.
+FEWEST_CACHED_VALUES = 50_000_000
 
 
 class Loaded:
     """One rank's model, and how many pages of KV fit beside it."""
 
     def __init__(self, device: Device, checkpoint: Checkpoint, shard: Shard = WHOLE) -> None:
-        self._device, self._shard, spec = device, shard, checkpoint.spec
+        spec, files = checkpoint.spec, Identity(checkpoint.weights)
         places = Places(device, checkpoint.dtype)
-        self._policy = _policy(device, places, spec.names.prefix)
-        inventory = Inventory(checkpoint, places.main, self._policy, shard)
+        self._ops, self._shard, self._successors = places.main, shard, Successors(checkpoint)
+        policy = _policy(device, places, spec.names.prefix)
+        inventory = Inventory(checkpoint, places.main, policy, shard)
         if not shard.rank:  # the others lack some modules
-            self._policy.check_all_used([m for i in inventory.matrices.values() for m in i.modules])
+            policy.check_all_used([m for item in inventory.matrices.values() for m in item.modules])
         _check_formats(device, inventory)
         twins = set(filter(inventory.is_twin, inventory.matrices))
         weight_bytes = _check_room(places, inventory, twins)
         self.page_count = pool_pages(device, places.main, shard.narrow(spec), weight_bytes)
 
-        choices = {name: item.choice for name, item in inventory.matrices.items()}
-        holdings = Holdings(places.joined(), places.main, choices, twins)
+        folder = _cache_folder(device.settings.weight_cache, inventory, checkpoint.weights)
+        holdings = Holdings(places.joined(), inventory, twins)
         network = checkpoint.build(spec, checkpoint.weights, holdings, shard)
-        _fill(holdings, inventory)
-        del holdings
+        # The config says how tensors are cut and ordered.
+        config = replace(spec, context_length=0, rope=None, local_rope=None)
+        shaped_by = files.marks, config, shard.rank, shard.count, holdings.layout()
+        entry = folder and CacheEntry(folder, shaped_by, holdings.buffers())
+        is_cached = entry and entry.read()
+        if not is_cached:
+            _fill(holdings, inventory, twins)
+        _check_unchanged(files)
+        if entry and not is_cached:
+            entry.write(shard.count)
+        self._holdings = None if device.converts_weights else holdings
+        del holdings, entry  # so that a device frees each weight as it converts it
         self.network: Network = device.prepare(network)
 
     def plan_update(self, weights: str | dict[str, Tensor]) -> Iterator[None]:
@@ -48,7 +68,29 @@ class Loaded:
 
         Iterating replaces the weights in place, a little at a time.
         """
-        raise NotImplementedError
+        if not self._holdings:
+            raise InvalidRequest("weights that QUANT_CONFIG has converted cannot be replaced")
+        try:
+            checkpoint = self._successors.open(weights)
+            files = Identity(checkpoint.weights if isinstance(weights, str) else Weights([]))
+            inventory = Inventory(checkpoint, self._ops, Policy(self._ops), self._shard)
+            self._holdings.check_fits(inventory)
+        except Exception as cause:  # the libraries raise many types for a bad config
+            raise InvalidRequest(f"the weights are unchanged: {cause}") from cause
+        return _replace(self._holdings, inventory, files)
+
+
+def _replace(holdings: Holdings, inventory: Inventory, files: Identity) -> Iterator[None]:
+    _check_unchanged(files)
+    holdings.rewrite_constants(inventory)
+    for _ in holdings.write_matrices(inventory):
+        yield
+    _check_unchanged(files)
+
+
+def _check_unchanged(files: Identity) -> None:
+    for path in files.changed():
+        raise StartupError(f"{path.name} changed while it was being read")
 
 
 def _policy(device: Device, places: Places, prefix: str) -> Policy:
@@ -93,8 +135,19 @@ def _check_room(places: Places, inventory: Inventory, twins: set[str]) -> int:
     return sizes[places.main]
 
 
-def _fill(holdings: Holdings, inventory: Inventory) -> None:
-    total = sum(i.values for name, i in inventory.matrices.items() if name not in holdings.twins)
+def _cache_folder(setting: str, inventory: Inventory, weights: Weights) -> Path | None:
+    rounded = sum(item.values for item in inventory.matrices.values() if item.choice.format)
+    if setting == "off" or (setting == "auto" and rounded < FEWEST_CACHED_VALUES):
+        return None
+    if any(stored.extent is None for stored in weights.unclaimed()):
+        # It was read when it was opened, and the file there now may be another.
+        log.warning("not caching the weights: that needs safetensors or GGUF, not a pickle")
+        return None
+    return usual_folder() if setting == "auto" else Path(setting)
+
+
+def _fill(holdings: Holdings, inventory: Inventory, twins: set[str]) -> None:
+    total = sum(item.values for name, item in inventory.matrices.items() if name not in twins)
     with tqdm(None, "Loading", total, leave=False, unit="", unit_scale=True, delay=2) as progress:
         for count in holdings.write_matrices(inventory):
             progress.update(count)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from nereid.errors import StartupError
@@ -29,10 +30,10 @@ class Policy:
     def __init__(
         self,
         main: Ops,
-        precision: Precision | None,
-        rules: Sequence[Rule],
-        ops_on: Callable[[str], Ops],
-        prefix: str,
+        precision: Precision | None = None,
+        rules: Sequence[Rule] = (),
+        ops_on: Callable[[str], Ops] | None = None,
+        prefix: str = "",
     ) -> None:
         """`prefix` is what the loader has taken off the checkpoint's names."""
         self._main, self._precision, self._rules, self._prefix = main, precision, rules, prefix
@@ -40,7 +41,9 @@ class Policy:
         self._used: set[Rule] = set()
         for rule in rules:
             try:
-                self._places[rule] = list(map(ops_on, rule.devices or ()))
+                self._places[rule] = (
+                    list(map(ops_on, rule.devices)) if ops_on and rule.devices else []
+                )
             except StartupError as cause:
                 raise StartupError(f"{rule.title}: {cause}") from None
 
@@ -55,9 +58,14 @@ class Policy:
 
     def check_all_used(self, modules: list[str]) -> None:
         for rule in self._rules:
-            if not any(self._fits(rule, module) for module in modules):
-                kinds = dict.fromkeys(re.sub(r"\.\d+\b", ".*", module) for module in modules)
-                raise StartupError(f"{rule.title}: it matches none of {', '.join(kinds)}")
+            for pattern in rule.patterns:
+                if not any(self._fits(replace(rule, patterns=(pattern,)), m) for m in modules):
+                    kinds = dict.fromkeys(re.sub(r"\.\d+\b", ".*", module) for module in modules)
+                    where = " in its layers" if rule.layers else ""
+                    raise StartupError(
+                        f'{rule.title}: "{pattern}" matches nothing{where}; '
+                        f"the matrices are {', '.join(kinds)}"
+                    )
             if rule not in self._used:
                 raise StartupError(
                     f"{rule.title}: it has no effect, since what it matches is taken by earlier "

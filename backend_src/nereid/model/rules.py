@@ -31,7 +31,7 @@ class File(Struct, forbid_unknown_fields=True):
 @dataclass(frozen=True)
 class Rule:
     title: str  # for errors
-    pattern: re.Pattern[str]
+    patterns: tuple[str, ...]
     layers: tuple[range, ...]  # none for all
     precision: Precision | None
     devices: tuple[str, str] | None  # for prefill, and for decoding
@@ -39,7 +39,10 @@ class Rule:
     def matches(self, module: str) -> bool:
         layer = layer_of(module)
         is_chosen = layer is not None and any(layer in each for each in self.layers)
-        return (is_chosen or not self.layers) and bool(self.pattern.search(module))
+        either = "|".join(".*".join(map(re.escape, each.split("*"))) for each in self.patterns)
+        return (is_chosen or not self.layers) and bool(
+            re.search(rf"(^|\.)({either})(\.|$)", module)
+        )
 
 
 def layer_of(module: str) -> int | None:
@@ -73,9 +76,7 @@ def _rule(title: str, written: Written) -> Rule:
     if not (devices or written.precision):
         raise ValueError("it has neither a precision nor a device")
     patterns = [written.modules] if isinstance(written.modules, str) else written.modules
-    either = "|".join(".*".join(map(re.escape, each.split("*"))) for each in patterns)
-    pattern = re.compile(rf"(^|\.)({either})(\.|$)")
-    return Rule(title, pattern, _ranges(written.layers), written.precision, devices)
+    return Rule(title, tuple(patterns), _ranges(written.layers), written.precision, devices)
 
 
 def _ranges(layers: int | str | list[int | str] | None) -> tuple[range, ...]:

@@ -1,0 +1,137 @@
+"""Repacked weights on disk. docs/weights.md describes the files."""
+
+import hashlib
+import logging
+import os
+import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+MOST_BYTES = 64 << 30
+CHUNK_BYTES = 1 << 21
+CHECKSUM_BYTES = 4
+ABANDONED_SECONDS = 3600
+OURS = "[0-9a-f]" * 64  # the folder may hold other people's files
+
+
+def usual_folder() -> Path:
+    return Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "nereid", "weights")
+
+
+class CacheEntry:
+    def __init__(self, folder: Path, shaped_by: object, buffers: list[Tensor]) -> None:
+        """The repr of `shaped_by` must have all, besides code, that the buffers depend on."""
+        layout = [(buffer.dtype, buffer.shape) for buffer in buffers]
+        self._key = hashlib.sha256(repr((shaped_by, layout, _code())).encode()).hexdigest()
+        self._folder, self._buffers = Path(os.path.expanduser(folder)), buffers  # noqa: PTH111 (there may be no home)
+        self._path = self._folder / f"{self._key}.weights"
+        self._size = sum(buffer.nbytes for buffer in buffers) + CHECKSUM_BYTES
+
+    def read(self) -> bool:
+        """Whether it has filled the buffers."""
+        if not os.path.isfile(self._path):  # noqa: PTH113 (it never raises)
+            return False
+        try:
+            self._read()
+        except (OSError, ValueError) as cause:
+            log.warning("not using the cached weights in %s: %s", self._path, cause)
+            for buffer in self._buffers:
+                buffer.zero_()  # `fill` may pass over padding
+            return False
+        with suppress(OSError):
+            os.utime(self._path)
+        log.info("read the repacked weights from %s", self._path)
+        return True
+
+    def write(self, ranks: int) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._make_room(max(MOST_BYTES, 2 * ranks * self._size))
+            self._write()
+        except OSError as cause:
+            log.warning("cannot cache the weights in %s: %s", self._folder, cause.strerror or cause)
+
+    def _read(self) -> None:
+        checksum = zlib.crc32(self._key.encode())
+        with self._path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size != self._size:
+                raise ValueError("its size is wrong")
+            for chunk in self._chunks("Loading"):
+                values = torch.empty_like(chunk, device="cpu")
+                file.readinto(data := _bytes_of(values))
+                checksum = zlib.crc32(data, checksum)
+                chunk.copy_(values)
+            if file.read() != checksum.to_bytes(CHECKSUM_BYTES, "little"):
+                raise ValueError("its checksum is wrong")
+
+    def _write(self) -> None:
+        # No fsync: what a power cut leaves fails the checksum.
+        checksum = zlib.crc32(self._key.encode())
+        with NamedTemporaryFile(
+            dir=self._folder, prefix=f"{self._key}.", suffix=".partial", delete=False
+        ) as file:
+            try:
+                for chunk in self._chunks("Caching"):
+                    file.write(data := _bytes_of(chunk.cpu()))
+                    checksum = zlib.crc32(data, checksum)
+                file.write(checksum.to_bytes(CHECKSUM_BYTES, "little"))
+                file.flush()
+                Path(file.name).replace(self._path)
+            finally:
+                Path(file.name).unlink(missing_ok=True)
+
+    def _chunks(self, title: str) -> Iterator[Tensor]:
+        with tqdm(None, title, self._size, leave=False, unit="B", unit_scale=True, delay=2) as bar:
+            for buffer in self._buffers:
+                for chunk in torch.split(buffer.view(-1), CHUNK_BYTES // buffer.itemsize):
+                    yield chunk
+                    bar.update(chunk.nbytes)
+
+    def _make_room(self, most: int) -> None:
+        for used, _, path in self._listed(f"{OURS}.*.partial"):
+            if used < time.time() - ABANDONED_SECONDS:
+                path.unlink(missing_ok=True)
+        entries = self._listed(f"{OURS}.weights")
+        held = sum(size for _, size, _ in entries)
+        room = min(most, (held + shutil.disk_usage(self._folder).free) // 2) - self._size
+        if room < 0:
+            raise OSError("they would take over half of the free space")
+        for _, size, path in entries:
+            if held > room:
+                path.unlink(missing_ok=True)
+                held -= size
+
+    def _listed(self, pattern: str) -> list[tuple[float, int, Path]]:
+        """Each file's last use and size, oldest first."""
+        found = []
+        for path in self._folder.glob(pattern):
+            with suppress(FileNotFoundError):  # another process was quicker
+                status = path.stat()
+                found.append((status.st_mtime, status.st_size, path))
+        return sorted(found)
+
+
+def _bytes_of(values: Tensor) -> memoryview:
+    return values.view(torch.uint8).numpy().data
+
+
+@cache
+def _code() -> list[str]:
+    """All that reads, rounds or packs a weight, so that no version number can be forgotten."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(path for name in ("model", "ops") for path in (package / name).rglob("*")):
+        if path.suffix in (".py", ".so"):
+            digest.update(path.read_bytes())
+    return [digest.hexdigest(), torch.__version__, *map(version, ["gguf", "transformers"])]
