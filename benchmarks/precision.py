@@ -23,6 +23,7 @@ from nereid.engine.scheduler import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.ops.interface import PAGE_SIZE
 from nereid.settings import Settings
+from nereid.text.tokenizer import Tokenizer
 
 PRECISIONS: dict[str, dict[str, Any]] = {
     "16 bits": {},
@@ -31,7 +32,16 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "int8, 8-bit KV": {"quantize": "int8", "kv_precision": "int8"},
     "int4": {"quantize": "int4"},
 }
-TOPICS = "execmodel objects exceptions import compound calls assignment comparisons".split()
+TOPICS = [
+    "execmodel",
+    "objects",
+    "exceptions",
+    "import",
+    "compound",
+    "calls",
+    "assignment",
+    "types",
+]
 TOKENS = 384  # of each topic
 DECODED = 128
 PAGES = list(range(TOKENS // PAGE_SIZE))
@@ -97,9 +107,10 @@ def main() -> None:
     parser.add_argument("files", nargs="*", help="GGUF files of the same model")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    tokenizer = open_checkpoint(arguments.model).tokenizer
-    if tokenizer is None:
+    data = open_checkpoint(arguments.model).tokenizer
+    if data is None:
         parser.error("the model has no tokenizer")
+    tokenizer = Tokenizer(data)
     pages = [tokenizer.encode(" ".join(topics[name].split()[:TOKENS]))[:TOKENS] for name in TOPICS]
     runner, size = load(arguments.model, "float32")
     texts = [(ids, log_probs(runner, ids)) for ids in pages]

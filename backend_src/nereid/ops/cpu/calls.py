@@ -1,6 +1,6 @@
 """Kernel calls as the C side reads them. This mirrors csrc/call.h."""
 
-from collections.abc import Sequence
+import struct
 from enum import IntEnum
 
 import numpy as np
@@ -26,26 +26,27 @@ _INTEGERS = (
     *("sigmoid", "groups", "chosen_groups", "group_top", "normalized"),
     *("heads", "kv_heads", "head_dim", "page_count", "window", "latent", "rotated"),
 )
-_FIELDS = {np.uintp: POINTERS, np.int32: _INTEGERS, np.float32: ("eps", "scale", "softcap")}
-_CALL = np.dtype([(name, kind) for kind, names in _FIELDS.items() for name in names], align=True)
+_FIELDS = {"P": POINTERS, "i": _INTEGERS, "f": ("eps", "scale", "softcap")}
+_KINDS = {name: kind for kind, names in _FIELDS.items() for name in names}
+_ZEROS = dict.fromkeys(_KINDS, 0)
+_CALL = struct.Struct("".join(_KINDS.values()) + "0P")
 
 Argument = Tensor | float | None
-Call = dict[str, float]
 Calls = NDArray[np.void]
 
 
-def make_call(arguments: dict[str, Argument]) -> Call:
+def make_call(arguments: dict[str, Argument]) -> bytes:
     """Tensors become addresses, so the caller must keep them alive."""
-    call: Call = {}
+    call: dict[str, float] = dict(_ZEROS)
     for name, value in arguments.items():
-        if isinstance(value, Tensor):
+        if isinstance(value, int | float):
+            call[name] = value
+        elif value is not None:
             assert value.is_contiguous(), name
             call[name] = value.data_ptr()
-        elif value is not None:
-            call[name] = value
-    return call
+    return _CALL.pack(*call.values())
 
 
-def pack_calls(calls: Sequence[Call]) -> Calls:
-    names = _CALL.names or ()
-    return np.array([tuple(call.get(name, 0) for name in names) for call in calls], _CALL)
+def join_calls(calls: list[bytes]) -> Calls:
+    """As an array whose fields can be changed."""
+    return np.frombuffer(bytearray().join(calls), np.dtype(list(_KINDS.items()), align=True))

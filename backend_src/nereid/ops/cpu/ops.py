@@ -13,7 +13,6 @@ from nereid.ops.cpu.calls import (
     Calls,
     Op,
     make_call,
-    pack_calls,
 )
 from nereid.ops.cpu.memory import Arena
 from nereid.ops.cpu.packing import lines_of, pack_codes, pack_floats
@@ -38,6 +37,8 @@ except ImportError:
     _BUILT = False
 else:
     _BUILT = True
+
+_FLOATS = Format(bits=0, group=0)
 
 
 def instruction_sets() -> list[str]:
@@ -228,20 +229,24 @@ class CpuOps(Ops):
         return INT8 if self.int8_kv else TYPES[self.dtype]
 
     def _about(self, matrix: Matrix) -> dict[str, Argument]:
+        format = matrix.format or _FLOATS
         return {
             "weight": matrix.data,
             "matrices": matrix.count,
             "outputs": matrix.outputs,
             "inputs": matrix.inputs,
             "int8_activations": self.int8_activations,
-            **(matrix.format._asdict() if matrix.format else {}),
+            "bits": format.bits,
+            "group": format.group,
+            "has_offsets": format.has_offsets,
+            "wide_scales": format.wide_scales,
         }
 
     def _multiply(
         self, x: Tensor, matrix: Matrix, parts: int, step: int, **arguments: Argument
     ) -> Tensor:
         """A row's parts begin `step` columns apart."""
-        out = self._empty(len(x), parts * (matrix.outputs + max(0, step - matrix.inputs)))
+        out = self._empty(x.shape[0], parts * (matrix.outputs + max(0, step - matrix.inputs)))
         arguments |= self._about(matrix)
         return self._call(Op.LINEAR, x, out, parts=parts, part_step=step, **arguments)
 
@@ -261,15 +266,15 @@ class CpuOps(Ops):
             "x": x,
             "width": None if x is None else x.shape[1],
             "out": out,
-            "rows": len(out),
+            "rows": out.shape[0],
             "out_width": out.shape[1],
         }
         call = make_call(common | arguments)
         if self._recorder:
             self._recorder.calls.append(call)
         else:
-            self._run(pack_calls([call]))
+            self._run(call)
         return out
 
-    def _run(self, calls: Calls) -> None:
+    def _run(self, calls: Calls | bytes) -> None:
         _kernels.run(calls, *self._target)

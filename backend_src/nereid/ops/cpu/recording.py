@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nereid.ops.cpu.calls import POINTERS, Call, Calls, pack_calls
+from nereid.ops.cpu.calls import POINTERS, Calls, join_calls
 from nereid.ops.interface import Batch, Change
 
 
@@ -41,7 +41,7 @@ def _stand_in(others: int = 0) -> Batch:
 class Recorder:
     def __init__(self, capacity: tuple[int, ...], other_tables: int) -> None:
         self.capacity = capacity
-        self.calls: list[Call] = []
+        self.calls: list[bytes] = []
         # After how many calls, what changes which buffer, and that buffer's rows.
         self.breaks: list[tuple[int, Change, int, int]] = []
         self.batch = _stand_in(other_tables)
@@ -71,8 +71,8 @@ class Recording:
             (count, change, by_address[address], rows - 1)
             for count, change, address, rows in recorder.breaks
         ]
-        self._calls = pack_calls(recorder.calls)
-        self._length_index = np.array([call["rows"] - 1 for call in recorder.calls])
+        self._calls = join_calls(recorder.calls)
+        self._length_index = self._calls["rows"].astype(np.intp) - 1
         self._lengths: tuple[int, ...] = ()
         self._views: list[Tensor] = []
         # Which words of the calls hold the address of which of the batch's tensors.
