@@ -8,7 +8,7 @@ from msgspec import inspect
 from nereid.backend import tensors
 from nereid.backend.configs import model_configs
 from nereid.declared import Field, fields_of
-from nereid.options import Options, PromptOptions
+from nereid.options import EmbeddingOptions, Options, PromptOptions
 from nereid.settings import Settings, flag_for
 
 ROOT = Path(__file__).parents[1]
@@ -33,22 +33,29 @@ def _settings() -> str:
 
 
 def _tensors() -> str:
-    fields = {f.name: f for s in (PromptOptions, Options, tensors.Delivery) for f in fields_of(s)}
-    inputs = []
     prompt = [tensors.TEXT_INPUT, tensors.MESSAGES, *tensors.PROMPT_OPTIONS]
-    for tensor in [*prompt, *tensors.PARAMETERS, tensors.COMPLETED_TURNS]:
+    sections = {
+        "Inputs": _inputs([*prompt, *tensors.PARAMETERS, tensors.COMPLETED_TURNS]),
+        "Outputs": _outputs(tensors.OUTPUTS),
+        "Further inputs of `embedding`": _inputs(tensors.EMBEDDING_OPTIONS),
+        "Outputs of `embedding`": _outputs(tensors.EMBEDDING_OUTPUTS),
+    }
+    return "\n".join(f"## {title}\n\n{table}" for title, table in sections.items())
+
+
+def _inputs(inputs: list[tensors.Tensor]) -> str:
+    structs = (PromptOptions, Options, EmbeddingOptions, tensors.Delivery)
+    fields, rows = {field.name: field for each in structs for field in fields_of(each)}, []
+    for tensor in inputs:
         field = fields.get(tensor.name)
         limits = [_default(field), _range(field.type)] if field else ["", ""]
-        inputs.append([*_name_and_type(tensor), *limits, tensor.description])
-    outputs = [[*_name_and_type(tensor), tensor.description] for tensor in tensors.OUTPUTS]
-    return "\n".join(
-        [
-            "## Inputs\n",
-            _table(["name", "type", "default", "values", "meaning"], inputs),
-            "## Outputs\n",
-            _table(["name", "type", "meaning"], outputs),
-        ]
-    )
+        rows.append([*_name_and_type(tensor), *limits, tensor.description])
+    return _table(["name", "type", "default", "values", "meaning"], rows)
+
+
+def _outputs(outputs: list[tensors.Tensor]) -> str:
+    rows = [[*_name_and_type(tensor), tensor.description] for tensor in outputs]
+    return _table(["name", "type", "meaning"], rows)
 
 
 def _name_and_type(tensor: tensors.Tensor) -> list[str]:

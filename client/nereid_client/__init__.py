@@ -10,7 +10,15 @@ from nereid_client.errors import (
     Unavailable,
     UnknownConversation,
 )
-from nereid_client.types import Completion, Details, Message, Options, Prompt
+from nereid_client.types import (
+    Completion,
+    Details,
+    Embedding,
+    EmbeddingOptions,
+    Message,
+    Options,
+    Prompt,
+)
 
 __all__ = [
     "AsyncClient",
@@ -20,6 +28,8 @@ __all__ = [
     "Conversation",
     "DeadlineExceeded",
     "Details",
+    "Embedding",
+    "EmbeddingOptions",
     "InvalidRequest",
     "Message",
     "NereidError",

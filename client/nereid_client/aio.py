@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from nereid_client import wire
 from nereid_client.errors import NereidError, Unavailable, from_rpc
-from nereid_client.types import Completion, Options, Prompt
+from nereid_client.types import Completion, Embedding, EmbeddingOptions, Options, Prompt
 
 AsyncStream = AsyncGenerator[Completion, None]
 
@@ -46,6 +46,17 @@ class AsyncClient:
 
         return await asyncio.gather(*map(attempt, wire.several(prompts, concurrency)))
 
+    async def embed(
+        self, prompts: Iterable[Prompt], **options: Unpack[EmbeddingOptions]
+    ) -> list[Embedding]:
+        found = []
+        for request in wire.embedding_requests(prompts, options):
+            found += wire.read_embeddings(await self._infer(request, options.get("timeout")))
+        return found
+
+    async def update_weights(self, name: str, timeout: float | None = None) -> int:
+        return wire.read_version(await self._infer(wire.update_request(name), timeout))
+
     def conversation(self, system: str | None = None) -> "AsyncConversation":
         return AsyncConversation(self, system)
 
@@ -63,6 +74,14 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def _infer(self, request: Any, timeout: float | None) -> Any:
+        try:
+            return await self._stub.ModelInfer(
+                request, timeout=wire.timeout_of({"timeout": timeout})
+            )
+        except grpc.RpcError as error:
+            raise from_rpc(error, self.url) from None
 
     async def _ask(self, request: Any, options: Options) -> Completion:
         (reply,) = [part async for part in self._send(request, options)]

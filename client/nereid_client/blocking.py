@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from nereid_client import wire
 from nereid_client.errors import NereidError, Unavailable, from_rpc
-from nereid_client.types import Completion, Options, Prompt
+from nereid_client.types import Completion, Embedding, EmbeddingOptions, Options, Prompt
 
 Stream = Generator[Completion, None, None]
 
@@ -55,6 +55,19 @@ class Client:
             for call in calls.copy():
                 call.cancel()
 
+    def embed(
+        self, prompts: Iterable[Prompt], **options: Unpack[EmbeddingOptions]
+    ) -> list[Embedding]:
+        """One for each prompt. They are sent in batches, and `timeout` is for each batch."""
+        found = []
+        for request in wire.embedding_requests(prompts, options):
+            found += wire.read_embeddings(self._infer(request, options.get("timeout")))
+        return found
+
+    def update_weights(self, name: str, timeout: float | None = None) -> int:
+        """Swaps in a checkpoint from the server's --update-dir, and gives the new version."""
+        return wire.read_version(self._infer(wire.update_request(name), timeout))
+
     def conversation(self, system: str | None = None) -> "Conversation":
         return Conversation(self, system)
 
@@ -71,6 +84,15 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _infer(self, request: Any, timeout: float | None) -> Any:
+        call = self._stub.ModelInfer.future(request, wire.timeout_of({"timeout": timeout}))
+        try:
+            return call.result()
+        except grpc.RpcError as error:
+            raise from_rpc(error, self.url) from None
+        finally:
+            call.cancel()
 
     def _send(self, request: Any, options: Options, calls: set[Any] | None = None) -> Stream:
         calls = set() if calls is None else calls

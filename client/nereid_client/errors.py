@@ -57,6 +57,9 @@ def from_message(message: str) -> NereidError:
 def from_rpc(error: grpc.RpcError, url: str) -> NereidError:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded("the request did not finish within its timeout")
+    # A call that is not a stream carries the server's errors in its status.
+    if type(known := from_message(error.details() or "")) is not NereidError:
+        return known
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return Unavailable(f"no connection to a server at {url}: {error.details()}")
     return NereidError(f"{error.code().name}: {error.details()}")

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+import numpy as np
+from numpy.typing import NDArray
+
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
@@ -60,6 +63,24 @@ class Options(TypedDict, total=False):
     timeout: float | None
 
 
+class EmbeddingOptions(TypedDict, total=False):
+    """As `Options`, for the inputs of `embedding`."""
+
+    pooling: str | None
+    normalize: bool | None
+    truncate: int | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    thinking: bool | None
+    timeout: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    vector: NDArray[np.float32]
+    prompt_tokens: int
+    weights_version: int
+
+
 @dataclass(frozen=True)
 class Details:
     """A whole request's figures. Each is the output tensor of the same name."""
@@ -92,3 +113,4 @@ class Completion:
     details: Details | None = None
     others: list["Completion"] = field(default_factory=list)  # the sequences after the first
     is_last: bool = True  # of the whole request
+    weights_version: int = 0

@@ -3,10 +3,11 @@
 Each request has a gRPC stream of its own, because cancelling is done to a whole stream.
 """
 
+import itertools
 import json
 import operator
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -15,10 +16,19 @@ from tritonclient.grpc import InferResult, service_pb2
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
 from nereid_client.errors import InvalidRequest, UnknownConversation, from_message
-from nereid_client.types import Completion, Details, Message, Options, Prompt
+from nereid_client.types import (
+    Completion,
+    Details,
+    Embedding,
+    EmbeddingOptions,
+    Message,
+    Options,
+    Prompt,
+)
 
 DEFAULT_URL = "127.0.0.1:8001"
 CLOSE_SECONDS = 5
+TEXTS_PER_REQUEST = 64
 LONGEST_TIMEOUT = 1e8  # gRPC takes a much longer one for a time in the past
 CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
@@ -39,7 +49,7 @@ def _tensor_type(name: str, hint: Any) -> tuple[str, int]:
 
 TENSOR_TYPES = {
     name: _tensor_type(name, hint)
-    for name, hint in get_type_hints(Options).items()
+    for name, hint in (get_type_hints(Options) | get_type_hints(EmbeddingOptions)).items()
     if name != "timeout"
 }
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
@@ -66,12 +76,50 @@ def make_request(prompt: Prompt, options: Options, stream: bool, model: str = "e
         _add_input(request, "messages", _as_json(prompt), "BYTES")
     _add_input(request, "stream", stream, "BOOL")
     _add_input(request, "return_num_input_tokens", True, "BOOL")
-    for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise InvalidRequest(f"{name}: there is no such option")
-        if value is not None and name in TENSOR_TYPES:
-            _add_input(request, name, value, *TENSOR_TYPES[name])
+    _add_input(request, "return_weights_version", True, "BOOL")
+    for name, value in _given(options, Options):
+        _add_input(request, name, value, *TENSOR_TYPES[name])
     return request
+
+
+def embedding_requests(prompts: Iterable[Prompt], options: EmbeddingOptions) -> list[Any]:
+    """To the ensemble's one step, since Triton tells a step of no cancellation."""
+    requests = []
+    for is_text, run in itertools.groupby(several(prompts, 1), lambda each: isinstance(each, str)):
+        texts = [prompt if is_text else _as_json(prompt) for prompt in run]
+        for start in range(0, len(texts), TEXTS_PER_REQUEST):
+            batch = texts[start : start + TEXTS_PER_REQUEST]
+            request = service_pb2.ModelInferRequest(model_name="embedder")
+            _add_input(request, "text_input" if is_text else "messages", batch, "BYTES", 1)
+            for name, value in _given(options, EmbeddingOptions):
+                _add_input(request, name, [value] * len(batch), TENSOR_TYPES[name][0], 1)
+            for tensor in request.inputs:
+                tensor.shape.reverse()  # a row for each text
+            requests.append(request)
+    return requests
+
+
+def read_embeddings(response: Any) -> list[Embedding]:
+    names = ("embedding", "num_input_tokens", "weights_version")
+    rows = zip(*map(InferResult(response).as_numpy, names), strict=True)
+    return [Embedding(row.copy(), count.item(), version.item()) for row, count, version in rows]
+
+
+def update_request(name: str) -> Any:
+    request = service_pb2.ModelInferRequest(model_name="update_weights")
+    _add_input(request, "checkpoint", name, "BYTES")
+    return request
+
+
+def read_version(response: Any) -> int:
+    return int(InferResult(response).as_numpy("weights_version").item())
+
+
+def _given(options: Mapping[str, Any], known: type) -> list[tuple[str, Any]]:
+    for name in options:
+        if name not in known.__annotations__:
+            raise InvalidRequest(f"{name}: there is no such option")
+    return [(name, x) for name, x in options.items() if x is not None and name in TENSOR_TYPES]
 
 
 def timeout_of(options: Options) -> float | None:
@@ -121,6 +169,7 @@ def _completion(row: dict[str, Any], is_last: bool) -> Completion:
         beam_score=row.get("beam_score"),
         details=Details(*(row[x.name] for x in fields(Details))) if "used_seed" in row else None,
         is_last=is_last,
+        weights_version=row.get("weights_version", 0),
     )
 
 

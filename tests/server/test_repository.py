@@ -9,7 +9,7 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from nereid_client import Client, Unavailable
+from nereid_client import Client, InvalidRequest, Unavailable
 from support.server import ENDLESS, NEREID, ROOT, RawStream, running, wait_until
 
 LOOPBACK = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
@@ -85,6 +85,8 @@ def test_everything_ends_when_the_server_is_killed(tmp_path, long_tiny):
     command = [*PLAIN, f"--backend-config=python,shm-region-prefix-name={prefix}"]
     with running(tmp_path, command, NEREID_MODEL=str(long_tiny)) as server:
         with Client(server.url) as client, client.conversation() as conversation:
+            with pytest.raises(InvalidRequest, match="live updates are off"):
+                client.update_weights(".")
             streams = [asked.stream("a", **ENDLESS) for asked in (client, conversation)]
             assert all(next(stream).token_ids for stream in streams)
             assert len(server.engines()) == 1

@@ -1,4 +1,4 @@
-"""What the four models share: the settings, a link to the engine, and its tokenizer."""
+"""What the models share: the settings, a link to the engine, and its tokenizer."""
 
 import os
 from typing import Any
@@ -14,6 +14,8 @@ from nereid.text.tokenizer import Tokenizer
 
 
 class AttachedModel:
+    uses_tokenizer = True
+
     def initialize(self, args: dict[str, str]) -> None:
         log_to_stderr()
         self.name = args["model_name"]
@@ -25,7 +27,8 @@ class AttachedModel:
             self.link = self.attach(int(os.getenv(OWNER_VARIABLE) or os.getppid()))
         except StartupError as error:
             raise pb_utils.TritonModelException(str(error)) from None
-        self.tokenizer = Tokenizer(self.link.tokenizer_data)
+        if self.uses_tokenizer:
+            self.tokenizer = Tokenizer(self.link.tokenizer_data)
         self.prepare()
 
     def attach(self, owner_pid: int) -> EngineLink:

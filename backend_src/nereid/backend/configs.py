@@ -7,6 +7,7 @@ from nereid.backend.tensors import Tensor
 # idle clock runs during generation, and a request that finds no slot waits silently.
 SEQUENCE_IDLE_SECONDS = 3600
 SEQUENCE_SLOTS = 32768
+MAX_TEXTS = 256  # to embed in one request
 
 HEADER = "# Written by `make generated` from nereid/backend/configs.py."
 DECOUPLED = "model_transaction_policy { decoupled: true }"
@@ -36,6 +37,7 @@ def model_configs() -> dict[str, str]:
         _step("sequence_generator", turn_inputs, _same([t.CHUNK])),
         postprocess,
     ]
+    embeds = t.EMBEDDING_INPUTS, t.EMBEDDING_OUTPUTS
     models = {
         "preprocessing": _python([*prompt, *parameters], [t.INPUT_IDS, t.NEW_MESSAGES, t.REFUSAL]),
         "generator": _python([t.INPUT_IDS, *t.PARAMETERS], generated, DECOUPLED),
@@ -46,37 +48,42 @@ def model_configs() -> dict[str, str]:
             "# Add no dynamic batcher: it hides cancellations, and has corrupted Triton's heap.",
             DECOUPLED,
         ),
-        "ensemble": _ensemble([*prompt, *t.PARAMETERS], ensemble_steps),
-        "conversation": _ensemble([*prompt, t.COMPLETED_TURNS, *t.PARAMETERS], conversation_steps),
+        "embedder": _python(*embeds, batch=MAX_TEXTS),
+        "update_weights": _python([t.CHECKPOINT], [t.WEIGHTS_VERSION]),
+        "ensemble": _ensemble([*prompt, *t.PARAMETERS], t.OUTPUTS, ensemble_steps),
+        "conversation": _ensemble(
+            [*prompt, t.COMPLETED_TURNS, *t.PARAMETERS], t.OUTPUTS, conversation_steps
+        ),
+        "embedding": _ensemble(*embeds, [_step("embedder", *map(_same, embeds))], MAX_TEXTS),
     }
     return {name: f'{HEADER}\nname: "{name}"\n{body}\n' for name, body in models.items()}
 
 
-def _python(inputs: list[Tensor], outputs: list[Tensor], *extra: str) -> str:
+def _python(inputs: list[Tensor], outputs: list[Tensor], *extra: str, batch: int = 1) -> str:
     return "\n".join(
         [
             'backend: "python"',
             "# One instance: the engine does the batching, and two would reorder chunks and turns.",
             "instance_group [ { count: 1 kind: KIND_CPU } ]",
             *extra,
-            _signature(inputs, outputs),
+            _signature(inputs, outputs, batch),
         ]
     )
 
 
-def _ensemble(inputs: list[Tensor], steps: list[str]) -> str:
+def _ensemble(inputs: list[Tensor], outputs: list[Tensor], steps: list[str], batch: int = 1) -> str:
     scheduling = "\n".join(["ensemble_scheduling {", *steps, "}"])
-    return "\n".join(['platform: "ensemble"', _signature(inputs, t.OUTPUTS), scheduling])
+    return "\n".join(['platform: "ensemble"', _signature(inputs, outputs, batch), scheduling])
 
 
-def _signature(inputs: list[Tensor], outputs: list[Tensor]) -> str:
+def _signature(inputs: list[Tensor], outputs: list[Tensor], batch: int) -> str:
     def declare(x: Tensor) -> str:
         dims = ", ".join(["-1"] * x.rank) or "1"
         return f'name: "{x.name}" data_type: TYPE_{x.type} dims: [ {dims} ]'
 
     return "\n".join(
         [
-            "max_batch_size: 1",
+            f"max_batch_size: {batch}",
             *(f"input {{ {declare(x)} optional: true }}" for x in inputs),
             *(f"output {{ {declare(x)} }}" for x in outputs),
         ]

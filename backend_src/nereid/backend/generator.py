@@ -4,22 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import triton_python_backend_utils as pb_utils
-
 from nereid.backend import tensors
-from nereid.backend.attached import AttachedModel
 from nereid.backend.inputs import Inputs
-from nereid.backend.pump import Pump
+from nereid.backend.pumped import PumpedModel
 from nereid.backend.reply import Reply
 from nereid.errors import InvalidRequest, NereidError
-from nereid.serving.link import EngineLink
 
 
-class Generator(AttachedModel):
-    def attach(self, owner_pid: int) -> EngineLink:
-        self.pump = Pump(self.settings, owner_pid, self._is_loaded)
-        return self.pump.link
-
+class Generator(PumpedModel):
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             reply = Reply(request, self.tokenizer)
@@ -36,14 +28,4 @@ class Generator(AttachedModel):
                 raise InvalidRequest("input_ids: expected at least 1 token")
         except NereidError as error:
             return partial(self.pump.fail, reply, error)
-        return partial(self.pump.submit, reply, prompt)
-
-    def finalize(self) -> None:
-        self.pump.close()
-        super().finalize()
-
-    def _is_loaded(self) -> bool:
-        try:
-            return bool(pb_utils.is_model_ready(self.name))
-        except pb_utils.TritonModelException:  # the whole server is stopping
-            return False
+        return partial(self.pump.send, reply, reply.request_for(prompt))

@@ -1,13 +1,15 @@
 """Reads a Triton request's tensors into checked values."""
 
+import copy
 from typing import Any
 
 from nereid.backend import tensors
 from nereid.backend.tensors import Delivery, Tensor
-from nereid.declared import build
+from nereid.declared import S, build
 from nereid.errors import InvalidRequest
 from nereid.options import Options, PromptOptions
-from nereid.text.prompts import check_size
+from nereid.text.prompts import check_size, parse_messages
+from nereid.text.template import Message
 
 MAX_DRAFT_LOGITS = 1 << 24
 
@@ -40,9 +42,26 @@ class Inputs:
             values = array.ravel().tolist()
         return values if tensor.rank else values[0]
 
+    def rows(self) -> list["Inputs"]:
+        """One for each in the batch. Triton has checked that every tensor has as many."""
+        rows = [copy.copy(self) for _ in next(iter(self._arrays.values()), ())]
+        for index, row in enumerate(rows):
+            row._arrays = {name: array[index] for name, array in self._arrays.items()}
+        return rows
+
+    def prompt(self) -> str | list[Message]:
+        text: str | None = self.get(tensors.TEXT_INPUT)
+        messages = self.get(tensors.MESSAGES)
+        if (text is None) == (messages is None):
+            raise InvalidRequest("send exactly one of text_input and messages")
+        return parse_messages(messages) if text is None else text
+
+    def options(self, struct: type[S], fields: list[Tensor]) -> S:
+        values = {x.name: self.get(x) for x in fields if x.name in self._arrays}
+        return build(struct, values, InvalidRequest)
+
     def prompt_options(self) -> PromptOptions:
-        values = {x.name: self.get(x) for x in tensors.PROMPT_OPTIONS if x.name in self._arrays}
-        return build(PromptOptions, values, InvalidRequest)
+        return self.options(PromptOptions, tensors.PROMPT_OPTIONS)
 
     def parameters(self) -> tuple[Options, Delivery]:
         values: dict[str, Any] = {}

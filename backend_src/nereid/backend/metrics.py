@@ -17,6 +17,7 @@ DESCRIPTIONS = {
     "kv_pages_used": "KV pages held by running requests",
     "kv_pages": "KV pages in the pool",
     "conversations_open": "Conversations whose history is kept",
+    "weights_version": "The version of the weights that new requests get",
 }
 
 

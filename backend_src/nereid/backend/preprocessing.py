@@ -9,7 +9,6 @@ from nereid.backend.attached import AttachedModel
 from nereid.backend.inputs import Inputs
 from nereid.backend.responses import error_response, response
 from nereid.errors import InvalidRequest, NereidError
-from nereid.text.prompts import parse_messages
 
 
 class Preprocessing(AttachedModel):
@@ -29,18 +28,16 @@ class Preprocessing(AttachedModel):
             return _turn([], str(error)) if is_turn else error_response(error.code, str(error))
 
     def _tokenized(self, inputs: Inputs) -> Any:
-        prompt = _one_of(inputs.get(tensors.TEXT_INPUT), inputs.get(tensors.MESSAGES))
-        ids = self.tokenizer.encode(prompt, inputs.prompt_options())
+        ids = self.tokenizer.encode(inputs.prompt(), inputs.prompt_options())
         if not ids:
             raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
         return response({tensors.INPUT_IDS.name: [ids]})
 
 
 def _new_messages(inputs: Inputs) -> list[dict[str, Any]]:
-    text, messages = inputs.get(tensors.TEXT_INPUT), inputs.get(tensors.MESSAGES)
-    if not text and messages is None:
+    if not inputs.get(tensors.TEXT_INPUT) and inputs.get(tensors.MESSAGES) is None:
         return []
-    turn = _one_of(text, messages)
+    turn = inputs.prompt()
     return [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
 
 
@@ -51,11 +48,3 @@ def _turn(messages: list[dict[str, Any]], refusal: str = "") -> Any:
             tensors.REFUSAL.name: [[refusal.encode()]],
         }
     )
-
-
-def _one_of(text: str | None, messages: str | None) -> str | list[dict[str, Any]]:
-    if text is not None and messages is None:
-        return text
-    if messages is not None and text is None:
-        return parse_messages(messages)
-    raise InvalidRequest("send exactly one of text_input and messages")

@@ -1,4 +1,4 @@
-"""The thread that owns a generator's replies. Others post work to it, so it needs no lock."""
+"""The thread that owns a model's replies. Others post work to it, so it needs no lock."""
 
 import heapq
 import itertools
@@ -9,9 +9,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Protocol
 
 from nereid.backend.metrics import Metrics
-from nereid.backend.reply import Reply
 from nereid.engine.outputs import Output
 from nereid.errors import Cancelled, NereidError, Unavailable
 from nereid.serving import protocol
@@ -27,6 +27,23 @@ PROBED_IN_QUEUE = 64
 PROBED_IN_TURN = 16
 
 
+class Pending(Protocol):
+    """What waits for the outputs of one of the engine's requests."""
+
+    id: str
+    last_heard: float  # when a cancellation last had a chance to show
+
+    def add(self, output: Output) -> bool:
+        """Whether it now holds something for the next `flush`."""
+
+    def flush(self) -> None: ...
+
+    def fail(self, failure: Output) -> None: ...
+
+    def probe(self) -> bool:
+        """Whether the client is known to have left."""
+
+
 class Pump:
     def __init__(self, settings: Settings, owner_pid: int, is_loaded: Callable[[], bool]) -> None:
         self.metrics = Metrics()
@@ -35,10 +52,10 @@ class Pump:
         self._is_loaded = is_loaded
         self._drain_deadline = math.inf
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._open: dict[str, Reply] = {}  # oldest first
-        self._in_engine: dict[str, Reply] = {}  # in the order in which it will run them
+        self._open: dict[str, Pending] = {}  # oldest first
+        self._in_engine: dict[str, Pending] = {}  # in the order in which it will run them
         self._just_cancelled = 0
-        self._unflushed: dict[str, Reply] = {}
+        self._unflushed: dict[str, Pending] = {}
         self._flush_due = self._tick_due = self._heard_at = 0.0
         self.link = EngineLink(
             settings, owner_pid, lambda m: self.post(partial(self._hear, m)), subscribe=True
@@ -54,16 +71,15 @@ class Pump:
         self._work.put(None)
         self._thread.join()
 
-    def open(self, reply: Reply) -> None:
+    def open(self, reply: Pending) -> None:
         self._open[reply.id] = reply
 
-    def is_open(self, reply: Reply) -> bool:
+    def is_open(self, reply: Pending) -> bool:
         return reply.id in self._open
 
-    def submit(self, reply: Reply, prompt: list[int], conversation: str = "") -> None:
-        reply.prompt = prompt
+    def send(self, reply: Pending, request: protocol.Request) -> None:
         try:
-            self.link.send(protocol.Submit(reply.id, prompt, reply.options, conversation))
+            self.link.send(request)
         except Unavailable as error:
             self.fail(reply, error)
             return
@@ -71,7 +87,7 @@ class Pump:
             self._heard_at = time.monotonic()
         self._in_engine[reply.id] = reply
 
-    def fail(self, reply: Reply, error: NereidError) -> None:
+    def fail(self, reply: Pending, error: NereidError) -> None:
         self.deliver(Output.failure(reply.id, error))
 
     def deliver(self, output: Output) -> None:
@@ -87,11 +103,7 @@ class Pump:
         if output.error:
             self._just_cancelled += output.error_code == Cancelled.code
             reply.fail(output)
-            return
-        reply.add(output)
-        if output.is_last or (reply.delivery.stream and not reply.has_begun):
-            reply.flush()
-        elif reply.delivery.stream:
+        elif reply.add(output):
             self._unflushed[reply.id] = reply
 
     def _run(self) -> None:
@@ -138,7 +150,7 @@ class Pump:
         self._bound_unloading(now)
         self.on_tick()
 
-    def _probe(self, replies: list[Reply], now: float) -> None:
+    def _probe(self, replies: list[Pending], now: float) -> None:
         for reply in replies:
             if now - reply.last_heard > PROBE_SECONDS and self.is_open(reply) and reply.probe():
                 self.fail(reply, Cancelled("the request was cancelled"))
@@ -158,8 +170,9 @@ class Pump:
             case protocol.Progress(outputs):
                 for output in outputs:
                     self.deliver(output)
-            case protocol.Report(stats):
+            case protocol.Report(stats, weights_version):
                 self.metrics.report(stats)
+                self.metrics.record("weights_version", weights_version)
             case None:
                 self._fail_all(self._in_engine, Unavailable("the engine died, and is restarting"))
 

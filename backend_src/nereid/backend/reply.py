@@ -1,7 +1,6 @@
 """One Triton request being answered: it gathers the engine's outputs and sends responses."""
 
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from nereid.backend.responses import (
 from nereid.backend.tensors import Delivery
 from nereid.engine.outputs import Output, gather
 from nereid.options import Options
+from nereid.serving import protocol
 from nereid.text.excerpts import Excerpter
 from nereid.text.tokenizer import Tokenizer
 
@@ -36,8 +36,7 @@ class Sent:
 
 class Reply:
     def __init__(self, request: Any, tokenizer: Tokenizer) -> None:
-        # Triton's request ids may be empty or repeated.
-        self.id = uuid.uuid4().hex
+        self.id = protocol.new_id()
         self.options, self.delivery = Options(), Delivery()
         self.prompt: list[int] = []
         self.on_end: Callable[[str | None], None] | None = None  # gets the text; None if it failed
@@ -49,8 +48,16 @@ class Reply:
         self._sequences: dict[int, Sent] = defaultdict(lambda: Sent(Excerpter(tokenizer)))
         self._unsent: dict[int, Output] = {}
 
-    def add(self, output: Output) -> None:
+    def request_for(self, prompt: list[int], conversation: str = "") -> protocol.Submit:
+        self.prompt = prompt
+        return protocol.Submit(self.id, prompt, self.options, conversation)
+
+    def add(self, output: Output) -> bool:
         gather(self._unsent, output)
+        if output.is_last or (self.delivery.stream and not self.has_begun):
+            self.flush()
+            return False
+        return self.delivery.stream
 
     def flush(self) -> None:
         """A streamed response has one sequence, and an unstreamed one has them all."""

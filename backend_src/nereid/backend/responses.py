@@ -17,7 +17,13 @@ FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _NUMPY_TYPES = {"INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32, "STRING": object}
 _OUTPUT_TYPES = {
     tensor.name: _NUMPY_TYPES[tensor.type]
-    for tensor in (*tensors.OUTPUTS, tensors.INPUT_IDS, tensors.NEW_MESSAGES, tensors.REFUSAL)
+    for tensor in (
+        *tensors.OUTPUTS,
+        tensors.EMBEDDING,
+        tensors.INPUT_IDS,
+        tensors.NEW_MESSAGES,
+        tensors.REFUSAL,
+    )
 }
 # By name, because the stub adds TritonError to pb_utils only after it has imported the model.
 _STATUS = {
@@ -80,6 +86,9 @@ class Piece(Struct, array_like=True):
             if self.delivery.return_num_input_tokens or self.delivery.return_details:
                 values["num_input_tokens"] = self.input_tokens
                 values["num_cached_tokens"] = output.cached_tokens
+            # An empty turn never meets any weights.
+            if self.delivery.return_weights_version and self.input_tokens:
+                values["weights_version"] = output.weights_version
             if output.prompt_log_probs is not None:
                 values["prompt_ids"] = self.prompt
                 values["prompt_log_probs"] = [0, *output.prompt_log_probs]

@@ -121,7 +121,7 @@ class SequenceGenerator(Generator):
         if not self.pump.is_open(turn.reply):
             return
         try:
-            self.pump.submit(turn.reply, prompt.result(), routing_key)
+            self.pump.send(turn.reply, turn.reply.request_for(prompt.result(), routing_key))
         except Exception as error:  # whatever it is, the conversation must move on
             known = error if isinstance(error, NereidError) else NereidError(repr(error))
             self.pump.fail(turn.reply, known)

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, inspect
 
 from nereid.declared import Field, fields_of
-from nereid.options import Options, PromptOptions
+from nereid.options import EmbeddingOptions, Options, PromptOptions
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Delivery(Struct, frozen=True):
     return_num_output_tokens: Annotated[bool, Meta(description="Return `num_output_tokens`.")] = (
         False
     )
+    return_weights_version: Annotated[bool, Meta(description="Return `weights_version`.")] = False
     return_details: Annotated[
         bool, Meta(description="Return the prompt's counts, and the details in the last response.")
     ] = False
@@ -73,6 +74,7 @@ PARAMETERS = [
     PAD_ID,
 ]
 
+WEIGHTS_VERSION = Tensor("weights_version", "INT32", "Of the weights that made it.")
 TEXT_OUTPUT = Tensor("text_output", "STRING", "This response's new text.")
 TOKEN_OUTPUTS = [
     Tensor("output_ids", "INT32", "This response's new tokens, with a closing EOS.", rank=1),
@@ -89,6 +91,7 @@ TOKEN_OUTPUTS = [
     Tensor("num_input_tokens", "INT32", "The prompt's tokens, after any truncation."),
     Tensor("num_cached_tokens", "INT32", "How many of them came from the prefix cache."),
     Tensor("num_output_tokens", "INT32", "This response's tokens."),
+    WEIGHTS_VERSION,
     Tensor("used_seed", "UINT64", "A detail: the seed, which repeats this reply."),
     Tensor("queue_ms", "FP32", "A detail: from reaching the engine to the first step."),
     Tensor("first_token_ms", "FP32", "A detail: from reaching the engine to the first token."),
@@ -98,3 +101,14 @@ TOKEN_OUTPUTS = [
     Tensor("num_accepted_tokens", "INT32", "A detail: how many of them were right."),
 ]
 OUTPUTS = [TEXT_OUTPUT, *TOKEN_OUTPUTS]
+
+EMBEDDING_OPTIONS = [_tensor_for(field) for field in fields_of(EmbeddingOptions)]
+EMBEDDING_INPUTS = [TEXT_INPUT, MESSAGES, *PROMPT_OPTIONS, *EMBEDDING_OPTIONS]
+EMBEDDING = Tensor("embedding", "FP32", "The final hidden states, pooled.", rank=1)
+EMBEDDING_OUTPUTS = [
+    EMBEDDING,
+    Tensor("num_input_tokens", "INT32", "The text's tokens, after any truncation."),
+    WEIGHTS_VERSION,
+]
+
+CHECKPOINT = Tensor("checkpoint", "STRING")

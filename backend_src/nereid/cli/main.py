@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 
 import nereid_client
-from nereid.cli import bench, serve, talk, train
+from nereid.cli import bench, serve, talk, train, update
 from nereid.errors import NereidError
 
 COMMANDS = {
@@ -15,6 +15,7 @@ COMMANDS = {
     "generate": (talk.add_generate_arguments, talk.generate, "Stream one reply."),
     "chat": (talk.add_chat_arguments, talk.chat, "Hold a conversation."),
     "bench": (bench.add_arguments, bench.bench, "Measure latency and throughput."),
+    "update-weights": (update.add_arguments, update.update, "Replace a server's weights."),
     "train-drafter": (train.add_arguments, train.train, "Distil a drafter from a model."),
 }
 

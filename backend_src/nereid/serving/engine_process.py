@@ -7,42 +7,80 @@ import sys
 
 from nereid.engine.outputs import Output, Stats
 from nereid.engine.startup import start_engine
-from nereid.errors import StartupError
-from nereid.model.checkpoint import open_checkpoint
+from nereid.errors import InvalidRequest, StartupError
+from nereid.model.checkpoint import open_model
 from nereid.serving import protocol
-from nereid.serving.front import Worker, run_front
+from nereid.serving.front import Worker, heartbeat_seconds, run_front
 from nereid.serving.owner import signal_when_parent_dies
+from nereid.serving.record import Record
 from nereid.settings import Settings
 
 log = logging.getLogger("nereid.serving.engine_process")  # __name__ is __main__
 
 
 class EngineWorker(Worker):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, record: Record) -> None:
         if settings.replicas > 1:
             # The router's successor needs the device, even if this process is too stuck to leave.
             signal_when_parent_dies(signal.SIGKILL)
-        checkpoint = open_checkpoint(settings.model, settings.revision)
+        checkpoint = open_model(settings)
         if checkpoint.tokenizer is None:
             raise StartupError(f"cannot serve model {settings.model!r}: it has no tokenizer files")
-        self.tokenizer = checkpoint.tokenizer
         replica = int(sys.argv[3])
         self._engine = start_engine(settings, checkpoint, replica=replica, on_broken=_crash)
+        assert self._engine.tokenizer
+        self.tokenizer, self.weights_version = self._engine.tokenizer.data, settings.weights_version
+        self._settings, self._record = settings, record
+        self._is_replica = settings.replicas > 1
+        self._update: protocol.Update | None = None  # the latest
+        self._uncommitted: str | None = None  # its id, while it may not write
 
-    def submit(self, request: protocol.Submit) -> None:
-        self._engine.submit(request.request_id, request.prompt, request.options)
+    def submit(self, request: protocol.Request) -> None:
+        match request:
+            case protocol.Submit(request_id, prompt, options):
+                self._engine.submit(request_id, prompt, options)
+            case protocol.Embed(request_id, prompt, how):
+                self._engine.embed(request_id, prompt, how)
+            case protocol.Update(request_id, checkpoint):
+                self._record.prepare()
+                self._engine.update(request_id, checkpoint.path)
+                if not checkpoint.is_unchanged:
+                    self._engine.cancel(request_id)
+                    raise InvalidRequest("checkpoint: its files are still being written")
+                self._update = request
+                self._uncommitted = request_id if self._is_replica else None
+
+    def commit(self) -> None:
+        self._uncommitted = None
 
     def cancel(self, request_id: str) -> None:
+        if request_id == self._uncommitted:
+            self._uncommitted = None
         self._engine.cancel(request_id)
 
     def step(self) -> list[Output]:
-        return self._engine.step()
+        if held := self._held_update():
+            return [Output(held)]
+        outputs = self._engine.step()
+        for output in outputs:
+            if self._update and output.request_id == self._update.request_id and output.details:
+                self.weights_version = output.weights_version
+                if not self._is_replica:  # or else its router does
+                    self._record.save(self._update.checkpoint, self.weights_version)
+        return outputs
 
     def patience(self) -> float | None:
+        if self._held_update():
+            return heartbeat_seconds(self._settings)
         return 0 if self._engine.busy else None
 
     def stats(self) -> Stats:
         return self._engine.stats()
+
+    def _held_update(self) -> str | None:
+        """Once no request is under way, the engine's next step would begin to write."""
+        is_held = self._uncommitted and not self._engine._scheduler.has_begun_any()
+        return self._uncommitted if is_held else None
 
 
 def _crash(cause: str) -> None:

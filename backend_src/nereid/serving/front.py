@@ -4,6 +4,7 @@ It ends when its last attachment does, or with its owner.
 """
 
 import gc
+import logging
 import os
 import selectors
 import socket
@@ -20,8 +21,11 @@ from nereid.logs import log_to_stderr
 from nereid.serving import protocol
 from nereid.serving.owner import Owner
 from nereid.serving.protocol import Channel, Message
+from nereid.serving.record import Record
 from nereid.settings import Settings
 from nereid.text.tokenizer import TokenizerData
+
+log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.25
 
@@ -30,10 +34,15 @@ class Worker(ABC):
     """What answers a front's requests."""
 
     tokenizer: TokenizerData
+    weights_version: int
     wakeup: int | None = None  # a descriptor that is readable while `step` has news
 
     @abstractmethod
-    def submit(self, request: protocol.Submit) -> None: ...
+    def submit(self, request: protocol.Request) -> None: ...
+
+    def commit(self) -> None:
+        """Lets a replica's update write."""
+        raise NotImplementedError
 
     @abstractmethod
     def cancel(self, request_id: str) -> None:
@@ -48,6 +57,11 @@ class Worker(ABC):
 
     @abstractmethod
     def stats(self) -> Stats: ...
+
+
+def heartbeat_seconds(settings: Settings) -> float:
+    """Each step of a worker that only waits tells those attached that it has not stalled."""
+    return min(REPORT_SECONDS, settings.stall_seconds / 4)
 
 
 class Front:
@@ -67,7 +81,7 @@ class Front:
         self._submitters: dict[str, Channel] = {}
         self._drain_deadline: float | None = None
         self._drainer: Channel | None = None
-        self._reported = Stats()
+        self._reported, self._reported_version = Stats(), worker.weights_version
         self._report_due = 0.0
 
     def run(self) -> None:
@@ -113,7 +127,8 @@ class Front:
         match message:
             case protocol.Subscribe():
                 self._subscribers.append(channel)
-            case protocol.Submit(request_id):
+            case protocol.Submit() | protocol.Embed() | protocol.Update():
+                request_id = message.request_id
                 try:
                     if self._drain_deadline:
                         raise Unavailable("the server is shutting down")
@@ -121,6 +136,8 @@ class Front:
                     self._submitters[request_id] = channel
                 except NereidError as error:
                     _send(channel, protocol.Progress([Output.failure(request_id, error)]))
+            case protocol.Commit():
+                self._worker.commit()
             case protocol.Cancel(request_id):
                 self._drop(request_id)
                 # Also when it is unknown here: a turn may still be waiting in its conversation.
@@ -144,11 +161,14 @@ class Front:
             outputs = self._worker.step()
         progress = {channel: protocol.Progress([]) for channel in set(self._submitters.values())}
         for output in outputs:
-            progress[self._submitters[output.request_id]].outputs.append(output)
+            # An update that is cancelled too late still ends, with nobody to tell.
+            if submitter := self._submitters.get(output.request_id):
+                progress[submitter].outputs.append(output)
             if output.is_last:
                 self._drop(output.request_id)
         # Before the outputs, so that the metrics include a reply by the time its client has it.
-        if not self._submitters or time.monotonic() > self._report_due:
+        is_updated = self._worker.weights_version != self._reported_version
+        if not self._submitters or is_updated or time.monotonic() > self._report_due:
             self._report()
         for channel, message in progress.items():
             _send(channel, message)
@@ -157,8 +177,9 @@ class Front:
 
     def _report(self) -> None:
         if self._subscribers:
-            stats = self._worker.stats()
-            _send(self._subscribers[0], protocol.Report(stats.since(self._reported)))
+            stats, self._reported_version = self._worker.stats(), self._worker.weights_version
+            report = protocol.Report(stats.since(self._reported), self._reported_version)
+            _send(self._subscribers[0], report)
             self._reported, self._report_due = stats, time.monotonic() + REPORT_SECONDS
 
 
@@ -167,15 +188,16 @@ def _send(channel: Channel, message: Message) -> None:
         channel.send(message)
 
 
-def run_front(load: Callable[[Settings], Worker]) -> None:
+def run_front(load: Callable[[Settings, Record], Worker]) -> None:
     """The whole life of a process whose arguments begin with LISTENER_FD OWNER_PID."""
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.setblocking(False)
     owner = Owner(int(sys.argv[2]))
     log_to_stderr()
     try:
-        settings = Settings.from_environment()
-        worker = load(settings)
+        record = Record(int(sys.argv[2]))
+        with record.applied_to(Settings.from_environment()) as settings:
+            worker = load(settings, record)
     except StartupError as error:
         with suppress(BlockingIOError):
             while True:
@@ -183,6 +205,10 @@ def run_front(load: Callable[[Settings], Worker]) -> None:
     else:
         # The libraries' objects would make every full collection a pause in all streams.
         gc.freeze()
-        Front(worker, listener, owner, settings.drain_seconds).run()
+        try:
+            Front(worker, listener, owner, settings.drain_seconds).run()
+        except Exception:  # as when the weights are half written, or the new ones not recorded
+            log.exception("the engine cannot go on")
+            os._exit(1)
     # At once: while the interpreter unwound, a successor would find the address taken.
     os._exit(0)

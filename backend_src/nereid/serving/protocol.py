@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+import uuid
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -11,7 +12,8 @@ import msgspec
 from msgspec import Struct
 
 from nereid.engine.outputs import Output, Stats
-from nereid.options import Options
+from nereid.options import EmbeddingOptions, Options
+from nereid.serving.update_folder import Pinned
 from nereid.text.tokenizer import TokenizerData
 
 
@@ -28,6 +30,23 @@ class Submit(Message):
     prompt: list[int]
     options: Options
     conversation: str = ""  # the same for all of its turns
+
+
+class Embed(Message):
+    request_id: str
+    prompt: list[int]
+    how: EmbeddingOptions
+
+
+class Update(Message):
+    """A replica answers with an empty output when it could write, and then waits for Commit."""
+
+    request_id: str
+    checkpoint: Pinned
+
+
+class Commit(Message):
+    pass
 
 
 class Cancel(Message):
@@ -59,15 +78,22 @@ class Report(Message):
     """Sent to one subscriber. Totals are increases since the last report."""
 
     stats: Stats
+    weights_version: int
 
 
 class Drained(Message):
     pass
 
 
+Request = Submit | Embed | Update
 _DECODER = msgspec.msgpack.Decoder(
-    Subscribe | Submit | Cancel | Drain | Ready | Failed | Progress | Report | Drained
+    Request | Subscribe | Commit | Cancel | Drain | Ready | Failed | Progress | Report | Drained
 )
+
+
+def new_id() -> str:
+    """Triton's request ids may be empty or repeated."""
+    return uuid.uuid4().hex
 
 
 class Channel:

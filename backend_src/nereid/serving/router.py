@@ -15,11 +15,13 @@ from functools import partial
 from msgspec import structs
 
 from nereid.engine.outputs import Output, Stats
-from nereid.errors import StartupError, Unavailable
+from nereid.errors import Overloaded, StartupError, Unavailable
 from nereid.serving import protocol
-from nereid.serving.front import REPORT_SECONDS, Worker, run_front
+from nereid.serving.front import Worker, heartbeat_seconds, run_front
 from nereid.serving.link import EngineLink
 from nereid.serving.protocol import Message
+from nereid.serving.record import RECORD_VARIABLE, Record
+from nereid.serving.rollout import Rollout
 from nereid.serving.routing import Routing
 from nereid.settings import Settings
 
@@ -30,7 +32,8 @@ class Replica:
     def __init__(
         self, settings: Settings, index: int, post: Callable[["Replica", Message | None], None]
     ) -> None:
-        self.index, self.is_up = index, True
+        self.index = index
+        self.version: int | None = settings.weights_version  # None while it is down
         self.requests: set[str] = set()
         self.gauges: dict[str, int] = {}
         self.awaited_since: float | None = None  # it owes a message, and has been silent since then
@@ -49,9 +52,12 @@ class Replica:
 class Router(Worker):
     wakeup: int
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, record: Record) -> None:
+        os.environ[RECORD_VARIABLE] = str(record.path)
+        self._record, self.weights_version = record, settings.weights_version
+        self._rollout: Rollout | None = None
         self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
-        self._stall_seconds = settings.stall_seconds
+        self._stall_seconds, self._heartbeat = settings.stall_seconds, heartbeat_seconds(settings)
         self._routing = Routing()
         self._totals: Counter[str] = Counter()
         self._inbox: deque[tuple[Replica, Message | None]] = deque()
@@ -63,15 +69,26 @@ class Router(Worker):
             except StartupError as error:
                 raise StartupError(f"replica {indices[link]}: {error}") from None
 
-    def submit(self, request: protocol.Submit) -> None:
-        loads = {each.index: len(each.requests) for each in self._replicas if each.is_up}
+    def submit(self, request: protocol.Request) -> None:
+        loads = {each.index: len(each.requests) for each in self._replicas if self._is_up(each)}
         if not loads:
             raise Unavailable("every replica is restarting")
-        replica = self._replicas[self._routing.choose(loads, request.prompt, request.conversation)]
-        replica.requests.add(request.request_id)
-        replica.send(request)
+        if isinstance(request, protocol.Update):
+            if self._rollout:
+                raise Overloaded("another update of the weights is under way")
+            self._rollout, chosen = Rollout(request, loads), list(loads)
+        else:
+            conversation = request.conversation if isinstance(request, protocol.Submit) else ""
+            chosen = [self._routing.choose(loads, request.prompt, conversation)]
+        for index in chosen:
+            self._replicas[index].requests.add(request.request_id)
+            self._replicas[index].send(request)
 
     def cancel(self, request_id: str) -> None:
+        if self._rollout and self._rollout.request.request_id == request_id:
+            if self._rollout.is_committed:
+                return
+            self._rollout = None
         for replica in self._replicas:
             if request_id in replica.requests:
                 replica.requests.remove(request_id)
@@ -83,19 +100,22 @@ class Router(Worker):
             os.eventfd_read(self.wakeup)
         outputs = []
         for _ in range(len(self._inbox)):
-            outputs += self._hear(*self._inbox.popleft())
+            replica, message = self._inbox.popleft()
+            outputs += self._roll(replica, self._hear(replica, message))
         for replica in self._replicas:
             since = replica.awaited_since
             if since and (silence := time.monotonic() - since) > self._stall_seconds:
                 log.error("replica %d has been silent for %.0f s", replica.index, silence)
-                replica.link.result().kill_engine()
-                outputs += self._lose(replica)
+                outputs += self._restart(replica)
+        for replica in self._replicas:
+            if not self._rollout and replica.version not in (None, self.weights_version):
+                log.error("replica %d missed an update", replica.index)
+                outputs += self._restart(replica)
         return outputs
 
     def patience(self) -> float | None:
-        # Each step also tells the models that the router itself has not stalled.
         is_waiting = any(replica.awaited_since for replica in self._replicas)
-        return min(REPORT_SECONDS, self._stall_seconds / 4) if is_waiting else None
+        return self._heartbeat if is_waiting else None
 
     def stats(self) -> Stats:
         return Stats(**sum((Counter(each.gauges) for each in self._replicas), self._totals))
@@ -115,7 +135,8 @@ class Router(Worker):
                 outputs = [each for each in message.outputs if each.request_id in replica.requests]
                 replica.requests -= {output.request_id for output in outputs if output.is_last}
             case protocol.Report():
-                replica.is_up = True  # a new engine reports as soon as it is subscribed to
+                # A new engine reports as soon as it is subscribed to.
+                replica.version = message.weights_version
                 for name, value in structs.asdict(message.stats).items():
                     if name.endswith("_total"):
                         self._totals[name] += value
@@ -124,9 +145,42 @@ class Router(Worker):
         replica.awaited_since = time.monotonic() if replica.requests else None
         return outputs
 
+    def _is_up(self, replica: Replica) -> bool:
+        if self._rollout:
+            return replica.index in self._rollout.members and replica.version is not None
+        return replica.version == self.weights_version
+
+    def _roll(self, replica: Replica, outputs: list[Output]) -> list[Output]:
+        """Acts on those of a replica's outputs that are about the update, and gives the rest."""
+        if not (rollout := self._rollout):
+            return outputs
+        request_id = rollout.request.request_id
+        for output in (each for each in outputs if each.request_id == request_id):
+            rollout.hear(replica.index, output)
+            if output.details:
+                self._routing.forget(replica.index)
+                # At the first, because replies from the new weights follow at once.
+                if self.weights_version != output.weights_version:
+                    self.weights_version = output.weights_version
+                    self._record.save(rollout.request.checkpoint, self.weights_version)
+        if rollout.may_commit:
+            rollout.is_committed = True
+            for index in rollout.members:
+                self._replicas[index].send(protocol.Commit())
+        outputs = [each for each in outputs if each.request_id != request_id]
+        if result := rollout.result:
+            self._rollout = None
+            self.cancel(request_id)
+            outputs.append(result)
+        return outputs
+
+    def _restart(self, replica: Replica) -> list[Output]:
+        replica.link.result().kill_engine()
+        return self._roll(replica, self._lose(replica))
+
     def _lose(self, replica: Replica) -> list[Output]:
         lost, replica.requests = replica.requests, set()
-        replica.is_up, replica.gauges, replica.awaited_since = False, {}, None
+        replica.version, replica.gauges, replica.awaited_since = None, {}, None
         self._routing.forget(replica.index)
         error = Unavailable(f"the engine of replica {replica.index} died, and is restarting")
         return [Output.failure(request_id, error) for request_id in lost]

@@ -20,6 +20,7 @@ from nereid.errors import StartupError, Unavailable
 from nereid.serving import protocol
 from nereid.serving.link import OWNER_VARIABLE, EngineLink
 from nereid.serving.owner import kill_with_descendants, signal_when_parent_dies
+from nereid.serving.record import Record
 from nereid.serving.tritonserver import MODEL_REPOSITORY, tritonserver_command
 from nereid.settings import Settings, flag_for
 
@@ -115,6 +116,7 @@ class _Engine:
         self._stopping = True
         self._link.close()
         _kill([self._link.engine_process, *psutil.Process().children()])
+        Record(os.getpid()).remove()
 
     def _on_message(self, message: protocol.Message | None) -> None:
         if self._stopping:

@@ -1,0 +1,23 @@
+"""A model that sends requests to the engine, and answers from its pump's thread."""
+
+import triton_python_backend_utils as pb_utils
+
+from nereid.backend.attached import AttachedModel
+from nereid.backend.pump import Pump
+from nereid.serving.link import EngineLink
+
+
+class PumpedModel(AttachedModel):
+    def attach(self, owner_pid: int) -> EngineLink:
+        self.pump = Pump(self.settings, owner_pid, self._is_loaded)
+        return self.pump.link
+
+    def finalize(self) -> None:
+        self.pump.close()
+        super().finalize()
+
+    def _is_loaded(self) -> bool:
+        try:
+            return bool(pb_utils.is_model_ready(self.name))
+        except pb_utils.TritonModelException:  # the whole server is stopping
+            return False

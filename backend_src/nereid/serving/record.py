@@ -1,0 +1,96 @@
+"""Which weights a server has been updated to, for whichever engine it starts next.
+
+It is a file, because any process of ours may die or be unloaded while the server lives on.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import msgspec
+from msgspec import Struct, structs
+
+from nereid.errors import NereidError, StartupError
+from nereid.serving.update_folder import Pinned
+from nereid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Set by a router for its replicas, whose owner is not the server.
+RECORD_VARIABLE = "NEREID_WEIGHTS_RECORD"
+
+
+class Entry(Struct):
+    checkpoint: Pinned
+    version: int
+
+
+class Record:
+    def __init__(self, owner_pid: int) -> None:
+        # Unlike Path's, this does not raise for a user who has no home.
+        default = os.path.expanduser("~/.local/state")  # noqa: PTH111
+        state = Path(os.getenv("XDG_STATE_HOME") or default)
+        self.path = Path(os.getenv(RECORD_VARIABLE) or state / "nereid" / _name_for(owner_pid))
+
+    @contextmanager
+    def applied_to(self, settings: Settings) -> Iterator[Settings]:
+        """The settings to load with. The files must be the same before and after the loading."""
+        if settings.update_dir is None or not self.path.exists():
+            yield settings
+            return
+        entry = msgspec.json.decode(self.path.read_bytes(), type=Entry)
+        _check(entry)
+        yield structs.replace(
+            settings, weights=entry.checkpoint.path, weights_version=entry.version
+        )
+        _check(entry)
+
+    def prepare(self) -> None:
+        """Before an update, which must not begin if it cannot be recorded."""
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            TemporaryFile(dir=self.path.parent).close()
+        except OSError as cause:
+            raise NereidError(
+                f"cannot record an update ({cause.strerror}); set the server's XDG_STATE_HOME to "
+                "a folder that it may write"
+            ) from None
+        # Those of servers that ended without a chance to remove theirs.
+        for other in self.path.parent.glob(f"{_scope()}-*.json"):
+            if other.name != _name_for(int(other.name.split("-")[-2])):
+                other.unlink(missing_ok=True)
+
+    def save(self, checkpoint: Pinned, version: int) -> None:
+        unfinished = self.path.with_suffix(".new")
+        unfinished.write_bytes(msgspec.json.encode(Entry(checkpoint, version)))
+        unfinished.replace(self.path)
+        log.info("now serving --weights %s --weights-version %d", checkpoint.path, version)
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            self.path.unlink()
+
+
+def _check(entry: Entry) -> None:
+    if not entry.checkpoint.is_unchanged:
+        raise StartupError(
+            f"the files of weights version {entry.version}, {entry.checkpoint.path}, have changed "
+            "or gone. Start the server again, with --weights and a new --weights-version"
+        )
+
+
+def _scope() -> str:
+    """Where a pid means one process. Hosts and containers may share a home."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"weights-{boot}-{Path('/proc/self/ns/pid').stat().st_ino}"
+
+
+def _name_for(pid: int) -> str:
+    started = "0"
+    # In ticks since boot. psutil's creation time moves when the clock is set.
+    with suppress(FileNotFoundError, ProcessLookupError):
+        started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    return f"{_scope()}-{pid}-{started}.json"

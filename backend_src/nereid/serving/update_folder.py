@@ -1,0 +1,103 @@
+"""Finds a checkpoint in `--update-dir`, and keeps a client from reaching anything outside it."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from nereid.errors import InvalidRequest
+
+INDEX_FILES = "*.index.json"
+# Not every file: a trainer may well delete its optimizer's state later.
+WEIGHT_FILES = ["*.safetensors", "*.gguf", "pytorch_model*.bin", INDEX_FILES]
+
+
+class Pinned(Struct, frozen=True):
+    """A checkpoint, and how its files were when it was chosen."""
+
+    path: str
+    stamps: dict[str, tuple[int, int, int]]
+
+    @property
+    def is_unchanged(self) -> bool:
+        with suppress(OSError, ValueError):
+            return _stamps(Path(self.path)) == self.stamps
+        return False
+
+
+class UpdateFolder:
+    def __init__(self, path: str) -> None:
+        self._given = Path(path).expanduser()
+
+    def find(self, name: str) -> Pinned:
+        if not self._given.is_dir():
+            raise InvalidRequest("the server's --update-dir is not a folder")
+        try:
+            path = self._locate(name)
+            folder = path if path.is_dir() else path.parent
+            # The config beside a single file is read too.
+            read = sorted(folder.iterdir()) if path.is_dir() else [folder / "config.json"]
+            self._confine(read, folder)
+            # Only now may an index be read. It can name any path.
+            self._confine(_weight_files(path), folder)
+            return Pinned(str(path), _stamps(path))
+        except OSError as cause:
+            file = Path(cause.filename or name).name
+            raise InvalidRequest(f"checkpoint: cannot read {file}: {cause.strerror}") from None
+        except ValueError as cause:
+            raise InvalidRequest(f"checkpoint: {cause}") from None
+
+    def hide(self, message: str) -> str:
+        """A client is not told where the folder is."""
+        return message.replace(f"{_real(self._given)}/", "")
+
+    def _locate(self, name: str) -> Path:
+        path = self._given / name
+        is_plain = name and not Path(name).is_absolute() and ".." not in Path(name).parts
+        # One answer for all of these, so that it tells nothing of what exists outside.
+        steps = [self._given / parent for parent in Path(name).parents]
+        if not (is_plain and all(map(self._holds, [*steps, path])) and path.exists()):
+            raise ValueError(f"there is no {name!r:.200} inside --update-dir")
+        # Links are followed now, since one such as `latest` will move on. But the hub's cache
+        # links to files that have no suffix to tell their format by.
+        if path.is_dir() or _real(path).suffix == path.suffix:
+            return _real(path)
+        return _real(path.parent) / path.name
+
+    def _confine(self, files: list[Path], folder: Path) -> None:
+        for file in files:
+            if not self._holds(file):
+                which = file.name if file.parent == folder else "a file that its index names"
+                raise ValueError(f"{which} leads out of --update-dir")
+
+    def _holds(self, path: Path) -> bool:
+        return _real(path).is_relative_to(_real(self._given))
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Path.resolve raises on a loop, and names its target
+
+
+def _weight_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        # One split of a GGUF file stands for all of them.
+        return sorted(x for x in path.parent.iterdir() if _unsplit(x) == _unsplit(path))
+    files = {file for pattern in WEIGHT_FILES for file in path.glob(pattern)}
+    for index in filter(Path.is_file, path.glob(INDEX_FILES)):
+        try:
+            files |= {path / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise ValueError(f"{index.name} is not a valid index") from None
+    return sorted(files)
+
+
+def _unsplit(file: Path) -> str:
+    return re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "", file.name)
+
+
+def _stamps(path: Path) -> dict[str, tuple[int, int, int]]:
+    found = {str(file): file.stat() for file in _weight_files(path)}
+    return {name: (s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found.items()}

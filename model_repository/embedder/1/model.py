@@ -1,0 +1,5 @@
+from nereid.backend.embedder import Embedder
+
+
+class TritonPythonModel(Embedder):
+    pass

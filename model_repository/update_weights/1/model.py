@@ -1,0 +1,5 @@
+from nereid.backend.update_weights import UpdateWeights
+
+
+class TritonPythonModel(UpdateWeights):
+    pass
