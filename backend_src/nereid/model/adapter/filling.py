@@ -79,17 +79,15 @@ class Filling:
         sources = {name: self._sources(slot, name) for name in [first, *others]}
         for name in slot.names:
             own = sources[name][0] if name in sources else None
-            if name != first and self._placer.can_share(self._module(name), own, sources[first][0]):
+            if name != first and self._placer.can_share(_module(name), own, sources[first][0]):
                 sources.pop(name, None)
             else:
                 sources.setdefault(name, sources[first])
         for name, stack in sources.items():
-            modules = [(self._module(name),)]
+            modules: list[tuple[str, ...]] = [(_module(name),)]
             if len(slot.shape) == 3:
                 parts = self._stacks.get(name, [name + ".{}"])
-                modules = [
-                    tuple(self._module(p.format(n)) for p in parts) for n in range(len(stack))
-                ]
+                modules = [tuple(_module(p.format(n)) for p in parts) for n in range(len(stack))]
             products.matrices[name] = [
                 self._placer.matrix(own, [source])
                 for own, source in zip(modules, stack, strict=True)
@@ -124,11 +122,9 @@ class Filling:
             return [Source.of(stored, transposed=slot.is_flipped)]
         return [_expert(stored, index, slot.is_flipped) for index in range(slot.shape[0])]
 
-    def _module(self, name: str) -> str:
-        """As rules name it."""
-        return name.removeprefix(f"{self._skeleton.model.base_model_prefix}.").removesuffix(
-            ".weight"
-        )
+
+def _module(name: str) -> str:
+    return name.removesuffix(".weight")
 
 
 def _expert(stored: Stored, index: int, is_flipped: bool) -> Source:

@@ -36,7 +36,7 @@ class Products:
 @dataclass(frozen=True, eq=False)
 class Operand:
     name: str
-    shape: torch.Size
+    shape: tuple[int, ...]
     is_flipped: bool  # its last two axes are [inputs, outputs]
     products: Products | None = None  # without them, all results are zeros
     index: int = 0

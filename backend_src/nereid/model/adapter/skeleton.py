@@ -112,5 +112,5 @@ def _hook(
     return _attend.get()(module, query, key, value, attention_mask, options), None
 
 
-def _without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)

@@ -1,6 +1,7 @@
 """Unpacks ggml's quantized blocks into codes, scales and offsets."""
 
 from collections.abc import Callable
+from typing import Any
 
 import gguf
 import numpy as np
@@ -9,8 +10,8 @@ from numpy.typing import NDArray
 
 from nereid.ops.quantized import Format, Quantized
 
-Bytes = NDArray[np.uint8]  # [blocks, bytes]
-Floats = NDArray[np.float32]
+Bytes = NDArray[Any]  # uint8 [blocks, bytes]
+Floats = NDArray[Any]  # float32
 Parts = tuple[Bytes, Floats] | tuple[Bytes, Floats, Floats]  # codes wrap around to signed ones
 
 
@@ -18,7 +19,7 @@ def unpack(rows: Bytes, kind: str) -> Quantized:
     format, split = QUANTIZED[kind]
     _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     codes, *factors = split(rows.reshape(-1, block_bytes))
-    parts = (codes.view(np.int8), *factors)
+    parts: list[Any] = [codes.view(np.int8), *factors]
     return Quantized(format, *(torch.from_numpy(part.reshape(len(rows), -1)) for part in parts))
 
 
@@ -27,7 +28,7 @@ def _fields(data: Bytes, bits: int, run: int) -> Bytes:
     if run == 1 and bits == 1:
         return np.unpackbits(data, axis=1, bitorder="little")
     runs = data.reshape(len(data), -1, run)
-    fields = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    fields: list[Bytes] = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.stack(fields, 2).reshape(len(data), -1)
 
 
