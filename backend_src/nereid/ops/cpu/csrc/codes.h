@@ -220,12 +220,13 @@ INLINE void expand(char *to, const char *from, int lines, const Type type) {
 
 /* With many rows and one segment, the codes are expanded once for product.h's tiles. They take the
  * same steps in the same order. */
-#define MANY_ROWS (4 * TILE_ROWS + 1)
+#define MANY_ROWS (3 * TILE_ROWS + 1)
 
 KERNEL void multiply_expanded(Product *p, char *room, int lines) {
+    if (operand_type(BFLOAT16) == p->type) p->type = BFLOAT16; /* half the size, and as exact */
     for (int s = 0; s < p->strip_count; s++, room += lines * LINE_BYTES * type_bytes(p->type)) {
         if (p->type == FLOAT32) expand(room, p->strips[s], lines, FLOAT32);
-        else expand(room, p->strips[s], lines, operand_type(BFLOAT16));
+        else expand(room, p->strips[s], lines, BFLOAT16);
         p->strips[s] = room;
     }
     multiply_floats(p);
@@ -236,6 +237,7 @@ KERNEL void multiply_expanded(Product *p, char *room, int lines) {
     }
 }
 
+/* Whether tiles read a weight as it is stored. */
 INLINE bool reads_in_place(int bits, int rows) { return bits == 0 || bits == 8 || (bits == 4 && rows == 1); }
 
 /* For weights. Narrow codes are first widened, once for all rows. Uses the task's scratch memory. */
@@ -252,21 +254,23 @@ KERNEL void multiply_codes(Product *p) {
     else cover(p, BYTE_TILES, lines);
 }
 
-/* Rounds to bytes from -127 to 127, with zeros up to a whole vector. Gives their scale, which is not
+/* Rounds to bytes from -127 to 127, with zeros up to a multiple of 16. Gives their scale, which is not
  * finite if any value is not. */
 INLINE float round_to_bytes(int8_t *bytes, const float *x, int width) {
-    typedef int8_t Bytes __attribute__((vector_size(LANES)));
     Ints peaks = (Ints)splat(1e-30f);
     for (int i = 0; i < width; i += LANES) {
         const Ints sizes = (Ints)load_upto(x + i, width - i) & 0x7fffffff;
         peaks = (Ints)choose(sizes > peaks, (Floats)sizes, (Floats)peaks);
     }
     union { int32_t bits; float value; } peak = {0};
-    UNROLL for (int lane = 0; lane < LANES; lane++) peak.bits = peaks[lane] > peak.bits ? peaks[lane] : peak.bits;
+    for (int lane = 0; lane < LANES; lane++) peak.bits = peaks[lane] > peak.bits ? peaks[lane] : peak.bits;
     const float scale = peak.value / 127;
-    for (int i = 0; i < width; i += LANES) {
-        const Bytes rounded = __builtin_convertvector((Ints)(load_upto(x + i, width - i) / scale + 0x1.8p23f), Bytes);
-        memcpy(bytes + i, &rounded, sizeof rounded);
+    for (int i = 0; i < width; i += STRIP) {
+        /* The addition leaves the integer in the low bits. Compilers narrow whole arrays best. */
+        uint32_t rounded[STRIP];
+        UNROLL for (int v = 0; v < STRIP; v += LANES)
+            store(rounded + v, load_upto(x + i + v, width - i - v) / scale + 0x1.8p23f);
+        for (int k = 0; k < STRIP; k++) bytes[i + k] = rounded[k];
     }
     return scale;
 }
