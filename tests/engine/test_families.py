@@ -125,7 +125,7 @@ def test_logits_match_transformers(name, saved):
     folder, model = saved(name)
     expected = [model(torch.tensor([ids])).logits[0].numpy() for ids in SEQUENCES]
     for how in ({"kernels": "reference"}, {}, {"shapes": "static", "warmup_seconds": 0}):
-        runner = make_engine(folder, kv_cache_tokens=512, **how).runner
+        runner = make_engine(folder, kv_cache_tokens=512, threads=1, **how).runner
         actual = all_logits(runner, SEQUENCES, chunks=[7, 1, 30])
         np.testing.assert_allclose(np.concatenate(actual), np.concatenate(expected), atol=2e-4)
 
