@@ -262,6 +262,16 @@ def test_fp8_measures_only_real_tokens_and_then_converts(install, tmp_path, lazy
     assert card.calls["hpu_initialize"] == 2
 
 
+def test_fp8_goes_with_no_other_rounding_and_no_update(install, tiny, tmp_path):
+    install(QUANT_CONFIG=quant_config(tmp_path, "MEASURE"))
+    with pytest.raises(StartupError, match="QUANT_CONFIG cannot go with --quantize"):
+        LLM(str(tiny[0]), quantize="int8", **COLD)
+    with pytest.raises(StartupError, match="--quantize fp8 is not for Gaudi"):
+        LLM(str(tiny[0]), quantize="fp8", **COLD)
+    with pytest.raises(InvalidRequest, match="cannot be replaced"):
+        LLM(str(tiny[0]), **COLD).update_weights(tiny[0])
+
+
 def test_fp8_keeps_ranks_apart_and_frees_what_it_converts(install, tiny, tmp_path):
     install(QUANT_CONFIG=quant_config(tmp_path, "MEASURE"))
 

@@ -311,3 +311,4 @@ def test_a_recording_gives_the_same_bits_as_direct_calls_and_as_chunks(ops, roun
     replay = ops.capture(partial(forward, cache=recorded))
     for first, end in pairwise([0, 5, 6, 7, 87, 88, 96]):
         assert torch.equal(replay(batch(first, end))[0], whole[first:end])
+    assert torch.equal(recorded.view(torch.uint8), direct.view(torch.uint8))

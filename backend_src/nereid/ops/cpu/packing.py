@@ -57,7 +57,7 @@ def _planes(codes: Tensor, bits: int) -> Tensor:
     for width in (each for each in (4, 2, 1) if bits & each):
         mask, fields = np.uint32((2**width - 1) * 0x01010101), 8 // width
         for line in range(8):
-            part = words[:, line] >> (bits - done - width) & mask
-            packed[:, done + line // fields] |= part << (8 - width - line % fields * width)
+            part = words[:, line] >> np.uint32(bits - done - width) & mask
+            packed[:, done + line // fields] |= part << np.uint32(8 - (line % fields + 1) * width)
         done += width
     return torch.from_numpy(packed.view(np.int32)).view(len(codes), -1)
