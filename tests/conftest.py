@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from hypothesis import settings
 
 from nereid.ops import cpu
@@ -10,6 +11,15 @@ from support.models import SMOL, save_tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_weight_cache(tmp_path_factory):
+    """The models' cache stays where it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from nereid import LLM
 from nereid.devices import open_device
 from nereid.devices.gaudi import Gaudi
 from nereid.engine.scheduler import Segment
-from nereid.errors import StartupError
+from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.loader import load_decoder
 from nereid.model.shard import Shard

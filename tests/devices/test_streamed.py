@@ -104,6 +104,23 @@ def test_the_pool_takes_the_free_memory_that_weights_and_work_leave(tiny, monkey
         pool_bytes(2e8, 2 * 10**8)
 
 
+def test_a_draft_model_leaves_room_for_the_models_pool(tiny, monkeypatch):
+    vendor, folder = install(monkeypatch, "cuda"), str(tiny[0])
+    settings = SMALL | {"draft_model": folder, "warmup_seconds": 0, "kv_cache_tokens": 256_000}
+    pool_bytes = LLM(folder, **settings)._engine.runner.cache.nbytes
+    vendor.free = int(1.5 * pool_bytes)
+    drafts = LLM(folder, **settings)._engine._speculator._runner
+    assert 0 < drafts.cache.nbytes < pool_bytes / 4
+
+
+def test_a_step_goes_to_the_engines_device_whichever_is_current(tiny, monkeypatch):
+    vendor = install(monkeypatch, "cuda", count=2)
+    llm = LLM(str(tiny[0]), device="cuda:1", warmup_seconds=0, **SMALL)
+    vendor.current = 0
+    llm.generate([5], max_tokens=1)
+    assert vendor.current == 1
+
+
 @pytest.mark.parametrize("kind", ["cpu", "npu"])
 def test_a_window_of_steps_is_profiled(kind, tiny, monkeypatch, tmp_path):
     install(monkeypatch, "npu")

@@ -83,9 +83,10 @@ def test_a_step_runs_on_the_meta_device_where_no_value_can_be_read(family, tmp_p
         wait()
 
 
-@pytest.mark.parametrize("window", [None, 19])
+@pytest.mark.parametrize(("window", "scores"), [(None, 1 << 27), (19, 1 << 27), (None, 9000)])
 @pytest.mark.parametrize("extras", [{}, {"softcap": 3.0, "slopes": torch.rand(4)}], ids=len)
-def test_padded_attention_is_the_reference_ops(tiny, window, extras):
+def test_padded_attention_is_the_reference_ops(tiny, window, scores, extras, monkeypatch):
+    monkeypatch.setattr("nereid.ops.static.SCORES_AT_ONCE", scores)
     runner, _ = static_runner(tiny[0])
     decoder = runner._decoder
     for layer in decoder.layers:
@@ -113,6 +114,34 @@ def test_a_sequence_whose_values_are_not_finite_fails_alone(tiny):
     assert [o.error for o in outputs if o.error] == ["the model's logits are not finite"]
     made = [token for output in outputs if output.request_id == "b" for token in output.ids]
     assert made == greedy(tiny[1], random_ids(20, ord("b")), 9)
+
+
+def test_beams_that_grow_again_do_not_overfill_a_step(tiny):
+    engine, sizes = make_engine(tiny[0], speculation="off", **SMALL), []
+    submit = engine.runner.submit
+    engine.runner.submit = lambda step: sizes.append(len(step)) or submit(step)
+    narrow = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "é{4}[a-z]{9}"}
+    for index in range(6):
+        engine.submit(str(index), random_ids(5, index), Options(beam_width=8, **narrow))
+    outputs = []
+    while engine.busy:
+        outputs += engine.step()
+    assert max(sizes) == 16
+    assert [output.error for output in outputs if output.is_last] == [""] * 6
+
+
+def test_cancelling_a_drafted_request_that_was_launched_ahead_spares_the_others(tiny):
+    engine, prompt = make_engine(tiny[0], speculation="off", **SMALL), random_ids(9)
+    engine.submit("kept", prompt, Options(max_tokens=12, ignore_eos=True))
+    outputs = engine.step() + engine.step()
+    guess = {"draft_input_ids": tuple(random_ids(40)), "max_tokens": 50}
+    engine.submit("cancelled", random_ids(5, 1), Options(**guess))
+    outputs += engine.step()
+    assert any(share.draft for share in engine._stepper._ahead.shares)
+    engine.cancel("cancelled")
+    while engine.busy:
+        outputs += engine.step()
+    assert [token for output in outputs for token in output.ids] == greedy(tiny[1], prompt, 12)
 
 
 class TestRunningAhead:

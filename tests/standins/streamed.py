@@ -35,6 +35,9 @@ class Vendor:
                 vendor.replays += 1
                 self.tape.replay()
 
+            def reset(self):
+                del self.tape
+
         class Event:
             def record(self):
                 self.is_recorded = True
@@ -95,7 +98,7 @@ def install(monkeypatch, kind, **details):
         real = getattr(torch, kind)
         # An old card, because the kernels of newer ones are tested under their interpreter.
         calls["get_device_capability"] = lambda: (7, 5)
-        for name in ("capture_begin", "capture_end", "replay"):
+        for name in ("capture_begin", "capture_end", "replay", "reset"):
             method = getattr(getattr(real, f"{kind.upper()}Graph"), name)
             setattr(vendor.graph, name, _checked(getattr(vendor.graph, name), method))
         module = SimpleNamespace(**{n: _checked(c, getattr(real, n)) for n, c in calls.items()})

@@ -82,6 +82,12 @@ class Device(ABC):
     def finish(self) -> None:  # noqa: B027
         """Saves whatever the device has been gathering. Called whenever the engine falls idle."""
 
+    def make_current(self) -> None:  # noqa: B027
+        """Kernels and events go to the calling thread's device, and any thread may take a step."""
+
+    def drop_graphs(self) -> None:  # noqa: B027
+        """After this, nothing that `record` gave may be called."""
+
     def compile(self, function: Function) -> Function:
         """For a function of tensors that a step calls, such as one layer."""
         if self.graphs != "compile":

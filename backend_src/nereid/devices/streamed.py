@@ -1,11 +1,9 @@
 """NVIDIA GPUs, Ascend NPUs and Intel XPUs, whose torch modules follow torch.cuda's."""
 
-import gc
 import importlib
 import importlib.util
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.devices.base import Device, Profiler, Work
+from nereid.devices.pieces import capture_in_pieces
 from nereid.errors import StartupError
 from nereid.ops.interface import Ops
 from nereid.settings import Settings
@@ -33,8 +32,9 @@ class Streamed(Device):
         if hasattr(self._vendor, self.graph_class):
             self.graph_modes = ("replay", *self.graph_modes)
         super().__init__(settings, self.locate(index))
-        self._vendor.set_device(index)
         self._index = index
+        self.make_current()
+        self._captured: list[Any] = []
         self._capturing = self._vendor.Stream()
         # Shared, because graphs run one at a time and leave their results in lasting buffers.
         self._pool = self._vendor.graph_pool_handle() if self.graphs == "replay" else None
@@ -60,7 +60,7 @@ class Streamed(Device):
             return self
         # Plain torch, because the kernels would launch on the current device.
         other = type(self)(structs.replace(self.settings, **PLAIN), index)
-        self._vendor.set_device(self._index)
+        self.make_current()
         return other
 
     def free_bytes(self) -> int:
@@ -79,35 +79,30 @@ class Streamed(Device):
         work()
         if self.graphs != "replay":
             return work
-        pieces: list[Work] = []
-        graphs: list[Any] = []
-
-        def begin() -> None:
-            graphs.append(getattr(self._vendor, self.graph_class)())
-            graphs[-1].capture_begin(pool=self._pool)
-            pieces.append(graphs[-1].replay)
-
-        def split(host_work: Work) -> None:
-            graphs[-1].capture_end()
-            pieces.append(host_work)
-            begin()
-
         self._vendor.synchronize()
-        with self._vendor.stream(self._capturing), ops.interrupted_by(split), _no_collection():
-            begin()
-            try:
-                work()
-            finally:
-                graphs[-1].capture_end()
-        self.graph_count += len(graphs)
-        return lambda: [piece() for piece in pieces]
+        with self._vendor.stream(self._capturing):
+            return capture_in_pieces(work, ops, self._begin_graph)
+
+    def _begin_graph(self) -> Any:
+        graph = getattr(self._vendor, self.graph_class)()
+        graph.capture_begin(pool=self._pool)
+        self._captured.append(graph)
+        self.graph_count += 1
+        return graph
+
+    def drop_graphs(self) -> None:
+        while self._captured:
+            self._captured.pop().reset()
+
+    def make_current(self) -> None:
+        self._vendor.set_device(self._index)
 
     def upload(self, target: Tensor, values: NDArray[Any]) -> None:
         # torch does not reuse pinned memory until the copies from it have run.
         target.copy_(self.pinned(torch.from_numpy(values)), non_blocking=True)
 
     def download(self, source: Tensor) -> Callable[[], NDArray[Any]]:
-        copy = self.pinned(torch.empty_like(source, device="cpu")).copy_(source, non_blocking=True)
+        copy = source.to("cpu", non_blocking=True, copy=True)  # torch pins it
         copied = self._vendor.Event()
         copied.record()
 
@@ -150,15 +145,3 @@ class Npu(Streamed):
 
     def profiler(self, name: str) -> Profiler:
         return self._profiler_from(importlib.import_module("torch_npu").profiler, name)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing another graph in the midst of a capture would spoil it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

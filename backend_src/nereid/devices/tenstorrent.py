@@ -228,6 +228,8 @@ def _check_settings(settings: Settings) -> None:
 
 
 def _check_model(settings: Settings, checkpoint: Checkpoint) -> None:
+    if checkpoint.folder.is_file():
+        raise StartupError("tt cannot read GGUF files")
     spec, family = checkpoint.spec, read_json(checkpoint.folder / "config.json")["model_type"]
     if family not in FAMILIES:
         raise StartupError(f"tt cannot run {family} models: it has {', '.join(FAMILIES)}")

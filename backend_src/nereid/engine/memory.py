@@ -3,8 +3,10 @@
 from nereid.devices import Device
 from nereid.engine.runners.buckets import Capacity
 from nereid.errors import StartupError
+from nereid.model.network import Network
 from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import PAGE_SIZE, Ops
+from nereid.ops.static import SCORES_AT_ONCE
 
 GIB = 1 << 30
 # A CPU shares its memory with other programs, and is too slow to use a large pool.
@@ -13,6 +15,7 @@ CPU_POOL_BYTES = 2 * GIB
 SAMPLING_ROWS = 12
 # Static attention in plain torch gathers up to a layer's whole pool, and copies that twice.
 GATHERED_LAYERS = 3
+SCORE_BYTES = 12  # an attention score in plain torch, with its temporary copies
 INT8_KV_BYTES = 1.07  # a value, and its share of a scale
 
 
@@ -40,6 +43,21 @@ def pool_pages(device: Device, ops: Ops, spec: DecoderSpec, weight_bytes: int) -
     return tokens // PAGE_SIZE * len(spec.tables)
 
 
+def draft_pages(
+    device: Device, target: Network, pages: int, spec: DecoderSpec, parameters: int
+) -> int:
+    """As many as the model's `pages`, which are not yet allocated, if half of the rest holds them."""
+    ops = target.ops
+    promised = pages * page_bytes(target.spec, ops) + _working_bytes(device, ops, target.spec)
+    left = device.free_bytes() - promised - parameters * ops.dtype.itemsize
+    wanted = pages // len(target.spec.tables) * len(spec.tables)
+    if (affordable := left // 2 // page_bytes(spec, ops)) < 1:
+        raise StartupError(
+            "too little memory is left for it; lower --memory-share or --kv-cache-tokens"
+        )
+    return min(wanted, affordable)
+
+
 def page_bytes(spec: DecoderSpec, ops: Ops) -> int:
     values = PAGE_SIZE * spec.kv_values_per_token // len(spec.layers) * spec.layers_a_table
     return int(values * (INT8_KV_BYTES if ops.int8_kv else ops.dtype.itemsize))
@@ -48,5 +66,8 @@ def page_bytes(spec: DecoderSpec, ops: Ops) -> int:
 def _working_bytes(device: Device, ops: Ops, spec: DecoderSpec) -> int:
     capacity = Capacity.of(device.settings, spec.context_length, 1)
     activations = capacity.rows * (3 * spec.mlp_size + 8 * spec.hidden_size) * ops.dtype.itemsize
+    if ops.layout == "grid":
+        scores = capacity.rows * spec.heads * spec.context_length
+        activations += SCORE_BYTES * min(scores, SCORES_AT_ONCE)
     # Graphs keep memory of their own, beside that of the run which precedes their capture.
     return 2 * (activations + 4 * SAMPLING_ROWS * capacity.sequences * spec.vocab_size)

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 
 from nereid.engine.pages import PagePool, page_key
 from nereid.engine.tables import TableKeeper, Tables
+from nereid.options import MAX_SEQUENCES
 
 
 class Sequence:
@@ -143,7 +144,8 @@ class Scheduler(Generic[S]):
         index = 0
         while index < len(self.running) or (budget > 0 and self._admit(self._most(budget))):
             sequence = self.running[index]
-            if sequence.paused:
+            # A search that had few beams for a while can grow beyond the seats that are left.
+            if sequence.paused or len(step) >= max(self._seats, MAX_SEQUENCES):
                 index += 1
             elif segment := self._advance(sequence, self._most(budget)):
                 step[sequence] = segment

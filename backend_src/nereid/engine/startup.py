@@ -86,7 +86,7 @@ def _load(
     leader = None
     if settings.tensor_parallel > 1:
         Shard(0, settings.tensor_parallel).heads(checkpoint.spec)  # refuses too many ranks
-        leader = Leader(settings, replica, on_broken)
+        leader = Leader(device, replica, on_broken)
     with ExitStack() as on_failure:
         if leader:
             on_failure.callback(leader.close)
@@ -110,7 +110,10 @@ def _window(settings: Settings, spec: DecoderSpec) -> Window | None:
     if (size := settings.attention_window) is None:
         return None
     if spec.learned_positions:
-        raise StartupError("--attention-window is not for a model with learned positions")
+        raise StartupError(
+            "--attention-window is not for a model with learned positions, "
+            "or one that is not of a built-in family"
+        )
     if size > spec.context_length:
         raise StartupError(f"--attention-window {size} is over the context, {spec.context_length}")
     if 2 * settings.sink_tokens > size:

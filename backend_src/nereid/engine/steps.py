@@ -129,10 +129,10 @@ class Stepper:
     def _is_self_contained(self, share: Share) -> bool:
         """Whether it needs nothing of the step but its token, and that only to pass it on."""
         branch = share.branch
+        if share.draft:  # even a cancelled one's draws may push the others' off the device
+            return False
         return branch.has_ended or (
-            share.first_draw is not None
-            and len(share.rows) == 1
-            and not (share.draft or branch.follows_tokens)
+            share.first_draw is not None and len(share.rows) == 1 and not branch.follows_tokens
         )
 
     def _add_drafts(self, step: dict[Branch, Segment]) -> list[Share]:

@@ -28,6 +28,7 @@ class Watch:
         self._window_end = settings.profile_wait + settings.profile_warmup + settings.profile_steps
 
     def before_step(self) -> None:
+        self._device.make_current()
         if self._profiler and not self._steps:
             self._profiler.start()
 

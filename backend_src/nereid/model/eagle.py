@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoConfig
 
 from nereid.errors import StartupError
+from nereid.model.compat import make_config
 from nereid.model.decoder import Decoder
 from nereid.model.families import llama
 from nereid.model.loader import Loader
@@ -28,7 +28,7 @@ class EagleNetwork:
             raise StartupError(f"{flag} is not supported")
         values = dict(config.get("transformer_layer_config", config))
         values.pop("model_type", None)
-        spec = llama(AutoConfig.for_model("llama", **values))
+        spec = llama(make_config("llama", values))
         self.spec = spec = replace(
             spec,
             context_length=target.spec.context_length,

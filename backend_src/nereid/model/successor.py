@@ -35,8 +35,8 @@ class Successors:
         """Notes all that it needs now, since a trainer may write over the served folder."""
         self._served = replace(served, weights=Weights([]))
         self._others = {s.key for s in served.weights.unclaimed() if s.dtype not in FLOATS.values()}
-        is_family = served.build is build_decoder
-        self._config = None if is_family else _settled(read_json(served.folder / "config.json"))
+        path, is_family = served.folder / "config.json", served.build is build_decoder
+        self._config = _settled(read_json(path)) if path.exists() and not is_family else None
 
     def open(self, source: str | Mapping[str, Tensor]) -> Checkpoint:
         if isinstance(source, str):

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from nereid.ops.exchange import Exchange
 from nereid.ops.interface import (
     Activation,
     Attention,
@@ -20,8 +20,6 @@ from nereid.ops.interface import (
     Ops,
 )
 from nereid.ops.quantized import Format, Weight
-
-ALIGNMENT = 64  # bytes
 
 
 @dataclass(frozen=True)
@@ -48,8 +46,7 @@ class PlacedOps(Ops):
         # Activations have the type of the gains that multiply them.
         self._types = {ops: ops.constant(torch.zeros(1)).dtype for ops in others}
         self._is_decoding = False
-        # One for all layers and graphs. Any tensor that the host's work named would stay allocated.
-        self._exchange = torch.empty(0, dtype=torch.uint8, device=main.device)
+        self._exchange = Exchange(main.device)
         self._elsewhere = torch.compiler.disable(self._run_elsewhere)  # type: ignore[no-untyped-call]
 
     def begin(self, batch: Batch) -> None:
@@ -118,7 +115,7 @@ class PlacedOps(Ops):
         residual: Tensor | None,
     ) -> Tensor:
         result = torch.empty(len(inputs[0]), width, dtype=self.dtype, device="meta")
-        *held, result = self._carve([*inputs, result])
+        *held, result = self._exchange.carve(*inputs, result)
         for target, source in zip(held, inputs, strict=True):
             target.copy_(source)
         types = [self._types[ops] if each.is_floating_point() else each.dtype for each in held]
@@ -130,16 +127,6 @@ class PlacedOps(Ops):
         if len(result):
             self.on_host(change, result)
         return result.clone() if residual is None else result + residual
-
-    def _carve(self, models: list[Tensor]) -> list[Tensor]:
-        """Parts of the exchange. It never grows in a capture, since a real run comes first."""
-        *starts, end = accumulate((m.nbytes + -m.nbytes % ALIGNMENT for m in models), initial=0)
-        if end > len(self._exchange):
-            self._exchange = self._exchange.new_empty(2 * end)
-        return [
-            self._exchange[start : start + model.nbytes].view(model.dtype).view(model.shape)
-            for start, model in zip(starts, models, strict=True)
-        ]
 
     # The rest is the main device's.
 

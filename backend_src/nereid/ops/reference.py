@@ -102,7 +102,7 @@ class ReferenceOps(Ops):
         return cached[0], cached[0, ..., : attention.latent] if attention.latent else cached[1]
 
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
-        sources, targets = torch.tensor(moves, device=self.device).T
+        sources, targets = torch.tensor(moves).to(self.device, non_blocking=True).T
         slots = cache.flatten(2, 3)
         slots.index_copy_(2, targets, slots.index_select(2, sources))
 

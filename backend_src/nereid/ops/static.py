@@ -11,6 +11,7 @@ from nereid.ops.reference import ReferenceOps, joined, route, scores, weighted
 
 BLOCK = BLOCK_PAGES * PAGE_SIZE
 GATHERED_WEIGHTS = 1 << 27  # of experts, at once
+SCORES_AT_ONCE = 1 << 27  # of a prompt's attention
 
 
 class StaticOps(ReferenceOps):
@@ -75,18 +76,27 @@ class StaticOps(ReferenceOps):
         _, rows, cached, _, trunk, _ = batch.spans[:, None, None].unbind(-1)
         slots = self._range(len(batch.pages) // count * PAGE_SIZE)
         keys, values = self._gather(cache, attention, batch.pages, (slots < cached + rows)[:, 0])
-
-        # A padding row sees the first slot at least, which keeps its softmax finite.
-        own_slots = cached + self._range(batch.longest)[:, None]
         nodes = slots - trunk
-        low, high = batch.ancestors.view(count, -1, 1, 2).unbind(-1)
-        is_ancestor = (torch.where(nodes < 32, low, high) >> (nodes & 31)) & 1 == 1
-        sees = (slots <= own_slots) & ((nodes < 0) | is_ancestor | (slots == 0))
-        # What a row sees is a chain, so a key's distance is the count of those seen after it.
-        seen = sees.cumsum(-1, dtype=torch.int32)
-        distances = torch.where(sees, seen[..., -1:] - seen, -1)
-        queries = torch.unflatten(queries, 0, (count, -1)).transpose(1, 2)
-        return self.mix(queries, keys, values, distances, attention).transpose(1, 2)
+
+        def attend(queries: Tensor, own_slots: Tensor, ancestors: Tensor) -> Tensor:
+            low, high = ancestors.unbind(-1)
+            is_ancestor = (torch.where(nodes < 32, low, high) >> (nodes & 31)) & 1 == 1
+            # A padding row sees the first slot at least, which keeps its softmax finite.
+            sees = (slots <= own_slots) & ((nodes < 0) | is_ancestor | (slots == 0))
+            # What a row sees is a chain, so a key's distance is the count of those seen after it.
+            seen = sees.cumsum(-1, dtype=torch.int32)
+            distances = torch.where(sees, seen[..., -1:] - seen, -1)
+            mixed = self.mix(queries.transpose(1, 2), keys, values, distances, attention)
+            return mixed.transpose(1, 2)
+
+        by_row = (
+            torch.unflatten(queries, 0, (count, -1)),
+            cached + self._range(batch.longest)[:, None],
+            batch.ancestors.view(count, -1, 1, 2),
+        )
+        step = max(1, SCORES_AT_ONCE // (count * attention.heads * len(slots)))
+        parts = zip(*(torch.split(each, step, 1) for each in by_row), strict=True)
+        return torch.cat([attend(*part) for part in parts], 1)
 
     def _by_blocks(
         self, queries: Tensor, attention: Attention, cache: Tensor, batch: Batch

@@ -15,7 +15,7 @@ from nereid.engine.core import Engine
 from nereid.engine.speculation.drafter import LevelDrafter
 from nereid.engine.startup import start_engine
 from nereid.errors import StartupError
-from nereid.model.checkpoint import Checkpoint, open_checkpoint
+from nereid.model.checkpoint import Checkpoint, open_model
 from nereid.model.eagle import usual_taps
 from nereid.model.modules import keep_decoder
 from nereid.options import Options, PromptOptions
@@ -49,7 +49,7 @@ def distil(
 ) -> Iterator[tuple[str, float]]:
     """Gives the tokens a step on the held-out prompts: of a bigram table, then of each kind."""
     settings = structs.replace(settings, speculation="draft", draft_model=None, draft_length=None)
-    checkpoint = open_checkpoint(settings.model, settings.revision)
+    checkpoint = open_model(settings)
     training, held_out = (_encode(checkpoint, each) for each in prompts)
     layers = len(checkpoint.spec.layers)
     taps = tuple(max(0, min(tap, layers - 1)) for tap in usual_taps(layers))
@@ -117,7 +117,7 @@ def _encode(checkpoint: Checkpoint, prompts: list[Prompt]) -> list[list[int]]:
 
 
 def _engine(settings: Settings, drafter: LevelDrafter | None) -> Engine:
-    checkpoint = open_checkpoint(settings.model, settings.revision)
+    checkpoint = open_model(settings)
     return start_engine(settings, checkpoint, (lambda *_: drafter) if drafter else None)
 
 

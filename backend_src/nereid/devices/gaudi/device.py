@@ -15,6 +15,7 @@ from nereid.devices.base import Device, Function, Profiler, Work
 from nereid.devices.gaudi.fp8 import Fp8
 from nereid.devices.gaudi.ops import GaudiOps
 from nereid.devices.gaudi.variables import with_tgi_defaults
+from nereid.devices.pieces import capture_in_pieces
 from nereid.errors import StartupError
 from nereid.model.decoder import Decoder
 from nereid.model.network import Network
@@ -115,28 +116,16 @@ class Gaudi(Device):
         work()
         if self.graphs != "replay":
             return work
-        pieces: list[Work] = []
-        graphs: list[Any] = []
-
-        def begin() -> None:
-            graphs.append(self._hpu.HPUGraph())
-            graphs[-1].capture_begin()
-            pieces.append(graphs[-1].replay)
-
-        def split(host_work: Work) -> None:
-            graphs[-1].capture_end()
-            pieces.append(self._flushed(host_work))
-            begin()
-
         self._hpu.synchronize()
-        with self._hpu.stream(self._capturing), ops.interrupted_by(split):
-            begin()
-            try:
-                work()
-            finally:
-                graphs[-1].capture_end()
+        with self._hpu.stream(self._capturing):
+            replay = capture_in_pieces(work, ops, self._begin_graph, self._flushed)
         self._hpu.synchronize()  # a capture also runs, on its own stream
-        return lambda: [piece() for piece in pieces]
+        return replay
+
+    def _begin_graph(self) -> Any:
+        graph = self._hpu.HPUGraph()
+        graph.capture_begin()
+        return graph
 
     def upload(self, target: Tensor, values: NDArray[Any]) -> None:
         # Every pass begins here. Unflushed, each order of passes would compile as a new graph.

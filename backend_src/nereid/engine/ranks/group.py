@@ -18,6 +18,7 @@ from nereid.engine.ranks.wire import Wire
 from nereid.errors import StartupError, Unavailable
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.shard import Shard
+from nereid.ops.exchange import Exchange
 from nereid.ops.interface import Ops
 from nereid.processes import torchrun_place
 from nereid.settings import Settings
@@ -38,11 +39,16 @@ class Group(ABC):
     def store(self) -> dist.Store: ...
 
     def load(self, device: Device, checkpoint: Checkpoint) -> Loaded:
+        exchange = Exchange(device.torch)
+
         def add_up(ops: Ops, x: Tensor) -> Tensor:
-            if not device.graphs_hold_collectives:
+            if device.graphs_hold_collectives:
+                dist.all_reduce(x)
+                return x
+            if device.graphs != "replay":
                 return ops.on_host(_all_reduce, x)
-            dist.all_reduce(x)
-            return x
+            (held,) = exchange.carve(x)
+            return x.copy_(ops.on_host(_all_reduce, held.copy_(x)))
 
         shard = Shard(self.rank, device.settings.tensor_parallel, add_up)
         loaded = Loaded(device, checkpoint, shard)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nereid.devices import Device
 from nereid.engine.loading import Loaded
 from nereid.engine.ranks import wire
 from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group
@@ -37,16 +38,14 @@ class Leader(Group):
 
     rank = 0
 
-    def __init__(
-        self, settings: Settings, replica: int, on_broken: Callable[[str], object]
-    ) -> None:
-        self._on_broken = on_broken
+    def __init__(self, device: Device, replica: int, on_broken: Callable[[str], object]) -> None:
+        settings, self._on_broken = device.settings, on_broken
         if dist.is_initialized():
             gc.collect()  # the group may be that of an engine that has been dropped
         if dist.is_initialized():
             raise StartupError("--tensor-parallel: this process already has a process group")
         self.wires: dict[int, Wire] = {}
-        self.close = weakref.finalize(self, _close, self.wires)
+        self.close = weakref.finalize(self, _close, self.wires, device)
         host = "" if torchrun_place() else "127.0.0.1"
         listener = socket.create_server((host, 0))
         port = listener.getsockname()[1]
@@ -127,7 +126,8 @@ class Leader(Group):
                         self.wires[greeting.value] = follower
 
 
-def _close(wires: dict[int, Wire]) -> None:
+def _close(wires: dict[int, Wire], device: Device) -> None:
+    device.drop_graphs()  # NCCL would wait for those that hold its collectives
     for follower in wires.values():
         follower.close()
     if dist.is_initialized():

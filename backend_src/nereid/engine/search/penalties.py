@@ -21,6 +21,7 @@ class Penalties:
         self._repetition = options.repetition_penalty or 1.0
         self._presence, self._frequency = options.presence_penalty, options.frequency_penalty
         self._seen = set(request.prompt) if self._repetition != 1 else set()
+        self._seen_ids = np.fromiter(self._seen, np.intp)  # replaced, never changed: forks share it
         self._counts: Counter[int] = Counter()
         self.follow_tokens = bool(
             any(self._prefix_lengths) or self._seen or self._presence or self._frequency
@@ -35,7 +36,7 @@ class Penalties:
             ):
                 edits.biases.append(bias)
         if self._repetition != 1:
-            edits.repetitions.append(Edit(np.fromiter(self._seen, np.intp), self._repetition))
+            edits.repetitions.append(Edit(self._seen_ids, self._repetition))
         if self._presence or self._frequency:
             counts = np.fromiter(self._counts.values(), np.float32)
             amounts = -(self._presence + self._frequency * counts)
@@ -44,7 +45,9 @@ class Penalties:
 
     def keep(self, token: int) -> None:
         if self.follow_tokens:
-            self._seen.add(token)
+            if token not in self._seen:
+                self._seen.add(token)
+                self._seen_ids = np.append(self._seen_ids, token)
             self._counts[token] += 1
 
     def fork(self) -> "Penalties":

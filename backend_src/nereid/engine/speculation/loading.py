@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from nereid.devices import Device
-from nereid.engine.memory import page_bytes
+from nereid.engine.memory import draft_pages
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.speculation.draft_model import CATCH_UP_TOKENS, DraftModel
 from nereid.engine.speculation.drafter import LevelDrafter
@@ -38,7 +38,7 @@ DrafterMaker = Callable[[Network, int], LevelDrafter]
 
 def open_drafter(name: str, target: Checkpoint, device: Device) -> DrafterMaker:
     """Refuses what it can before the model's own weights are loaded."""
-    wanted = device.settings.speculation
+    wanted, trusts_code = device.settings.speculation, device.settings.trust_remote_code
     with blame(name, "draft model"):
         config = read_json(fetch(name, None, ["*.json"]) / "config.json")
         weights = _open_weights(name)
@@ -47,7 +47,7 @@ def open_drafter(name: str, target: Checkpoint, device: Device) -> DrafterMaker:
             raise StartupError(f"it is for --speculation {kind}, not {wanted}")
         if kind != "draft":
             _check_sizes(config, target.spec)
-    small = open_checkpoint(name) if kind == "draft" else None
+    small = open_checkpoint(name, None, trusts_code) if kind == "draft" else None
     if small:
         with blame(name, "draft model"):
             _check_tokenizers(small, target)
@@ -55,7 +55,7 @@ def open_drafter(name: str, target: Checkpoint, device: Device) -> DrafterMaker:
     def make(decoder: Network, pages: int) -> LevelDrafter:
         with blame(name, "draft model"):
             if small:
-                pages = _affordable(pages, small.spec, weights, decoder, device)
+                pages = draft_pages(device, decoder, pages, small.spec, weights.parameter_count)
                 own = small.build(small.spec, small.weights, Placer(decoder.ops), WHOLE)
                 runner = make_runner(device, own, pages, prompt_tokens=CATCH_UP_TOKENS)
                 return DraftModel(runner, small.spec, target.spec.vocab_size)
@@ -64,7 +64,7 @@ def open_drafter(name: str, target: Checkpoint, device: Device) -> DrafterMaker:
             drafter: LevelDrafter
             if kind == "eagle":
                 network = EagleNetwork(config, weights, decoder)
-                drafter = Eagle(network, _affordable(pages, network.spec, weights, decoder, device))
+                drafter = Eagle(network, draft_pages(device, decoder, pages, network.spec, 0))
             else:
                 drafter = (Medusa if kind == "medusa" else ReDrafter)(config, weights, decoder)
             weights.check_all_taken()
@@ -112,15 +112,3 @@ def _check_tokenizers(small: Checkpoint, target: Checkpoint) -> None:
 
     if vocabulary(small) != vocabulary(target):
         raise StartupError("its vocabulary is not the model's")
-
-
-def _affordable(
-    pages: int, spec: DecoderSpec, weights: Weights, target: Network, device: Device
-) -> int:
-    """As many pages as the model has, if they fit in half of the memory that is left."""
-    left = device.free_bytes() - weights.parameter_count * target.ops.dtype.itemsize
-    pages = pages // len(target.spec.tables) * len(spec.tables)
-    pages = min(pages, left // 2 // page_bytes(spec, target.ops))
-    if pages < 1:
-        raise StartupError("too little memory is left for it; lower --kv-cache-tokens")
-    return pages

@@ -112,7 +112,7 @@ class CudaOps(ReferenceOps):
         if not self.int8_kv:
             super().move(cache, attention, moves)
             return
-        slots = torch.tensor(moves, device=self.device).T
+        slots = torch.tensor(moves).to(self.device, non_blocking=True).T
         pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
         for part in codes_and_bounds(cache, attention):
             part[:, :, pages[1], offsets[1]] = part[:, :, pages[0], offsets[0]]

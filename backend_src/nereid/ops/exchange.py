@@ -1,0 +1,25 @@
+"""The buffer through which a graph's pieces hand tensors to work on the host."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 64  # bytes
+
+
+class Exchange:
+    """One for all layers and graphs. Any tensor that the host's work named would stay allocated."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._bytes = torch.empty(0, dtype=torch.uint8, device=device)
+
+    def carve(self, *models: Tensor) -> list[Tensor]:
+        """Parts shaped like these. It never grows in a capture, since a real run comes first."""
+        *starts, end = accumulate((m.nbytes + -m.nbytes % ALIGNMENT for m in models), initial=0)
+        if end > len(self._bytes):
+            self._bytes = self._bytes.new_empty(2 * end)
+        return [
+            self._bytes[start : start + model.nbytes].view(model.dtype).view(model.shape)
+            for start, model in zip(starts, models, strict=True)
+        ]
