@@ -68,7 +68,7 @@ def test_two_ranks_in_static_shapes_give_one_ranks_replies_until_one_dies(tiny, 
     (follower,) = followers()
     follower.kill()
     wait_until(lambda: not is_alive(follower))
-    with pytest.raises(Unavailable, match="rank.* has died"):
+    with pytest.raises(Unavailable, match=r"rank.* has died"):
         llm.generate([5])
     del llm
     gc.collect()

@@ -14,6 +14,7 @@ def capture_in_pieces(
 ) -> Work:
     """`begin_graph` gives a graph that is capturing. `wrap` is applied to the host's work."""
     pieces: list[Work] = []
+    graph: Any = None
 
     def split(host_work: Work) -> None:
         nonlocal graph

@@ -46,7 +46,7 @@ def pool_pages(device: Device, ops: Ops, spec: DecoderSpec, weight_bytes: int) -
 def draft_pages(
     device: Device, target: Network, pages: int, spec: DecoderSpec, parameters: int
 ) -> int:
-    """As many as the model's `pages`, which are not yet allocated, if half of the rest holds them."""
+    """As many as the model's own, which are not yet allocated, if half of the rest holds them."""
     ops = target.ops
     promised = pages * page_bytes(target.spec, ops) + _working_bytes(device, ops, target.spec)
     left = device.free_bytes() - promised - parameters * ops.dtype.itemsize

@@ -19,8 +19,10 @@ from nereid.model.spec import DecoderSpec
 from nereid.model.weights import FLOATS, Stored, Weights
 
 # Endings of a config's keys that do not affect what a model computes here.
-IDLE_KEYS = ("_version", "dtype", "_path", "_token_id", "dropout", "pdrop", "use_cache")
-IDLE_KEYS += ("architectures", "auto_map", "initializer_range")
+IDLE_KEYS = (
+    *("_version", "dtype", "_path", "_token_id", "dropout", "pdrop", "use_cache"),
+    *("architectures", "auto_map", "initializer_range"),
+)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def _given(key: object, values: object) -> Stored:
 
 def _settled(values: dict[str, Any]) -> dict[str, Any]:
     """With defaults filled in, if that takes no code from the checkpoint."""
-    if (kind := values.get("model_type")) in transformers.CONFIG_MAPPING:
+    if (kind := values.get("model_type", "")) in transformers.CONFIG_MAPPING:
         values = make_config(kind, {k: v for k, v in values.items() if k != "model_type"}).to_dict()
     return _without_idle(values)
 
