@@ -92,6 +92,10 @@ class LLM:
 
     def update_weights(self, weights: str | os.PathLike[str] | Mapping[str, Tensor]) -> int:
         """From a checkpoint, or tensors by name. Open streams finish first. Gives the version."""
+        if not isinstance(weights, str | os.PathLike | Mapping):
+            raise InvalidRequest(
+                f"weights: expected a path or a dict, not {type(weights).__name__}"
+            )
         given = dict(weights) if isinstance(weights, Mapping) else os.fspath(weights)
         ((_, output),) = self._run([partial(self._engine.update, weights=given)])
         return output.weights_version

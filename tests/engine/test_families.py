@@ -245,6 +245,10 @@ def test_gemma3_loads_with_the_names_and_config_that_google_publishes(tmp_path):
         ("gemma2", "use_bidirectional_attention", True),
         ("gemma2", "layer_types", ["full_attention", "chunked_attention"]),
         ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma2", "attn_logit_softcapping", 0.0),
+        ("mistral", "sliding_window", 0),
+        ("llama", "is_causal", False),
+        ("llama", "num_key_value_heads", 3),
         ("mixtral", "num_experts_per_tok", 5),
         ("deepseek_v2", "norm_topk_prob", True),
         ("deepseek_v2", "topk_method", "noaux_tc"),
@@ -258,6 +262,34 @@ def test_a_value_that_is_not_honoured_is_refused_by_name(name, key, value, saved
     shutil.copytree(saved(name)[0], tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "config.json", **{key: value})
     with pytest.raises(StartupError, match=f"{key}.*(in its config|not supported)"):
+        open_checkpoint(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 12},
+        {"sliding_window": 2**40, "max_position_embeddings": 10**12},
+    ],
+    ids=["some layers slide", "no limits"],
+)
+def test_mistral_is_read_as_transformers_reads_it(changes, saved, tmp_path):
+    shutil.copytree(saved("mistral")[0], tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", **changes)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    runner = make_engine(tmp_path, kv_cache_tokens=512, context_length=256).runner
+    (actual,) = all_logits(runner, SEQUENCES[:1], chunks=[30])
+    np.testing.assert_allclose(actual, model(torch.tensor(SEQUENCES[:1])).logits[0], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [("config.json", "dtype", "int8"), ("generation_config.json", "eos_token_id", ["</s>"])],
+)
+def test_a_value_of_the_wrong_kind_is_named(file, key, value, saved, tmp_path):
+    shutil.copytree(saved("llama")[0], tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / file, **{key: value})
+    with pytest.raises(StartupError, match=key):
         open_checkpoint(str(tmp_path))
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nereid import InvalidRequest, StartupError
+from nereid import LLM, InvalidRequest, StartupError
 from nereid.engine.runners.choice import make_runner
 from standins.streamed import install
 from support.gguf_files import converted, random_blocks, write
@@ -74,6 +74,7 @@ def tied(tmp_path_factory):
         ({"extra.weight": torch.ones(1)}, r"holds extra\.weight"),
         ({NORM: torch.ones(47)}, r"model\.norm\.weight in .* has shape \[47\]"),
         ({NORM: torch.ones(48).int()}, r"model\.norm\.weight in .*torch\.int32"),
+        ({NORM: torch.full((48,), torch.nan)}, "norm.* holds NaN"),
         ({"lm_head.weight": torch.ones(323, 48)}, "lm_head shares the embedding's table"),
     ],
 )
@@ -102,6 +103,8 @@ def test_a_truncated_file_or_another_architecture_is_refused(tied, tmp_path):
     for path in (folder, folder / "model.safetensors"):
         with pytest.raises(InvalidRequest, match=r"config\.json describes another .* in rope$"):
             loaded.plan_update(str(path))
+    with pytest.raises(StartupError, match=r"in rope$"):
+        LLM(str(tied[0]), weights=str(folder))
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(InvalidRequest, match=r"model\.safetensors is damaged or incomplete"):
         loaded.plan_update(str(folder))
@@ -128,6 +131,10 @@ def test_a_gguf_file_is_replaced_only_by_one_of_the_same_types(tmp_path):
     for other in (file("Q8_0", 2), str(tmp_path)):
         with pytest.raises(InvalidRequest, match="lm_head is stored in another format"):
             loaded.plan_update(other)
+    tokens = metadata["tokenizer.ggml.tokens"]
+    tokens[300], tokens[301] = tokens[301], tokens[300]
+    with pytest.raises(InvalidRequest, match=r"differs in vocabulary$"):
+        loaded.plan_update(file("Q4_0", 3))
 
 
 @pytest.mark.parametrize("done", [0, 3])

@@ -13,7 +13,7 @@ from nereid.devices.places import Places
 from nereid.engine.memory import GIB, pool_pages
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.cache import CacheEntry, usual_folder
-from nereid.model.checkpoint import Checkpoint
+from nereid.model.checkpoint import Checkpoint, blame
 from nereid.model.holdings import Holdings
 from nereid.model.identity import Identity
 from nereid.model.inventory import Inventory
@@ -37,6 +37,9 @@ class Loaded:
         spec, files = checkpoint.spec, Identity(checkpoint.weights)
         places = Places(device, checkpoint.dtype)
         self._ops, self._shard, self._successors = places.main, shard, Successors(checkpoint)
+        if other := device.settings.weights:
+            with blame(other, "weights"):
+                self._successors.check_architecture(other)
         policy = _policy(device, places, spec.names.prefix)
         inventory = Inventory(checkpoint, places.main, policy, shard)
         if not shard.rank:  # the others lack some modules

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import huggingface_hub
+import tokenizers
 import torch
 import transformers
 
@@ -18,7 +19,7 @@ from nereid.errors import StartupError
 from nereid.model.adapter.network import Adapted, adapting
 from nereid.model.adapter.survey import survey
 from nereid.model.compat import load_tokenizer, make_config, special_tokens
-from nereid.model.families import FAMILIES
+from nereid.model.families import FAMILIES, family_spec
 from nereid.model.gguf.config import read_config, read_generation_config
 from nereid.model.gguf.header import Header, read_header
 from nereid.model.gguf.tensors import list_tensors, main_dtype, rope_factors
@@ -89,6 +90,8 @@ def open_checkpoint(
         path = folder / "generation_config.json"
         generation_config = read_json(path) if path.exists() else {}
         eos = generation_config.get("eos_token_id", getattr(config, "eos_token_id", None))
+        if config.dtype and config.dtype not in FLOATS.values():
+            raise StartupError(f"the dtype in config.json, {config.dtype}, is not a plain float")
         return Checkpoint(
             folder=folder,
             spec=spec,
@@ -96,15 +99,34 @@ def open_checkpoint(
             weights=_weights(_folder_tensors(folder), spec),
             tokenizer=_read_tokenizer(folder, config, spec.context_length, trust_remote_code),
             generation_config=generation_config,
-            eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
+            eos_ids=_eos_ids(eos),
             build=build,
         )
+
+
+def have_same_tokens(one: Checkpoint, other: Checkpoint) -> bool:
+    """Added tokens aside, in which a base model and its chat version may differ."""
+    if not (one.tokenizer and other.tokenizer):
+        return one.spec.vocab_size == other.spec.vocab_size
+    first, second = (
+        tokenizers.Tokenizer.from_str(data.definition).get_vocab(False)
+        for data in (one.tokenizer, other.tokenizer)
+    )
+    # A GGUF file lists added tokens and padding with the rest.
+    return bool(first.items() <= second.items() or second.items() <= first.items())
+
+
+def _eos_ids(given: object) -> frozenset[int]:
+    ids: list[Any] = given if isinstance(given, list) else [] if given is None else [given]
+    if not all(isinstance(each, int) for each in ids):
+        raise StartupError(f"eos_token_id = {given!r} is not a number or a list of numbers")
+    return frozenset(ids)
 
 
 def _open_gguf(header: Header) -> Checkpoint:
     values = read_config(header, rope_factors(header))
     config = make_config(values.pop("model_type"), values)
-    spec = FAMILIES[config.model_type](config)
+    spec = family_spec(config)
     spec = replace(spec, names=replace(spec.names, transposed=False))
     weights = _weights(list_tensors(header), spec)
     tokenizer, eos_ids = read_vocabulary(header, spec.context_length)
@@ -200,7 +222,7 @@ def _read_config(folder: Path, trust_remote_code: bool) -> Any:
 
 def _describe(config: Any, trust_remote_code: bool) -> tuple[DecoderSpec, Build]:
     if config.model_type in FAMILIES:
-        return FAMILIES[config.model_type](config), build_decoder
+        return family_spec(config), build_decoder
     with adapting(config):
         found = survey(config, trust_remote_code)
     return found.spec, partial(Adapted, found)

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.placer import Placer, Read, are_equal
 from nereid.model.policy import Choice, Policy, is_experts
@@ -52,9 +53,12 @@ class Inventory(Placer):
 
     def constant(self, name: str, read: Read, exact: bool = False) -> Tensor:
         assert name not in self.constants
-        self.constants[name], values = (read, exact), read().to("meta")
+        self.constants[name], values = (read, exact), read()
+        # Reading every matrix twice would take too long, and a diverged run spoils these too.
+        if values.isnan().any():
+            raise StartupError(f"{name} holds NaN")
         self._constant_bytes += values.numel() * self.ops.constant(torch.zeros(1), exact).itemsize
-        return values
+        return values.to("meta")
 
     def can_share(self, module: str, own: Source | None, other: Source) -> bool:
         """That depends on what is chosen for both, so `is_twin` says afterwards."""

@@ -13,7 +13,7 @@ from nereid.ops.quantize import format_for
 from nereid.ops.quantized import Format
 
 # Routers and position tables: small, and an error in them is not averaged away.
-SENSITIVE = re.compile(r"(^|\.)(gate|shared_expert_gate|router(\..*)?|wpe|embed_positions)$")
+SENSITIVE = re.compile(r"(^|\.)(gate(\.wg)?|shared_expert_gate|router(\..*)?|wpe|embed_positions)$")
 
 
 class Choice(NamedTuple):

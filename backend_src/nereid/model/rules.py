@@ -61,7 +61,7 @@ def read_rules(path: str) -> list[Rule]:
         raise StartupError(f"{title}: {cause.strerror}") from None
     except UnicodeError:
         raise StartupError(f"{title}: it is not UTF-8") from None
-    except (ValueError, msgspec.ValidationError) as cause:
+    except (ValueError, RuntimeError, msgspec.ValidationError) as cause:
         raise StartupError(f"{title}: {str(cause).replace('$.', '')}") from None
     return rules
 

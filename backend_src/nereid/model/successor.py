@@ -11,9 +11,15 @@ import transformers
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.checkpoint import Checkpoint, open_checkpoint, open_weights, read_json
+from nereid.model.checkpoint import (
+    Checkpoint,
+    have_same_tokens,
+    open_checkpoint,
+    open_weights,
+    read_json,
+)
 from nereid.model.compat import make_config
-from nereid.model.families import FAMILIES
+from nereid.model.families import FAMILIES, family_spec
 from nereid.model.loader import build_decoder
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights import FLOATS, Stored, Weights
@@ -43,7 +49,7 @@ class Successors:
     def open(self, source: str | Mapping[str, Tensor]) -> Checkpoint:
         if isinstance(source, str):
             weights = open_weights(source, self._served)
-            self._check_architecture(Path(source).expanduser())
+            self.check_architecture(source)
         else:
             names, tensors = self._served.spec.names, [_given(*item) for item in source.items()]
             weights = Weights(tensors, names.prefix, names.ignored)
@@ -54,16 +60,20 @@ class Successors:
                 )
         return replace(self._served, weights=weights)
 
-    def _check_architecture(self, path: Path) -> None:
+    def check_architecture(self, source: str) -> None:
+        path = Path(source).expanduser()
         if path.suffix == ".gguf" and path.is_file():
-            differences = self._differences(open_checkpoint(str(path)).spec)
+            new_file = open_checkpoint(str(path))
+            differences = self._differences(new_file.spec)
+            if not have_same_tokens(new_file, self._served):
+                differences.append("vocabulary")
         elif not (path := (path if path.is_dir() else path.parent) / "config.json").exists():
             return
         elif self._config:
             new, old = _settled(read_json(path)), self._config
             differences = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
         elif (kind := (values := read_json(path)).pop("model_type", None)) in FAMILIES:
-            differences = self._differences(FAMILIES[kind](make_config(kind, values)))
+            differences = self._differences(family_spec(make_config(kind, values)))
         else:
             differences = ["model_type"]
         if differences:

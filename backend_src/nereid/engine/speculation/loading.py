@@ -4,8 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from nereid.devices import Device
 from nereid.engine.memory import draft_pages
 from nereid.engine.runners.choice import make_runner
@@ -15,7 +13,14 @@ from nereid.engine.speculation.eagle import Eagle
 from nereid.engine.speculation.medusa import Medusa
 from nereid.engine.speculation.redrafter import ReDrafter
 from nereid.errors import StartupError
-from nereid.model.checkpoint import Checkpoint, blame, fetch, open_checkpoint, read_json
+from nereid.model.checkpoint import (
+    Checkpoint,
+    blame,
+    fetch,
+    have_same_tokens,
+    open_checkpoint,
+    read_json,
+)
 from nereid.model.decoder import Decoder
 from nereid.model.eagle import EagleNetwork
 from nereid.model.network import Network
@@ -48,9 +53,9 @@ def open_drafter(name: str, target: Checkpoint, device: Device) -> DrafterMaker:
         if kind != "draft":
             _check_sizes(config, target.spec)
     small = open_checkpoint(name, None, trusts_code) if kind == "draft" else None
-    if small:
+    if small and not have_same_tokens(small, target):
         with blame(name, "draft model"):
-            _check_tokenizers(small, target)
+            raise StartupError("its vocabulary is not the model's")
 
     def make(decoder: Network, pages: int) -> LevelDrafter:
         with blame(name, "draft model"):
@@ -101,14 +106,3 @@ def _check_sizes(config: dict[str, Any], target: DecoderSpec) -> None:
     for name in ("hidden_size", "vocab_size"):
         if sizes.get(name) not in (None, own := getattr(target, name)):
             raise StartupError(f"it is for a model of {name} {sizes[name]}, and this one has {own}")
-
-
-def _check_tokenizers(small: Checkpoint, target: Checkpoint) -> None:
-    def vocabulary(checkpoint: Checkpoint) -> Any:
-        if small.tokenizer and target.tokenizer and checkpoint.tokenizer:
-            # Without added tokens, in which a base model and its chat version may differ.
-            return tokenizers.Tokenizer.from_str(checkpoint.tokenizer.definition).get_vocab(False)
-        return checkpoint.spec.vocab_size
-
-    if vocabulary(small) != vocabulary(target):
-        raise StartupError("its vocabulary is not the model's")

@@ -22,7 +22,9 @@ MULTIMODAL_NAMES = replace(
 
 
 def gemma2(config: PretrainedConfig) -> DecoderSpec:
-    return replace(_gemma(config), attention_softcap=config.attn_logit_softcapping)
+    return replace(
+        _gemma(config), attention_softcap=parts.positive(config, "attn_logit_softcapping")
+    )
 
 
 def gemma3_text(config: PretrainedConfig) -> DecoderSpec:
@@ -55,6 +57,6 @@ def _gemma(config: PretrainedConfig, layer_type: str | None = None) -> DecoderSp
         layers=(LayerSpec(config.query_pre_attn_scalar**-0.5),) * config.num_hidden_layers,
         embedding_scale=config.hidden_size**0.5,
         norm_offset=1,
-        logit_softcap=config.final_logit_softcapping,
+        logit_softcap=parts.positive(config, "final_logit_softcapping"),
     )
     return parts.with_windows(spec, config, sliding)

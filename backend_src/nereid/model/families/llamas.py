@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from transformers import PretrainedConfig
 
+from nereid.errors import StartupError
 from nereid.model.families import parts
 from nereid.model.spec import DecoderSpec, LayerSpec, MixtureSpec, Names
 from nereid.ops.interface import Routing
@@ -35,6 +36,8 @@ def like_llama(
 ) -> DecoderSpec:
     """`layer_type` picks the rope, where the config has several."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise StartupError("num_key_value_heads in its config does not divide num_attention_heads")
     attention_bias = getattr(config, "attention_bias", False)
     rope, context_length = parts.rope(config, head_dim, layer_type)
     return DecoderSpec(
@@ -60,22 +63,23 @@ def like_llama(
 
 
 def mistral(config: PretrainedConfig) -> DecoderSpec:
-    return parts.with_windows(llama(config), config, [True] * config.num_hidden_layers)
+    # transformers opens one with layer_types as Ministral.
+    return _some_sliding(config) if getattr(config, "layer_types", None) else _all_sliding(config)
 
 
 def mixtral(config: PretrainedConfig) -> DecoderSpec:
     routing = Routing(config.num_experts_per_tok)
     mixture = MixtureSpec(config.num_local_experts, config.intermediate_size, routing)
-    spec = replace(mistral(config), names=MIXTRAL_NAMES)
+    spec = replace(_all_sliding(config), names=MIXTRAL_NAMES)
     return parts.with_experts(spec, mixture, range(config.num_hidden_layers))
 
 
 def qwen2(config: PretrainedConfig) -> DecoderSpec:
-    return replace(_qwen(config), qkv_bias=True, attention_out_bias=False)
+    return replace(_some_sliding(config), qkv_bias=True, attention_out_bias=False)
 
 
 def qwen3(config: PretrainedConfig) -> DecoderSpec:
-    return replace(_qwen(config), names=QWEN3_NAMES)
+    return replace(_some_sliding(config), names=QWEN3_NAMES)
 
 
 def qwen3_moe(config: PretrainedConfig) -> DecoderSpec:
@@ -83,9 +87,13 @@ def qwen3_moe(config: PretrainedConfig) -> DecoderSpec:
     mixture = MixtureSpec(config.num_experts, config.moe_intermediate_size, routing)
     step = config.decoder_sparse_step
     sparse = set(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers)
-    spec = replace(mistral(config), names=QWEN3_NAMES)
+    spec = replace(_all_sliding(config), names=QWEN3_NAMES)
     return parts.with_experts(spec, mixture, sparse if mixture.count else ())
 
 
-def _qwen(config: PretrainedConfig) -> DecoderSpec:
+def _all_sliding(config: PretrainedConfig) -> DecoderSpec:
+    return parts.with_windows(llama(config), config, [True] * config.num_hidden_layers)
+
+
+def _some_sliding(config: PretrainedConfig) -> DecoderSpec:
     return parts.with_windows(llama(config), config, parts.sliding_layers(config))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from transformers import PretrainedConfig
@@ -11,6 +12,8 @@ from nereid.model.compat import scaled_rope
 from nereid.model.spec import DecoderSpec, MixtureSpec, Rope
 from nereid.ops.interface import Activation
 
+# Some configs give a huge number for no limit, and the rope has a table of every position.
+LONGEST_CONTEXT = 1 << 22
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -28,6 +31,13 @@ def require(config: PretrainedConfig, **honoured: object) -> None:
             raise StartupError(f"{name} = {given!r} in its config is not supported")
 
 
+def positive(config: PretrainedConfig, name: str) -> Any:
+    """Or None. transformers takes 0 at its word, where the ops would take it for none."""
+    if (given := getattr(config, name)) is not None and given <= 0:
+        raise StartupError(f"{name} = {given!r} in its config is not supported")
+    return given
+
+
 def sliding_layers(config: PretrainedConfig) -> list[bool]:
     for kind in set(config.layer_types) - {"sliding_attention", "full_attention"}:
         raise StartupError(f"{kind!r} in its config's layer_types is not supported")
@@ -35,8 +45,9 @@ def sliding_layers(config: PretrainedConfig) -> list[bool]:
 
 
 def with_windows(spec: DecoderSpec, config: PretrainedConfig, sliding: list[bool]) -> DecoderSpec:
+    window = positive(config, "sliding_window") if any(sliding) else None
     layers = (
-        replace(layer, window=config.sliding_window) if slides else layer
+        replace(layer, window=window and min(window, LONGEST_CONTEXT)) if slides else layer
         for layer, slides in zip(spec.layers, sliding, strict=True)
     )
     return replace(spec, layers=tuple(layers))

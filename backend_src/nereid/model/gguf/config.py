@@ -55,6 +55,8 @@ def read_generation_config(header: Header) -> Values:
     keys = Section(header.metadata, "general.sampling.")
     given = {name: keys.number(key, None) for key, name in SAMPLING.items()}
     values = {name: round(value, 6) for name, value in given.items() if value is not None}
+    if values.get("top_k", 0) < 0:  # llama.cpp's word for none
+        values["top_k"] = 0
     return values | {"do_sample": values.get("temperature", 0) > 0}
 
 

@@ -115,6 +115,7 @@ def read_vocabulary(header: Header, context_length: int) -> tuple[TokenizerData 
     keys.check_all_taken(harmless=r"\w+_token_id|token_type_count|clean_spaces|scores|merges|pre")
     special = {name: tokens[ids[role]] for role, name in ROLES.items() if role in ids}
     template = header.metadata.get("tokenizer.chat_template")
+    template = template and template.removeprefix("\ufeff")
     return TokenizerData(backend.to_str(), template, special, context_length), endings
 
 
