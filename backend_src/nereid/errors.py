@@ -35,5 +35,11 @@ class UnknownConversation(NereidError):
     code = "unknown_conversation"
 
 
+class DeadlineExceeded(NereidError):
+    """The request's own time limit passed."""
+
+    code = "deadline_exceeded"
+
+
 class Cancelled(NereidError):
     code = "cancelled"

@@ -132,6 +132,15 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
         bool, _about("Return `prompt_ids` and `prompt_log_probs`. The prefix cache is not read.")
     ] = False
 
+    priority: Annotated[int, _between(-1000, 1000, "Lower numbers run first.")] = 0
+    deadline_ms: (
+        Annotated[int, _from(1, "The request fails if it has not ended within this time.")] | None
+    ) = None
+    cache_salt: Annotated[
+        str, _up_to(256, "Cached prefixes are shared only among requests with the same salt.")
+    ] = ""
+    traceparent: Annotated[str, _up_to(128, "The caller's span, as in W3C Trace Context.")] = ""
+
 
 class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """How a text's final hidden states become one vector."""

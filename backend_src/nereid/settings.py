@@ -165,7 +165,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     grpc_port: Annotated[int, _port("Triton's gRPC port.")] = 8001
     metrics_port: Annotated[int, _port("Triton's Prometheus port.")] = 8002
     group_port: Annotated[int, _port("Under torchrun, where the other ranks find rank 0.")] = 29600
-    api_port: Annotated[int, _port("Reserved for a gateway. Nothing listens on it.")] = 9000
+    api_port: Annotated[int, _port("The gateway's port, for OpenAI's and TGI's clients.")] = 9000
+    api_key: (
+        Annotated[str, Meta(description="Every port but the metrics' then asks for this key.")]
+        | None
+    ) = None
 
     @property
     def url_host(self) -> str:

@@ -57,6 +57,11 @@ class Options(TypedDict, total=False):
     return_details: bool | None
     exclude_input_in_output: bool | None
 
+    priority: int | None
+    deadline_ms: int | None
+    cache_salt: str | None
+    traceparent: str | None
+
     truncate: int | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     thinking: bool | None

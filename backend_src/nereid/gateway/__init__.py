@@ -1,0 +1,1 @@
+"""The HTTP routes of OpenAI and TGI, as a client of Triton."""
