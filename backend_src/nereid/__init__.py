@@ -2,12 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from nereid.errors import InvalidRequest, NereidError, Overloaded, StartupError
+from nereid.errors import DeadlineExceeded, InvalidRequest, NereidError, Overloaded, StartupError
 
 if TYPE_CHECKING:
     from nereid.llm import LLM, Completion
 
-__all__ = ["LLM", "Completion", "InvalidRequest", "NereidError", "Overloaded", "StartupError"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "DeadlineExceeded",
+    "InvalidRequest",
+    "NereidError",
+    "Overloaded",
+    "StartupError",
+]
 
 
 def __getattr__(name: str) -> Any:

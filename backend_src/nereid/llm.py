@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +22,16 @@ from nereid.model.checkpoint import open_model
 from nereid.options import EmbeddingOptions, Options, PromptOptions
 from nereid.settings import Settings
 from nereid.text.excerpts import Excerpter
-from nereid.text.prompts import check_messages
+from nereid.text.prompts import check_messages, check_size
 from nereid.text.template import Message
 
 Prompt = str | list[Message] | list[int]
 Prompts = Iterable[Prompt | tuple[Prompt, dict[str, Any]]]
-Start = Callable[[str], None]  # hands the engine a request, under this id
+
+
+class Job(NamedTuple):
+    start: Callable[[str], None]  # hands the engine a request, under this id
+    priority: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Completion:
     beam_score: float | None
     top_log_probs: list[dict[int, float]]
     prompt_log_probs: list[float]
+    prompt_top_log_probs: list[dict[int, float]]
     details: Details | None  # when the request ends
     weights_version: int
     others: list["Completion"] = field(default_factory=list)  # the sequences after the first
@@ -59,6 +64,7 @@ class LLM:
         if checked.replicas > 1:
             raise StartupError("replicas: only a server can have more than one")
         self._engine = start_engine(checked, open_model(checked))
+        self._max_prompt_bytes = checked.max_prompt_bytes
         # Streams may be read in any order, so a step's outputs wait here for their reader.
         self._inboxes: dict[str, deque[Output]] = {}
 
@@ -84,7 +90,7 @@ class LLM:
                 yield self._completion(output, excerpters.get(output.index))
 
     def embed(self, prompts: Prompts, **options: Any) -> NDArray[np.float32]:
-        """A row for each prompt. The options are `pooling`, `normalize` and those of a prompt."""
+        """A row for each prompt. The options are those of an embedding and of a prompt."""
         requests = [self._check(p, options | own, embeds=True) for p, own in _with_options(prompts)]
         with closing(self._run(requests)) as outputs:
             vectors = {index: np.frombuffer(each.embedding, np.float32) for index, each in outputs}
@@ -93,10 +99,10 @@ class LLM:
     def update_weights(self, weights: str | os.PathLike[str] | Mapping[str, Tensor]) -> int:
         """From a checkpoint, or tensors by name. Open streams finish first. Gives the version."""
         given = dict(weights) if isinstance(weights, Mapping) else os.fspath(weights)
-        ((_, output),) = self._run([partial(self._engine.update, weights=given)])
+        ((_, output),) = self._run([Job(partial(self._engine.update, weights=given))])
         return output.weights_version
 
-    def _check(self, prompt: Any, values: dict[str, Any], embeds: bool = False) -> Start:
+    def _check(self, prompt: Any, values: dict[str, Any], embeds: bool = False) -> Job:
         values = {name: value for name, value in values.items() if value is not None}
         values = {name: _as_sent(name, value) for name, value in values.items()}
         of_prompt = {n: values.pop(n) for n in PromptOptions.__struct_fields__ if n in values}
@@ -107,6 +113,7 @@ class LLM:
             ids = prompt
         elif tokenizer := self._engine.tokenizer:
             checked = prompt if isinstance(prompt, str) else check_messages(prompt)
+            check_size("the prompt", _size(checked), self._max_prompt_bytes)
             ids = tokenizer.encode(checked, how)
         else:
             raise InvalidRequest("the model has no tokenizer, so a prompt must be token ids")
@@ -116,16 +123,18 @@ class LLM:
             request = rules.apply_to_embedding(ids, build(EmbeddingOptions, values, InvalidRequest))
         else:
             request = rules.apply(ids, build(Options, values, InvalidRequest))
-        return partial(self._engine.accept, request=request)
+        return Job(partial(self._engine.accept, request=request), request.options.priority)
 
-    def _run(self, requests: list[Start]) -> Generator[tuple[int, Output], None, None]:
-        unsent, unfinished = deque(enumerate(requests)), dict[str, int]()
+    def _run(self, jobs: list[Job]) -> Generator[tuple[int, Output], None, None]:
+        # There may be more than the engine's queue holds.
+        unsent = deque(sorted(enumerate(jobs), key=lambda pair: pair[1].priority))
+        unfinished: dict[str, int] = {}
         inbox: deque[Output] = deque()
         try:
             while unsent or unfinished:
                 while unsent and not self._engine.full:
-                    (index, start), request_id = unsent.popleft(), uuid.uuid4().hex
-                    start(request_id)
+                    (index, job), request_id = unsent.popleft(), uuid.uuid4().hex
+                    job.start(request_id)
                     unfinished[request_id], self._inboxes[request_id] = index, inbox
                 if not inbox:
                     for output in self._engine.step():
@@ -150,7 +159,7 @@ class LLM:
             text = excerpter.next(output.ids, output.held, bool(output.finish_reason)).text(
                 tokenizer
             )
-        scored = output.prompt_log_probs
+        scored, tops = output.prompt_log_probs, output.prompt_alternatives
         return Completion(
             text=text,
             token_ids=output.ids,
@@ -161,6 +170,7 @@ class LLM:
             beam_score=output.beam_score,
             top_log_probs=[dict(pairs) for pairs in output.alternatives],
             prompt_log_probs=[] if scored is None else [0.0, *scored],
+            prompt_top_log_probs=[{}, *map(dict, tops)] if tops else [],
             details=output.details,
             weights_version=output.weights_version,
         )
@@ -175,6 +185,14 @@ def _with_options(prompts: Prompts) -> list[tuple[Prompt, dict[str, Any]]]:
     if isinstance(prompts, str):
         raise InvalidRequest("prompts: expected a list of prompts, not one text")
     return [item if isinstance(item, tuple) else (item, {}) for item in prompts]
+
+
+def _size(prompt: str | list[Message]) -> int:
+    try:
+        text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+        return len(text.encode())
+    except (TypeError, ValueError, RecursionError) as cause:
+        raise InvalidRequest(f"the prompt: {cause}") from None
 
 
 def _as_sent(name: str, value: Any) -> Any:

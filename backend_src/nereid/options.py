@@ -8,6 +8,7 @@ MAX_SEQUENCES = 16
 MAX_DRAFT_LENGTH = 63
 MAX_DRAFT_ROWS = 512  # in a step, as each needs a row of logits
 MAX_TOP_LOG_PROBS = 20
+MAX_SCHEMA_DEPTH = 100
 
 Speculation = Literal[
     "off", "auto", "ngram", "draft", "jacobi", "lookahead", "medusa", "eagle", "redrafter"
@@ -34,6 +35,14 @@ Words = tuple[Annotated[str, Meta(max_length=256)], ...]
 Ids = tuple[Annotated[int, Meta(ge=0)], ...]
 Weights = tuple[Annotated[float, Meta(ge=-1e4, le=1e4)], ...]
 
+# For replies and embeddings alike.
+Priority = Annotated[int, _between(-1000, 1000, "Lower numbers run first.")]
+Deadline = Annotated[int, _from(1, "The request fails if it has not ended within this time.")]
+Salt = Annotated[
+    str, _up_to(256, "Cached prefixes are shared only among requests with the same salt.")
+]
+Traceparent = Annotated[str, _up_to(128, "The caller's span, as in W3C Trace Context.")]
+
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """None means unset: the model's generation config decides."""
@@ -51,6 +60,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     end_id: Annotated[int, _from(-1, "Replaces the model's EOS ids. -1 leaves none.")] | None = None
     ignore_eos: Annotated[bool, _about("No EOS id ends the reply.")] = False
 
+    do_sample: Annotated[bool, _about("Sample even if the generation config does not.")] = False
     temperature: Annotated[float, _between(0, 100, "0 is greedy.")] | None = None
     top_k: Annotated[int, _from(0, "Sample among the k likeliest tokens. 0 is off.")] | None = None
     top_p: (
@@ -132,14 +142,10 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
         bool, _about("Return `prompt_ids` and `prompt_log_probs`. The prefix cache is not read.")
     ] = False
 
-    priority: Annotated[int, _between(-1000, 1000, "Lower numbers run first.")] = 0
-    deadline_ms: (
-        Annotated[int, _from(1, "The request fails if it has not ended within this time.")] | None
-    ) = None
-    cache_salt: Annotated[
-        str, _up_to(256, "Cached prefixes are shared only among requests with the same salt.")
-    ] = ""
-    traceparent: Annotated[str, _up_to(128, "The caller's span, as in W3C Trace Context.")] = ""
+    priority: Priority = 0
+    deadline_ms: Deadline | None = None
+    cache_salt: Salt = ""
+    traceparent: Traceparent = ""
 
 
 class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -149,6 +155,11 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["last", "mean"], _about("The last token's state, or the mean of all.")
     ] = "last"
     normalize: Annotated[bool, _about("Scale the vector to length 1.")] = False
+
+    priority: Priority = 0
+    deadline_ms: Deadline | None = None
+    cache_salt: Salt = ""
+    traceparent: Traceparent = ""
 
 
 class PromptOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -5,6 +5,7 @@ import time
 from msgspec import structs
 
 from nereid.engine.budget import PrefillBudget
+from nereid.engine.deadlines import Deadlines
 from nereid.engine.outputs import Output, Stats
 from nereid.engine.pages import PagePool
 from nereid.engine.rules import Request, Rules
@@ -46,14 +47,29 @@ class Engine:
         )
         self._capacity = settings.max_batch_size + settings.max_queue
         self._generations: dict[str, Generation] = {}
-        self._guided: list[Generation] = []
+        self._guided: dict[Generation, None] = {}  # whose grammar may be at work
+        self._deadlines = Deadlines()
+        self._displaced: dict[str, Output] = {}  # for the next step to report
         budget = PrefillBudget(settings.max_prefill_tokens)
         self._stepper = Stepper(runner, scheduler, speculator, budget, watch, self._generations)
         self._updates = Updates(settings, scheduler, plan_update)
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations) or self._updates.request_id is not None
+        return bool(self._generations or self._displaced) or self._updates.request_id is not None
+
+    @property
+    def has_begun_any(self) -> bool:
+        """Whether a request has run, and not ended."""
+        return self._scheduler.has_begun_any()
+
+    @property
+    def just_begun(self) -> dict[str, float]:
+        """The requests that left the queue in the last step, and when, by time.monotonic."""
+        return {
+            each.request_id: each.request.received + each.details.queue_ms / 1000
+            for each in self._stepper.begun
+        }
 
     @property
     def full(self) -> bool:
@@ -67,19 +83,23 @@ class Engine:
 
     def accept(self, request_id: str, request: Request) -> None:
         """For one that the rules have already made."""
-        if self.full:
-            raise Overloaded(f"the queue is full: {self._capacity} requests are running or waiting")
+        displaced = self._least_urgent(request) if self.full else None
         kind, guide = (
             request.options.guided_decoding_guide_type,
             request.options.guided_decoding_guide,
         )
         constraint = self._grammars.start(kind, guide) if kind else None
+        if displaced:
+            error = Overloaded("the queue is full, and a more urgent request took this one's place")
+            self._displaced[displaced.request_id] = self._stepper.fail(displaced, error)
+            self._deadlines.discard(displaced.request_id)
         root = Branch(request_id, request, self.tokenizer, constraint)
         search = Embedding if request.embedding else Beams if request.beam_width > 1 else Samples
         generation = self._generations[request_id] = search(root, self._scheduler)
         self._speculator.admit(root)
+        self._deadlines.add(request_id, request.received, request.options.deadline_ms)
         if constraint:
-            self._guided.append(generation)
+            self._guided[generation] = None
 
     def update(self, request_id: str, weights: NewWeights) -> None:
         """Refuses at once, or else ends with an output that has the new version.
@@ -91,24 +111,29 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         """Frees the request's pages, unless it has already ended."""
         self._updates.cancel(request_id)
+        self._deadlines.discard(request_id)
+        self._displaced.pop(request_id, None)
         if generation := self._generations.get(request_id):
             self._stepper.end(generation)
 
     def step(self) -> list[Output]:
-        outputs = self._updates.advance()
-        self._guided = [generation for generation in self._guided if generation.branches]
-        for generation in self._guided:
-            try:
-                generation.wake()
-            except NereidError as error:
-                outputs.append(self._stepper.fail(generation, error))
+        outputs, self._displaced = list(self._displaced.values()), {}
+        for request_id, error in self._deadlines.take_passed(time.monotonic()):
+            if late := self._generations.get(request_id):
+                outputs.append(self._stepper.fail(late, error))
+        outputs += self._updates.advance() + self._wake_guided()
         if (made := self._stepper.step()) is not None:
             self._grammars.renew_patience(self._stepper.seconds)
             outputs += made
         elif self.busy and not outputs:
             time.sleep(0.001)  # all are waiting for their grammars
+        for generation in self._stepper.begun:
+            if generation.request.options.guided_decoding_guide_type:
+                self._guided[generation] = None
         for output in outputs:
             output.weights_version = self._updates.version
+            if output.is_last:
+                self._deadlines.discard(output.request_id)
         return outputs
 
     def stats(self) -> Stats:
@@ -116,6 +141,7 @@ class Engine:
         running = len({branch.request_id for branch in scheduler.running})
         return structs.replace(
             self._stepper.totals,
+            prompt_tokens_total=scheduler.prompt_tokens,
             cached_tokens_total=scheduler.cached_tokens,
             preemptions_total=scheduler.preemptions,
             late_shapes_total=self.runner.tally.late_shapes + self._speculator.late_shapes,
@@ -124,3 +150,22 @@ class Engine:
             kv_pages_used=pool.page_count - pool.available,
             kv_pages=pool.page_count,
         )
+
+    def _least_urgent(self, newcomer: Request) -> Generation:
+        """Whose place in a full queue the newcomer may take. One that has begun keeps its own."""
+        last = self._scheduler.waiting.last_new()
+        if last is None or last.priority <= newcomer.options.priority:
+            raise Overloaded(f"the queue is full: {self._capacity} requests are running or waiting")
+        return self._generations[last.request_id]
+
+    def _wake_guided(self) -> list[Output]:
+        failures = []
+        for generation in list(self._guided):
+            try:
+                generation.wake()
+            except NereidError as error:
+                failures.append(self._stepper.fail(generation, error))
+            # Once compiled, a grammar has nothing to do until its request leaves the queue.
+            if all(branch.is_new and not branch.paused for branch in generation.branches):
+                del self._guided[generation]
+        return failures

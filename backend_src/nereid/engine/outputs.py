@@ -35,11 +35,13 @@ class Output(Struct, array_like=True):
     beam_score: float | None = None
     cached_tokens: int = 0
     prompt_log_probs: list[float] | None = None  # in the request's first output
+    prompt_alternatives: list[Alternatives] = []  # with them
     details: Details | None = None
     embedding: bytes = b""  # float32
     weights_version: int = 0
     error: str = ""
     error_code: str = ""
+    began_at: float = 0  # if set, this only tells when the first step began, by time.monotonic
 
     @classmethod
     def failure(cls, request_id: str, error: NereidError) -> "Output":
@@ -61,11 +63,13 @@ class Stats(Struct):
     """Names that end in _total count from the engine's start. The rest are current."""
 
     generated_tokens_total: int = 0
+    prompt_tokens_total: int = 0
     cached_tokens_total: int = 0
     drafted_tokens_total: int = 0
     accepted_tokens_total: int = 0
     preemptions_total: int = 0
     late_shapes_total: int = 0
+    replica_restarts_total: int = 0
     requests_running: int = 0
     requests_waiting: int = 0
     kv_pages_used: int = 0

@@ -12,6 +12,11 @@ def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
     return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
+def salt_key(salt: str) -> bytes:
+    """Stands before a first page. It is hashed apart, so that no salt can pose as a prefix."""
+    return hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+
+
 class PagePool:
     """A page is blank, in use by one or more sequences, or idle: unused but still findable."""
 

@@ -1,8 +1,11 @@
 """Completes a request from the model's defaults, and holds it to the model's limits."""
 
+import itertools
 import math
+import re
 import secrets
 import sys
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,7 +16,7 @@ from numpy.typing import NDArray
 
 from nereid.declared import build
 from nereid.errors import InvalidRequest, StartupError
-from nereid.options import EmbeddingOptions, Options
+from nereid.options import MAX_SCHEMA_DEPTH, EmbeddingOptions, Options
 from nereid.text.tokenizer import Tokenizer
 
 # The keys of generation_config.json, and the options that they give a default.
@@ -65,6 +68,7 @@ class Request:
     supplied_draft: list[int]
     draft_logits: NDArray[np.float32] | None
     window: Window | None
+    received: float  # by time.monotonic
     embedding: EmbeddingOptions | None = None
 
 
@@ -109,14 +113,22 @@ class Rules:
             else list(options.draft_input_ids),
             draft_logits=self._draft_logits(options),
             window=self.window,
+            received=time.monotonic(),
         )
 
     def apply_to_embedding(self, prompt: list[int], how: EmbeddingOptions) -> Request:
         if "return_prompt_log_probs" in self.lacking:
             raise InvalidRequest("this server's device gives no hidden states to embed with")
         self._check_prompt(prompt, replies=0)
-        plain = self.apply(prompt[:1], Options(beam_width=1, speculation="off", stop_words=()))
-        return replace(plain, prompt=prompt, window=None, embedding=how)
+        options = Options(
+            beam_width=1,
+            speculation="off",
+            stop_words=(),
+            priority=how.priority,
+            deadline_ms=how.deadline_ms,
+            cache_salt=how.cache_salt,
+        )
+        return replace(self.apply(prompt[:1], options), prompt=prompt, window=None, embedding=how)
 
     def _room_after(self, prompt: list[int], options: Options) -> int:
         if not self.window:
@@ -151,7 +163,7 @@ class Rules:
         # Narrowing the choice asks for sampling, even of a model that is greedy by default.
         narrows = any((options.top_k, options.min_p, options.epsilon_cutoff, options.eta_cutoff))
         narrows |= any(mass is not None and mass < 1 for mass in (options.top_p, options.typical_p))
-        if "temperature" in unset and not (self.samples_by_default or narrows):
+        if "temperature" in unset and not (self.samples_by_default or options.do_sample or narrows):
             unset["temperature"] = 0.0
         return structs.replace(options, **unset)
 
@@ -181,6 +193,11 @@ class Rules:
             raise InvalidRequest(
                 f"guided_decoding_guide: guided_decoding_guide_type {kind!r} "
                 + ("takes none" if guide else "needs one")
+            )
+        if kind == "json_schema" and (depth := _json_depth(guide)) > MAX_SCHEMA_DEPTH:
+            raise InvalidRequest(
+                f"guided_decoding_guide: {depth} levels of nesting are over the limit of "
+                f"{MAX_SCHEMA_DEPTH}"
             )
         if (options.seed or 0) >= 2**64:
             raise InvalidRequest("seed: expected int < 2**64")
@@ -238,6 +255,12 @@ def _pairs(options: Options, keys: str, weights: str) -> Iterable[tuple[Any, flo
     if len(left) != len(right) and not (left == ("",) and not right):
         raise InvalidRequest(f"{weights}: {len(right)} values for {len(left)} {keys}")
     return zip(left, right, strict=False)
+
+
+def _json_depth(text: str) -> int:
+    """Without parsing it, which would recurse. A string may be unclosed, to keep this linear."""
+    marks = re.findall(r'"(?:[^"\\]|\\.)*+"?|([][{}])', text)
+    return max(itertools.accumulate(1 if x in "[{" else -1 for x in marks if x), default=0)
 
 
 def read_defaults(generation_config: dict[str, Any]) -> Options:

@@ -5,17 +5,19 @@ behind, a decoding sequence is one behind, and a preempted one starts again from
 """
 
 import sys
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from nereid.engine.pages import PagePool, page_key
+from nereid.engine.pages import PagePool, page_key, salt_key
 from nereid.engine.tables import TableKeeper, Tables
+from nereid.engine.waiting import Waiting
 
 
 class Sequence:
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], priority: int = 0, salt: str = "") -> None:
         self.tokens = tokens  # the last is negative while a device is still choosing it
+        self.priority = priority  # lower is more urgent
+        self.salt = salt  # it shares pages only with those that have the same
         self.paused = False  # it keeps its place, and is not computed
         self.seats = 1  # its share of the batch: more if it is going to fork
         self.outputs_from = sys.maxsize  # tokens from here on need states, as the last always does
@@ -24,6 +26,10 @@ class Sequence:
         self.tables: Tables = []
         self.page_keys: list[bytes] = []
         self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
+
+    @property
+    def is_new(self) -> bool:
+        return self.cached_tokens is None
 
     @property
     def pages(self) -> list[int]:
@@ -67,10 +73,10 @@ class Scheduler(Generic[S]):
         windows: tuple[int | None, ...] = (None,),
     ) -> None:
         self.pool = pool
-        self.running: list[S] = []  # oldest first
-        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.running: list[S] = []  # most urgent first, then oldest first
+        self.waiting = Waiting[S]()
         self.preemptions = 0
-        self.cached_tokens = 0
+        self.prompt_tokens = self.cached_tokens = 0
         self.admits_new = True  # or only those that have run before
         self._keeper = TableKeeper(pool, page_size, windows)
         self._page_size = page_size
@@ -79,7 +85,7 @@ class Scheduler(Generic[S]):
 
     def add(self, sequence: S) -> None:
         """The sequence must never outgrow the whole pool, or it would block the queue."""
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def fork(self, parent: S, child: S) -> None:
         """The child starts with the parent's tokens and shares its pages, until either writes."""
@@ -89,13 +95,13 @@ class Scheduler(Generic[S]):
             self._keeper.extend(child.tables, 0, 0, is_new=True)
         child.cached_tokens = parent.cached_tokens
         if parent in self.waiting:
-            self._put_first(child)
+            self.waiting.add(child, first=True)
         else:
             self.running.insert(self.running.index(parent) + 1, child)
 
     def remove(self, sequence: S) -> None:
         if sequence in self.waiting:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
         self._mark_computed(sequence, sequence.computed)
@@ -105,11 +111,11 @@ class Scheduler(Generic[S]):
     def restart(self, sequence: S) -> None:
         """To be called before its tokens are rewritten. It goes to the front of the queue."""
         self.remove(sequence)
-        self._put_first(sequence)
+        self.waiting.add(sequence, first=True)
         sequence.page_keys = []
 
     def has_begun_any(self) -> bool:
-        return bool(self.running) or any(s.cached_tokens is not None for s in self.waiting)
+        return bool(self.running) or self.waiting.has_begun_any
 
     def schedule(self, budget: int) -> dict[S, Segment]:
         """As `plan`, for when no step is under way."""
@@ -135,13 +141,17 @@ class Scheduler(Generic[S]):
         self.pool.forget()
 
     def plan(self, budget: int) -> dict[S, Segment]:
-        """Gives each running sequence a token, and spends `budget` more on the oldest ones.
+        """Gives each running sequence a token, and spends `budget` more on the first ones.
 
         The step counts as computed from here on. If it then fails, call `start_over`.
         """
         step: dict[S, Segment] = {}
         index = 0
         while index < len(self.running) or (budget > 0 and self._admit(self._most(budget))):
+            if budget > 0:
+                self._admit_urgent(index, self._most(budget))
+                if index == len(self.running):
+                    break
             sequence = self.running[index]
             if sequence.paused:
                 index += 1
@@ -154,11 +164,22 @@ class Scheduler(Generic[S]):
         return step
 
     def _next_waiting(self) -> S | None:
-        ready = (sequence for sequence in self.waiting if not sequence.paused)
-        return next((s for s in ready if self.admits_new or s.cached_tokens is not None), None)
+        return self.waiting.first_ready(may_be_new=self.admits_new)
 
     def _most(self, budget: int) -> int:
         return 1 + budget if self._chunks else sys.maxsize
+
+    def _admit_urgent(self, index: int, most: int) -> None:
+        """Lets one in ahead of the less urgent ones from `index` on, which make room for it."""
+        if not self.waiting.outranks(priority := self.running[index].priority):
+            return
+        if (sequence := self._next_waiting()) is None or sequence.priority >= priority:
+            return
+        while not self._admit(most):
+            if index == len(self.running):
+                return
+            self._preempt_newest()
+        self.running.insert(index, self.running.pop())
 
     def _admit(self, most: int) -> bool:
         """Reserves pages for all known tokens, so that a prompt is not begun only to be dropped."""
@@ -174,11 +195,12 @@ class Scheduler(Generic[S]):
         cached, known = len(tables[0]) * self._page_size, len(sequence.tokens)
         if not self._keeper.extend(tables, known, min(known, cached + most), is_new=True):
             return False
-        del self.waiting[sequence]
+        self.waiting.remove(sequence)
         self.running.append(sequence)
         sequence.tables, sequence.computed = tables, cached
-        if sequence.cached_tokens is None:
+        if sequence.is_new:
             sequence.cached_tokens = sequence.computed
+            self.prompt_tokens += known
             self.cached_tokens += sequence.computed
         return True
 
@@ -206,18 +228,15 @@ class Scheduler(Generic[S]):
         sequence.computed = end
 
     def _preempt_newest(self) -> None:
+        """Of the least urgent."""
         sequence = self.running[-1]
         self.remove(sequence)
-        self._put_first(sequence)
+        self.waiting.add(sequence, first=True)
         self.preemptions += 1
-
-    def _put_first(self, sequence: S) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
 
     def _keys(self, sequence: S, count: int) -> list[bytes]:
         keys, size = sequence.page_keys, self._page_size
         for index in range(len(keys), count):
             tokens = sequence.tokens[index * size : (index + 1) * size]
-            keys.append(page_key(keys[-1] if keys else b"", tokens))
+            keys.append(page_key(keys[-1] if keys else salt_key(sequence.salt), tokens))
         return keys[:count]

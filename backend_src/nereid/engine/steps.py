@@ -64,12 +64,14 @@ class Stepper:
         self._budget, self._watch, self._generations = budget, watch, generations
         self.totals = Stats()
         self.seconds = 0.0  # that the last step took
+        self.begun: list[Generation] = []  # whose first step the last call launched
         self._ahead: Flight | None = None
         self._collected_at = 0.0
         self._moves: list[tuple[int, int]] = []
 
     def step(self) -> list[Output] | None:
         """None if nothing could run."""
+        self.begun = []
         try:
             flight, self._ahead = self._ahead, None
             flight = flight or self._launch(self._scheduler.schedule(self._budget.tokens))
@@ -98,7 +100,8 @@ class Stepper:
         started, segments = time.perf_counter(), list(step.values())
         self._watch.before_step()
         for branch in step:
-            self._generations[branch.request_id].note_scheduled(branch)
+            if (generation := self._generations[branch.request_id]).note_scheduled(branch):
+                self.begun.append(generation)
         shares = self._add_drafts(step)
         states = self.runner.submit(segments)
         drawn = self.runner.draw(self._draws(shares)) if self.runner.draws else list

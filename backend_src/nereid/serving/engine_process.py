@@ -79,7 +79,7 @@ class EngineWorker(Worker):
 
     def _held_update(self) -> str | None:
         """Once no request is under way, the engine's next step would begin to write."""
-        is_held = self._uncommitted and not self._engine._scheduler.has_begun_any()
+        is_held = self._uncommitted and not self._engine.has_begun_any
         return self._uncommitted if is_held else None
 
 

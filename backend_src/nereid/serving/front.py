@@ -37,6 +37,10 @@ class Worker(ABC):
     weights_version: int
     wakeup: int | None = None  # a descriptor that is readable while `step` has news
 
+    @property
+    def is_serving(self) -> bool:
+        return True
+
     @abstractmethod
     def submit(self, request: protocol.Request) -> None: ...
 
@@ -145,6 +149,8 @@ class Front:
                 for subscriber in self._subscribers:
                     if subscriber is not channel:
                         _send(subscriber, protocol.Progress([failure]))
+            case protocol.Ping():
+                _send(channel, protocol.Pong(self._worker.is_serving and not self._drain_deadline))
             case protocol.Drain():
                 self._drain_deadline = time.monotonic() + self._drain_seconds
                 self._drainer = channel
@@ -178,7 +184,8 @@ class Front:
     def _report(self) -> None:
         if self._subscribers:
             stats, self._reported_version = self._worker.stats(), self._worker.weights_version
-            report = protocol.Report(stats.since(self._reported), self._reported_version)
+            is_first = not self._report_due
+            report = protocol.Report(stats.since(self._reported), self._reported_version, is_first)
             _send(self._subscribers[0], report)
             self._reported, self._report_due = stats, time.monotonic() + REPORT_SECONDS
 

@@ -35,7 +35,7 @@ class Submit(Message):
 class Embed(Message):
     request_id: str
     prompt: list[int]
-    how: EmbeddingOptions
+    options: EmbeddingOptions
 
 
 class Update(Message):
@@ -55,6 +55,14 @@ class Cancel(Message):
 
 class Drain(Message):
     """To the engine: refuse new requests, and answer with Drained when the rest have ended."""
+
+
+class Ping(Message):
+    """To the engine, which answers between steps."""
+
+
+class Pong(Message):
+    is_serving: bool
 
 
 class Ready(Message):
@@ -79,6 +87,7 @@ class Report(Message):
 
     stats: Stats
     weights_version: int
+    is_first: bool  # of this process
 
 
 class Drained(Message):
@@ -86,9 +95,9 @@ class Drained(Message):
 
 
 Request = Submit | Embed | Update
-_DECODER = msgspec.msgpack.Decoder(
-    Request | Subscribe | Commit | Cancel | Drain | Ready | Failed | Progress | Report | Drained
-)
+_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping
+_FromEngine = Ready | Failed | Progress | Report | Drained | Pong
+_DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
 
 
 def new_id() -> str:

@@ -22,7 +22,7 @@ from nereid.serving.link import EngineLink
 from nereid.serving.protocol import Message
 from nereid.serving.record import RECORD_VARIABLE, Record
 from nereid.serving.rollout import Rollout
-from nereid.serving.routing import Routing
+from nereid.serving.routing import Load, Routing
 from nereid.settings import Settings
 
 log = logging.getLogger("nereid.serving.router")  # __name__ is __main__
@@ -34,7 +34,7 @@ class Replica:
     ) -> None:
         self.index = index
         self.version: int | None = settings.weights_version  # None while it is down
-        self.requests: set[str] = set()
+        self.load = Load()
         self.gauges: dict[str, int] = {}
         self.awaited_since: float | None = None  # it owes a message, and has been silent since then
         # An engine reads only between steps, so a send can block. That must hold up no other.
@@ -69,8 +69,13 @@ class Router(Worker):
             except StartupError as error:
                 raise StartupError(f"replica {indices[link]}: {error}") from None
 
+    @property
+    def is_serving(self) -> bool:
+        return any(map(self._is_up, self._replicas))
+
     def submit(self, request: protocol.Request) -> None:
-        loads = {each.index: len(each.requests) for each in self._replicas if self._is_up(each)}
+        priority = 0 if isinstance(request, protocol.Update) else request.options.priority
+        loads = {x.index: x.load.felt_at(priority) for x in self._replicas if self._is_up(x)}
         if not loads:
             raise Unavailable("every replica is restarting")
         if isinstance(request, protocol.Update):
@@ -79,9 +84,10 @@ class Router(Worker):
             self._rollout, chosen = Rollout(request, loads), list(loads)
         else:
             conversation = request.conversation if isinstance(request, protocol.Submit) else ""
-            chosen = [self._routing.choose(loads, request.prompt, conversation)]
+            salt = request.options.cache_salt
+            chosen = [self._routing.choose(loads, request.prompt, conversation, salt)]
         for index in chosen:
-            self._replicas[index].requests.add(request.request_id)
+            self._replicas[index].load.add(request.request_id, priority)
             self._replicas[index].send(request)
 
     def cancel(self, request_id: str) -> None:
@@ -90,8 +96,8 @@ class Router(Worker):
                 return
             self._rollout = None
         for replica in self._replicas:
-            if request_id in replica.requests:
-                replica.requests.remove(request_id)
+            if request_id in replica.load.priorities:
+                replica.load.remove(request_id)
                 replica.send(protocol.Cancel(request_id))
 
     def step(self) -> list[Output]:
@@ -130,10 +136,12 @@ class Router(Worker):
         match message:
             case None:
                 log.error("replica %d died; restarting it", replica.index)
+                self._totals["replica_restarts_total"] += 1
                 return self._lose(replica)
             case protocol.Progress():
-                outputs = [each for each in message.outputs if each.request_id in replica.requests]
-                replica.requests -= {output.request_id for output in outputs if output.is_last}
+                outputs = [x for x in message.outputs if x.request_id in replica.load.priorities]
+                for request_id in {output.request_id for output in outputs if output.is_last}:
+                    replica.load.remove(request_id)
             case protocol.Report():
                 # A new engine reports as soon as it is subscribed to.
                 replica.version = message.weights_version
@@ -142,7 +150,7 @@ class Router(Worker):
                         self._totals[name] += value
                     else:
                         replica.gauges[name] = value
-        replica.awaited_since = time.monotonic() if replica.requests else None
+        replica.awaited_since = time.monotonic() if replica.load.priorities else None
         return outputs
 
     def _is_up(self, replica: Replica) -> bool:
@@ -179,7 +187,7 @@ class Router(Worker):
         return self._roll(replica, self._lose(replica))
 
     def _lose(self, replica: Replica) -> list[Output]:
-        lost, replica.requests = replica.requests, set()
+        lost, replica.load = replica.load.priorities, Load()
         replica.version, replica.gauges, replica.awaited_since = None, {}, None
         self._routing.forget(replica.index)
         error = Unavailable(f"the engine of replica {replica.index} died, and is restarting")

@@ -1,11 +1,11 @@
 """Chooses a request's replica: by its conversation, then by cached prefix, then by load."""
 
 import itertools
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from nereid.engine.pages import page_key
+from nereid.engine.pages import page_key, salt_key
 
 # Prefixes are matched in spans of this many tokens, and reusing one is worth waiting behind one
 # request. So a short system prompt counts for nothing.
@@ -18,6 +18,29 @@ MAX_SPANS = 16384  # for each replica
 MAX_CONVERSATIONS = 32768
 
 
+class Load:
+    """One replica's unfinished requests."""
+
+    def __init__(self) -> None:
+        self.priorities: dict[str, int] = {}  # by request
+        self._counts: Counter[int] = Counter()
+
+    def add(self, request_id: str, priority: int) -> None:
+        self.priorities[request_id] = priority
+        self._counts[priority] += 1
+
+    def remove(self, request_id: str) -> None:
+        self._counts[priority := self.priorities.pop(request_id)] -= 1
+        if not self._counts[priority]:
+            del self._counts[priority]
+
+    def felt_at(self, priority: int) -> float:
+        """The requests that would go first. Those that would give way only break a tie."""
+        ahead = sum(count for other, count in self._counts.items() if other <= priority)
+        behind = len(self.priorities) - ahead
+        return ahead + behind / (behind + 1)
+
+
 class Routing:
     """It remembers what each replica was sent, which is a guess at what that still has cached."""
 
@@ -28,9 +51,11 @@ class Routing:
         self._last_chosen: dict[int, int] = defaultdict(int)
         self._clock = itertools.count(1)
 
-    def choose(self, loads: Mapping[int, int], prompt: list[int], conversation: str = "") -> int:
+    def choose(
+        self, loads: Mapping[int, float], prompt: list[int], conversation: str = "", salt: str = ""
+    ) -> int:
         """`loads` counts the unfinished requests of each replica that is up."""
-        keys = _span_keys(prompt)
+        keys = _span_keys(prompt, salt)
         replica = self._homes.get(conversation)
         if replica is None or replica not in loads:
             replica = min(loads, key=lambda each: self._rank(each, loads[each], keys))
@@ -45,7 +70,7 @@ class Routing:
         self._spans[replica].clear()
         self._homes = OrderedDict(item for item in self._homes.items() if item[1] != replica)
 
-    def _rank(self, replica: int, load: int, keys: list[bytes]) -> tuple[int, int, int]:
+    def _rank(self, replica: int, load: float, keys: list[bytes]) -> tuple[float, int, int]:
         matched = self._matched(replica, keys)
         is_common = matched and self._spans[replica][matched[-1]] >= COMMON_AFTER
         worth = 0 if is_common else len(matched)
@@ -64,8 +89,8 @@ class Routing:
             _remember(spans, key, spans.get(key, 0), MAX_SPANS)
 
 
-def _span_keys(prompt: list[int]) -> list[bytes]:
-    keys = [b""]
+def _span_keys(prompt: list[int], salt: str) -> list[bytes]:
+    keys = [salt_key(salt)]
     for end in range(SPAN_TOKENS, len(prompt) + 1, SPAN_TOKENS):
         keys.append(page_key(keys[-1], prompt[end - SPAN_TOKENS : end]))
     return keys[1:]

@@ -33,7 +33,7 @@ class Branch(Sequence):
         tokenizer: Tokenizer | None,
         constraint: Constraint | None,
     ) -> None:
-        super().__init__(list(request.prompt))
+        super().__init__(list(request.prompt), request.options.priority, request.options.cache_salt)
         self.request_id, self.request, self.constraint = request_id, request, constraint
         self.index = 0
         self.forgotten = 0  # tokens that the attention window has taken out of `tokens`

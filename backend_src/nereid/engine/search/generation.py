@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from nereid.engine.outputs import Details, Output
+from nereid.engine.outputs import Alternatives, Details, Output
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch, Choice
 from nereid.engine.search.draws import NOT_FINITE, Draw, Drawn
@@ -21,9 +21,9 @@ class Generation:
         self.branches = [root]
         self.details = Details(used_seed=self.request.seed)
         self._scheduler = scheduler
-        self._received = time.perf_counter()
         self._cached_tokens = 0
         self._prompt_log_probs: list[float] | None = None
+        self._prompt_alternatives: list[Alternatives] = []
         if self.request.options.return_prompt_log_probs:
             self._prompt_log_probs, root.outputs_from, root.needs_all_outputs = [], 0, True
         root.seats = max(self.request.beam_width, self.request.options.num_return_sequences)
@@ -51,10 +51,12 @@ class Generation:
         for branch in self.branches:
             branch.paused = not branch.is_ready
 
-    def note_scheduled(self, branch: Branch) -> None:
-        if not self.details.queue_ms:
+    def note_scheduled(self, branch: Branch) -> bool:
+        """Whether this is its first step."""
+        if is_first := not self.details.queue_ms:
             self.details.queue_ms = self._elapsed_ms()
             self._cached_tokens = branch.cached_tokens or 0
+        return is_first
 
     @property
     def scores_prompt(self) -> bool:
@@ -68,7 +70,10 @@ class Generation:
     def score_prompt(self, logits: Sequence[Row]) -> None:
         assert self._prompt_log_probs is not None
         for row, token in zip(logits, self.unscored_prompt(), strict=False):
-            self._prompt_log_probs.append(float(log_softmax(row)[token]))
+            log_probs = log_softmax(row)
+            self._prompt_log_probs.append(float(log_probs[token]))
+            if self.request.options.num_top_log_probs:
+                self._prompt_alternatives.append(self._likeliest(log_probs))
 
     def report(self, outputs: list[Output]) -> None:
         """Adds what belongs to the whole request."""
@@ -77,6 +82,7 @@ class Generation:
         if outputs and not self.details.first_token_ms:
             self.details.first_token_ms = self._elapsed_ms()
             outputs[0].prompt_log_probs = self._prompt_log_probs
+            outputs[0].prompt_alternatives = self._prompt_alternatives
         if outputs and all(branch.has_ended for branch in self.branches):
             self.details.total_ms = self._elapsed_ms()
             outputs[-1].details = self.details
@@ -97,10 +103,13 @@ class Generation:
         return child
 
     def _described(self, choice: Choice, log_probs: Row) -> Choice:
+        alternatives = self._likeliest(log_probs)
+        return choice._replace(log_prob=float(log_probs[choice.token]), alternatives=alternatives)
+
+    def _likeliest(self, log_probs: Row) -> Alternatives:
         count = self.request.options.num_top_log_probs
         ids = ranked(log_probs, count).tolist() if count else []
-        alternatives = [(token, float(log_probs[token])) for token in ids]
-        return choice._replace(log_prob=float(log_probs[choice.token]), alternatives=alternatives)
+        return [(token, float(log_probs[token])) for token in ids]
 
     def _output(self, index: int, choices: list[Choice]) -> Output:
         options, last = self.request.options, choices[-1]
@@ -113,7 +122,7 @@ class Generation:
         return output
 
     def _elapsed_ms(self) -> float:
-        return 1000 * (time.perf_counter() - self._received)
+        return 1000 * (time.monotonic() - self.request.received)
 
 
 def dead_end(logits: Row | Drawn) -> NereidError:

@@ -16,8 +16,8 @@ CATCH_UP_TOKENS = 256
 class Shadow(Sequence):
     """A branch as the drafter has read it."""
 
-    def __init__(self) -> None:
-        super().__init__([])
+    def __init__(self, salt: str) -> None:
+        super().__init__([], salt=salt)
         self.drafted: list[int] = []  # guesses whose keys and values follow the tokens'
 
 
@@ -75,7 +75,7 @@ class DraftModel(LevelDrafter):
 
     def _follow(self, branch: Branch) -> Shadow:
         if branch not in self._shadows:
-            self._shadows[branch] = Shadow()
+            self._shadows[branch] = Shadow(branch.salt)
             self._scheduler.add(self._shadows[branch])
         shadow = self._shadows[branch]
         known, last_id = len(shadow.tokens), self._spec.vocab_size - 1
