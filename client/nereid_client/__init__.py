@@ -2,11 +2,13 @@
 
 from nereid_client.aio import AsyncClient, AsyncConversation
 from nereid_client.blocking import Client, Conversation
+from nereid_client.connection import Tls
 from nereid_client.errors import (
     DeadlineExceeded,
     InvalidRequest,
     NereidError,
     Overloaded,
+    Unauthorized,
     Unavailable,
     UnknownConversation,
 )
@@ -16,8 +18,10 @@ from nereid_client.types import (
     Embedding,
     EmbeddingOptions,
     Message,
+    ModelCard,
     Options,
     Prompt,
+    Token,
 )
 
 __all__ = [
@@ -32,10 +36,14 @@ __all__ = [
     "EmbeddingOptions",
     "InvalidRequest",
     "Message",
+    "ModelCard",
     "NereidError",
     "Options",
     "Overloaded",
     "Prompt",
+    "Tls",
+    "Token",
+    "Unauthorized",
     "Unavailable",
     "UnknownConversation",
 ]

@@ -6,11 +6,21 @@ from contextlib import aclosing, suppress
 from typing import Any, Self, Unpack
 
 import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2_grpc
 
 from nereid_client import wire
+from nereid_client.connection import Tls, address_of, key_headers, open_channel
 from nereid_client.errors import NereidError, Unavailable, from_rpc
-from nereid_client.types import Completion, Embedding, EmbeddingOptions, Options, Prompt
+from nereid_client.types import (
+    Completion,
+    Embedding,
+    EmbeddingOptions,
+    ModelCard,
+    Options,
+    Prompt,
+    Token,
+    Turn,
+)
 
 AsyncStream = AsyncGenerator[Completion, None]
 
@@ -19,10 +29,16 @@ class AsyncClient:
     """Create it inside the event loop that will use it."""
 
     def __init__(
-        self, url: str = wire.DEFAULT_URL, credentials: grpc.ChannelCredentials | None = None
+        self,
+        url: str = wire.DEFAULT_URL,
+        credentials: grpc.ChannelCredentials | None = None,
+        *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
     ) -> None:
-        self.url = url.removeprefix("grpc://")
-        self._channel = wire.open_channel(grpc.aio, self.url, credentials)
+        self.url = address_of(url)
+        self._headers = key_headers(api_key)
+        self._channel = open_channel(grpc.aio, url, credentials, tls)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
@@ -60,9 +76,16 @@ class AsyncClient:
     def conversation(self, system: str | None = None) -> "AsyncConversation":
         return AsyncConversation(self, system)
 
-    async def is_ready(self, timeout: float = 5) -> bool:
+    async def describe(self, timeout: float | None = None) -> ModelCard:
+        return wire.read_card(await self._infer(wire.question("model_card"), timeout))
+
+    async def vocabulary(self, timeout: float | None = None) -> list[Token]:
+        return wire.read_vocabulary(await self._infer(wire.question("vocabulary"), timeout))
+
+    async def is_ready(self, timeout: float = 5, model: str | None = None) -> bool:
+        ask = self._stub.ModelReady if model else self._stub.ServerReady
         with suppress(grpc.RpcError):
-            answer = await self._stub.ServerReady(service_pb2.ServerReadyRequest(), timeout=timeout)
+            answer = await ask(wire.ready_request(model), timeout=timeout, metadata=self._headers)
             return bool(answer.ready)
         return False
 
@@ -78,7 +101,7 @@ class AsyncClient:
     async def _infer(self, request: Any, timeout: float | None) -> Any:
         try:
             return await self._stub.ModelInfer(
-                request, timeout=wire.timeout_of({"timeout": timeout})
+                request, timeout=wire.timeout_of({"timeout": timeout}), metadata=self._headers
             )
         except grpc.RpcError as error:
             raise from_rpc(error, self.url) from None
@@ -88,7 +111,9 @@ class AsyncClient:
         return reply
 
     async def _send(self, request: Any, options: Options) -> AsyncStream:
-        call = self._stub.ModelStreamInfer(iter([request]), timeout=wire.timeout_of(options))
+        call = self._stub.ModelStreamInfer(
+            iter([request]), timeout=wire.timeout_of(options), metadata=self._headers
+        )
         try:
             finished = False
             async for response in call:
@@ -108,13 +133,13 @@ class AsyncConversation:
         self._client = client
         self._turns = wire.Turns(system)
 
-    async def stream(self, message: Prompt, **options: Unpack[Options]) -> AsyncStream:
+    async def stream(self, message: Turn, **options: Unpack[Options]) -> AsyncStream:
         request = self._turns.request(message, options, stream=True)
         async with aclosing(self._client._send(request, options)) as parts:
             async for part in parts:
                 yield self._turns.note(part)
 
-    async def generate(self, message: Prompt, **options: Unpack[Options]) -> Completion:
+    async def generate(self, message: Turn, **options: Unpack[Options]) -> Completion:
         request = self._turns.request(message, options, stream=False)
         return self._turns.note(await self._client._ask(request, options))
 

@@ -6,11 +6,21 @@ from contextlib import suppress
 from typing import Any, Self, Unpack
 
 import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2_grpc
 
 from nereid_client import wire
+from nereid_client.connection import Tls, address_of, key_headers, open_channel
 from nereid_client.errors import NereidError, Unavailable, from_rpc
-from nereid_client.types import Completion, Embedding, EmbeddingOptions, Options, Prompt
+from nereid_client.types import (
+    Completion,
+    Embedding,
+    EmbeddingOptions,
+    ModelCard,
+    Options,
+    Prompt,
+    Token,
+    Turn,
+)
 
 Stream = Generator[Completion, None, None]
 
@@ -19,14 +29,20 @@ class Client:
     """One connection, which any number of threads may share."""
 
     def __init__(
-        self, url: str = wire.DEFAULT_URL, credentials: grpc.ChannelCredentials | None = None
+        self,
+        url: str = wire.DEFAULT_URL,
+        credentials: grpc.ChannelCredentials | None = None,
+        *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
     ) -> None:
-        self.url = url.removeprefix("grpc://")
-        self._channel = wire.open_channel(grpc, self.url, credentials)
+        self.url = address_of(url)
+        self._headers = key_headers(api_key)
+        self._channel = open_channel(grpc, url, credentials, tls)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
-        """Text is continued as it is; messages use the chat template. Leaving the loop cancels."""
+        """Text or ids are continued; messages use the chat template. Leaving the loop cancels."""
         return self._send(wire.make_request(prompt, options, stream=True), options)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -71,9 +87,18 @@ class Client:
     def conversation(self, system: str | None = None) -> "Conversation":
         return Conversation(self, system)
 
-    def is_ready(self, timeout: float = 5) -> bool:
+    def describe(self, timeout: float | None = None) -> ModelCard:
+        return wire.read_card(self._infer(wire.question("model_card"), timeout))
+
+    def vocabulary(self, timeout: float | None = None) -> list[Token]:
+        """Every token, by id."""
+        return wire.read_vocabulary(self._infer(wire.question("vocabulary"), timeout))
+
+    def is_ready(self, timeout: float = 5, model: str | None = None) -> bool:
+        """Whether the server is, or one of its Triton models."""
+        ask = self._stub.ModelReady if model else self._stub.ServerReady
         with suppress(grpc.RpcError):
-            return bool(self._stub.ServerReady(service_pb2.ServerReadyRequest(), timeout).ready)
+            return bool(ask(wire.ready_request(model), timeout, self._headers).ready)
         return False
 
     def close(self) -> None:
@@ -86,7 +111,9 @@ class Client:
         self.close()
 
     def _infer(self, request: Any, timeout: float | None) -> Any:
-        call = self._stub.ModelInfer.future(request, wire.timeout_of({"timeout": timeout}))
+        call = self._stub.ModelInfer.future(
+            request, wire.timeout_of({"timeout": timeout}), self._headers
+        )
         try:
             return call.result()
         except grpc.RpcError as error:
@@ -96,7 +123,7 @@ class Client:
 
     def _send(self, request: Any, options: Options, calls: set[Any] | None = None) -> Stream:
         calls = set() if calls is None else calls
-        call = self._stub.ModelStreamInfer(iter([request]), wire.timeout_of(options))
+        call = self._stub.ModelStreamInfer(iter([request]), wire.timeout_of(options), self._headers)
         calls.add(call)
         try:
             # Read to the end, past the last response, or Triton would take it for a cancellation.
@@ -121,11 +148,11 @@ class Conversation:
         self._client = client
         self._turns = wire.Turns(system)
 
-    def stream(self, message: Prompt, **options: Unpack[Options]) -> Stream:
+    def stream(self, message: Turn, **options: Unpack[Options]) -> Stream:
         request = self._turns.request(message, options, stream=True)
         return (self._turns.note(part) for part in self._client._send(request, options))
 
-    def generate(self, message: Prompt, **options: Unpack[Options]) -> Completion:
+    def generate(self, message: Turn, **options: Unpack[Options]) -> Completion:
         (reply,) = self._client._send(self._turns.request(message, options, stream=False), options)
         return self._turns.note(reply)
 

@@ -22,7 +22,11 @@ class Unavailable(NereidError):
 
 
 class DeadlineExceeded(NereidError, TimeoutError):
-    """The timeout passed. The server stops the work."""
+    """The timeout or `deadline_ms` passed. The server stops the work."""
+
+
+class Unauthorized(NereidError):
+    """The server asks for an API key, and was given none or another."""
 
 
 class UnknownConversation(NereidError):
@@ -34,6 +38,7 @@ _BY_CODE = {
     "overloaded": Overloaded,
     "unavailable": Unavailable,
     "unknown_conversation": UnknownConversation,
+    "deadline_exceeded": DeadlineExceeded,
 }
 
 # Triton's own errors reach a stream as bare text.
@@ -57,6 +62,10 @@ def from_message(message: str) -> NereidError:
 def from_rpc(error: grpc.RpcError, url: str) -> NereidError:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded("the request did not finish within its timeout")
+    # Triton refuses a wrong key with the status of a server that is down.
+    is_restricted = (error.details() or "").startswith("This protocol is restricted")
+    if is_restricted or error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return Unauthorized(f"the server at {url} needs its API key: set NEREID_API_KEY")
     # A call that is not a stream carries the server's errors in its status.
     if type(known := from_message(error.details() or "")) is not NereidError:
         return known

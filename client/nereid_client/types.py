@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 Message = Mapping[str, Any]
-Prompt = str | Sequence[Message]
+Turn = str | Sequence[Message]
+Prompt = Turn | Sequence[int]
 
 
 class Options(TypedDict, total=False):
-    """The server's input tensors of the same names, and `timeout` in seconds. None is unset."""
+    """The server's input tensors of the same names, but for the last two. None is unset."""
 
     max_tokens: int | None
     min_tokens: int | None
@@ -21,6 +22,7 @@ class Options(TypedDict, total=False):
     end_id: int | None
     ignore_eos: bool | None
 
+    do_sample: bool | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -55,7 +57,10 @@ class Options(TypedDict, total=False):
     num_top_log_probs: int | None
     return_prompt_log_probs: bool | None
     return_details: bool | None
+    return_num_input_tokens: bool | None  # on unless set
+    return_weights_version: bool | None  # on unless set
     exclude_input_in_output: bool | None
+    skip_special_tokens: bool | None
 
     priority: int | None
     deadline_ms: int | None
@@ -65,7 +70,8 @@ class Options(TypedDict, total=False):
     truncate: int | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     thinking: bool | None
-    timeout: float | None
+    timeout: float | None  # seconds
+    request_id: str | None  # names the request in the server's logs and traces
 
 
 class EmbeddingOptions(TypedDict, total=False):
@@ -73,10 +79,33 @@ class EmbeddingOptions(TypedDict, total=False):
 
     pooling: str | None
     normalize: bool | None
+    priority: int | None
+    deadline_ms: int | None
+    cache_salt: str | None
+    traceparent: str | None
     truncate: int | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     thinking: bool | None
-    timeout: float | None
+    timeout: float | None  # seconds
+    request_id: str | None  # names the request in the server's logs and traces
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """What a server serves."""
+
+    name: str
+    revision: str | None
+    context_length: int
+    chat_template: str | None
+    vocabulary_digest: str  # changes if `vocabulary` would
+    max_requests: int  # running and waiting
+    has_engine: bool  # false while the engine is dead, stalled or draining
+
+
+class Token(NamedTuple):
+    data: bytes  # maybe only part of a character
+    is_special: bool  # then `data` is its name, which a reply's text leaves out
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,3 +148,4 @@ class Completion:
     others: list["Completion"] = field(default_factory=list)  # the sequences after the first
     is_last: bool = True  # of the whole request
     weights_version: int = 0
+    prompt_top_log_probs: list[dict[int, float]] = field(default_factory=list)  # the first is empty

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, get_args, get_origin, get_type_hints
 
+import msgspec
 import numpy as np
-from tritonclient.grpc import InferResult, service_pb2
-from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, triton_to_np_dtype
 
 from nereid_client.errors import InvalidRequest, UnknownConversation, from_message
 from nereid_client.types import (
@@ -22,20 +23,19 @@ from nereid_client.types import (
     Embedding,
     EmbeddingOptions,
     Message,
+    ModelCard,
     Options,
     Prompt,
+    Token,
+    Turn,
 )
 
 DEFAULT_URL = "127.0.0.1:8001"
 CLOSE_SECONDS = 5
 TEXTS_PER_REQUEST = 64
 LONGEST_TIMEOUT = 1e8  # gRPC takes a much longer one for a time in the past
-CHANNEL_OPTIONS = [
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    # gRPC's default would leave a client waiting up to two minutes for a restarted server.
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
+NOT_TENSORS = ("timeout", "request_id")
+ALWAYS_ASKED = {"return_num_input_tokens": True, "return_weights_version": True}
 
 
 def _tensor_type(name: str, hint: Any) -> tuple[str, int]:
@@ -50,7 +50,7 @@ def _tensor_type(name: str, hint: Any) -> tuple[str, int]:
 TENSOR_TYPES = {
     name: _tensor_type(name, hint)
     for name, hint in (get_type_hints(Options) | get_type_hints(EmbeddingOptions)).items()
-    if name != "timeout"
+    if name not in NOT_TENSORS
 }
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "BOOL": lambda value: bool(operator.index(value)),
@@ -61,48 +61,60 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def open_channel(api: Any, url: str, credentials: Any) -> Any:
-    """`api` is grpc or grpc.aio."""
-    if credentials:
-        return api.secure_channel(url, credentials, CHANNEL_OPTIONS)
-    return api.insecure_channel(url, CHANNEL_OPTIONS)
-
-
 def make_request(prompt: Prompt, options: Options, stream: bool, model: str = "ensemble") -> Any:
-    request = service_pb2.ModelInferRequest(model_name=model)
-    if isinstance(prompt, str):
-        _add_input(request, "text_input", prompt, "BYTES")
+    request = _new_request(model, options)
+    if (name := _tensor_for(prompt)) == "input_ids":
+        _add_input(request, name, prompt, "INT32", 1)
     else:
-        _add_input(request, "messages", _as_json(prompt), "BYTES")
+        _add_input(request, name, prompt if isinstance(prompt, str) else _as_json(prompt), "BYTES")
     _add_input(request, "stream", stream, "BOOL")
-    _add_input(request, "return_num_input_tokens", True, "BOOL")
-    _add_input(request, "return_weights_version", True, "BOOL")
-    for name, value in _given(options, Options):
-        _add_input(request, name, value, *TENSOR_TYPES[name])
+    for name, value in (ALWAYS_ASKED | dict(_given(options, Options))).items():
+        if value or name not in ALWAYS_ASKED:
+            _add_input(request, name, value, *TENSOR_TYPES[name])
     return request
 
 
 def embedding_requests(prompts: Iterable[Prompt], options: EmbeddingOptions) -> list[Any]:
     """To the ensemble's one step, since Triton tells a step of no cancellation."""
     requests = []
-    for is_text, run in itertools.groupby(several(prompts, 1), lambda each: isinstance(each, str)):
-        texts = [prompt if is_text else _as_json(prompt) for prompt in run]
-        for start in range(0, len(texts), TEXTS_PER_REQUEST):
-            batch = texts[start : start + TEXTS_PER_REQUEST]
-            request = service_pb2.ModelInferRequest(model_name="embedder")
-            _add_input(request, "text_input" if is_text else "messages", batch, "BYTES", 1)
+    for kind, run in itertools.groupby(several(prompts, 1), _tensor_for):
+        while batch := list(itertools.islice(run, TEXTS_PER_REQUEST)):
+            request = _new_request("embedder", options)
+            if kind == "input_ids":
+                _add_array(request, kind, _id_rows(batch), "INT32")
+            else:
+                _add_column(
+                    request, kind, [_as_json(x) if kind == "messages" else x for x in batch]
+                )
             for name, value in _given(options, EmbeddingOptions):
-                _add_input(request, name, [value] * len(batch), TENSOR_TYPES[name][0], 1)
-            for tensor in request.inputs:
-                tensor.shape.reverse()  # a row for each text
+                _add_column(request, name, [value] * len(batch), TENSOR_TYPES[name][0])
             requests.append(request)
     return requests
 
 
 def read_embeddings(response: Any) -> list[Embedding]:
     names = ("embedding", "num_input_tokens", "weights_version")
-    rows = zip(*map(InferResult(response).as_numpy, names), strict=True)
+    rows = zip(*map(_arrays(response).__getitem__, names), strict=True)
     return [Embedding(row.copy(), count.item(), version.item()) for row, count, version in rows]
+
+
+def question(output: str) -> Any:
+    """Asks `preprocessing` about the model. Triton wants an input, even if it is not read."""
+    request = make_request("", {}, False, "preprocessing")
+    request.outputs.add(name=output)
+    return request
+
+
+def read_card(response: Any) -> ModelCard:
+    return msgspec.json.decode(_arrays(response)["model_card"].item(), type=ModelCard)
+
+
+def read_vocabulary(response: Any) -> list[Token]:
+    return msgspec.json.decode(_arrays(response)["vocabulary"].item(), type=list[Token])
+
+
+def ready_request(model: str | None) -> Any:
+    return service_pb2.ModelReadyRequest(name=model) if model else service_pb2.ServerReadyRequest()
 
 
 def update_request(name: str) -> Any:
@@ -112,7 +124,7 @@ def update_request(name: str) -> Any:
 
 
 def read_version(response: Any) -> int:
-    return int(InferResult(response).as_numpy("weights_version").item())
+    return int(_arrays(response)["weights_version"].item())
 
 
 def _given(options: Mapping[str, Any], known: type) -> list[tuple[str, Any]]:
@@ -140,9 +152,7 @@ def several(prompts: Iterable[Prompt], concurrency: int) -> list[Prompt]:
 def read_response(response: Any) -> Completion:
     if response.error_message:
         raise from_message(response.error_message)
-    result = InferResult(response.infer_response)
-
-    values = {x.name: result.as_numpy(x.name).tolist() for x in response.infer_response.outputs}
+    values = {name: array.tolist() for name, array in _arrays(response.infer_response).items()}
     is_last = response.infer_response.parameters["triton_final_response"].bool_param
     first, *others = (
         _completion({name: rows[index] for name, rows in values.items()}, is_last)
@@ -151,20 +161,41 @@ def read_response(response: Any) -> Completion:
     return replace(first, others=others) if others else first
 
 
+def _arrays(response: Any) -> dict[str, Any]:
+    """In one pass: tritonclient's own reader searches the response again for each tensor."""
+    arrays = {}
+    for tensor, content in zip(response.outputs, response.raw_output_contents, strict=True):
+        if (kind := tensor.datatype) == "BYTES":
+            flat = deserialize_bytes_tensor(content)
+        else:
+            flat = np.frombuffer(content, triton_to_np_dtype(kind))
+        arrays[tensor.name] = flat.reshape(tensor.shape[:])
+    return arrays
+
+
+def _alternatives(ids: list[list[int]], log_probs: list[list[float]]) -> list[dict[int, float]]:
+    return [
+        {token: log_prob for token, log_prob in zip(*place, strict=True) if token >= 0}
+        for place in zip(ids, log_probs, strict=False)
+    ]
+
+
 def _completion(row: dict[str, Any], is_last: bool) -> Completion:
     kept = slice(row.get("sequence_length"))  # the rest is padding
-    tops = zip(row.get("top_ids", [])[kept], row.get("top_log_probs", []), strict=False)
     return Completion(
         text=row["text_output"].decode(),
         token_ids=row.get("output_ids", [])[kept],
         finish_reason=row.get("finish_reason", b"").decode(),
-        prompt_tokens=row["num_input_tokens"],
-        cached_tokens=row["num_cached_tokens"],
+        prompt_tokens=row.get("num_input_tokens", 0),
+        cached_tokens=row.get("num_cached_tokens", 0),
         log_probs=row.get("output_log_probs", [])[kept],
         cum_log_prob=row.get("cum_log_probs"),
-        top_log_probs=[dict(zip(ids, log_probs, strict=True)) for ids, log_probs in tops],
+        top_log_probs=_alternatives(row.get("top_ids", [])[kept], row.get("top_log_probs", [])),
         prompt_ids=row.get("prompt_ids", []),
         prompt_log_probs=row.get("prompt_log_probs", []),
+        prompt_top_log_probs=_alternatives(
+            row.get("prompt_top_ids", []), row.get("prompt_top_log_probs", [])
+        ),
         index=row["sequence_index"],
         beam_score=row.get("beam_score"),
         details=Details(*(row[x.name] for x in fields(Details))) if "used_seed" in row else None,
@@ -182,7 +213,7 @@ class Turns:
         self._sent = self._closed = False
         self._completed = 0
 
-    def request(self, message: Prompt, options: Options, stream: bool) -> Any:
+    def request(self, message: Turn, options: Options, stream: bool) -> Any:
         if self._closed:
             raise UnknownConversation("the conversation is closed")
         new: list[Message] = (
@@ -214,32 +245,65 @@ class Turns:
         return request
 
 
+def _new_request(model: str, options: Mapping[str, Any]) -> Any:
+    try:
+        return service_pb2.ModelInferRequest(model_name=model, id=options.get("request_id"))
+    except (TypeError, ValueError):
+        raise InvalidRequest("request_id: expected text") from None
+
+
+def _tensor_for(prompt: Any) -> str:
+    if isinstance(prompt, str):
+        return "text_input"
+    is_list = isinstance(prompt, list | tuple | np.ndarray) and len(prompt)
+    return "input_ids" if is_list and isinstance(prompt[0], int | np.integer) else "messages"
+
+
+def _id_rows(prompts: list[Any]) -> Any:
+    rows = np.full((len(prompts), max(map(len, prompts))), -1, np.int32)
+    for row, ids in zip(rows, prompts, strict=True):
+        row[: len(ids)] = _as_array("input_ids", ids, "INT32", 1)
+        if (least := min(ids)) < 0:  # it would pass for padding
+            raise InvalidRequest(f"input_ids: {least} is below 0")
+    return rows
+
+
 def _as_json(messages: Any) -> str:
     try:
         return json.dumps([dict(message) for message in messages], ensure_ascii=False)
     except (TypeError, ValueError) as cause:
-        raise InvalidRequest(f"a prompt is text or a list of messages: {cause}") from None
+        raise InvalidRequest(
+            f"a prompt is text, or a list of messages or of token ids: {cause}"
+        ) from None
 
 
 def _add_input(request: Any, name: str, value: Any, kind: str, rank: int = 0) -> None:
-    try:
-        array = _as_array(value, kind, rank)
-    except (TypeError, ValueError) as cause:
-        raise InvalidRequest(f"{name}: {cause}") from None
+    _add_array(request, name, _as_array(name, value, kind, rank), kind)
+
+
+def _add_column(request: Any, name: str, values: list[Any], kind: str = "BYTES") -> None:
+    _add_array(request, name, _as_array(name, values, kind, 1).T, kind)
+
+
+def _add_array(request: Any, name: str, array: Any, kind: str) -> None:
     if array.size:
         request.inputs.add(name=name, datatype=kind, shape=array.shape)
         content = serialize_byte_tensor(array).item() if kind == "BYTES" else array.tobytes()
         request.raw_input_contents.append(content)
 
 
-def _as_array(value: Any, kind: str, rank: int) -> Any:
+def _as_array(name: str, value: Any, kind: str, rank: int) -> Any:
     dtype = triton_to_np_dtype(kind)
-    if rank == 2:
-        return np.array(value, dtype, ndmin=2)[None]
-    items = value if rank and not isinstance(value, str) else [value]
-    values = [_CONVERSIONS[kind](item) for item in items]
-    for item in values if "INT" in kind else ():
+    try:
+        if rank == 2:
+            return np.array(value, dtype, ndmin=2)[None]
+        items = value if rank and not isinstance(value, str) else [value]
+        values = list(map(_CONVERSIONS[kind], items))
+    except (TypeError, ValueError, OverflowError) as cause:
+        raise InvalidRequest(f"{name}: {cause}") from None
+    for item in (min(values), max(values)) if values and "INT" in kind else ():
         if not (limits := np.iinfo(dtype)).min <= item <= limits.max:
-            raise ValueError(f"{item} is not in {limits.min} to {limits.max}")
+            raise InvalidRequest(f"{name}: {item} is not in {limits.min} to {limits.max}")
     # An empty word is ignored, and still replaces the model's own.
-    return np.array([values or [b""] * (kind == "BYTES")], dtype)
+    with np.errstate(over="ignore"):  # the server refuses the infinity by name
+        return np.array([values or [b""] * (kind == "BYTES")], dtype)

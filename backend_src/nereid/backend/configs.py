@@ -24,9 +24,10 @@ def model_configs() -> dict[str, str]:
     # preprocessing reads none of them. But Triton refuses a step with no inputs, in words that
     # would not tell a client that it forgot the prompt.
     parameters = _same([tensor for tensor in t.PARAMETERS if not tensor.rank])
+    tokenized = {t.INPUT_IDS: t.TOKEN_IDS}  # between the steps it needs a name of its own
     ensemble_steps = [
-        _step("preprocessing", _same(prompt) | parameters, _same([t.INPUT_IDS])),
-        _step("generator", _same([t.INPUT_IDS, *t.PARAMETERS]), _same([t.CHUNK])),
+        _step("preprocessing", _same([*prompt, t.INPUT_IDS]) | parameters, tokenized),
+        _step("generator", tokenized | _same(t.PARAMETERS), _same([t.CHUNK])),
         postprocess,
     ]
     turn_inputs = {t.MESSAGES: t.NEW_MESSAGES} | _same(
@@ -39,7 +40,10 @@ def model_configs() -> dict[str, str]:
     ]
     embeds = t.EMBEDDING_INPUTS, t.EMBEDDING_OUTPUTS
     models = {
-        "preprocessing": _python([*prompt, *parameters], [t.INPUT_IDS, t.NEW_MESSAGES, t.REFUSAL]),
+        "preprocessing": _python(
+            [*prompt, t.INPUT_IDS, *parameters],
+            [t.INPUT_IDS, t.NEW_MESSAGES, t.REFUSAL, t.MODEL_CARD, t.VOCABULARY],
+        ),
         "generator": _python([t.INPUT_IDS, *t.PARAMETERS], generated, DECOUPLED),
         "sequence_generator": _python(list(turn_inputs), generated, DECOUPLED, SEQUENCE_BATCHING),
         "postprocessing": _python(
@@ -50,7 +54,7 @@ def model_configs() -> dict[str, str]:
         ),
         "embedder": _python(*embeds, batch=MAX_TEXTS),
         "update_weights": _python([t.CHECKPOINT], [t.WEIGHTS_VERSION]),
-        "ensemble": _ensemble([*prompt, *t.PARAMETERS], t.OUTPUTS, ensemble_steps),
+        "ensemble": _ensemble([*prompt, t.INPUT_IDS, *t.PARAMETERS], t.OUTPUTS, ensemble_steps),
         "conversation": _ensemble(
             [*prompt, t.COMPLETED_TURNS, *t.PARAMETERS], t.OUTPUTS, conversation_steps
         ),

@@ -7,7 +7,7 @@ import numpy as np
 
 from nereid.backend import tensors
 from nereid.backend.answer import Answer
-from nereid.backend.inputs import Inputs
+from nereid.backend.inputs import ONE_PROMPT, Inputs
 from nereid.backend.pumped import PumpedModel
 from nereid.engine.outputs import Output
 from nereid.errors import InvalidRequest, NereidError
@@ -32,11 +32,11 @@ class Embedder(PumpedModel):
     def _read(self, request: Any) -> list[protocol.Embed]:
         rows, texts = Inputs(request, self.settings.max_prompt_bytes).rows(), []
         if not rows:
-            raise InvalidRequest("send exactly one of text_input and messages")
+            raise InvalidRequest(ONE_PROMPT)
         for index, row in enumerate(rows):
             try:
                 how = row.options(EmbeddingOptions, tensors.EMBEDDING_OPTIONS)
-                ids = self.tokenizer.encode(row.prompt(), row.prompt_options())
+                ids = row.tokens(self.tokenizer)
             except InvalidRequest as error:
                 raise InvalidRequest(f"text {index}: {error}" if rows[1:] else error) from None
             texts.append(protocol.Embed(protocol.new_id(), ids, how))

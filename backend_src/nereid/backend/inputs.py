@@ -10,8 +10,11 @@ from nereid.errors import InvalidRequest
 from nereid.options import Options, PromptOptions
 from nereid.text.prompts import check_size, parse_messages
 from nereid.text.template import Message
+from nereid.text.tokenizer import Tokenizer
 
 MAX_DRAFT_LOGITS = 1 << 24
+PROMPTS = (tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS)
+ONE_PROMPT = "send exactly one of text_input and messages, or else input_ids"
 
 
 class Inputs:
@@ -55,6 +58,19 @@ class Inputs:
         if (text is None) == (messages is None):
             raise InvalidRequest("send exactly one of text_input and messages")
         return parse_messages(messages) if text is None else text
+
+    def tokens(self, tokenizer: Tokenizer) -> list[int]:
+        """The prompt, in whichever form it came."""
+        if sum(tensor.name in self._arrays for tensor in PROMPTS) != 1:
+            raise InvalidRequest(ONE_PROMPT)
+        ids: list[int] | None = self.get(tensors.INPUT_IDS)
+        if ids is None:
+            return tokenizer.encode(self.prompt(), self.prompt_options())
+        while ids and ids[-1] == -1:  # padding
+            ids.pop()
+        if not ids:
+            raise InvalidRequest("input_ids: expected at least 1 token")
+        return tokenizer.take_ids(ids, self.prompt_options())
 
     def options(self, struct: type[S], fields: list[Tensor]) -> S:
         values = {x.name: self.get(x) for x in fields if x.name in self._arrays}

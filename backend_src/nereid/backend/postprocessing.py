@@ -41,7 +41,7 @@ class Postprocessing(AttachedModel):
             return None
         texts = [
             (self.tokenizer.decode(piece.prompt) if row.echoes else "")
-            + row.excerpt.text(self.tokenizer)
+            + row.text(self.tokenizer, piece.delivery.skip_special_tokens)
             for row in piece.rows
         ]
         values = {tensors.TEXT_OUTPUT.name: [text.encode() for text in texts]}

@@ -1,5 +1,10 @@
-"""`preprocessing`: a prompt to token ids, or a conversation's turn to checked messages."""
+"""`preprocessing`: a prompt to token ids, or a conversation's turn to checked messages.
 
+It also describes the model, to clients that have none of its files.
+"""
+
+import hashlib
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -19,19 +24,46 @@ class Preprocessing(AttachedModel):
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
+        wanted = list(request.requested_output_names())
+        if wanted == [tensors.MODEL_CARD.name]:
+            return response({tensors.MODEL_CARD.name: [[self._card()]]})
+        if wanted == [tensors.VOCABULARY.name]:
+            return response({tensors.VOCABULARY.name: [[self._vocabulary]]})
         inputs = Inputs(request, self.settings.max_prompt_bytes)
         # Only sequence_generator can tokenize a turn: the template needs the whole history.
-        is_turn = tensors.INPUT_IDS.name not in request.requested_output_names()
+        is_turn = tensors.INPUT_IDS.name not in wanted
         try:
             return _turn(_new_messages(inputs)) if is_turn else self._tokenized(inputs)
         except NereidError as error:
             return _turn([], str(error)) if is_turn else error_response(error.code, str(error))
 
     def _tokenized(self, inputs: Inputs) -> Any:
-        ids = self.tokenizer.encode(inputs.prompt(), inputs.prompt_options())
+        ids = inputs.tokens(self.tokenizer)
         if not ids:
             raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
         return response({tensors.INPUT_IDS.name: [ids]})
+
+    def _card(self) -> bytes:
+        settings, data = self.settings, self.tokenizer.data
+        return msgspec.json.encode(
+            {
+                "name": settings.model,
+                "revision": settings.revision,
+                "context_length": data.context_length,
+                "chat_template": data.chat_template,
+                "vocabulary_digest": self._digest,
+                "max_requests": settings.max_batch_size * settings.replicas + settings.max_queue,
+                "has_engine": self.is_ready(),
+            }
+        )
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(self.tokenizer.data.definition.encode()).hexdigest()
+
+    @cached_property
+    def _vocabulary(self) -> bytes:
+        return msgspec.json.encode(self.tokenizer.vocabulary())
 
 
 def _new_messages(inputs: Inputs) -> list[dict[str, Any]]:

@@ -6,11 +6,13 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from msgspec import Struct, structs
+from numpy.typing import NDArray
 
 from nereid.backend import tensors
 from nereid.backend.tensors import Delivery
-from nereid.engine.outputs import Output
+from nereid.engine.outputs import Alternatives, Output
 from nereid.text.excerpts import Excerpt
+from nereid.text.tokenizer import Tokenizer
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
@@ -23,6 +25,8 @@ _OUTPUT_TYPES = {
         tensors.INPUT_IDS,
         tensors.NEW_MESSAGES,
         tensors.REFUSAL,
+        tensors.MODEL_CARD,
+        tensors.VOCABULARY,
     )
 }
 # By name, because the stub adds TritonError to pb_utils only after it has imported the model.
@@ -31,6 +35,7 @@ _STATUS = {
     "unknown_conversation": "INVALID_ARG",
     "overloaded": "UNAVAILABLE",
     "unavailable": "UNAVAILABLE",
+    "deadline_exceeded": "UNAVAILABLE",  # as Triton gives its own timeouts
     "cancelled": "CANCELLED",
 }
 
@@ -42,6 +47,13 @@ class Row(Struct, array_like=True):
     excerpt: Excerpt
     total_log_prob: float | None
     echoes: bool
+
+    def text(self, tokenizer: Tokenizer, skip_special: bool) -> str:
+        excerpt = self.excerpt
+        is_closed = self.output.finish_reason in ("eos", "stop") and not skip_special
+        if is_closed and not tokenizer.token_bytes(excerpt.ids[-1]):
+            excerpt = structs.replace(excerpt, ids=excerpt.ids[:-1])
+        return excerpt.text(tokenizer, with_special=not skip_special)
 
 
 class Piece(Struct, array_like=True):
@@ -71,19 +83,24 @@ class Piece(Struct, array_like=True):
             values["output_log_probs"] = _padded([output.log_probs for output in outputs], 0)
             values["cum_log_probs"] = [row.total_log_prob for row in self.rows]
         if self.alternatives:
-            top = np.full((len(outputs), max(lengths), self.alternatives, 2), [-1.0, 0])
-            for row, output in enumerate(outputs):
-                for place, pairs in enumerate(output.alternatives):
-                    top[row, place, : len(pairs)] = pairs
+            top = np.stack([self._table(output.alternatives, max(lengths)) for output in outputs])
             values |= {"top_ids": top[..., 0], "top_log_probs": top[..., 1]}
         if delivery.return_num_output_tokens:
             values["num_output_tokens"] = lengths
         return values | {name: [x] * len(outputs) for name, x in self._of_request().items()}
 
+    def _table(self, alternatives: list[Alternatives], length: int) -> NDArray[np.float64]:
+        table = np.full((length, self.alternatives, 2), [-1.0, 0])
+        for place, pairs in enumerate(alternatives):
+            if pairs:
+                table[place, : len(pairs)] = pairs
+        return table
+
     def _of_request(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for output in (row.output for row in self.rows):
-            if self.delivery.return_num_input_tokens or self.delivery.return_details:
+            details = output.details if self.delivery.return_details else None
+            if self.delivery.return_num_input_tokens or details:
                 values["num_input_tokens"] = self.input_tokens
                 values["num_cached_tokens"] = output.cached_tokens
             # An empty turn never meets any weights.
@@ -92,8 +109,11 @@ class Piece(Struct, array_like=True):
             if output.prompt_log_probs is not None:
                 values["prompt_ids"] = self.prompt
                 values["prompt_log_probs"] = [0, *output.prompt_log_probs]
-            if self.delivery.return_details and output.details:
-                values |= structs.asdict(output.details)
+                if self.alternatives:
+                    top = self._table([[], *output.prompt_alternatives], len(self.prompt))
+                    values |= {"prompt_top_ids": top[..., 0], "prompt_top_log_probs": top[..., 1]}
+            if details:
+                values |= structs.asdict(details)
         return values
 
 

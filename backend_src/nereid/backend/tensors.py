@@ -24,6 +24,9 @@ class Delivery(Struct, frozen=True):
     exclude_input_in_output: Annotated[
         bool, Meta(description="If false, the text starts with the prompt's.")
     ] = True
+    skip_special_tokens: Annotated[
+        bool, Meta(description="If false, the text names them, but for the one that ends it.")
+    ] = True
     return_num_input_tokens: Annotated[
         bool, Meta(description="Return `num_input_tokens` and `num_cached_tokens`.")
     ] = False
@@ -32,7 +35,7 @@ class Delivery(Struct, frozen=True):
     )
     return_weights_version: Annotated[bool, Meta(description="Return `weights_version`.")] = False
     return_details: Annotated[
-        bool, Meta(description="Return the prompt's counts, and the details in the last response.")
+        bool, Meta(description="Return the details and the prompt's counts in the last response.")
     ] = False
 
 
@@ -47,7 +50,7 @@ def _tensor_for(field: Field) -> Tensor:
 TEXT_INPUT = Tensor("text_input", "STRING", "A plain prompt. In `conversation`, a user's message.")
 MESSAGES = Tensor("messages", "STRING", "JSON chat messages, rendered with the model's template.")
 PROMPT_OPTIONS = [_tensor_for(field) for field in fields_of(PromptOptions)]
-INPUT_IDS = Tensor("input_ids", "INT32", rank=1)
+INPUT_IDS = Tensor("input_ids", "INT32", "A prompt as tokens. Not in `conversation`.", rank=1)
 
 COMPLETED_TURNS = Tensor(
     "completed_turns", "INT32", "In `conversation`: first drop any later turns from the history."
@@ -59,6 +62,10 @@ REFUSAL = Tensor("refusal", "STRING")
 # A generator's response to postprocessing: one packed tensor, since each tensor costs CPU time.
 CHUNK = Tensor("chunk", "UINT8", rank=1)
 TOKEN_IDS = replace(INPUT_IDS, name="token_ids")
+
+# What preprocessing tells of the model, as JSON, when one of them is the only output asked for.
+MODEL_CARD = Tensor("model_card", "STRING")
+VOCABULARY = Tensor("vocabulary", "STRING")
 
 OLDER_NAMES = {"min_length": "min_tokens", "random_seed": "seed"}
 
@@ -88,6 +95,8 @@ TOKEN_OUTPUTS = [
     Tensor("top_log_probs", "FP32", "Their log probabilities.", rank=2),
     Tensor("prompt_ids", "INT32", "The prompt's tokens, in the first response.", rank=1),
     Tensor("prompt_log_probs", "FP32", "One for each. The first has none, and gets 0.", rank=1),
+    Tensor("prompt_top_ids", "INT32", "For each, the likeliest tokens. The first gets -1.", rank=2),
+    Tensor("prompt_top_log_probs", "FP32", "Their log probabilities.", rank=2),
     Tensor("num_input_tokens", "INT32", "The prompt's tokens, after any truncation."),
     Tensor("num_cached_tokens", "INT32", "How many of them came from the prefix cache."),
     Tensor("num_output_tokens", "INT32", "This response's tokens."),
@@ -103,7 +112,7 @@ TOKEN_OUTPUTS = [
 OUTPUTS = [TEXT_OUTPUT, *TOKEN_OUTPUTS]
 
 EMBEDDING_OPTIONS = [_tensor_for(field) for field in fields_of(EmbeddingOptions)]
-EMBEDDING_INPUTS = [TEXT_INPUT, MESSAGES, *PROMPT_OPTIONS, *EMBEDDING_OPTIONS]
+EMBEDDING_INPUTS = [TEXT_INPUT, MESSAGES, INPUT_IDS, *PROMPT_OPTIONS, *EMBEDDING_OPTIONS]
 EMBEDDING = Tensor("embedding", "FP32", "The final hidden states, pooled.", rank=1)
 EMBEDDING_OUTPUTS = [
     EMBEDDING,

@@ -1,1 +1,1 @@
-"""The HTTP routes of OpenAI and TGI, as a client of Triton."""
+"""OpenAI's and TGI's HTTP APIs. It is only a client of Triton, so it can run on another host."""

@@ -1,6 +1,7 @@
 """Detokenizing a stream without state: each excerpt carries all that its own text needs."""
 
 import codecs
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -19,13 +20,25 @@ class Excerpt(Struct, array_like=True):
     held_after: int
     final: bool
 
-    def text(self, tokenizer: Tokenizer) -> str:
+    def text(self, tokenizer: Tokenizer, with_special: bool = False) -> str:
         earlier = b"".join(map(tokenizer.token_bytes, self.earlier_ids))
         data = earlier + b"".join(map(tokenizer.token_bytes, self.ids))
         start, end = len(earlier) - self.held_before, len(data) - self.held_after
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         decoder.decode(data[:start])  # already shown, but for a character left unfinished
-        return decoder.decode(data[start:end], self.final)
+        text = ""
+        for offset, name in self._special(tokenizer, start, end) if with_special else ():
+            text += decoder.decode(data[start:offset]) + name
+            start = offset
+        return text + decoder.decode(data[start:end], self.final)
+
+    def _special(self, tokenizer: Tokenizer, start: int, end: int) -> Iterator[tuple[int, str]]:
+        """Each is shown as soon as all the text before it is."""
+        offset = 0
+        for place, token in enumerate(self.earlier_ids + self.ids):
+            offset += (size := len(tokenizer.token_bytes(token)))
+            if not size and offset <= end and (offset > start or place >= len(self.earlier_ids)):
+                yield offset, tokenizer.token_name(token).decode()
 
 
 class Excerpter:
@@ -38,6 +51,13 @@ class Excerpter:
 
     def next(self, ids: list[int], held: int, final: bool) -> Excerpt:
         excerpt = Excerpt(self._earlier, ids, self._held, held, final)
-        visible = [token for token in self._earlier + ids if self._tokenizer.token_bytes(token)]
-        self._earlier, self._held = visible[-(held + _PARTIAL_BYTES) :], held
+        needed, size = [], 0
+        for token in reversed(self._earlier + ids):
+            if size >= held + _PARTIAL_BYTES:
+                break
+            data = self._tokenizer.token_bytes(token)
+            if data or size < held:  # a special token waits with the held text before it
+                needed.append(token)
+            size += len(data)
+        self._earlier, self._held = needed[::-1], held
         return excerpt

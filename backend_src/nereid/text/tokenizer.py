@@ -41,20 +41,18 @@ class Tokenizer:
         """Text is taken as it is. Messages go through the chat template, which adds any BOS."""
         how = how or PromptOptions()
         if isinstance(prompt, str):
-            if how.chat_template_kwargs or how.thinking is not None:
-                raise InvalidRequest("chat_template_kwargs and thinking need messages, not text")
+            _refuse_template_options(how)
             text = prompt
         else:
             text = render(self._chat_template, self._special_tokens, prompt, how)
-        truncate = how.truncate
-        if truncate is None:
+        if how.truncate is None:
             self._refuse_if_far_too_long(text)
-        ids = self._ids(text, add_special_tokens=isinstance(prompt, str))
-        if truncate is None or len(ids) <= truncate:
-            return ids
-        # If the tokenizer starts every text with a BOS, the model answers badly without it.
-        kept = int(truncate > 1 and self._backend.encode("").ids[:1] == ids[:1])
-        return ids[:kept] + ids[kept - truncate :]
+        return self._truncated(self._ids(text, isinstance(prompt, str)), how.truncate)
+
+    def take_ids(self, ids: list[int], how: PromptOptions) -> list[int]:
+        """A prompt that is tokens already. No BOS is added."""
+        _refuse_template_options(how)
+        return self._truncated(ids, how.truncate)
 
     def spellings(self, word: str) -> list[list[int]]:
         """The word's tokens as it is given and, unless it starts with a space, after one."""
@@ -76,6 +74,22 @@ class Tokenizer:
         if token not in self._bytes:
             self._bytes[token] = self._find_bytes(token)
         return self._bytes[token]
+
+    def token_name(self, token: int) -> bytes:
+        """How a special token is written. A model may have more ids than its tokenizer."""
+        return str(self._backend.id_to_token(token) or "").encode()
+
+    def vocabulary(self) -> list[tuple[bytes, bool]]:
+        """By id: each token's bytes, or its name, and whether it is special."""
+        found = map(self._find_bytes, range(max(self._backend.get_vocab().values()) + 1))
+        return [(data or self.token_name(token), not data) for token, data in enumerate(found)]
+
+    def _truncated(self, ids: list[int], truncate: int | None) -> list[int]:
+        if truncate is None or len(ids) <= truncate:
+            return ids
+        # If the tokenizer starts every text with a BOS, the model answers badly without it.
+        kept = int(truncate > 1 and self._backend.encode("").ids[:1] == ids[:1])
+        return ids[:kept] + ids[kept - truncate :]
 
     def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # Unlike `encode`, this lets other threads run.
@@ -111,3 +125,8 @@ class Tokenizer:
         if all(letter in _BYTE_OF for letter in piece):
             return bytes(_BYTE_OF[letter] for letter in piece)
         return alone.encode()
+
+
+def _refuse_template_options(how: PromptOptions) -> None:
+    if how.chat_template_kwargs or how.thinking is not None:
+        raise InvalidRequest("chat_template_kwargs and thinking need messages, not text")

@@ -1,0 +1,64 @@
+"""Turns a request's JSON into a struct. Whatever is not understood is refused by name."""
+
+import codecs
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from nereid.gateway.failures import Failure
+
+T = TypeVar("T")
+
+MAX_DEPTH = 64
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+def parse_json(text: bytes, name: str = "the body") -> Any:
+    if _depth(text) > MAX_DEPTH:
+        raise Failure(f"{name} is nested more than {MAX_DEPTH} deep")
+    try:
+        return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeError) as cause:
+        raise Failure(f"{name} is not JSON: {cause}") from None
+
+
+def read_as(kind: type[T], given: Any, idle: Mapping[str, tuple[Any, ...]] | None = None) -> T:
+    """Null is unset. `idle` has parameters that we lack, and their values that ask for nothing."""
+    if not isinstance(given, dict):
+        raise Failure("expected a JSON object")
+    given = {name: value for name, value in given.items() if value is not None}
+    for name, harmless in (idle or {}).items():
+        if name in given and given.pop(name) not in harmless:
+            raise Failure(f"{name}: this server does not support it", code="unsupported_parameter")
+    try:
+        return msgspec.convert(given, kind)
+    except msgspec.ValidationError as cause:
+        raise _named(str(cause)) from None
+
+
+def _named(complaint: str) -> Failure:
+    reason, _, path = complaint.replace("`", "").replace(" | null", "").partition(" - at $.")
+    if found := re.fullmatch(
+        r"Object (contains unknown|missing required) field (.*)", reason, re.S
+    ):
+        name = f"{path}.{found[2]:.80}".removeprefix(".")
+        if found[1] == "missing required":
+            return Failure(f"{name}: it is required")
+        return Failure(f"{name}: this server has no such parameter", code="unknown_parameter")
+    return Failure(f"{path or 'the body'}: {reason[0].lower()}{reason[1:200]}")
+
+
+def _depth(text: bytes) -> int:
+    """Without parsing, which would recurse."""
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    codes = np.frombuffer(marks, np.uint8)
+    is_quoted = np.logical_xor.accumulate(codes == ord('"'))
+    return int(_STEPS[codes[~is_quoted]].cumsum(dtype=np.int32).max(initial=0))

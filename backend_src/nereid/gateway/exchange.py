@@ -1,0 +1,166 @@
+"""One HTTP request, from its key to its last byte. A handler gives a value or a stream of them."""
+
+import asyncio
+import hashlib
+import hmac
+import re
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from nereid.gateway.bodies import parse_json
+from nereid.gateway.failures import Failure
+from nereid.gateway.model import Model
+from nereid.settings import Settings
+
+# It goes into logs and a header, so anything else is replaced.
+REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+FAILURE_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+# Each item is a list of events, which share a write. Bytes are sent as they are.
+Events = AsyncGenerator[list[Any], None]
+Wording = Callable[[Failure], tuple[int, Any]]
+
+
+class Exchange:
+    def __init__(self, request: Request, send: Send) -> None:
+        self.request, self._send = request, send
+        self.model: Model = request.state.model
+        given = request.headers.get("x-request-id", "")
+        self.id = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+        self.body: Any = None
+        self._is_streaming = False
+
+    @property
+    def tracing(self) -> dict[str, Any]:
+        """Options for Triton. A malformed trace header is dropped, as its standard asks."""
+        parent = self.request.headers.get("traceparent", "")
+        return {
+            "request_id": self.id,
+            "traceparent": parent if TRACEPARENT.fullmatch(parent) else None,
+        }
+
+    def check_key(self, key: str) -> None:
+        scheme, _, given = self.request.headers.get("authorization", "").partition(" ")
+        # Digests, so that the time does not tell the key's length either.
+        ours, theirs = (hashlib.sha256(x.encode()).digest() for x in (key, given.strip()))
+        if not (hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"):
+            raise Failure("send the API key as `Authorization: Bearer KEY`", 401, "invalid_api_key")
+
+    async def read(self, limit: int, seconds: float) -> None:
+        too_large = Failure(f"the body is over the limit of {limit} bytes", 413, "body_too_large")
+        if int(self.request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(seconds):
+                async for chunk in self.request.stream():
+                    if len(body) + len(chunk) > limit:
+                        raise too_large
+                    body += chunk
+        except TimeoutError:
+            raise Failure(f"the body did not arrive within {seconds:g} s", 408, "timeout") from None
+        self.body = parse_json(bytes(body))
+
+    async def until_client_leaves(self) -> None:
+        while (await self.request.receive())["type"] != "http.disconnect":
+            pass
+
+    async def answer(self, value: Any, status: int = 200) -> None:
+        headers = {"x-request-id": self.id} | FAILURE_HEADERS.get(status, {})
+        response = Response(msgspec.json.encode(value), status, headers, "application/json")
+        await response(self.request.scope, self.request.receive, self._send)
+
+    async def stream(self, source: Events) -> None:
+        async with aclosing(source):
+            async for events in source:
+                # Not sooner, so that a refusal can still have its own status.
+                if not self._is_streaming:
+                    self._is_streaming = True
+                    headers = [*STREAM_HEADERS, (b"x-request-id", self.id.encode())]
+                    await self._send(
+                        {"type": "http.response.start", "status": 200, "headers": headers}
+                    )
+                await self._write(events, is_last=False)
+        await self._write([], is_last=True)
+
+    async def fail(self, status: int, value: Any) -> None:
+        if self._is_streaming:
+            await self._write([value], is_last=True)
+        else:
+            await self.answer(value, status)
+
+    async def _write(self, events: list[Any], is_last: bool) -> None:
+        lines = [x if isinstance(x, bytes) else msgspec.json.encode(x) for x in events]
+        body = b"".join([b"data: %b\n\n" % line for line in lines])
+        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+
+class Endpoint:
+    """An ASGI application. Starlette's own would not cancel a handler whose client has left."""
+
+    def __init__(
+        self,
+        handler: Callable[[Exchange], Awaitable[Any]],
+        wording: Wording,
+        settings: Settings,
+        needs_key: bool = True,
+    ) -> None:
+        self._handler, self._wording, self._settings = handler, wording, settings
+        self._key = settings.api_key if needs_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(Request(scope, receive), send)
+        try:
+            with suppress(ClientDisconnect):
+                await self._admit(exchange)
+                await self._serve_while_wanted(exchange)
+            return
+        except asyncio.CancelledError:  # by uvicorn, when the time to drain is up
+            failure = Failure("the gateway is shutting down", 503, "unavailable")
+        except Exception as error:
+            failure = Failure.of(error, exchange.id)
+        await exchange.fail(*self._wording(failure))
+
+    async def _admit(self, exchange: Exchange) -> None:
+        if self._key:
+            exchange.check_key(self._key)
+        if exchange.request.method == "POST":
+            await exchange.read(
+                self._settings.max_body_bytes, self._settings.client_timeout_seconds
+            )
+
+    async def _serve_while_wanted(self, exchange: Exchange) -> None:
+        work = asyncio.create_task(self._serve(exchange))
+        watch = asyncio.create_task(exchange.until_client_leaves())
+        try:
+            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+            watch.cancel()
+
+    async def _serve(self, exchange: Exchange) -> None:
+        result = await self._handler(exchange)
+        if isinstance(result, AsyncGenerator):
+            await exchange.stream(result)
+        else:
+            await exchange.answer(result)

@@ -1,0 +1,33 @@
+"""Why a request failed, in terms that both APIs can word."""
+
+import logging
+import traceback
+
+import nereid_client as client
+
+log = logging.getLogger(__name__)
+
+_STATUSES = {
+    client.InvalidRequest: (400, "invalid_request"),
+    client.Overloaded: (429, "overloaded"),
+    client.Unavailable: (503, "unavailable"),
+    client.DeadlineExceeded: (504, "deadline_exceeded"),
+    client.Unauthorized: (502, "triton_refused_key"),  # the gateway's key, not the caller's
+}
+
+
+class Failure(Exception):
+    def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
+        super().__init__(message)
+        self.message, self.status, self.code = message, status, code
+
+    @classmethod
+    def of(cls, error: Exception, request_id: str) -> "Failure":
+        if isinstance(error, Failure):
+            return error
+        if isinstance(error, client.NereidError):
+            return cls(str(error), *_STATUSES.get(type(error), (500, "internal")))
+        # Only where it happened: its message may quote the prompt.
+        where = "".join(traceback.format_tb(error.__traceback__))
+        log.error("request %s: %s in the gateway\n%s", request_id, type(error).__name__, where)
+        return cls(f"the gateway failed; its log tells of request {request_id}", 500, "internal")

@@ -1,0 +1,103 @@
+"""The served model, as the gateway knows it through Triton."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from nereid.gateway.vocabulary import Vocabulary
+from nereid.settings import Settings
+from nereid_client import AsyncClient, Completion, ModelCard, NereidError, Prompt, Tls
+
+# Triton may come back with another model, so what it said is believed only this long.
+CARD_SECONDS = 2
+QUESTION_SECONDS = 60
+HEALTH_SECONDS = 5
+# Each output tensor costs time in every response. The details bring the counts once, at the end.
+FEW_OUTPUTS = {
+    "return_num_input_tokens": False,
+    "return_weights_version": False,
+    "return_details": True,
+}
+
+Parts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's place
+
+
+def tls_of(settings: Settings) -> Tls | None:
+    given = settings.triton_ca, settings.triton_name, settings.triton_cert, settings.triton_cert_key
+    return Tls(*given) if any(given) else None
+
+
+class Model:
+    def __init__(self, client: AsyncClient) -> None:
+        self.client = client
+        self._card_time, self._digest = -math.inf, ""
+        self._fetching = asyncio.Lock()
+
+    async def card(self) -> ModelCard:
+        if time.monotonic() - self._card_time > CARD_SECONDS:
+            self._card = await self.client.describe(QUESTION_SECONDS)
+            self._card_time = time.monotonic()
+        return self._card
+
+    async def vocabulary(self) -> Vocabulary:
+        digest = (await self.card()).vocabulary_digest
+        async with self._fetching:
+            if digest != self._digest:
+                self._vocabulary = Vocabulary(await self.client.vocabulary(QUESTION_SECONDS))
+                self._digest = digest
+        return self._vocabulary
+
+    async def is_serving(self) -> bool:
+        # The card needs the key, which readiness does not, and comes from a live stub.
+        try:
+            return (
+                await self.client.is_ready(HEALTH_SECONDS)
+                and await self.client.is_ready(HEALTH_SECONDS, "ensemble")
+                and (await self.client.describe(HEALTH_SECONDS)).has_engine
+            )
+        except NereidError:
+            return False
+
+    async def generate(self, prompts: Sequence[Prompt], options: Any) -> list[list[Completion]]:
+        """The sequences of each prompt. If one prompt fails, the others are cancelled."""
+        options = FEW_OUTPUTS | options
+        calls = [asyncio.create_task(self.client.generate(each, **options)) for each in prompts]
+        try:
+            return [[reply, *reply.others] for reply in await asyncio.gather(*calls)]
+        finally:
+            for call in calls:
+                call.cancel()
+
+    async def stream(self, prompts: Sequence[Prompt], options: Any) -> Parts:
+        options = FEW_OUTPUTS | options
+        streams = [self.client.stream(prompt, **options) for prompt in prompts]
+        # A part is read only when the last was taken, so a slow reader piles nothing up here.
+        if len(streams) == 1:
+            async with aclosing(streams[0]) as parts:
+                async for part in parts:
+                    yield 0, part
+            return
+        ready: asyncio.Queue[tuple[int, Completion] | Exception | None] = asyncio.Queue(1)
+
+        async def forward(place: int) -> None:
+            try:
+                async with aclosing(streams[place]) as parts:
+                    async for part in parts:
+                        await ready.put((place, part))
+            except Exception as error:
+                await ready.put(error)
+            await ready.put(None)
+
+        tasks = [asyncio.create_task(forward(place)) for place in range(len(streams))]
+        try:
+            for _ in tasks:
+                while item := await ready.get():
+                    if isinstance(item, Exception):
+                        raise item
+                    yield item
+        finally:
+            for task in tasks:
+                task.cancel()

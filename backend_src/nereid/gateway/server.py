@@ -1,0 +1,97 @@
+"""Listens, bounds what a connection may cost, and drains on SIGTERM."""
+
+import asyncio
+import logging
+import math
+import signal
+import socket
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from nereid.errors import StartupError
+from nereid.gateway.app import make_app
+from nereid.logs import log_to_stderr
+from nereid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+MAX_HEAD_BYTES = 64 << 10
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn itself takes a request's headers for as long, and as many, as they come."""
+
+    _head_bytes: int | None = None  # None while no head is awaited
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        if self._head_bytes is None:
+            self._await_head()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._timer.cancel()
+        super().on_headers_complete()
+
+    def _await_head(self) -> None:
+        self._head_bytes = 0
+        self._timer = self.loop.call_later(self.timeout_keep_alive, self.transport.abort)
+
+
+def serve(settings: Settings) -> None:
+    log_to_stderr()
+    drain: Any = settings.drain_seconds  # uvicorn declares whole seconds, and takes any
+    config = uvicorn.Config(
+        make_app(settings),
+        http=Connection,
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=math.ceil(settings.client_timeout_seconds),
+        timeout_graceful_shutdown=drain,
+        ssl_certfile=settings.api_cert,
+        ssl_keyfile=settings.api_cert_key,
+    )
+    try:
+        config.load()
+    except OSError as cause:
+        raise StartupError(f"api_cert: cannot use {settings.api_cert}: {cause}") from None
+    # After draining uvicorn raises the signal again, which would make a clean stop look a failure.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with _listener(settings) as listener:
+        scheme = "https" if settings.api_cert else "http"
+        log.info("the gateway listens at %s://%s:%d", scheme, settings.url_host, settings.api_port)
+        uvicorn.Server(config).run([listener])
+
+
+def _listener(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.api_port), family=family)
+    except OSError as cause:
+        raise StartupError(f"the gateway cannot listen on --api-port: {cause.strerror}") from None
+    # The kernel then drops a client that has stopped reading, or vanished, and we hear of it.
+    milliseconds = math.ceil(1000 * settings.client_timeout_seconds)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
