@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 KERNEL_SOURCES := $(wildcard backend_src/nereid/ops/cpu/csrc/*)
 QUESTION ?= In two sentences, why is the sea salty?
 
-.PHONY: run install lint test gpu generated
+.PHONY: run install lint test soak clients gpu generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -20,6 +20,18 @@ lint: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# The short version is among the tests. ARGS="--requests 100000" runs a longer one.
+soak: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
+
+# Other projects' clients against a real server. Needs micromamba, for perf_analyzer's C library.
+clients: $(INSTALLED) .clients/installed
+	$(BIN)/pytest tests/clients $(ARGS)
+
+.clients/installed: tests/clients/install
+	PYTHON=$(PYTHON) tests/clients/install
+	touch $@
 
 # Installs nothing. Without a .venv it uses the packages that $(PYTHON) already has.
 gpu: export PYTHONPATH := $(CURDIR)/backend_src:$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))

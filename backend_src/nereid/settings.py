@@ -1,6 +1,7 @@
 """The server's settings. Each is a flag of `nereid serve` and a NEREID_* variable."""
 
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -16,6 +17,10 @@ def _count(description: str, least: int = 1) -> Meta:
 
 def _seconds(description: str) -> Meta:
     return Meta(gt=0, le=1e6, description=description)
+
+
+def _file(description: str) -> Meta:
+    return Meta(min_length=1, description=description)
 
 
 def _port(description: str) -> Meta:
@@ -142,12 +147,15 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Meta(ge=0, le=250, description="Tokens made within this time share a streamed response."),
     ] = 40
     stall_seconds: Annotated[
-        float, _seconds("An engine with work that is silent for this long is restarted.")
+        float, _seconds("A part that is silent for this long is restarted.")
     ] = 120
     drain_seconds: Annotated[
         float, _seconds("How long running requests get to finish at shutdown or unload.")
     ] = 10
 
+    log_requests: Annotated[
+        Literal["all", "failed", "off"], Meta(description="Which requests get a line in the log.")
+    ] = "all"
     step_trace: (
         Annotated[str, Meta(description="A file that gets a line of JSON for each step.")] | None
     ) = None
@@ -165,15 +173,52 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     grpc_port: Annotated[int, _port("Triton's gRPC port.")] = 8001
     metrics_port: Annotated[int, _port("Triton's Prometheus port.")] = 8002
     group_port: Annotated[int, _port("Under torchrun, where the other ranks find rank 0.")] = 29600
+    gateway: Annotated[bool, Meta(description="Start the gateway beside Triton.")] = True
     api_port: Annotated[int, _port("The gateway's port, for OpenAI's and TGI's clients.")] = 9000
+    served_model_name: (
+        Annotated[str, Meta(description="The name that the gateway lists. Unset: the model's.")]
+        | None
+    ) = None
+    max_body_bytes: Annotated[int, _count("The size of a request to the gateway.")] = 4 << 20
+    client_timeout_seconds: Annotated[
+        float, _seconds("The gateway drops a client that sends or reads nothing for this long.")
+    ] = 60
     api_key: (
         Annotated[str, Meta(description="Every port but the metrics' then asks for this key.")]
         | None
     ) = None
+    api_cert: Annotated[str, _file("A PEM certificate. The gateway then serves HTTPS.")] | None = (
+        None
+    )
+    api_cert_key: Annotated[str, _file("Its private key, unless that file holds it.")] | None = None
+    triton_url: (
+        Annotated[str, Meta(description="Where the gateway finds Triton's gRPC. Unset: our own.")]
+        | None
+    ) = None
+    triton_ca: Annotated[str, _file("Reach Triton by TLS, trusting this PEM file.")] | None = None
+    triton_name: (
+        Annotated[str, Meta(description="The name on Triton's certificate, if not its address.")]
+        | None
+    ) = None
+    triton_cert: Annotated[str, _file("A PEM certificate to show to Triton.")] | None = None
+    triton_cert_key: Annotated[str, _file("Its private key.")] | None = None
+
+    def __post_init__(self) -> None:
+        # Not a declared pattern, whose refusal would quote the key.
+        if self.api_key is not None and not re.fullmatch(r"[!-~]{1,512}", self.api_key):
+            raise StartupError("api_key: expected 1 to 512 ASCII characters, with no white space")
+        if self.api_cert_key and not self.api_cert:
+            raise StartupError("api_cert_key: it needs api_cert")
+        if bool(self.triton_cert) != bool(self.triton_cert_key):
+            raise StartupError("triton_cert and triton_cert_key: give both or neither")
 
     @property
     def url_host(self) -> str:
         return f"[{self.host}]" if ":" in self.host else self.host
+
+    @property
+    def triton_address(self) -> str:
+        return self.triton_url or f"{self.url_host}:{self.grpc_port}"
 
     @classmethod
     def from_environment(cls, **overrides: Any) -> "Settings":

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+import urllib.request
 import venv
 
 import pytest
@@ -48,7 +49,9 @@ def test_an_install_serves(tmp_path, tiny, source):
         assert reply.token_ids == greedy(
             tiny[1], sentencepiece_style_tokenizer().encode("the sea"), 8
         )
-        assert server.processes(str(packages / "nereid/model_repository/generator"))
+        (engine,) = server.engines()
+        assert str(packages) in engine.environ()["PYTHONPATH"]
+        assert urllib.request.urlopen(f"{server.api_url}/health", timeout=30).status == 200
         assert ("the CPU kernels were not built" in server.log) == (source != "wheel")
 
 
@@ -61,9 +64,9 @@ def test_the_gaudi_image_asks_for_no_torch_of_its_own():
         for needed in (Requirement(line) for name in names for line in extras[name]):
             yield from packages(*needed.extras) if needed.name == "nereid-llm" else [needed.name]
 
-    assert "[gaudi,tritonserver]" in (ROOT / "Dockerfile.gaudi").read_text()
-    expected = {*packages("server"), "optimum-habana"} - {"torch"}
-    assert {*packages("gaudi", "tritonserver")} == expected
+    assert "[gaudi,gateway,tritonserver]" in (ROOT / "Dockerfile.gaudi").read_text()
+    expected = {*packages("server"), "optimum-habana"} - {"torch", "matplotlib"}
+    assert {*packages("gaudi", "gateway", "tritonserver")} == expected
 
 
 def test_the_gaudi_profile_passes_on_tgis_variables():

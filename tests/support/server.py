@@ -29,9 +29,9 @@ def clean_environment(**variables):
     return {k: v for k, v in os.environ.items() if not k.startswith("NEREID_")} | variables
 
 
-def free_ports():
+def free_ports(count=3):
     with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in sockets]
 
 
@@ -51,14 +51,19 @@ def is_alive(process):
 
 class Server:
     def __init__(self, folder, command, variables):
-        self.http_port, self.grpc_port, self.metrics_port = free_ports()
+        self.http_port, self.grpc_port, self.metrics_port, api_port = free_ports(4)
         self.url = f"127.0.0.1:{self.grpc_port}"
         self._log = folder / "server.log"
         self._mark = str(folder)
         ports = [f"--{n}-port={getattr(self, n + '_port')}" for n in ("http", "grpc", "metrics")]
+        command = [*map(str, command)]
+        if "serve" in command:
+            self.api_port, self.api_url = api_port, f"http://127.0.0.1:{api_port}"
+            ports.append(f"--api-port={api_port}")
+        end = command.index("--") if "--" in command else len(command)  # Triton's flags follow
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*map(str, command), *ports],
+                [*command[:end], *ports, *command[end:]],
                 stdout=log,
                 stderr=log,
                 cwd=folder,
@@ -94,8 +99,9 @@ class Server:
         return False
 
     def metric(self, name):
+        line = rf"^nereid_{re.escape(name)} (\S+)"
         with self.http("/metrics", port=self.metrics_port) as page:
-            return float(re.search(rf"^nereid_{name} (\S+)", page.read().decode(), re.M)[1])
+            return float(re.search(line, page.read().decode(), re.M)[1])
 
     def wait_until_idle(self):
         gauges = ("requests_running", "requests_waiting", "kv_pages_used")
@@ -120,8 +126,8 @@ def running(folder, command, **variables):
         server.stop()
 
 
-def serving(folder, model, *flags):
-    return running(folder, [NEREID, "serve", "--model", model, *flags])
+def serving(folder, model, *flags, **variables):
+    return running(folder, [NEREID, "serve", "--model", model, *flags], **variables)
 
 
 class RawStream:

@@ -4,12 +4,14 @@ import argparse
 import importlib.util
 import os
 import sys
+from functools import partial
 from typing import NoReturn
 
 from nereid.cli import flags, follow
 from nereid.cli.talk import print_reply
 from nereid.declared import fields_of
 from nereid.errors import StartupError
+from nereid.gateway.model import tls_of
 from nereid.logs import log_to_stderr
 from nereid.processes import torchrun_place
 from nereid.settings import Settings
@@ -27,17 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def serve(arguments: argparse.Namespace) -> int:
-    need_server_extra()
+    settings = Settings.from_environment(**flags.given(arguments, Settings.__struct_fields__))
+    need_server_extra("cryptography", *["starlette", "uvicorn"] * settings.gateway)
     from nereid.serving import supervisor
 
-    settings = Settings.from_environment(**flags.given(arguments, Settings.__struct_fields__))
     log_to_stderr()
     if place := torchrun_place():
         follow.check_place(settings, place)
         if place.rank:
             follow.keep_following(settings, place.rank)
             return 0
-    supervisor.serve(settings, arguments.triton_arguments, lambda: _ask(settings, arguments.ask))
+    supervisor.serve(settings, arguments.triton_arguments, partial(_ask, arguments.ask))
     return 0
 
 
@@ -49,17 +51,17 @@ def tritonserver(arguments: list[str]) -> NoReturn:
     os.execve(command[0], command + arguments, environment)
 
 
-def need_server_extra() -> None:
-    for module in ("torch", "transformers", "psutil"):
+def need_server_extra(*further: str) -> None:
+    for module in ("torch", "transformers", "psutil", *further):
         if importlib.util.find_spec(module) is None:
             raise StartupError(f"this needs {module}: install Nereid with its [server] extra")
 
 
-def _ask(settings: Settings, question: str | None) -> None:
+def _ask(question: str | None, settings: Settings) -> None:
     if question is None:
         return
     print(f"\n> {question}", flush=True)
-    with Client(f"{settings.url_host}:{settings.grpc_port}") as client:
+    with Client(settings.triton_address, api_key=settings.api_key, tls=tls_of(settings)) as client:
         try:
             try:
                 print_reply(client.stream([{"role": "user", "content": question}], max_tokens=200))

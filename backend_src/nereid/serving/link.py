@@ -2,11 +2,13 @@
 
 No model owns the engine, because Triton loads, unloads and reloads them in any order. Whoever finds
 it missing starts it, at first or after a crash. Binding its socket is the lock that picks one.
+Whoever finds it silent for too long kills it.
 With replicas, the models' engine is the router, and the router has a link to each real one.
 """
 
 import errno
 import logging
+import os
 import socket
 import threading
 import time
@@ -21,13 +23,15 @@ from nereid.processes import start_module
 from nereid.serving import protocol
 from nereid.serving.owner import kill_with_descendants
 from nereid.serving.protocol import Channel, Message
+from nereid.serving.watchdog import Backoff, Heartbeat, Watchdog, beat_seconds
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
 
 # Set by `nereid serve`, whose engine outlives a restart of Triton.
 OWNER_VARIABLE = "NEREID_ENGINE_OWNER"
-RETRY_SECONDS = 5
+# Also set by it: the folder of its stubs' heartbeats, each named by its pid.
+HEARTBEATS_VARIABLE = "NEREID_HEARTBEATS"
 EXIT_WAIT_SECONDS = 0.2
 
 
@@ -46,8 +50,18 @@ class EngineLink:
         self._on_message, self._subscribe = on_message, subscribe
         self._closed = threading.Event()
         self._sending = threading.Lock()
+        self._watchdog, self._backoff = Watchdog(settings), Backoff()
+        folder = os.getenv(HEARTBEATS_VARIABLE)
+        self.heartbeat = Heartbeat(Path(folder, str(os.getpid())) if folder else None)
         self._attach()
-        threading.Thread(target=self._follow, daemon=True).start()
+        self.heartbeat.beat()
+        for duty in (self._follow, self._ping, self._watch):
+            threading.Thread(target=duty, daemon=True).start()
+
+    @property
+    def is_serving(self) -> bool:
+        """False while the engine is dead, silent or draining."""
+        return self.connected and self._takes_requests and not self._watchdog.is_late
 
     def send(self, message: Message) -> None:
         with self._sending, suppress(OSError):
@@ -71,8 +85,9 @@ class EngineLink:
         while not self._closed.is_set():
             with suppress(OSError, EOFError):
                 while True:
-                    self._on_message(self._channel.receive())
+                    self._hear(self._channel.receive())
             self.connected = False
+            self._backoff.note_down()
             self._channel.hang_up()
             self._on_message(None)
             # The pause lets a dying engine release its address and its memory.
@@ -80,14 +95,38 @@ class EngineLink:
                 try:
                     self._attach()
                 except StartupError as error:
+                    self._backoff.note_down()
                     log.error("the engine did not restart: %s", error)
-                    self._closed.wait(RETRY_SECONDS)
+
+    def _hear(self, message: Message) -> None:
+        self._watchdog.feed()
+        if isinstance(message, protocol.Pong):
+            self._takes_requests = message.is_serving
+        else:
+            self._on_message(message)
+
+    def _ping(self) -> None:
+        """Apart from `_watch`, because a send to a stalled engine can block."""
+        while not self._closed.wait(beat_seconds(self._settings)):
+            with suppress(Unavailable):
+                self.send(protocol.Ping())
+
+    def _watch(self) -> None:
+        while not self._closed.wait(beat_seconds(self._settings)):
+            self.heartbeat.beat()
+            self._watchdog.tick()
+            if self.connected and self._watchdog.has_stalled:
+                log.error("the engine has been silent for %.0f s", self._watchdog.silence)
+                self._watchdog.feed()
+                self.kill_engine()
 
     def _attach(self) -> None:
         # A second try, since the first may have reached an engine that was just ending.
         for _ in range(2):
             with suppress(ConnectionError, EOFError, psutil.NoSuchProcess):
-                self._channel = self._connect()
+                if not (channel := self._connect()):
+                    return
+                self._channel = channel
                 greeting = self._channel.receive()
                 if isinstance(greeting, protocol.Failed):
                     raise StartupError(greeting.reason)
@@ -96,14 +135,17 @@ class EngineLink:
                     self._channel.send(protocol.Subscribe())
                 self.tokenizer_data = greeting.tokenizer
                 self.engine_process = psutil.Process(greeting.pid)
-                self.connected = True
+                self._watchdog.feed()
+                self._backoff.note_up()
+                self.connected = self._takes_requests = True
                 return
         raise StartupError(
             "the engine died while loading. If no cause is shown above, the system probably "
             "killed it for lack of memory"
         )
 
-    def _connect(self) -> Channel:
+    def _connect(self) -> Channel | None:
+        """None if there is no engine, and it is too soon to start another."""
         # An abstract address leaves no file behind. Containers may share addresses and reuse pids.
         namespace = Path("/proc/self/ns/pid").stat().st_ino
         address = f"\0nereid-engine-{namespace}-{self._owner_pid}"
@@ -111,20 +153,23 @@ class EngineLink:
             address += f"-{self._replica}"
         while True:
             with socket.socket(socket.AF_UNIX) as listener:
-                starts = _try_bind(listener, address)
+                starts = self._backoff.is_due and _try_bind(listener, address)
                 connection = socket.socket(socket.AF_UNIX)
                 if connection.connect_ex(address) == 0:
                     if starts:
                         self._start_engine(listener)
                     return Channel(connection)
                 connection.close()
+            if not self._backoff.is_due:
+                return None
             time.sleep(0.01)  # another process has bound the address and is about to listen
 
     def _start_engine(self, listener: socket.socket) -> None:
         routes = self._settings.replicas > 1 and self._replica is None
         module = "nereid.serving.router" if routes else "nereid.serving.engine_process"
         arguments = [listener.fileno(), self._owner_pid, *([] if routes else [self._replica or 0])]
-        start_module(module, arguments, self._settings.as_environment(), [listener.fileno()])
+        environment = self._settings.as_environment() | {HEARTBEATS_VARIABLE: ""}
+        start_module(module, arguments, environment, [listener.fileno()])
 
 
 def _try_bind(listener: socket.socket, address: str) -> bool:

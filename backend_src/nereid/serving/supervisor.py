@@ -1,121 +1,171 @@
-"""`nereid serve`: starts the engine and Triton, restarts a dead Triton, and cleans up."""
+"""`nereid serve`: runs the engine, the gateway and Triton, and restarts whichever fails."""
 
-import itertools
+import fcntl
+import ipaddress
 import logging
 import os
 import signal
 import socket
-import subprocess
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
 from nereid.errors import StartupError, Unavailable
 from nereid.serving import protocol
-from nereid.serving.link import OWNER_VARIABLE, EngineLink
-from nereid.serving.owner import kill_with_descendants, signal_when_parent_dies
+from nereid.serving.census import Census
+from nereid.serving.child import hide_from_ps
+from nereid.serving.gateway_child import Gateway
+from nereid.serving.link import EngineLink
+from nereid.serving.owner import kill_with_descendants
 from nereid.serving.record import Record
-from nereid.serving.tritonserver import MODEL_REPOSITORY, tritonserver_command
+from nereid.serving.triton_child import Triton
+from nereid.serving.triton_flags import TritonFlags
 from nereid.settings import Settings, flag_for
 
 log = logging.getLogger(__name__)
 
+TICK_SECONDS = 0.2
 EXIT_SECONDS = 5
 
 
-def serve(settings: Settings, triton_arguments: list[str], on_ready: Callable[[], None]) -> None:
-    """Returns after SIGINT, SIGTERM or SIGHUP. A second signal skips the drain."""
+def serve(
+    settings: Settings, triton_arguments: list[str], on_ready: Callable[[Settings], None]
+) -> None:
+    """Returns after SIGINT, SIGTERM or SIGHUP. A second signal skips the drain.
+
+    `on_ready` runs once, on a thread of its own, with settings that say how to reach Triton.
+    """
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if stop == signal.SIGINT or signal.getsignal(stop) != signal.SIG_IGN:  # respects nohup
             signal.signal(stop, signal.default_int_handler)
+    if settings.api_key:
+        hide_from_ps(os.getpid(), settings.api_key)
+    # Every child is exec'd at once, and gRPC's preparations for a fork can block.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     _check_ports(settings)
-    command, environment = tritonserver_command()
-    command += _triton_flags(settings) + triton_arguments
-    environment |= settings.as_environment() | {OWNER_VARIABLE: str(os.getpid())}
+    flags = TritonFlags(settings, triton_arguments)
 
-    # The engine goes first, so that a bad model is one message, not one from each of Triton's.
-    with suppress(KeyboardInterrupt), closing(_Engine(settings)) as engine:
-        for restarts in itertools.count():
-            with _triton(command, environment) as triton:
-                _await_ready(triton, settings)
-                log.info(
-                    "ready: gRPC on port %d, HTTP on %d", settings.grpc_port, settings.http_port
-                )
-                try:
-                    if not restarts:
-                        on_ready()
-                    fault = _watch(triton)
-                except KeyboardInterrupt:
-                    engine.drain()
-                    raise
-            if not fault:
-                return
-            log.error("%s; restarting tritonserver", fault)
+    with suppress(KeyboardInterrupt), ExitStack() as parts:
+        triton = Triton(settings, flags, parts.enter_context(_private_folder()))
+        gateway = Gateway(settings, flags) if settings.gateway else None
+        # The engine goes first, so that a bad model is one message, not one from each of Triton's.
+        engine = parts.enter_context(closing(_Engine(settings)))
+        parts.callback(triton.stop, EXIT_SECONDS)
+        if gateway:
+            parts.callback(gateway.stop)
+            while gateway.tend():  # before Triton, whose readiness speaks for both
+                time.sleep(TICK_SECONDS / 4)
+        try:
+            _supervise(engine, triton, gateway, lambda: on_ready(flags.client_settings()))
+        except KeyboardInterrupt:
+            if triton.is_up:
+                _drain(engine, triton, gateway)
+
+
+def _supervise(
+    engine: "_Engine", triton: Triton, gateway: Gateway | None, on_ready: Callable[[], None]
+) -> None:
+    settings, census = triton.settings, Census(triton, engine.link)
+    greeter = threading.Thread(target=on_ready, daemon=True)
+    was_ready = False
+    while True:
+        troubles = [triton.tend(), census.take(), engine.trouble()]
+        if gateway:
+            if triton.is_up:
+                gateway.follow(triton.certificate)
+            troubles.append(gateway.tend())
+        trouble = next(filter(None, troubles), None)
+        triton.show_ready(not trouble)
+        if trouble and was_ready:
+            was_ready = False
+            log.warning("not ready: %s", trouble)
+        elif not trouble and not was_ready and triton.is_ready():
+            was_ready = True
+            ports = f"gRPC on port {settings.grpc_port}, HTTP on {settings.http_port}"
+            log.info("ready: %s%s", ports, f", the gateway on {settings.api_port}" * bool(gateway))
+            if greeter.ident is None:
+                greeter.start()
+        time.sleep(TICK_SECONDS if triton.is_up else TICK_SECONDS / 4)
+
+
+def _drain(engine: "_Engine", triton: Triton, gateway: Gateway | None) -> None:
+    """Triton cannot drain an ensemble: once it is stopping, postprocessing takes no chunks."""
+    log.info("letting running requests finish; press Ctrl-C again to stop now")
+    deadline = time.monotonic() + triton.settings.drain_seconds + EXIT_SECONDS
+    drained = engine.drain()
+    triton.show_ready(False)
+    while not drained.wait(TICK_SECONDS) and time.monotonic() < deadline:
+        triton.show_ready(False)
+    time.sleep(0.5)  # the last responses are still on their way through Triton
+    # Until now it could refuse new requests in words. Its slow readers get the time that is left.
+    if gateway:
+        gateway.stop(max(deadline - time.monotonic(), 1))
 
 
 def _check_ports(settings: Settings) -> None:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     # All held together, which also catches one port given twice.
     with ExitStack() as held:
-        for name in ("http_port", "grpc_port", "metrics_port"):
+        for name in ["http_port", "grpc_port", "metrics_port"] + ["api_port"] * settings.gateway:
             address = (settings.host, getattr(settings, name))
             try:
-                held.enter_context(socket.create_server(address, family=family))
+                listener = held.enter_context(socket.create_server(address, family=family))
             except OSError as cause:
                 raise StartupError(
                     f"cannot listen on {settings.host} port {address[1]} ({flag_for(name)}): "
                     f"{str(cause.strerror).partition(' (')[0]}"
                 ) from None
+        if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            log.warning("anyone who can reach %s can use this server: set --api-key", settings.host)
 
 
-def _triton_flags(settings: Settings) -> list[str]:
-    return [
-        f"--model-repository={MODEL_REPOSITORY}",
-        "--disable-auto-complete-config",
-        f"--http-address={settings.host}",
-        f"--http-port={settings.http_port}",
-        f"--grpc-address={settings.url_host}",
-        f"--grpc-port={settings.grpc_port}",
-        f"--metrics-address={settings.host}",
-        f"--metrics-port={settings.metrics_port}",
-        "--log-info=false",
-        # Requests are drained by then. Triton would also wait for every open conversation.
-        "--exit-timeout-secs=2",
-    ]
+@contextmanager
+def _private_folder() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="nereid-") as name:
+        descriptor = os.open(name, os.O_RDONLY)
+        # systemd deletes old temporary files unless they are under a locked folder.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            yield Path(name)
+        finally:
+            os.close(descriptor)
 
 
 class _Engine:
     """Keeps an engine alive for as long as the server runs."""
 
     def __init__(self, settings: Settings) -> None:
-        self._drain_seconds = settings.drain_seconds
         self._stopping = False
         self._drained = threading.Event()
         try:
-            self._link = EngineLink(settings, os.getpid(), self._on_message)
+            self.link = EngineLink(settings, os.getpid(), self._on_message)
         except KeyboardInterrupt:
             _kill(psutil.Process().children())
             raise
 
-    def drain(self) -> None:
-        """Triton cannot drain an ensemble: once it is stopping, postprocessing takes no chunks."""
-        log.info("letting running requests finish; press Ctrl-C again to stop now")
+    def trouble(self) -> str | None:
+        return None if self.link.is_serving else "the engine is not serving"
+
+    def drain(self) -> threading.Event:
+        def ask() -> None:
+            try:
+                self.link.send(protocol.Drain())
+            except Unavailable:
+                self._drained.set()
+
         self._stopping = True
-        with suppress(Unavailable):
-            self._link.send(protocol.Drain())
-            self._drained.wait(self._drain_seconds + EXIT_SECONDS)
-            time.sleep(0.5)  # the last responses are still on their way through Triton
+        threading.Thread(target=ask, daemon=True).start()  # a stalled engine would block the send
+        return self._drained
 
     def close(self) -> None:
         self._stopping = True
-        self._link.close()
-        _kill([self._link.engine_process, *psutil.Process().children()])
+        self.link.close()
+        _kill([self.link.engine_process, *psutil.Process().children()])
         Record(os.getpid()).remove()
 
     def _on_message(self, message: protocol.Message | None) -> None:
@@ -123,56 +173,6 @@ class _Engine:
             self._drained.set()
         elif message is None:
             log.error("the engine died; restarting it")
-
-
-@contextmanager
-def _triton(command: list[str], environment: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
-    shm_prefix = f"nereid_{uuid.uuid4().hex}_"
-    triton = subprocess.Popen(
-        [*command, f"--backend-config=python,shm-region-prefix-name={shm_prefix}"],
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        # So that Triton stops even if this process is killed outright.
-        preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),
-    )
-    try:
-        yield triton
-    finally:
-        triton.terminate()
-        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-            triton.wait(EXIT_SECONDS)
-        with suppress(ProcessLookupError):
-            os.killpg(triton.pid, signal.SIGKILL)  # its stubs
-        triton.wait()
-        for region in Path("/dev/shm").glob(shm_prefix + "*"):
-            region.unlink(missing_ok=True)
-
-
-def _await_ready(triton: "subprocess.Popen[bytes]", settings: Settings) -> None:
-    while triton.poll() is None:
-        connection = HTTPConnection(settings.host, settings.http_port, timeout=1)
-        with suppress(OSError, HTTPException), closing(connection):
-            connection.request("GET", "/v2/health/ready")
-            if connection.getresponse().status == 200:
-                return
-        time.sleep(0.1)
-    raise StartupError(f"tritonserver ended with status {triton.returncode}; its reason is above")
-
-
-def _watch(triton: "subprocess.Popen[bytes]") -> str | None:
-    """Waits until Triton ends or is broken, and says what went wrong."""
-    dead: set[int] = set()
-    while triton.poll() is None:
-        with suppress(subprocess.TimeoutExpired):
-            triton.wait(1)
-        # Triton does not restart a stub that died, and stays ready. One that it ended, it reaps.
-        with suppress(psutil.NoSuchProcess):
-            stubs, earlier = psutil.Process(triton.pid).children(), dead
-            dead = {stub.pid for stub in stubs if stub.status() == psutil.STATUS_ZOMBIE}
-            if dead & earlier:
-                return "the process of one of Triton's models died"
-    return f"tritonserver died with status {triton.returncode}" if triton.returncode else None
 
 
 def _kill(processes: list[psutil.Process]) -> None:

@@ -1,0 +1,122 @@
+"""A process that `nereid serve` keeps running, and hiding a key among a process's arguments."""
+
+import logging
+import os
+import signal
+import subprocess
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+
+from nereid.errors import StartupError
+from nereid.serving.owner import signal_when_parent_dies
+from nereid.serving.watchdog import Backoff, Watchdog
+from nereid.settings import Settings
+from nereid_client import NereidError
+
+log = logging.getLogger(__name__)
+
+
+class Child(ABC):
+    """Only the main thread may tend it: to the kernel, that thread is its parent."""
+
+    name: str
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.process: subprocess.Popen[bytes] | None = None
+        self.is_up = False  # this process of it has answered
+        self._was_ever_up = False
+        self._backoff = Backoff()
+        self._watchdog = Watchdog(settings)
+
+    @abstractmethod
+    def command(self) -> tuple[list[str], dict[str, str]]:
+        """For each start, with its environment."""
+
+    @abstractmethod
+    def answers(self) -> bool:
+        """Runs on the watchdog's thread, and may wait for --stall-seconds."""
+
+    def check(self) -> str | None:
+        """A fault of its own kind, for which it must be restarted."""
+        return None
+
+    def tend(self) -> str | None:
+        """Starts or restarts it if that is due. Says what keeps it from serving, if anything."""
+        try:
+            if not self.process and self._backoff.is_due:
+                self._start()
+            fault = self.process and self._fault(self.process)
+        except (StartupError, NereidError) as error:
+            fault = str(error)
+        if fault:
+            self.restart(fault)
+        if not self.is_up:
+            return f"{self.name} is starting"
+        return f"{self.name} does not answer" if self._watchdog.is_late else None
+
+    def restart(self, fault: str) -> None:
+        """One that has never worked is given up, since its cause is likely a setting."""
+        self.stop()
+        if not self._was_ever_up:
+            raise StartupError(fault)
+        pause = self._backoff.note_down()
+        log.error("%s; restarting %s%s", fault, self.name, f" in {pause:g} s" if pause else "")
+
+    def stop(self, grace_seconds: float = 0) -> None:
+        if not (process := self.process):
+            return
+        self._watchdog.close()
+        if grace_seconds > 0:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+                process.wait(grace_seconds)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with Triton go its stubs
+        process.wait()
+        self.process, self.is_up = None, False
+
+    def _start(self) -> None:
+        command, environment = self.command()
+        self.process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # out of reach of Ctrl-C, so that it can drain
+            # So that it stops even if this process is killed outright.
+            preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),
+        )
+        self._watchdog = Watchdog(self.settings)
+        self._watchdog.keep_asking(self.answers)
+
+    def _fault(self, process: "subprocess.Popen[bytes]") -> str | None:
+        if (status := process.poll()) is not None:
+            if self.is_up:
+                return f"{self.name} died with status {status}"
+            return f"{self.name} ended with status {status}; its reason is above"
+        if self._watchdog.was_fed and not self.is_up:
+            self.is_up = self._was_ever_up = True
+            self._backoff.note_up()
+        self._watchdog.tick()
+        # A start takes as long as it takes, because Triton's waits for the engine's.
+        if self.is_up and self._watchdog.has_stalled:
+            return f"{self.name} has been silent for {self._watchdog.silence:.0f} s"
+        return self.check()
+
+
+def hide_from_ps(pid: int, key: str) -> None:
+    """Overwrites a key in the arguments of this process or a child, which any user can read."""
+    try:
+        arguments = Path(f"/proc/{pid}/cmdline").read_bytes()
+        # Only as a flag's value, since a short key may also be part of a path.
+        hidden = arguments
+        for before in ("=Bearer ", "--api-key=", "--api-key\0"):
+            masked = f"{before}{'*' * len(key)}\0".encode()
+            hidden = hidden.replace(f"{before}{key}\0".encode(), masked)
+        if hidden != arguments:
+            start = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[45])
+            with Path(f"/proc/{pid}/mem").open("r+b", buffering=0) as memory:
+                os.pwrite(memory.fileno(), hidden, start)
+    except OSError as cause:
+        log.warning("other users may see the API key in ps: %s", cause.strerror)

@@ -1,0 +1,123 @@
+"""Triton and its stubs, as a part of `nereid serve`."""
+
+import itertools
+import os
+import shutil
+import socket
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+import psutil
+from tritonclient.grpc import service_pb2 as messages
+from tritonclient.grpc import service_pb2_grpc
+
+from nereid.serving.child import Child, hide_from_ps
+from nereid.serving.link import HEARTBEATS_VARIABLE, OWNER_VARIABLE
+from nereid.serving.readiness import SENTINEL, Repository
+from nereid.serving.triton_flags import TritonFlags
+from nereid.serving.tritonserver import tritonserver_command
+from nereid.settings import Settings
+from nereid_client.connection import Tls, open_channel
+
+ASK_SECONDS = 1
+# Triton listens once its models have loaded, so this many failed calls are not a slow start.
+MOST_REFUSALS = 100
+RESTARTS_VARIABLE = "NEREID_TRITON_RESTARTS"  # for the metrics
+
+
+class Triton(Child):
+    name = "tritonserver"
+
+    def __init__(self, settings: Settings, flags: TritonFlags, folder: Path) -> None:
+        super().__init__(settings)
+        self._flags, self._folder = flags, folder / "triton"
+        self.heartbeats = self._folder / "heartbeats"
+        self._executable, self._environment = tritonserver_command()
+        self._environment |= settings.as_environment()
+        self._environment[OWNER_VARIABLE] = str(os.getpid())
+        self._environment[HEARTBEATS_VARIABLE] = str(self.heartbeats)
+        if settings.api_key:
+            self._environment.pop("AIP_MODE", None)  # it would open the Vertex AI port
+        self._shm_prefix = f"nereid_{uuid.uuid4().hex}_"
+        self._starts = itertools.count()
+        self._connect()  # now, so that a bad certificate is found before the model loads
+
+    def command(self) -> tuple[list[str], dict[str, str]]:
+        self._channel.close()
+        self._connect()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self.heartbeats.mkdir(parents=True)
+        self._repository = Repository(self._folder / "model_repository")
+        self._key_to_hide = self.settings.api_key
+        command = [*self._executable, f"--model-repository={self._repository.path}"]
+        shm = f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}"
+        restarts = {RESTARTS_VARIABLE: str(next(self._starts))}
+        return [*command, *self._flags.all, shm], self._environment | restarts
+
+    def answers(self) -> bool:
+        try:
+            request, timeout = messages.ServerLiveRequest(), self.settings.stall_seconds
+            return bool(self._stub.ServerLive(request, timeout, self._flags.metadata).live)
+        except grpc.RpcError as error:
+            host, _, port = self._address.rpartition(":")
+            if not self.is_up:
+                with suppress(OSError, ValueError):
+                    socket.create_connection((host.strip("[]"), int(port)), ASK_SECONDS).close()
+                    self._refusals.append(str(error.details()))
+        except ValueError:  # the channel was closed for a restart
+            pass
+        return False
+
+    def check(self) -> str | None:
+        assert self.process
+        # It takes a key only as a flag. It has read its flags once it has a stub, or answers.
+        if self._key_to_hide and (self.is_up or self.stubs()):
+            hide_from_ps(self.process.pid, self._key_to_hide)
+            self._key_to_hide = None
+        if not self.is_up and len(self._refusals) > MOST_REFUSALS:
+            return (
+                f"cannot call tritonserver at {self._address} ({self._refusals[-1]}). With mutual "
+                "TLS, give --triton-cert and --triton-cert-key"
+            )
+        return None
+
+    def stubs(self) -> list[psutil.Process]:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).children() if self.process else []
+        return []
+
+    def is_ready(self) -> bool:
+        answer = self._ask(self._stub.ServerReady, messages.ServerReadyRequest())
+        return bool(answer and answer.ready)
+
+    def show_ready(self, is_ready: bool) -> None:
+        """Called again and again, because Triton may act on an earlier state after a later call."""
+        if not self.is_up or self._flags.has_fixed_models:
+            return
+        request = messages.ModelReadyRequest(name=SENTINEL, version=str(self._repository.version))
+        loaded = not is_ready and self._ask(self._stub.ModelReady, request)
+        changed = self._repository.show(is_ready, version_is_loaded=bool(loaded and loaded.ready))
+        if changed and self._flags.loads_on_request:
+            request = messages.RepositoryModelLoadRequest(model_name=SENTINEL)
+            self._ask(self._stub.RepositoryModelLoad, request, wait_for_ready=True)
+
+    def stop(self, grace_seconds: float = 0) -> None:
+        super().stop(grace_seconds)
+        for region in Path("/dev/shm").glob(self._shm_prefix + "*"):
+            region.unlink(missing_ok=True)
+
+    def _ask(self, call: Any, request: Any, **options: bool) -> Any:
+        with suppress(grpc.RpcError):
+            return call(request, ASK_SECONDS, self._flags.metadata, **options)
+        return None
+
+    def _connect(self) -> None:
+        self.certificate, reach = self._flags.certificate(), self._flags.client_settings()
+        self._address = reach.triton_address
+        self._refusals: list[str] = []
+        tls = reach.triton_ca, reach.triton_name, reach.triton_cert, reach.triton_cert_key
+        self._channel = open_channel(grpc, self._address, None, Tls(*tls) if any(tls) else None)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
