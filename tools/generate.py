@@ -7,6 +7,7 @@ from msgspec import inspect
 
 from nereid.backend import tensors
 from nereid.backend.configs import model_configs
+from nereid.backend.vllm.config import model_config as vllm_config
 from nereid.declared import Field, fields_of
 from nereid.options import EmbeddingOptions, Options, PromptOptions
 from nereid.settings import Settings, flag_for
@@ -16,7 +17,8 @@ TABLES_FOLLOW = "<!-- The rest of this page is written by `make generated`. -->"
 
 
 def generated_files() -> dict[Path, str]:
-    files = {ROOT / "model_repository" / n / "config.pbtxt": t for n, t in model_configs().items()}
+    configs = model_configs() | {"vllm_model": vllm_config()}
+    files = {ROOT / "model_repository" / n / "config.pbtxt": t for n, t in configs.items()}
     for page, tables in {"settings.md": _settings(), "tensors.md": _tensors()}.items():
         path = ROOT / "docs" / page
         introduction = path.read_text().partition(TABLES_FOLLOW)[0]

@@ -1,22 +1,11 @@
 import json
 import socket
-import subprocess
 
 import pytest
 
+from support.commands import nereid
 from support.models import user
-from support.server import NEREID, ROOT, RawStream, clean_environment, free_ports
-
-
-def nereid(*arguments, stdin=b""):
-    done = subprocess.run(
-        [NEREID, *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-        timeout=120,
-        env=clean_environment(),
-    )
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
+from support.server import ROOT, RawStream, free_ports
 
 
 def test_generate(server, client):
@@ -39,18 +28,6 @@ def test_chat(server, client):
     assert (status, printed) == (0, f"{first}\n{second}\n{first}\n")
 
 
-def test_bench(server):
-    flags = ["--url", server.url, "--requests=5", "--prompt-tokens=10", "--max-tokens=6"]
-    status, printed, progress = nereid("bench", *flags, "--json")
-    results = json.loads(printed)
-    assert (status, results["prompt_tokens"], results["output_tokens"]) == (0, 50, 30)
-    assert results["output_tokens_per_second"] == pytest.approx(30 / results["seconds"])
-    assert 0 < results["first_token_ms"]["p50"] <= results["request_ms"]["p99"]
-    assert results["inter_token_ms"]["p50"] > 0
-    assert "/5" in progress
-    assert "inter token" in nereid("bench", *flags)[1]
-
-
 @pytest.mark.parametrize("model", ["ensemble", "conversation"])
 def test_the_server_takes_every_row_of_the_perf_analyzer_files(server, model):
     streams = json.loads((ROOT / "benchmarks" / f"perf_analyzer_{model}.json").read_text())["data"]
@@ -63,18 +40,19 @@ def test_the_server_takes_every_row_of_the_perf_analyzer_files(server, model):
             assert response["finish_reason"].tolist() == [b"length"]
 
 
-@pytest.mark.parametrize("command", ["generate x", "bench"])
+@pytest.mark.parametrize(
+    "command",
+    ["generate x --url=", "generate --input=- --url=", "bench --url=", "bench --url=http://"],
+)
 def test_no_server_is_one_line(command):
-    status, _, error = nereid(*command.split(), "--url", f"127.0.0.1:{free_ports()[0]}")
+    status, _, error = nereid(*f"{command}127.0.0.1:{free_ports()[0]}".split(), stdin=b"Hi")
     assert (status, error.count("\n")) == (1, 1)
     assert "no connection to a server" in error
 
 
 def serve(*flags):
-    http, grpc, metrics = free_ports()
-    return nereid(
-        "serve", "--http-port", http, "--grpc-port", grpc, "--metrics-port", metrics, *flags
-    )
+    ports = zip(("http", "grpc", "metrics", "api"), free_ports(4), strict=True)
+    return nereid("serve", *(f"--{name}-port={port}" for name, port in ports), *flags)
 
 
 def test_a_busy_port_is_one_line():

@@ -1,6 +1,7 @@
 """Flags made from declared fields, and other pieces that commands share."""
 
 import argparse
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,9 +9,16 @@ from msgspec import inspect
 
 from nereid.declared import Field
 from nereid.settings import flag_for
+from nereid_client import Tls
 from nereid_client.wire import DEFAULT_URL
 
 _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
+_TLS_FLAGS = {
+    "ca_file": "Use TLS, and trust this PEM file.",
+    "server_name": "The name that the server's certificate has, if not the address's.",
+    "cert_file": "The client's certificate, for a server that asks.",
+    "key_file": "Its private key.",
+}
 
 
 def add_field(parser: argparse.ArgumentParser, field: Field) -> None:
@@ -30,9 +38,31 @@ def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]
     return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
-def add_connection(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", default=DEFAULT_URL, help="gRPC address. Default: %(default)s.")
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="For each request.")
+def add_connection(parser: argparse.ArgumentParser, other_urls: str = "") -> None:
+    group = parser.add_argument_group("connection")
+    about = f"gRPC address, with grpcs:// for TLS. {other_urls} Default: %(default)s."
+    group.add_argument("--url", default=DEFAULT_URL, help=about)
+    group.add_argument("--timeout", type=positive, metavar="SECONDS", help="For each request.")
+    about = "Default: NEREID_API_KEY, which is safer, as other users can see a command line."
+    group.add_argument("--api-key", metavar="KEY", help=about)
+    for name, about in _TLS_FLAGS.items():
+        group.add_argument(flag_for(f"tls_{name}"), metavar=name.split("_")[1].upper(), help=about)
+
+
+def connection(arguments: argparse.Namespace) -> dict[str, Any]:
+    """A client's arguments."""
+    tls = {name: getattr(arguments, f"tls_{name}") for name in _TLS_FLAGS}
+    return {
+        "url": arguments.url,
+        "api_key": arguments.api_key,
+        "tls": Tls(**tls) if any(tls.values()) else None,
+    }
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("must be a finite number above 0")
+    return float(text)
 
 
 def at_least(least: int) -> Callable[[str], int]:

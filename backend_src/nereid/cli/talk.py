@@ -11,11 +11,11 @@ from contextlib import closing, suppress
 from typing import Any
 
 from nereid.cli import flags
-from nereid.declared import fields_of
-from nereid.options import Options, PromptOptions
-from nereid_client import Client, Completion, NereidError, Prompt, UnknownConversation
+from nereid.cli.batch import run
+from nereid.cli.batch.rows import OPTION_FIELDS, as_prompt
+from nereid.settings import flag_for
+from nereid_client import Client, Completion, NereidError, UnknownConversation
 
-_FIELDS = [f for f in fields_of(PromptOptions) + fields_of(Options) if f.name != "draft_logits"]
 # A model can be made to write escape sequences, which a terminal would obey.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -23,24 +23,30 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_connection(parser)
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
-    for field in _FIELDS:
+    for field in OPTION_FIELDS:
         flags.add_field(parser, field)
 
 
 def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", help="A user's message, or - to read it from standard input.")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?", help="A user's message, or - for standard input.")
+    source.add_argument("--input", metavar="FILE", help="A batch: a prompt on each line.")
     parser.add_argument("--raw", action="store_true", help="Continue the text, with no template.")
     parser.add_argument("--json", action="store_true", help="Print the whole reply as JSON.")
+    run.add_arguments(parser)
     add_chat_arguments(parser)
 
 
 def generate(arguments: argparse.Namespace) -> int:
-    text = "".join(_piped_lines()) if arguments.prompt == "-" else arguments.prompt
     if arguments.raw and arguments.system:
         raise NereidError("--system needs the chat template, which --raw turns off")
-    system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    prompt: Prompt = text if arguments.raw else [*system, {"role": "user", "content": text}]
-    with Client(arguments.url) as client:
+    if arguments.input is not None:
+        return run.run_batch(arguments)
+    for name in flags.given(arguments, run.BATCH_ONLY):
+        raise NereidError(f"{flag_for(name)} is for a batch, and needs --input")
+    text = "".join(_piped_lines()) if arguments.prompt == "-" else arguments.prompt
+    prompt = as_prompt(text, arguments.system, arguments.raw)
+    with Client(**flags.connection(arguments)) as client:
         if arguments.json:
             reply = client.generate(prompt, return_details=True, **_options(arguments))
             print(json.dumps(dataclasses.asdict(reply)))
@@ -57,7 +63,7 @@ def chat(arguments: argparse.Namespace) -> int:
         print("/new starts again. Ctrl-C drops a reply. Ctrl-D leaves.", file=sys.stderr)
     lines = iter(lambda: input("> "), None) if interactive else _piped_lines()
     failed = False
-    with Client(arguments.url) as client:
+    with Client(**flags.connection(arguments)) as client:
         conversation = client.conversation(arguments.system)
         with suppress(EOFError, KeyboardInterrupt):
             for line in filter(str.strip, lines):
@@ -99,7 +105,7 @@ def print_reply(parts: Generator[Completion, None, None]) -> None:
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return flags.given(arguments, [*(field.name for field in _FIELDS), "timeout"])
+    return flags.given(arguments, [*(field.name for field in OPTION_FIELDS), "timeout"])
 
 
 def _piped_lines() -> Iterator[str]:

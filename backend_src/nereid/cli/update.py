@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def update(arguments: argparse.Namespace) -> int:
-    with Client(arguments.url) as client:
+    with Client(**flags.connection(arguments)) as client:
         version = client.update_weights(arguments.name, timeout=arguments.timeout)
     print(f"weights version {version}")
     return 0

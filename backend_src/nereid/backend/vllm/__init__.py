@@ -1,0 +1,1 @@
+"""`vllm_model`: the tensors of Triton's vLLM backend, on Nereid's engine."""

@@ -1,0 +1,68 @@
+"""Reads a request in the form of vLLM's backend. It is no ensemble, so it sees cancellations."""
+
+from functools import partial
+from typing import Any
+
+from msgspec import structs
+
+from nereid.backend.inputs import Inputs
+from nereid.backend.pumped import PumpedModel
+from nereid.backend.vllm import config
+from nereid.backend.vllm.reply import VllmReply
+from nereid.backend.vllm.sampling import read_sampling
+from nereid.errors import InvalidRequest, NereidError
+from nereid.options import MAX_TOP_LOG_PROBS, Options
+from nereid.serving import protocol
+from nereid.text.prompts import check_size
+
+
+class VllmModel(PumpedModel):
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            reply = VllmReply(request, self.tokenizer)
+            self.pump.post(partial(self.pump.open, reply))
+            try:
+                self.pump.post(partial(self.pump.send, reply, self._read(request, reply)))
+            except NereidError as error:
+                self.pump.post(partial(self.pump.fail, reply, error))
+
+    def _read(self, request: Any, reply: VllmReply) -> protocol.Submit:
+        inputs = Inputs(request, self.settings.max_prompt_bytes)
+        for tensor in config.UNSUPPORTED:
+            if inputs.get(tensor):
+                raise InvalidRequest(f"{tensor.name}: this input is not supported")
+        text, stream = inputs.get(config.TEXT_INPUT), bool(inputs.get(config.STREAM))
+        excludes = inputs.get(config.EXCLUDE_INPUT)
+        if stream and excludes is False:
+            raise InvalidRequest("exclude_input_in_output: it cannot be false in a stream")
+        reply.echo = "" if stream or excludes else text
+        reply.further_outputs = [x for flag, x in config.ASKS_FOR.items() if inputs.get(flag)]
+        options, how, reply.delivery = read_sampling(self._sampling_text(request, inputs), stream)
+        reply.options = _with_needed_log_probs(options, reply)
+        prompt = self.tokenizer.encode(text, how)
+        if not prompt:
+            raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
+        return reply.request_for(prompt)
+
+    def _sampling_text(self, request: Any, inputs: Inputs) -> str:
+        text: str | None = inputs.get(config.SAMPLING_PARAMETERS)
+        if text is not None:
+            return text
+        try:
+            text = str(request.parameters())
+        except UnicodeDecodeError:
+            raise InvalidRequest("the request's parameters are not valid UTF-8") from None
+        check_size("the request's parameters", len(text), self.settings.max_prompt_bytes)
+        return text
+
+
+def _with_needed_log_probs(options: Options, reply: VllmReply) -> Options:
+    """The engine works out only those that will be sent."""
+    asked = {output.name for output in reply.further_outputs}
+    lists = options.return_log_probs and "logprobs" in asked
+    reply.listed_log_probs = options.num_top_log_probs if lists else None
+    return structs.replace(
+        options,
+        return_log_probs=lists or "cumulative_logprob" in asked,
+        num_top_log_probs=MAX_TOP_LOG_PROBS * lists,  # all, to find the chosen token's rank
+    )

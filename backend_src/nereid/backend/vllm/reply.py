@@ -1,0 +1,77 @@
+"""A reply whose responses are those of vLLM's backend: each has an element for every sequence."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from msgspec import structs
+
+from nereid.backend.reply import Reply
+from nereid.backend.tensors import Tensor
+from nereid.backend.vllm import config
+from nereid.backend.vllm.sampling import in_vllm_terms
+from nereid.engine.outputs import Alternatives, Output
+from nereid.text.tokenizer import Tokenizer
+
+FINISH_REASONS = {"length": "length", "eos": "stop", "stop": "stop"}
+_NUMPY_TYPES = {"STRING": object, "FP32": np.float32, "UINT32": np.uint32}
+
+
+class VllmReply(Reply):
+    def __init__(self, request: Any, tokenizer: Tokenizer) -> None:
+        super().__init__(request, tokenizer)
+        self.echo = ""
+        self.further_outputs: list[Tensor] = []
+        self.listed_log_probs: int | None = None  # at each place, besides the chosen token's
+        self._reasons: dict[int, str] = {}
+
+    def fail(self, failure: Output) -> None:
+        super().fail(structs.replace(failure, error=in_vllm_terms(failure.error)))
+
+    def _respond(self, outputs: list[Output]) -> None:
+        news = {output.index: output for output in outputs}
+        sequences = [
+            self._values(news.get(index) or Output(self.id, index))
+            for index in range(self.options.num_return_sequences)
+        ]
+        tensors = []
+        for tensor in (config.TEXT_OUTPUT, *self.further_outputs):
+            column = [values[tensor.name] for values in sequences[: None if tensor.rank else 1]]
+            tensors.append(
+                pb_utils.Tensor(tensor.name, np.array(column, _NUMPY_TYPES[tensor.type]))
+            )
+        self._send(pb_utils.InferenceResponse(tensors), any(output.is_last for output in outputs))
+
+    def _values(self, output: Output) -> dict[str, Any]:
+        skips_special = self.delivery.skip_special_tokens
+        text = self._row(output).text(self._tokenizer, skips_special) if output.ids else ""
+        if output.finish_reason:
+            self._reasons[output.index] = FINISH_REASONS[output.finish_reason]
+        return {
+            "text_output": (self.echo + text).encode(),
+            "finish_reason": self._reasons.get(output.index, "None").encode(),
+            "cumulative_logprob": self._sequences[output.index].log_prob,
+            "logprobs": msgspec.json.encode(self._log_probs(output)),
+            "num_input_tokens": len(self.prompt),
+            "num_output_tokens": len(output.ids),
+        }
+
+    def _log_probs(self, output: Output) -> list[dict[int, Any]] | None:
+        if self.listed_log_probs is None:
+            return None
+        places = zip(output.ids, output.log_probs, output.alternatives, strict=True)
+        return [self._place(token, log_prob, likeliest) for token, log_prob, likeliest in places]
+
+    def _place(
+        self, chosen: int, chosen_log_prob: float, likeliest: Alternatives
+    ) -> dict[int, Any]:
+        # The engine ranks only the likeliest. A chosen token that is not among them has no rank.
+        ranks = {token: {"rank": rank} for rank, (token, _) in enumerate(likeliest, 1)}
+        return {
+            token: {"logprob": log_prob, **ranks.get(token, {}), "decoded_token": self._word(token)}
+            for token, log_prob in [(chosen, chosen_log_prob), *likeliest[: self.listed_log_probs]]
+        }
+
+    def _word(self, token: int) -> str:
+        return self._tokenizer.token_bytes(token).decode(errors="replace")

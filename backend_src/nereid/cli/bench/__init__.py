@@ -1,0 +1,1 @@
+"""`nereid bench`: latency and throughput of streams, at one load or several."""

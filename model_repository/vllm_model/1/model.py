@@ -1,0 +1,5 @@
+from nereid.backend.vllm.model import VllmModel
+
+
+class TritonPythonModel(VllmModel):
+    pass
