@@ -87,10 +87,21 @@ class Server:
     def engines(self):
         return self.processes("engine_process")
 
+    def triton_flag(self, name):
+        (triton,) = self.processes("bin/tritonserver")
+        return next(flag for flag in triton.cmdline() if name in flag).rpartition("=")[2]
+
+    def shared_memory(self):
+        return list(Path("/dev/shm").glob(self.triton_flag("shm-region-prefix-name") + "*"))
+
+    def private_folder(self):
+        return Path(self.triton_flag("--model-repository")).parents[1]
+
     def http(self, path, body=None, port=None):
         data = None if body is None else json.dumps(body).encode()
         url = f"http://127.0.0.1:{port or self.http_port}{path}"
-        return urllib.request.urlopen(url, data, timeout=60)
+        request = urllib.request.Request(url, data, {"content-type": "application/json"})
+        return urllib.request.urlopen(request, timeout=60)
 
     def is_ready(self):
         assert self.process.poll() is None, self.log
