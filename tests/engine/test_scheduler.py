@@ -1,12 +1,15 @@
 """The scheduler and the page pool, over a fake runner."""
 
+import sys
 from collections import Counter
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nereid.engine.budget import LEAST_TOKENS, PrefillBudget
-from nereid.engine.pages import GONE, PagePool
+from nereid.engine.pages import GONE, PagePool, salt_key
 from nereid.engine.scheduler import Scheduler, Sequence
 from nereid.engine.tables import longest
 
@@ -22,8 +25,8 @@ class Simulation:
         self.slots = {}
         self.final_length = {}
 
-    def add(self, prompt, new_tokens):
-        sequence = Sequence(list(prompt))
+    def add(self, prompt, new_tokens, priority=0, salt=""):
+        sequence = Sequence(list(prompt), priority, salt)
         self.final_length[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)
         return sequence
@@ -34,7 +37,11 @@ class Simulation:
 
     def step(self, budget, draft=0):
         step = self.scheduler.schedule(budget)
-        assert sum(len(segment.tokens) - 1 for segment in step.values()) <= budget
+        spent = sum(len(segment.tokens) - 1 for segment in step.values())
+        assert spent <= budget
+        if spent < budget:
+            ready = [each.priority for each in self.scheduler.waiting if not each.paused]
+            assert all(each.priority <= min(ready, default=1000) for each in step)
         written = []
         self.slots |= {
             (own, offset): self.slots[shared, offset]
@@ -48,7 +55,7 @@ class Simulation:
             for number, table in enumerate(segment.tables):
                 for at in range(segment.cached, segment.cached + len(segment.tokens)):
                     written.append((table[at // PAGE], at % PAGE))
-                    self.slots[written[-1]] = number, sequence.tokens[: at + 1]
+                    self.slots[written[-1]] = number, sequence.salt, sequence.tokens[: at + 1]
         assert len(written) == len(set(written))
         for sequence, segment in step.items():
             for number, (table, window) in enumerate(
@@ -58,7 +65,7 @@ class Simulation:
                 assert table.count(GONE) == first // PAGE
                 for at in range(first, segment.cached + len(segment.tokens)):
                     held = self.slots[table[at // PAGE], at % PAGE]
-                    assert held == (number, sequence.tokens[: at + 1])
+                    assert held == (number, sequence.salt, sequence.tokens[: at + 1])
         for sequence, segment in step.items():
             if segment.output_rows:
                 self.accept_draft(sequence, draft)
@@ -77,11 +84,12 @@ class Simulation:
                 is_right = at < len(sequence.tokens)
                 for number, table in enumerate(sequence.tables):
                     value = sequence.tokens[: at + 1] if is_right else "wrong"
-                    self.slots[table[at // PAGE], at % PAGE] = number, value
+                    self.slots[table[at // PAGE], at % PAGE] = number, sequence.salt, value
             self.scheduler.settle(sequence, len(sequence.tokens))
 
     def fork(self, parent):
-        child = Sequence([*parent.tokens[:-1], 1 - parent.tokens[-1]])
+        tokens = [*parent.tokens[:-1], 1 - parent.tokens[-1]]
+        child = Sequence(tokens, parent.priority, parent.salt)
         self.final_length[child] = self.final_length[parent]
         self.scheduler.fork(parent, child)
         del child.page_keys[(len(child.tokens) - 1) // PAGE :]
@@ -92,6 +100,8 @@ class Simulation:
         held = Counter(page for table in tables for page in table if page != GONE)
         assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.page_count))
         assert pool._users == [held[page] for page in range(pool.page_count)]
+        for order in (self.scheduler.running, self.scheduler.waiting):
+            assert list(order) == sorted(order, key=lambda sequence: sequence.priority)
         assert not any(sequence.pages for sequence in self.scheduler.waiting)
         for sequence in self.scheduler.running:
             for table in sequence.tables:
@@ -106,6 +116,9 @@ PROMPTS = st.builds(
 )
 ACTIONS = st.one_of(
     st.tuples(st.just("add"), PROMPTS, st.integers(1, 14)),
+    st.tuples(
+        st.just("add"), PROMPTS, st.integers(1, 14), st.integers(-2, 2), st.sampled_from(["", "a"])
+    ),
     st.tuples(st.just("step"), st.integers(1, 20), st.integers(0, 9)),
     st.tuples(
         st.sampled_from(["step", "fork", "fork", "pause", "cancel", "fail"]), st.integers(1, 20)
@@ -195,6 +208,55 @@ def test_the_newest_is_preempted_and_keeps_its_place_in_the_queue():
     assert list(simulation.step(budget=100)) == [old, new]
     assert list(simulation.step(budget=100)) == [old]
     assert list(simulation.scheduler.waiting) == [new, later]
+
+
+@pytest.mark.parametrize(("pages", "seats"), [(9, 8), (40, 3)], ids=["pages", "seats"])
+def test_an_urgent_sequence_takes_the_place_of_the_least_urgent(pages, seats):
+    simulation = Simulation(pages, seats)
+    least, old, new = (simulation.add([n] * 9, 3, rank) for n, rank in enumerate([2, 1, 1]))
+    assert list(simulation.step(budget=100)) == [old, new, least]
+    equal, urgent = simulation.add([5] * 9, 3, priority=2), simulation.add([6] * 9, 3)
+    assert list(simulation.step(budget=100)) == [urgent, old, new]
+    assert list(simulation.scheduler.waiting) == [least, equal]
+
+
+def test_an_urgent_prompt_is_read_before_the_rest_of_a_long_one():
+    simulation = Simulation(pages=60)
+    long = simulation.add([2] * 100, 1)
+    simulation.step(budget=8)
+    urgent = simulation.add([3] * 50, 1, priority=-1)
+    step = simulation.step(budget=8)
+    assert (len(step[urgent].tokens), len(step[long].tokens)) == (9, 1)
+
+
+@pytest.mark.parametrize("admits_new", [True, False])
+def test_a_steps_work_does_not_grow_with_the_queue(admits_new):
+    def calls_in_a_step(queued):
+        simulation, calls = Simulation(pages=40, max_running=4), []
+        for index in range(4 + queued):
+            simulation.add([index], 9, priority=index % 3)
+        simulation.step(budget=8)
+        simulation.scheduler.admits_new = admits_new
+        sys.setprofile(lambda *event: calls.append(event[1]))
+        try:
+            simulation.add([1], 9, priority=-1)
+            simulation.scheduler.has_begun_any()
+            simulation.scheduler.schedule(8)
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    assert calls_in_a_step(5000) == calls_in_a_step(20)
+
+
+def test_no_salt_can_pose_as_a_prefix():
+    simulation = Simulation(pages=20)
+    simulation.add([7] * 4 + [8] * 5, 1)
+    simulation.step(budget=100)
+    for prefix in (b"", salt_key("")):
+        salt = SimpleNamespace(encode=lambda prefix=prefix: prefix + bytes([7, 0, 0, 0] * 4))
+        forged = simulation.add([8] * 5, 1, salt=salt)
+        assert simulation.step(budget=100)[forged].cached == 0
 
 
 def test_the_budget_follows_the_speed_of_full_steps():

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from nereid.serving import routing
-from nereid.serving.routing import MAX_LEAD, SPAN_TOKENS, Routing
+from nereid.serving.routing import MAX_LEAD, SPAN_TOKENS, Load, Routing
 
 IDLE = {0: 0, 1: 0, 2: 0}
 
@@ -71,6 +71,27 @@ def test_a_transcript_that_is_sent_whole_each_turn_keeps_its_replica():
         policy.choose(IDLE, [*system, question])
     turns = [system + text(2, 1.5 * turn) for turn in range(1, 20)]
     assert len({policy.choose(IDLE, prompt) for prompt in turns}) == 1
+
+
+def test_a_prefix_attracts_only_its_own_salt():
+    policy, busy = Routing(), {0: 0, 1: 2}
+    policy.choose({1: 0}, text(1, 9), salt="ours")
+    assert [policy.choose(busy, text(1, 9), salt=salt) for salt in ("theirs", "ours")] == [0, 1]
+
+
+def test_requests_that_would_give_way_only_break_a_tie():
+    loads = [Load(), Load(), Load()]
+    for index in range(50):
+        loads[0].add(f"batch {index}", priority=5)
+    loads[1].add("chat", priority=0)
+    loads[2].add("batch", priority=5)
+
+    def chosen(priority, among):
+        return Routing().choose({each: loads[each].felt_at(priority) for each in among}, [1])
+
+    assert (chosen(0, [0, 1]), chosen(5, [0, 1]), chosen(0, [0, 2])) == (0, 1, 2)
+    loads[1].remove("chat")
+    assert chosen(0, [0, 1, 2]) == 1
 
 
 def test_the_least_recently_used_are_forgotten(monkeypatch):

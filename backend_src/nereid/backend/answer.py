@@ -6,11 +6,13 @@ requests can be in the engine at once.
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from nereid.backend.pump import Pump
 from nereid.backend.responses import FINAL, error_response, response
+from nereid.backend.trail import Trail
 from nereid.engine.outputs import Output
 from nereid.errors import Cancelled
 from nereid.serving import protocol
@@ -21,16 +23,22 @@ Values = Callable[[list[Output]], dict[str, Any]]
 class Answer:
     def __init__(self, request: Any, pump: Pump, reword: Callable[[str], str] = str) -> None:
         self._sender, self._pump, self._reword = request.get_response_sender(), pump, reword
+        self._trail = Trail.of(request, protocol.new_id())
         self._parts: list[Part] = []
         self._outputs: dict[str, Output] = {}
 
     def ask(self, requests: Sequence[protocol.Request], values: Values) -> None:
         self._values = values
-        self._parts = [Part(self, request.request_id) for request in requests]
+        self._parts = [Part(self, request.request_id, replace(self._trail)) for request in requests]
         self._pump.post(partial(self._send_all, requests))
 
     def refuse(self, code: str, message: str) -> None:
-        self._send(error_response(code, self._reword(message)))
+        """In place of `ask`."""
+        self._parts = [part := Part(self, protocol.new_id(), self._trail)]
+        self._pump.post(partial(self._pump.open, part))
+        self._pump.post(
+            partial(self._pump.deliver, Output(part.id, error=message, error_code=code))
+        )
 
     def hear(self, output: Output) -> None:
         if self._sender is None:
@@ -39,7 +47,8 @@ class Answer:
         if output.error:
             index = [part.id for part in self._parts].index(output.request_id)
             names_text = self._parts[1:] and output.error_code == "invalid_request"
-            self.refuse(output.error_code, f"text {index}: " * bool(names_text) + output.error)
+            message = f"text {index}: " * bool(names_text) + output.error
+            self._send(error_response(output.error_code, self._reword(message)))
         elif len(self._outputs) == len(self._parts):
             self._send(response(self._values([self._outputs[part.id] for part in self._parts])))
 
@@ -66,8 +75,9 @@ class Answer:
 class Part:
     """One of an answer's requests, as the pump sees it."""
 
-    def __init__(self, answer: Answer, request_id: str) -> None:
+    def __init__(self, answer: Answer, request_id: str, trail: Trail) -> None:
         self.id, self.last_heard, self._answer = request_id, time.monotonic(), answer
+        self.trail = trail
 
     def add(self, output: Output) -> bool:
         if output.is_last:

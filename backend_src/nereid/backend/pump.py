@@ -11,9 +11,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
-from nereid.backend.metrics import Metrics
+from nereid.backend.journal import Journal
+from nereid.backend.trail import Trail
+from nereid.engine.deadlines import Deadlines
 from nereid.engine.outputs import Output
 from nereid.errors import Cancelled, NereidError, Unavailable
+from nereid.logs import without_message
 from nereid.serving import protocol
 from nereid.serving.link import EngineLink
 from nereid.settings import Settings
@@ -25,12 +28,14 @@ PROBE_SECONDS = 0.3
 # Probes cost CPU time, so beyond the front of the queue only a few go out at a time, in turn.
 PROBED_IN_QUEUE = 64
 PROBED_IN_TURN = 16
+JOURNAL_SECONDS = 0.5
 
 
 class Pending(Protocol):
     """What waits for the outputs of one of the engine's requests."""
 
     id: str
+    trail: Trail
     last_heard: float  # when a cancellation last had a chance to show
 
     def add(self, output: Output) -> bool:
@@ -46,20 +51,21 @@ class Pending(Protocol):
 
 class Pump:
     def __init__(self, settings: Settings, owner_pid: int, is_loaded: Callable[[], bool]) -> None:
-        self.metrics = Metrics()
+        self.journal = Journal(settings)
         self.on_tick: Callable[[], None] = lambda: None
         self._settings = settings
         self._is_loaded = is_loaded
         self._drain_deadline = math.inf
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: dict[str, Pending] = {}  # oldest first
-        self._in_engine: dict[str, Pending] = {}  # in the order in which it will run them
+        self._in_engine: dict[str, Pending] = {}  # oldest first
+        self._begun: dict[str, Pending] = {}  # those of them that have left its queue
+        self._deadlines = Deadlines()
+        self._has_lost_engine = False
         self._just_cancelled = 0
         self._unflushed: dict[str, Pending] = {}
-        self._flush_due = self._tick_due = self._heard_at = 0.0
-        self.link = EngineLink(
-            settings, owner_pid, lambda m: self.post(partial(self._hear, m)), subscribe=True
-        )
+        self._flush_due = self._tick_due = self._journal_due = self._heard_at = 0.0
+        self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=True)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -70,6 +76,7 @@ class Pump:
     def close(self) -> None:
         self._work.put(None)
         self._thread.join()
+        self.journal.close()
 
     def open(self, reply: Pending) -> None:
         self._open[reply.id] = reply
@@ -77,7 +84,17 @@ class Pump:
     def is_open(self, reply: Pending) -> bool:
         return reply.id in self._open
 
+    def set_deadline(self, reply: Pending, limit_ms: int | None) -> None:
+        """It is kept here too, since a request may wait outside the engine, or a step be long."""
+        if self.is_open(reply):
+            self._deadlines.add(reply.id, reply.trail.arrived, limit_ms)
+
     def send(self, reply: Pending, request: protocol.Request) -> None:
+        if not isinstance(request, protocol.Update):
+            trail, options = reply.trail, request.options
+            trail.prompt_tokens, trail.priority = len(request.prompt), options.priority
+            trail.traceparent = trail.traceparent or options.traceparent
+            self.set_deadline(reply, options.deadline_ms)
         try:
             self.link.send(request)
         except Unavailable as error:
@@ -90,16 +107,21 @@ class Pump:
     def fail(self, reply: Pending, error: NereidError) -> None:
         self.deliver(Output.failure(reply.id, error))
 
-    def deliver(self, output: Output) -> None:
+    def deliver(self, output: Output, heard_at: float | None = None) -> None:
         reply = self._open.get(output.request_id)
         if reply is None:
             return
+        if output.began_at:
+            reply.trail.began, self._begun[reply.id] = output.began_at, reply
+            return
+        self.journal.hear(reply.trail, output, heard_at or time.monotonic())
         if output.error and reply.id in self._in_engine:
             self.link.cancel(reply.id)
         if output.is_last:
             del self._open[reply.id]
-            self._in_engine.pop(reply.id, None)
-            self._unflushed.pop(reply.id, None)
+            for table in (self._in_engine, self._begun, self._unflushed):
+                table.pop(reply.id, None)
+            self._deadlines.discard(reply.id)
         if output.error:
             self._just_cancelled += output.error_code == Cancelled.code
             reply.fail(output)
@@ -109,6 +131,7 @@ class Pump:
     def _run(self) -> None:
         while True:
             due = min(self._flush_due, self._tick_due) if self._unflushed else self._tick_due
+            due = min(due, self._deadlines.next)
             try:
                 work = self._work.get(timeout=max(0, due - time.monotonic()))
             except queue.Empty:
@@ -116,13 +139,16 @@ class Pump:
             if work is None:
                 return
             try:
-                work()
-                self._keep_time()
-            except Exception:  # one reply's fault must not silence the others
-                log.exception("a reply could not be sent")
+                with self.link.heartbeat:
+                    work()
+                    self._keep_time()
+            except Exception as error:  # one reply's fault must not silence the others
+                log.error("a reply could not be sent: %s", without_message(error))
 
     def _keep_time(self) -> None:
         now = time.monotonic()
+        for request_id, error in self._deadlines.take_passed(now):
+            self.deliver(Output.failure(request_id, error))
         # A response costs as much CPU time as a good part of a token, so tokens share them.
         # Outputs already waiting are taken first, so that falling behind means fewer responses.
         if self._unflushed and now >= self._flush_due and self._work.empty():
@@ -134,8 +160,8 @@ class Pump:
             self._tick(now)
 
     def _tick(self, now: float) -> None:
-        count = self._settings.max_batch_size + PROBED_IN_QUEUE
-        self._probe(list(itertools.islice(self._in_engine.values(), count)), now)
+        front = itertools.islice(self._in_engine.values(), len(self._begun) + PROBED_IN_QUEUE)
+        self._probe([*self._begun.values(), *front], now)
         # Clients tend to give up together, so each that has is a reason to ask more of the rest.
         count, self._just_cancelled = PROBED_IN_TURN + 2 * self._just_cancelled, 0
         self._probe(heapq.nsmallest(count, self._open.values(), lambda r: r.last_heard), now)
@@ -149,6 +175,9 @@ class Pump:
             self.link.kill_engine()
         self._bound_unloading(now)
         self.on_tick()
+        if now >= self._journal_due:
+            self._journal_due = now + JOURNAL_SECONDS
+            self.journal.flush()
 
     def _probe(self, replies: list[Pending], now: float) -> None:
         for reply in replies:
@@ -164,16 +193,24 @@ class Pump:
         elif self._drain_deadline == math.inf and not self._is_loaded():
             self._drain_deadline = now + self._settings.drain_seconds
 
-    def _hear(self, message: protocol.Message | None) -> None:
-        self._heard_at = time.monotonic()
+    def _post_message(self, message: protocol.Message | None) -> None:
+        """Runs on the link's thread, and so knows when a message came, however late it is read."""
+        self.post(partial(self._hear, message, time.monotonic()))
+
+    def _hear(self, message: protocol.Message | None, heard_at: float) -> None:
+        self._heard_at, metrics = time.monotonic(), self.journal.metrics
         match message:
             case protocol.Progress(outputs):
                 for output in outputs:
-                    self.deliver(output)
-            case protocol.Report(stats, weights_version):
-                self.metrics.report(stats)
-                self.metrics.record("weights_version", weights_version)
+                    self.deliver(output, heard_at)
+            case protocol.Report(stats, weights_version, is_first):
+                metrics.report(stats)
+                metrics.record("weights_version", weights_version)
+                # Every model sees an engine die, but only one gets the next one's first report.
+                metrics.record("engine_restarts_total", is_first and self._has_lost_engine)
             case None:
+                self._has_lost_engine = True
+                metrics.note_engine_gone()
                 self._fail_all(self._in_engine, Unavailable("the engine died, and is restarting"))
 
     def _fail_all(self, request_ids: Iterable[str], error: NereidError) -> None:

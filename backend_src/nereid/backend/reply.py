@@ -17,6 +17,7 @@ from nereid.backend.responses import (
     response,
 )
 from nereid.backend.tensors import Delivery
+from nereid.backend.trail import Trail
 from nereid.engine.outputs import Output, gather
 from nereid.options import Options
 from nereid.serving import protocol
@@ -37,6 +38,7 @@ class Sent:
 class Reply:
     def __init__(self, request: Any, tokenizer: Tokenizer) -> None:
         self.id = protocol.new_id()
+        self.trail = Trail.of(request, self.id)
         self.options, self.delivery = Options(), Delivery()
         self.prompt: list[int] = []
         self.on_end: Callable[[str | None], None] | None = None  # gets the text; None if it failed

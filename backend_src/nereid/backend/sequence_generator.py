@@ -96,6 +96,7 @@ class SequenceGenerator(Generator):
                 conversation.turns.append(turn)
         else:
             self._conversations[sequence_id] = conversation
+            self.pump.set_deadline(turn.reply, turn.reply.options.deadline_ms)
             conversation.turns.append(turn)
             if len(conversation.turns) == 1:
                 self._begin(conversation)
@@ -165,4 +166,4 @@ class SequenceGenerator(Generator):
                 del self._conversations[conversation.id]
         if self._reported_count != len(self._conversations):
             self._reported_count = len(self._conversations)
-            self.pump.metrics.record("conversations_open", self._reported_count)
+            self.pump.journal.metrics.record("conversations_open", self._reported_count)

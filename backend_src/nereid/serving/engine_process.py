@@ -67,7 +67,7 @@ class EngineWorker(Worker):
                 self.weights_version = output.weights_version
                 if not self._is_replica:  # or else its router does
                     self._record.save(self._update.checkpoint, self.weights_version)
-        return outputs
+        return [Output(key, began_at=at) for key, at in self._engine.just_begun.items()] + outputs
 
     def patience(self) -> float | None:
         if self._held_update():

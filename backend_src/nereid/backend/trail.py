@@ -1,0 +1,54 @@
+"""What may be told of a request in logs, metrics and traces: times and counts, never its text."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from nereid.backend import tensors
+from nereid.engine.outputs import Details
+
+MAX_ID_LENGTH = 128
+_INPUT_NAMES = {
+    tensor.name for tensor in (*tensors.PARAMETERS, *tensors.EMBEDDING_INPUTS, tensors.INPUT_IDS)
+}
+
+
+@dataclass(slots=True)
+class Trail:
+    """Times are by time.monotonic, and 0 until they have come."""
+
+    id: str
+    traceparent: str = ""
+    arrived: float = field(default_factory=time.monotonic)
+    began: float = 0
+    first_token: float = 0
+    ended: float = 0
+    last_tokens: dict[int, float] = field(default_factory=dict)  # by sequence
+    priority: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    details: Details | None = None
+    outcome: str = "ok"
+    bad_input: str = ""
+
+    @classmethod
+    def of(cls, request: Any, own_id: str) -> "Trail":
+        """Named by the caller's id for the request, if it has one."""
+        trail = cls(own_id)
+        with suppress(UnicodeDecodeError):
+            trail.id = request.request_id()[:MAX_ID_LENGTH] or own_id
+        # Read apart from the options, so that a request that is refused joins its trace too.
+        if tensor := pb_utils.get_input_tensor_by_name(request, "traceparent"):
+            first = b"".join(tensor.as_numpy().flat[:1])
+            trail.traceparent = first[:MAX_ID_LENGTH].decode("latin-1")
+        return trail
+
+    def note_error(self, code: str, message: str) -> None:
+        """A message may quote the input, so only the name that it starts with is kept."""
+        name = message.partition(":")[0]
+        self.outcome = code
+        self.bad_input = name if code == "invalid_request" and name in _INPUT_NAMES else ""
