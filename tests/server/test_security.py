@@ -125,8 +125,7 @@ def test_every_rpc_but_health_asks_for_the_key(server, tls, rpc):
             else:
                 call(request, 30, metadata)
         except grpc.RpcError as error:
-            assert KEY not in error.details()
-            return "restricted" in error.details()
+            return "restricted" in error.details() and KEY not in error.details()
         return False
 
     named = [("grpc.ssl_target_name_override", NAME)]

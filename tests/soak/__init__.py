@@ -1,0 +1,1 @@
+"""Mixed traffic against `nereid serve` while its parts are killed: `make soak`."""

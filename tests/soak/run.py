@@ -1,0 +1,141 @@
+"""Sends the traffic in stages, kills a part in each of three, and keeps the books."""
+
+import asyncio
+import math
+import random
+import time
+from collections import Counter
+
+import aiohttp
+from tqdm import tqdm
+
+from nereid_client import AsyncClient
+from soak.traffic import OUTAGES, Traffic
+from soak.truth import Truth
+from support.server import is_alive, serving
+
+CLIENTS = 32
+VICTIMS = {
+    "engine": "engine_process",
+    "stub": "/generator/1/model.py",
+    "server": "bin/tritonserver",
+}
+RECOVERY_SECONDS = 180
+# Over the last third of the run. A restarted process grows at first, so the kills come early.
+MOST_GROWTH = {"memory_mib": 16, "shared_memory_mib": 2, "descriptors": 2 * CLIENTS}
+# The pool is small, so that requests are preempted and cached pages evicted.
+FLAGS = ["--kv-cache-tokens=4096", "--dtype=float32", "--log-requests=off"]
+
+
+def soak(folder, requests, seed=0, seconds=1800):
+    """Gives the figures, and a line for each problem."""
+    truth = Truth(folder / "model")
+    with serving(folder, folder / "model", *FLAGS) as server:
+        run = Run(server, truth, requests, seed, seconds)
+        asyncio.run(run.all_stages())
+        files = [*server.shared_memory(), server.private_folder()]
+        server.process.terminate()
+        run.require(server.process.wait(60) == 0, "the server did not stop cleanly")
+        run.require(not server.processes(), f"processes are left: {server.processes()}")
+        run.require(not any(file.exists() for file in files), "files are left")
+    restarts = [line for line in server.log.splitlines() if "; restarting" in line]
+    run.require(len(restarts) == len(VICTIMS), f"not one restart for each kill: {restarts}")
+    run.require("Traceback" not in server.log, "the server's log has a traceback")
+    return run.figures, run.problems
+
+
+class Run:
+    def __init__(self, server, truth, requests, seed, seconds):
+        self._server, self._truth, self._requests = server, truth, requests
+        self._choices, self._deadline = random.Random(seed), time.monotonic() + seconds
+        self._progress = tqdm(total=requests, unit="request", mininterval=2)
+        self._down_until = -math.inf  # the end of the latest kill's window
+        self._sent, self._right, self._outages = 0, Counter(), Counter()
+        self.figures, self.problems = {"recovery_seconds": {}}, []
+
+    def require(self, condition, problem):
+        if not condition:
+            self.problems.append(problem)
+
+    async def all_stages(self):
+        began = time.monotonic()
+        async with AsyncClient(self._server.url) as client, aiohttp.ClientSession() as session:
+            self._client = client
+            self._traffic = Traffic(self._server, self._truth, client, session, self._choices)
+            for index, victim in enumerate(VICTIMS):
+                await self._stage((index + 1) / 12)
+                await self._stage(0, asyncio.create_task(self._kill(victim)))
+            await self._stage(2 / 3)
+            before = await asyncio.to_thread(self._usage_at_rest)
+            await self._stage(1)
+            after = await asyncio.to_thread(self._usage_at_rest)
+        self._progress.close()
+        self.require(self._right.total() >= self._requests, "the run was cut short")
+        for name, most in MOST_GROWTH.items():
+            self.figures[name] = [before[name], after[name]]
+            self.require(after[name] - before[name] <= most, f"{name} grew: {self.figures[name]}")
+        self.figures |= {
+            "seconds": round(time.monotonic() - began),
+            "sent": self._sent,
+            "right": self._right.total(),
+            "failed_by_a_kill": self._outages.total(),
+            "right_by_kind": dict(sorted(self._right.items())),
+            "preemptions_since_the_last_kill": self._server.metric("preemptions_total"),
+        }
+
+    async def _stage(self, share, kill=None):
+        """Until that share of the run has been answered, and the kill's window has closed."""
+
+        async def keep_asking():
+            while self._right.total() < share * self._requests or (kill and not kill.done()):
+                if len(self.problems) > 100 or time.monotonic() > self._deadline:
+                    return
+                await self._ask(self._traffic.choose())
+
+        await asyncio.gather(*(keep_asking() for _ in range(CLIENTS)), *filter(None, [kill]))
+
+    async def _ask(self, kind):
+        began, name = time.monotonic(), kind.__name__
+        self._sent += 1
+        try:
+            await kind()
+        except OUTAGES as error:
+            self._outages[name] += 1
+            self.require(began < self._down_until, f"{name} failed with no kill: {error!r}")
+            self.require(str(error), f"{name} failed and gave no reason")
+            await asyncio.sleep(1)
+        except Exception as error:
+            self.problems.append(f"{name}: {error!r}")
+        else:
+            self._right[name] += 1
+            self._progress.update(self._progress.n < self._requests)
+
+    async def _kill(self, victim):
+        """The window ends when the server says it is ready, so that is held to be true."""
+        await asyncio.sleep(0.5)
+        (process,) = self._server.processes(VICTIMS[victim])
+        began, self._down_until = time.monotonic(), math.inf
+        process.kill()
+        async with asyncio.timeout(RECOVERY_SECONDS):
+            for wanted in (False, True):
+                while await self._client.is_ready(30) != wanted:
+                    await asyncio.sleep(0.1)
+        # The gateway's own connection to Triton is retried every tenth of a second.
+        self._down_until = time.monotonic() + 0.5
+        self.figures["recovery_seconds"][victim] = round(time.monotonic() - began, 1)
+        self.require(not is_alive(process), f"the {victim} was not killed")
+
+    def _usage_at_rest(self):
+        server, deadline = self._server, time.monotonic() + 15
+        gauges = ("requests_running", "requests_waiting", "kv_pages_used", "conversations_open")
+        while any((left := {name: server.metric(name) for name in gauges}).values()):
+            if time.monotonic() > deadline:
+                self.problems.append(f"left with no client: {left}")
+                break
+            time.sleep(0.1)
+        processes, regions = server.processes(), server.shared_memory()
+        return {
+            "memory_mib": round(sum(each.memory_info().rss for each in processes) / 2**20, 1),
+            "shared_memory_mib": round(sum(each.stat().st_size for each in regions) / 2**20, 1),
+            "descriptors": sum(each.num_fds() for each in processes),
+        }
