@@ -22,7 +22,8 @@ OFFLINE = {
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("server"), SMOL, "--dtype=float32") as started:
+    flags = ["--dtype=float32", "--no-gateway"]
+    with serving(tmp_path_factory.mktemp("server"), SMOL, *flags) as started:
         yield started
 
 
