@@ -65,9 +65,10 @@ class AsyncClient:
     async def embed(
         self, prompts: Iterable[Prompt], **options: Unpack[EmbeddingOptions]
     ) -> list[Embedding]:
-        found = []
+        found: list[Embedding] = []
         for request in wire.embedding_requests(prompts, options):
-            found += wire.read_embeddings(await self._infer(request, options.get("timeout")))
+            with wire.numbering_from(len(found)):
+                found += wire.read_embeddings(await self._infer(request, options.get("timeout")))
         return found
 
     async def update_weights(self, name: str, timeout: float | None = None) -> int:

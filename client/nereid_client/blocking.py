@@ -75,9 +75,10 @@ class Client:
         self, prompts: Iterable[Prompt], **options: Unpack[EmbeddingOptions]
     ) -> list[Embedding]:
         """One for each prompt. They are sent in batches, and `timeout` is for each batch."""
-        found = []
+        found: list[Embedding] = []
         for request in wire.embedding_requests(prompts, options):
-            found += wire.read_embeddings(self._infer(request, options.get("timeout")))
+            with wire.numbering_from(len(found)):
+                found += wire.read_embeddings(self._infer(request, options.get("timeout")))
         return found
 
     def update_weights(self, name: str, timeout: float | None = None) -> int:

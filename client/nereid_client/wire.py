@@ -6,8 +6,10 @@ Each request has a gRPC stream of its own, because cancelling is done to a whole
 import itertools
 import json
 import operator
+import re
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -90,6 +92,18 @@ def embedding_requests(prompts: Iterable[Prompt], options: EmbeddingOptions) -> 
                 _add_column(request, name, [value] * len(batch), TENSOR_TYPES[name][0])
             requests.append(request)
     return requests
+
+
+@contextmanager
+def numbering_from(first: int) -> Iterator[None]:
+    """The server numbers a bad text within its batch, and not at all if it is alone."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if not first:
+            raise
+        place, reason = re.findall(r"(?s)^(?:text (\d+): )?(.*)", str(error))[0]
+        raise InvalidRequest(f"text {first + int(place or 0)}: {reason}") from None
 
 
 def read_embeddings(response: Any) -> list[Embedding]:

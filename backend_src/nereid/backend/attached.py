@@ -42,7 +42,7 @@ class AttachedModel:
 
     def is_ready(self) -> bool:
         """Triton asks this from 26.03 on."""
-        return self.link.connected
+        return self.link.is_serving
 
     def finalize(self) -> None:
         self.link.close()

@@ -59,14 +59,14 @@ class Inputs:
             raise InvalidRequest("send exactly one of text_input and messages")
         return parse_messages(messages) if text is None else text
 
-    def tokens(self, tokenizer: Tokenizer) -> list[int]:
+    def tokens(self, tokenizer: Tokenizer, is_padded: bool = False) -> list[int]:
         """The prompt, in whichever form it came."""
         if sum(tensor.name in self._arrays for tensor in PROMPTS) != 1:
             raise InvalidRequest(ONE_PROMPT)
         ids: list[int] | None = self.get(tensors.INPUT_IDS)
         if ids is None:
             return tokenizer.encode(self.prompt(), self.prompt_options())
-        while ids and ids[-1] == -1:  # padding
+        while is_padded and ids and ids[-1] == -1:
             ids.pop()
         if not ids:
             raise InvalidRequest("input_ids: expected at least 1 token")

@@ -18,12 +18,13 @@ from nereid.errors import InvalidRequest, NereidError
 
 class Postprocessing(AttachedModel):
     def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            try:
-                answer = self._answer(request)
-            except NereidError as error:
-                answer = error_response(error.code, str(error))
-            request.get_response_sender().send(answer, FINAL)
+        with self.link.heartbeat:
+            for request in requests:
+                try:
+                    answer = self._answer(request)
+                except NereidError as error:
+                    answer = error_response(error.code, str(error))
+                request.get_response_sender().send(answer, FINAL)
 
     def _answer(self, request: Any) -> Any:
         packed = pb_utils.get_input_tensor_by_name(request, tensors.CHUNK.name)

@@ -12,6 +12,7 @@ import msgspec
 from nereid.backend import tensors
 from nereid.backend.attached import AttachedModel
 from nereid.backend.inputs import Inputs
+from nereid.backend.journal import Journal
 from nereid.backend.responses import error_response, response
 from nereid.errors import InvalidRequest, NereidError
 
@@ -19,9 +20,15 @@ from nereid.errors import InvalidRequest, NereidError
 class Preprocessing(AttachedModel):
     def prepare(self) -> None:
         self.tokenizer.warm_up()
+        self._journal = Journal(self.settings)  # a request refused here reaches no generator
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._answer(request) for request in requests]
+        with self.link.heartbeat:
+            return [self._answer(request) for request in requests]
+
+    def finalize(self) -> None:
+        self._journal.close()
+        super().finalize()
 
     def _answer(self, request: Any) -> Any:
         wanted = list(request.requested_output_names())
@@ -35,7 +42,10 @@ class Preprocessing(AttachedModel):
         try:
             return _turn(_new_messages(inputs)) if is_turn else self._tokenized(inputs)
         except NereidError as error:
-            return _turn([], str(error)) if is_turn else error_response(error.code, str(error))
+            if is_turn:
+                return _turn([], str(error))
+            self._journal.refuse(request, error)
+            return error_response(error.code, str(error))
 
     def _tokenized(self, inputs: Inputs) -> Any:
         ids = inputs.tokens(self.tokenizer)
@@ -47,7 +57,7 @@ class Preprocessing(AttachedModel):
         settings, data = self.settings, self.tokenizer.data
         return msgspec.json.encode(
             {
-                "name": settings.model,
+                "name": settings.served_model_name or settings.model,
                 "revision": settings.revision,
                 "context_length": data.context_length,
                 "chat_template": data.chat_template,

@@ -5,13 +5,32 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from nereid.gateway.exchange import Endpoint, Exchange
+from nereid.gateway import tgi
+from nereid.gateway.exchange import Endpoint
 from nereid.gateway.failures import Failure
 from nereid.gateway.model import Model, tls_of
+from nereid.gateway.openai import chat, completions, embeddings, errors, models
 from nereid.settings import Settings
 from nereid_client import AsyncClient
+
+OPENAI = {
+    ("GET", "/v1/models"): models.list_models,
+    ("GET", "/v1/models/{name:path}"): models.show_model,
+    ("POST", "/v1/completions"): completions.complete,
+    ("POST", "/v1/chat/completions"): chat.chat,
+    ("POST", "/v1/embeddings"): embeddings.embed,
+}
+TGI = {
+    ("POST", "/"): tgi.generate_either,
+    ("POST", "/generate"): tgi.generate,
+    ("POST", "/generate_stream"): tgi.generate_stream,
+    ("GET", "/info"): tgi.info,
+    ("GET", "/health"): tgi.health,
+}
 
 
 def make_app(settings: Settings) -> Starlette:
@@ -24,12 +43,24 @@ def make_app(settings: Settings) -> Starlette:
         async with AsyncClient(settings.triton_address, api_key=key, tls=tls) as client:
             yield {"model": Model(client)}
 
-    wording = lambda failure: (failure.status, {"error": failure.message})  # noqa: E731
-    routes = [Route("/health", Endpoint(_health, wording, settings, False), methods=["GET"])]
-    return Starlette(routes=routes, lifespan=connected)
+    routes = [
+        Route(
+            path,
+            Endpoint(handler, wording, settings, needs_key=path != "/health"),
+            methods=[method],
+        )
+        for table, wording in ((OPENAI, errors.wording), (TGI, tgi.wording))
+        for (method, path), handler in table.items()
+    ]
+    unknown = dict.fromkeys((404, 405), _no_such_route)
+    return Starlette(routes=routes, exception_handlers=unknown, lifespan=connected)
 
 
-async def _health(exchange: Exchange) -> Any:
-    if not await exchange.model.is_serving():
-        raise Failure("the model is not ready", 503, "unavailable")
-    return {"status": "ok"}
+async def _no_such_route(request: Request, error: Any) -> Response:
+    failure = Failure(
+        f"no route for {request.method} {request.scope['path']:.200}",
+        error.status_code,
+        "unknown_url",
+    )
+    status, body = errors.wording(failure)
+    return JSONResponse(body, status, error.headers)

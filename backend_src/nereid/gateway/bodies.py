@@ -11,6 +11,8 @@ import numpy as np
 from nereid.gateway.failures import Failure
 
 T = TypeVar("T")
+# Parameters that the server lacks, and their values that ask for nothing.
+Idle = Mapping[str, tuple[Any, ...]]
 
 MAX_DEPTH = 64
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -30,10 +32,10 @@ def parse_json(text: bytes, name: str = "the body") -> Any:
         raise Failure(f"{name} is not JSON: {cause}") from None
 
 
-def read_as(kind: type[T], given: Any, idle: Mapping[str, tuple[Any, ...]] | None = None) -> T:
-    """Null is unset. `idle` has parameters that we lack, and their values that ask for nothing."""
+def read_as(kind: type[T], given: Any, idle: Idle | None = None, at: str = "") -> T:
+    """Null is unset. `at` goes before a field's name in a refusal."""
     if not isinstance(given, dict):
-        raise Failure("expected a JSON object")
+        raise Failure("the body: expected a JSON object")
     given = {name: value for name, value in given.items() if value is not None}
     for name, harmless in (idle or {}).items():
         if name in given and given.pop(name) not in harmless:
@@ -41,19 +43,19 @@ def read_as(kind: type[T], given: Any, idle: Mapping[str, tuple[Any, ...]] | Non
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as cause:
-        raise _named(str(cause)) from None
+        raise _named(str(cause), at) from None
 
 
-def _named(complaint: str) -> Failure:
+def _named(complaint: str, at: str) -> Failure:
     reason, _, path = complaint.replace("`", "").replace(" | null", "").partition(" - at $.")
     if found := re.fullmatch(
         r"Object (contains unknown|missing required) field (.*)", reason, re.S
     ):
-        name = f"{path}.{found[2]:.80}".removeprefix(".")
+        name = at + f"{path}.{found[2]:.80}".removeprefix(".")
         if found[1] == "missing required":
             return Failure(f"{name}: it is required")
-        return Failure(f"{name}: this server has no such parameter", code="unknown_parameter")
-    return Failure(f"{path or 'the body'}: {reason[0].lower()}{reason[1:200]}")
+        return Failure(f"{name}: this server does not support it", code="unknown_parameter")
+    return Failure(f"{at}{path:.200}: {reason[0].lower()}{reason[1:200]}")
 
 
 def _depth(text: bytes) -> int:

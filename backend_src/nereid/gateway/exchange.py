@@ -33,6 +33,8 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+# JSON may hold these as they are, but clients that split with `str.splitlines` would cut there.
+LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
 # Each item is a list of events, which share a write. Bytes are sent as they are.
 Events = AsyncGenerator[list[Any], None]
@@ -110,6 +112,9 @@ class Exchange:
     async def _write(self, events: list[Any], is_last: bool) -> None:
         lines = [x if isinstance(x, bytes) else msgspec.json.encode(x) for x in events]
         body = b"".join([b"data: %b\n\n" % line for line in lines])
+        if not body.isascii():
+            for line_break, escaped in LINE_BREAKS.items():
+                body = body.replace(line_break, escaped)
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
 

@@ -21,6 +21,11 @@ class Failure(Exception):
         super().__init__(message)
         self.message, self.status, self.code = message, status, code
 
+    def renamed(self, fields: dict[str, str]) -> str:
+        """The message, with the API's name for the tensor that it starts with."""
+        name, colon, rest = self.message.partition(": ")
+        return fields.get(name, name) + colon + rest
+
     @classmethod
     def of(cls, error: Exception, request_id: str) -> "Failure":
         if isinstance(error, Failure):

@@ -30,6 +30,15 @@ def tls_of(settings: Settings) -> Tls | None:
     return Tls(*given) if any(given) else None
 
 
+def guide(kind: str, value: str | dict[str, Any] | None) -> dict[str, Any]:
+    return {"guided_decoding_guide_type": kind, "guided_decoding_guide": value}
+
+
+def likeliest_first(replies: list[Completion]) -> list[Completion]:
+    """By the mean over their tokens, or the shortest would always win."""
+    return sorted(replies, key=lambda reply: -sum(reply.log_probs) / (len(reply.log_probs) or 1))
+
+
 class Model:
     def __init__(self, client: AsyncClient) -> None:
         self.client = client

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import resource
 import signal
 import socket
 from typing import Any
@@ -57,6 +58,9 @@ class Connection(HttpToolsProtocol):
 
 def serve(settings: Settings) -> None:
     log_to_stderr()
+    # The usual 1024 open files are fewer than the requests that the engine lets wait.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     drain: Any = settings.drain_seconds  # uvicorn declares whole seconds, and takes any
     config = uvicorn.Config(
         make_app(settings),

@@ -8,6 +8,11 @@ from nereid_client import Token
 _UNKNOWN = Token(b"", is_special=True)
 
 
+def finite(log_prob: float) -> float:
+    """JSON has no infinity. This is OpenAI's number for it."""
+    return max(log_prob, -9999.0)
+
+
 class Vocabulary:
     def __init__(self, tokens: list[Token]) -> None:
         self._tokens = tokens
@@ -24,10 +29,12 @@ class Vocabulary:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def text(self, ids: Iterable[int]) -> str:
+    def data(self, ids: Iterable[int]) -> bytes:
         """Without special tokens."""
-        tokens = map(self.__getitem__, ids)
-        return b"".join(x.data for x in tokens if not x.is_special).decode(errors="replace")
+        return b"".join(token.data for token in map(self.__getitem__, ids) if not token.is_special)
+
+    def text(self, ids: Iterable[int]) -> str:
+        return self.data(ids).decode(errors="replace")
 
 
 class Speller:

@@ -1,0 +1,157 @@
+"""`/v1/chat/completions`."""
+
+import secrets
+from typing import Annotated, Any
+
+from msgspec import Meta, field
+
+from nereid.gateway.bodies import read_as
+from nereid.gateway.exchange import Exchange
+from nereid.gateway.failures import Failure
+from nereid.gateway.openai import models
+from nereid.gateway.openai.fields import Sampled, TopCount
+from nereid.gateway.openai.messages import MAX_MESSAGES, ChatMessage, for_template
+from nereid.gateway.openai.replies import FINISH_REASONS, Kind, Replies
+from nereid.gateway.tools.offer import MAX_TOOLS, Offer, Tool
+from nereid.gateway.tools.parsing import Arguments, Call, CallParser
+from nereid.gateway.tools.prompting import with_tools
+from nereid.gateway.vocabulary import Vocabulary, finite
+from nereid_client import Completion
+
+KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
+IDLE = {
+    "store": (False,),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "functions": ([],),
+    "function_call": ("none",),
+    "echo": (False,),
+    "add_special_tokens": (False,),
+    "spaces_between_special_tokens": (True, False),
+}
+TEMPLATE_FIELDS = (
+    "add_generation_prompt",
+    "continue_final_message",
+    "documents",
+    "reasoning_effort",
+)
+
+
+class ChatRequest(Sampled, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: Annotated[tuple[Tool, ...], Meta(max_length=MAX_TOOLS)] = ()
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+
+    # Labels and hints, which would not change a reply at OpenAI either.
+    metadata: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
+    prediction: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+
+
+async def chat(exchange: Exchange) -> Any:
+    request = read_as(ChatRequest, exchange.body, IDLE)
+    request.max_tokens = request.max_completion_tokens or request.max_tokens
+    if request.top_logprobs and not request.logprobs:
+        raise Failure("top_logprobs: it needs logprobs to be true")
+    offer = Offer.of(request.tools, request.tool_choice, request.parallel_tool_calls)
+    card = await models.find(exchange, request.model)
+    options = request.options(card, request.top_logprobs if request.logprobs else None)
+    options |= offer.options(is_guided="guided_decoding_guide_type" in options)
+    shown = exchange.body["tools"] if offer.tools else []  # as sent: the model reads them as text
+    messages, variables = with_tools(
+        card.chat_template or "", for_template(request.messages), shown
+    )
+    variables |= {
+        x: getattr(request, x) for x in TEMPLATE_FIELDS if getattr(request, x) is not None
+    }
+    options["chat_template_kwargs"] = request.chat_template_kwargs | variables or None
+    vocabulary = await exchange.model.vocabulary() if request.logprobs else Vocabulary([])
+    replies = Replies(exchange, request, KIND, card.name)
+    return await replies.answer(
+        [messages], options, lambda _: ChatChoice(request, vocabulary, offer)
+    )
+
+
+class ChatChoice:
+    def __init__(self, request: ChatRequest, vocabulary: Vocabulary, offer: Offer) -> None:
+        self._request, self._vocabulary = request, vocabulary
+        self._parser = CallParser(offer.names, offer.most_calls) if offer.tools else None
+        self._has_begun, self._calls = False, 0
+
+    def whole(self, reply: Completion) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": "", "refusal": None}
+        message |= self._delta(reply)
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
+            for call in message["tool_calls"]:
+                del call["index"]
+        return {"message": message, **self._ending(reply)}
+
+    def deltas(self, part: Completion) -> list[dict[str, Any]]:
+        choice = {"delta": self._delta(part), **self._ending(part)}
+        deltas = [choice] if any(choice.values()) else []
+        if not self._has_begun:
+            self._has_begun = True
+            opening = {"role": "assistant", "content": ""}
+            deltas.insert(0, {"delta": opening, "logprobs": None, "finish_reason": None})
+        return deltas
+
+    def _delta(self, part: Completion) -> dict[str, Any]:
+        if self._parser is None:
+            return {"content": part.text} if part.text else {}
+        content, calls = "", list[dict[str, Any]]()
+        for piece in self._parser.feed(part.text, is_last=bool(part.finish_reason)):
+            match piece:
+                case Call(name):
+                    call = {"index": self._calls, "id": f"call_{secrets.token_hex(12)}"}
+                    calls.append(
+                        call | {"type": "function", "function": {"name": name, "arguments": ""}}
+                    )
+                    self._calls += 1
+                case Arguments(text) if calls:
+                    calls[-1]["function"]["arguments"] += text
+                case Arguments(text):
+                    calls.append({"index": self._calls - 1, "function": {"arguments": text}})
+                case str():
+                    content += piece
+        return {key: x for key, x in (("content", content), ("tool_calls", calls)) if x}
+
+    def _ending(self, part: Completion) -> dict[str, Any]:
+        reason = FINISH_REASONS[part.finish_reason]
+        return {
+            "logprobs": self._scores(part) if self._request.logprobs else None,
+            "finish_reason": "tool_calls" if self._calls and reason == "stop" else reason,
+        }
+
+    def _scores(self, part: Completion) -> dict[str, Any]:
+        tops = part.top_log_probs or [{}] * len(part.token_ids)
+        content = [
+            self._score(token, log_prob) | {"top_logprobs": [self._score(*x) for x in top.items()]}
+            for token, log_prob, top in zip(part.token_ids, part.log_probs, tops, strict=True)
+        ]
+        # As at OpenAI, these are the content's tokens, and a closing EOS is none of them.
+        return {
+            "content": content[:-1] if part.finish_reason == "eos" else content,
+            "refusal": None,
+        }
+
+    def _score(self, token: int, log_prob: float) -> dict[str, Any]:
+        return {
+            "token": self._request.label(self._vocabulary, token),
+            "logprob": finite(log_prob),
+            "bytes": list(self._vocabulary[token].data),
+        }

@@ -1,0 +1,47 @@
+"""`/v1/embeddings`."""
+
+import base64
+from typing import Any, Literal
+
+from nereid.gateway.bodies import read_as
+from nereid.gateway.exchange import Exchange
+from nereid.gateway.failures import Failure
+from nereid.gateway.openai import models
+from nereid.gateway.openai.fields import Addressed, prompts_in
+
+MAX_INPUTS = 2048
+IDLE = {"add_special_tokens": (True,)}
+
+
+class EmbeddingRequest(Addressed, kw_only=True):
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    pooling: str | None = None
+    normalize: bool = True  # OpenAI's have length 1, and its users take dot products for cosines
+
+
+async def embed(exchange: Exchange) -> Any:
+    request = read_as(EmbeddingRequest, exchange.body, IDLE)
+    prompts = prompts_in("input", request.input, MAX_INPUTS)
+    card = await models.find(exchange, request.model)
+    options = request.shared_options(card.context_length) | exchange.tracing
+    options |= {"pooling": request.pooling, "normalize": request.normalize}
+    embeddings = await exchange.model.client.embed(prompts, **options)
+    if request.dimensions not in (None, size := len(embeddings[0].vector)):
+        raise Failure(f"dimensions: this model's vectors have {size}, and cannot be shortened")
+    vectors = [
+        each.vector.tolist()
+        if request.encoding_format == "float"
+        else base64.b64encode(each.vector.astype("<f4").tobytes()).decode()
+        for each in embeddings
+    ]
+    count = sum(each.prompt_tokens for each in embeddings)
+    return {
+        "object": "list",
+        "data": [
+            {"object": "embedding", "index": at, "embedding": x} for at, x in enumerate(vectors)
+        ],
+        "model": card.name,
+        "usage": {"prompt_tokens": count, "total_tokens": count},
+    }

@@ -1,0 +1,149 @@
+"""The fields that the routes share, as Triton's options. The server checks their ranges."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from nereid.gateway.bodies import Body
+from nereid.gateway.failures import Failure
+from nereid.gateway.openai.guides import guide_options
+from nereid.gateway.vocabulary import Vocabulary
+from nereid.options import MAX_SEQUENCES, MAX_TOP_LOG_PROBS
+from nereid_client import ModelCard
+
+Sequences = Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+# The server has each list's own limit. This one saves packing a million items to hear of it.
+SHORT = Meta(max_length=4096)
+
+SAME_NAMES = (
+    *("temperature", "top_p", "min_p", "typical_p", "min_tokens", "ignore_eos", "stop_token_ids"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "bad_words"),
+    *("length_penalty", "early_stopping", "skip_special_tokens"),
+)
+
+
+class Addressed(Body, kw_only=True):
+    model: str = ""
+    priority: int | None = None
+    deadline_ms: int | None = None
+    cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = None
+    user: str = ""  # for OpenAI's own records
+
+    def shared_options(self, room: int) -> dict[str, Any]:
+        """`room` is what -1 truncates a prompt to."""
+        truncate = self.truncate_prompt_tokens
+        return {
+            "priority": self.priority,
+            "deadline_ms": self.deadline_ms,
+            "cache_salt": self.cache_salt,
+            "truncate": max(room, 1) if truncate == -1 else truncate,
+        }
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # padding, which no client reads
+
+
+class Sampled(Addressed, kw_only=True):
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    max_tokens: int | None = None
+    n: Sequences = 1
+    best_of: Sequences | None = None
+    seed: Annotated[int, Meta(ge=-(2**63))] | None = None
+    stop: str | Annotated[list[str], SHORT] | None = None
+    logit_bias: Annotated[dict[str, Bias], SHORT] = msgspec.field(default_factory=dict)
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+
+    top_k: int | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: Annotated[list[int], SHORT] | None = None
+    bad_words: Annotated[list[str], SHORT] | None = None
+    use_beam_search: bool = False
+    length_penalty: float | None = None
+    early_stopping: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def stop_words(self) -> list[str] | None:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def discards_samples(self) -> bool:
+        return not self.use_beam_search and (self.best_of or 0) > self.n
+
+    def label(self, vocabulary: Vocabulary, token: int) -> str:
+        return f"token_id:{token}" if self.return_tokens_as_token_ids else vocabulary.label(token)
+
+    def options(self, card: ModelCard, top_count: int | None) -> dict[str, Any]:
+        """`top_count` is None if no log probabilities are wanted."""
+        options = {name: getattr(self, name) for name in SAME_NAMES}
+        options |= self.shared_options(card.context_length - (self.max_tokens or 1))
+        options |= self._search() | self._biases() | self._guide()
+        return options | {
+            "max_tokens": self.max_tokens,
+            "stop_words": self.stop_words,
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "seed": self.seed and self.seed + 2**64 * (self.seed < 0),
+            "return_log_probs": top_count is not None or self.discards_samples or None,
+            "num_top_log_probs": top_count or None,
+            "return_num_input_tokens": self.stream_options.continuous_usage_stats,
+        }
+
+    def _search(self) -> dict[str, Any]:
+        width = self.best_of or self.n
+        if width < self.n:
+            raise Failure(f"best_of: {width} is below n, {self.n}")
+        if self.use_beam_search:
+            return {"beam_width": width, "num_return_sequences": self.n, "temperature": 0}
+        if self.discards_samples and self.stream:
+            raise Failure("best_of: the best is known only at the end, so it cannot be streamed")
+        return {"num_return_sequences": width, "do_sample": self.temperature is None or None}
+
+    def _guide(self) -> dict[str, Any]:
+        older = {
+            kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")
+        }
+        return guide_options(self.response_format, self.structured_outputs, older)
+
+    def _biases(self) -> dict[str, Any]:
+        if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in self.logit_bias):
+            raise Failure("logit_bias: each key is a token's id")
+        ids, weights = list(map(int, self.logit_bias)), list(self.logit_bias.values())
+        return {"logit_bias_ids": ids or None, "logit_bias_weights": weights or None}
+
+
+def prompts_in(field: str, given: str | list[Any], most: int) -> list[Any]:
+    """A text, token ids, or a list of either."""
+    prompts = [given] if isinstance(given, str) or (given and type(given[0]) is int) else given
+    if not 1 <= len(prompts) <= most:
+        raise Failure(f"{field}: expected 1 to {most} of them, not {len(prompts)}")
+    try:
+        checked = msgspec.convert(prompts, list[str | list[int]])
+    except msgspec.ValidationError:
+        raise Failure(f"{field}: expected a text, token ids, or a list of either") from None
+    if not all(checked):
+        raise Failure(f"{field}: it is empty, and needs at least 1 token")
+    return checked

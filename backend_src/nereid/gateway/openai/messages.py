@@ -1,0 +1,78 @@
+"""OpenAI's chat messages, as chat templates expect them."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from nereid.gateway.bodies import parse_json
+from nereid.gateway.failures import Failure
+
+Message = dict[str, Any]
+MAX_MESSAGES = 8192
+
+
+# These allow other keys, because clients send back all that a reply had.
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str = ""
+    type: Literal["function"] = "function"
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+
+
+def for_template(messages: list[ChatMessage]) -> list[Message]:
+    return [_converted(message, f"messages[{at}]") for at, message in enumerate(messages)]
+
+
+def _converted(message: ChatMessage, path: str) -> Message:
+    if message.content is None and message.role != "assistant":
+        raise Failure(f"{path}.content: it is required")
+    others = {
+        "tool_calls": [_call(call, f"{path}.tool_calls") for call in message.tool_calls or ()],
+        "tool_call_id": message.tool_call_id,
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+    }
+    role = "system" if message.role == "developer" else message.role
+    content = _text(message.content or "", f"{path}.content")
+    return {"role": role, "content": content} | {key: x for key, x in others.items() if x}
+
+
+def _text(content: str | list[Part], path: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for at, part in enumerate(content):
+        if part.type not in ("text", "refusal"):
+            raise Failure(f"{path}[{at}]: the model reads only text, not {part.type[:40]!r}")
+        if (text := getattr(part, part.type)) is None:
+            raise Failure(f"{path}[{at}].{part.type}: it is required")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _call(call: ToolCall, path: str) -> Message:
+    # The API has the arguments as text, and templates as an object.
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments.encode(), f"{path}: a call's `arguments`")
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,0 +1,113 @@
+"""Which tools a reply may call, and the grammar that makes it call one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from nereid.gateway.bodies import read_as
+from nereid.gateway.failures import Failure
+from nereid.gateway.model import guide
+
+MAX_TOOLS = 128
+MAX_FORCED_CALLS = 16  # a weak model would go on calling
+# Free whitespace lets a model write it for ever.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+@dataclass(frozen=True)
+class Offer:
+    tools: list[Function]
+    is_forced: bool
+    most_calls: int | None
+
+    @classmethod
+    def of(cls, tools: Sequence[Tool], choice: str | dict[str, Any], is_parallel: bool) -> "Offer":
+        by_name = {tool.function.name: tool.function for tool in tools}
+        if len(by_name) < len(tools):
+            raise Failure("tools: two have the same name")
+        mode, names = choice, list(by_name)
+        if isinstance(choice, dict):
+            given = read_as(ToolChoice, choice, at="tool_choice.")
+            if allowed := given.allowed_tools:
+                mode, names = allowed.mode, [tool.function.name for tool in allowed.tools]
+            elif given.function:
+                mode, names, is_parallel = "required", [given.function.name], False
+        if mode not in ("none", "auto", "required"):
+            raise Failure("tool_choice: expected none, auto, required, or a function by name")
+        for name in names:
+            if name not in by_name:
+                raise Failure(f"tool_choice: {name} is not among the tools")
+        if mode == "required" and not names:
+            raise Failure("tool_choice: a call is required, but there are no tools")
+        offered = [by_name[name] for name in dict.fromkeys(names) if mode != "none"]
+        return cls(offered, mode == "required", None if is_parallel else 1)
+
+    @property
+    def names(self) -> set[str]:
+        return {tool.name for tool in self.tools}
+
+    def options(self, is_guided: bool) -> dict[str, Any]:
+        if self.is_forced:  # a response format is for the content, and there will be none
+            return guide("ebnf_grammar", self._grammar())
+        if self.tools and is_guided:
+            raise Failure(
+                "response_format: it rules out any tool call; set tool_choice to none or required"
+            )
+        # Llama and Mistral open a call with a special token.
+        return {"skip_special_tokens": False} if self.tools else {}
+
+    def _grammar(self) -> str:
+        """A JSON list for every model. Each schema is a document of its own, so $ref works."""
+        more = f' (", " call){{0,{MAX_FORCED_CALLS - 1}}}' if self.most_calls is None else ""
+        rules = [
+            f'start: "[" call{more} "]"',
+            "call: " + " | ".join(f"call{at}" for at in range(len(self.tools))),
+        ]
+        for at, tool in enumerate(self.tools):
+            head = _json(f'{{"name": "{tool.name}", "arguments": ')
+            rules.append(f'call{at}: {head} arguments{at} "}}"')
+            rules.append(f"arguments{at}: %json {_json(_schema(tool.parameters or {}))}")
+        return "\n".join(rules)
+
+
+def _schema(given: dict[str, Any]) -> dict[str, Any]:
+    """A function takes only the arguments that it lists, though a schema would allow more."""
+    listed, required = given.get("properties", {}), given.get("required", [])
+    is_plain = (
+        given.keys() <= PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
+    )
+    closed = (
+        {"additionalProperties": False}
+        if is_plain and all(str(x) in listed for x in required)
+        else {}
+    )
+    return given | closed | {"type": "object", "x-guidance": LAYOUT}
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,57 @@
+"""What the gateway relies on that needs no server."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nereid.gateway.bodies import MAX_DEPTH, parse_json
+from nereid.gateway.failures import Failure
+from nereid.text.excerpts import Excerpter
+from nereid.text.stops import StopFinder
+from nereid.text.tokenizer import Tokenizer, TokenizerData
+from support.models import sentencepiece_style_tokenizer
+
+REFERENCE = sentencepiece_style_tokenizer()
+TOKENIZER = Tokenizer(TokenizerData(REFERENCE.backend_tokenizer.to_str(), None, {}))
+
+
+def test_the_gateway_imports_nothing_of_the_model():
+    code = (
+        "import sys, nereid.gateway.server, nereid.cli.gateway;"
+        "assert not {'torch', 'transformers', 'tokenizers', 'psutil'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
+
+
+@given(st.text('[]{}"\\a', max_size=8), st.integers(MAX_DEPTH - 1, MAX_DEPTH + 2))
+def test_nesting_is_measured_whatever_the_strings_hold(text, depth):
+    value = text
+    for level in range(depth):
+        value = {text: value} if level % 2 else [text, value]
+    if depth <= MAX_DEPTH:
+        assert parse_json(json.dumps(value).encode()) == value
+    else:
+        with pytest.raises(Failure, match="nested"):
+            parse_json(json.dumps(value).encode())
+
+
+@given(st.lists(st.lists(st.sampled_from(["a", "b", "é", "<s>"]), min_size=1), min_size=1))
+def test_special_tokens_keep_their_places_among_held_text(chunks):
+    excerpter, stops, text = Excerpter(TOKENIZER), StopFinder(["aabéz"]), ""
+    for at, chunk in enumerate(chunks, 1):
+        pieces = [x for each in chunk for x in (["<0xC3>", "<0xA9>"] if each == "é" else [each])]
+        ids, is_last = REFERENCE.convert_tokens_to_ids(pieces), at == len(chunks)
+        stops.add(b"".join(map(TOKENIZER.token_bytes, ids)), may_stop=True)
+        excerpt = excerpter.next(ids, 0 if is_last else stops.held, is_last)
+        text += excerpt.text(TOKENIZER, with_special=True)
+    assert text == "".join(map("".join, chunks))
+
+
+def test_the_vocabulary_spells_a_text():
+    tokens = [TOKENIZER.vocabulary()[token] for token in REFERENCE.encode("the 海 is near")]
+    assert b"".join(data for data, _ in tokens).decode() == "<s> the 海 is near"
+    assert [data for data, is_special in tokens if is_special] == [b"<s>"]
