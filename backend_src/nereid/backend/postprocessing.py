@@ -18,12 +18,13 @@ from nereid.errors import InvalidRequest, NereidError
 
 class Postprocessing(AttachedModel):
     def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            try:
-                answer = self._answer(request)
-            except NereidError as error:
-                answer = error_response(error.code, str(error))
-            request.get_response_sender().send(answer, FINAL)
+        with self.link.heartbeat:
+            for request in requests:
+                try:
+                    answer = self._answer(request)
+                except NereidError as error:
+                    answer = error_response(error.code, str(error))
+                request.get_response_sender().send(answer, FINAL)
 
     def _answer(self, request: Any) -> Any:
         packed = pb_utils.get_input_tensor_by_name(request, tensors.CHUNK.name)
@@ -41,7 +42,7 @@ class Postprocessing(AttachedModel):
             return None
         texts = [
             (self.tokenizer.decode(piece.prompt) if row.echoes else "")
-            + row.excerpt.text(self.tokenizer)
+            + row.text(self.tokenizer, piece.delivery.skip_special_tokens)
             for row in piece.rows
         ]
         values = {tensors.TEXT_OUTPUT.name: [text.encode() for text in texts]}

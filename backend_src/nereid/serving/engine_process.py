@@ -67,7 +67,7 @@ class EngineWorker(Worker):
                 self.weights_version = output.weights_version
                 if not self._is_replica:  # or else its router does
                     self._record.save(self._update.checkpoint, self.weights_version)
-        return outputs
+        return [Output(key, began_at=at) for key, at in self._engine.just_begun.items()] + outputs
 
     def patience(self) -> float | None:
         if self._held_update():
@@ -79,7 +79,7 @@ class EngineWorker(Worker):
 
     def _held_update(self) -> str | None:
         """Once no request is under way, the engine's next step would begin to write."""
-        is_held = self._uncommitted and not self._engine._scheduler.has_begun_any()
+        is_held = self._uncommitted and not self._engine.has_begun_any
         return self._uncommitted if is_held else None
 
 

@@ -1,0 +1,49 @@
+"""What each token stands for."""
+
+import codecs
+from collections.abc import Iterable
+
+from nereid_client import Token
+
+_UNKNOWN = Token(b"", is_special=True)
+
+
+def finite(log_prob: float) -> float:
+    """JSON has no infinity. This is OpenAI's number for it."""
+    return max(log_prob, -9999.0)
+
+
+class Vocabulary:
+    def __init__(self, tokens: list[Token]) -> None:
+        self._tokens = tokens
+
+    def __getitem__(self, token: int) -> Token:
+        """A model may have more ids than its tokenizer."""
+        return self._tokens[token] if 0 <= token < len(self._tokens) else _UNKNOWN
+
+    def label(self, token: int) -> str:
+        """Parts of characters are written as OpenAI writes them, so no two look alike."""
+        data = self[token].data
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def data(self, ids: Iterable[int]) -> bytes:
+        """Without special tokens."""
+        return b"".join(token.data for token in map(self.__getitem__, ids) if not token.is_special)
+
+    def text(self, ids: Iterable[int]) -> str:
+        return self.data(ids).decode(errors="replace")
+
+
+class Speller:
+    """Gives each token of a sequence the characters that it completes."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def add(self, token: int, is_last: bool = False) -> str:
+        data, is_special = self._vocabulary[token]
+        return self._decoder.decode(b"" if is_special else data, is_last)
