@@ -67,7 +67,7 @@ def test_a_full_queue_gives_the_last_place_to_a_more_urgent_request(engine):
         submit(engine, "equal", priority=5)
     engine.embed("e", PROMPT, EmbeddingOptions(priority=4))
     ended = endings(drain(engine))
-    assert ended == [("d", "overloaded"), ("e", ""), ("a", ""), ("c", ""), ("b", "")]
+    assert ended == [("d", "overloaded"), ("e", ""), ("c", ""), ("a", ""), ("b", "")]
 
 
 def test_a_batch_larger_than_the_queue_runs_by_priority(llm):

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nereid.engine.budget import LEAST_TOKENS, PrefillBudget
 from nereid.engine.pages import GONE, PagePool, salt_key
 from nereid.engine.scheduler import Scheduler, Sequence
 from nereid.engine.tables import longest
@@ -257,15 +256,3 @@ def test_no_salt_can_pose_as_a_prefix():
         salt = SimpleNamespace(encode=lambda prefix=prefix: prefix + bytes([7, 0, 0, 0] * 4))
         forged = simulation.add([8] * 5, 1, salt=salt)
         assert simulation.step(budget=100)[forged].cached == 0
-
-
-def test_the_budget_follows_the_speed_of_full_steps():
-    budget = PrefillBudget(most=1024)
-    budget.record(step_tokens=64, seconds=0.05)
-    assert budget.tokens == 320
-    budget.record(step_tokens=3, seconds=5)
-    assert budget.tokens == 320
-    budget.record(step_tokens=320, seconds=0.001)
-    assert budget.tokens == 1024
-    budget.record(step_tokens=1024, seconds=60)
-    assert budget.tokens == LEAST_TOKENS

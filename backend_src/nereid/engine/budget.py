@@ -1,20 +1,49 @@
-"""How many prompt tokens a step may take.
+"""How much of the waiting prompts a step may take.
 
-Nothing is cancelled, admitted or streamed during a step, so steps are sized by time.
+Nothing is cancelled, admitted or streamed during a step, so steps are sized by predicted time.
+Work is counted in tokens at a prompt's start. Later ones cost more, as they attend to more.
 """
 
-TARGET_SECONDS = 0.25
-# Smaller chunks would spend their time reading weights, not multiplying.
-LEAST_TOKENS = 64
+from collections.abc import Callable
+
+ALONE_SECONDS = 0.25
+# Beside running streams a step may be this many times as long as it is without prompts. Then the
+# streams go at half their pace, and so does the prompt.
+STRETCH = 2
+UNNOTICED_SECONDS = 0.05  # about as long as tokens wait to share a response
+LEAST_ALONE = 64  # smaller chunks would spend their time reading weights, not multiplying
+LEAST_WORK = 8
+LEARNING_RATE = 0.25
 
 
 class PrefillBudget:
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self.tokens = min(most, LEAST_TOKENS)
+    def __init__(self, tokens: int, decoding_seconds: Callable[[int], float], least: int) -> None:
+        """`decoding_seconds` is by rows, as timed at start-up. `least` is work, beside streams."""
+        self.tokens = tokens
+        self._decoding_seconds, self._least = decoding_seconds, least
+        self._slowdown = 1.0  # since start-up: by longer contexts, or a busier machine
+        self._work_seconds = decoding_seconds(LEAST_ALONE) / LEAST_ALONE
 
-    def record(self, step_tokens: int, seconds: float) -> None:
-        # Only a step that used its budget shows what prompt tokens cost.
-        if step_tokens >= self.tokens:
-            affordable = int(step_tokens * TARGET_SECONDS / seconds)
-            self.tokens = min(self._most, max(LEAST_TOKENS, affordable))
+    def work(self, streams: int) -> float:
+        if not streams:
+            return max(LEAST_ALONE, ALONE_SECONDS / self._work_seconds)
+        usual = self._usual_seconds(streams)
+        spare = max(STRETCH * usual, UNNOTICED_SECONDS) - usual
+        return max(self._least, spare / self._work_seconds)
+
+    def record(self, rows: int, work: float, seconds: float) -> None:
+        """`rows` are those of decoding and drafts."""
+        if not work:
+            slowdown = seconds / self._decoding_seconds(rows)
+            self._slowdown = _nudged(self._slowdown, slowdown)
+        elif 2 * work >= min(self.work(rows), LEAST_ALONE):  # less would drown in the step's noise
+            spent = seconds - self._usual_seconds(max(1, rows))
+            self._work_seconds = _nudged(self._work_seconds, spent / work)
+
+    def _usual_seconds(self, rows: int) -> float:
+        return self._slowdown * self._decoding_seconds(rows)
+
+
+def _nudged(estimate: float, seen: float) -> float:
+    """One step that was held up, or oddly quick, moves it only so far."""
+    return estimate + LEARNING_RATE * (min(max(seen, estimate / 2), estimate * 4) - estimate)

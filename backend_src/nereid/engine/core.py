@@ -7,7 +7,6 @@ from msgspec import structs
 from nereid.engine.budget import PrefillBudget
 from nereid.engine.deadlines import Deadlines
 from nereid.engine.outputs import Output, Stats
-from nereid.engine.pages import PagePool
 from nereid.engine.rules import Request, Rules
 from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Scheduler
@@ -33,6 +32,8 @@ class Engine:
         self,
         settings: Settings,
         runner: Runner,
+        scheduler: Scheduler[Branch],
+        budget: PrefillBudget,
         rules: Rules,
         grammars: Grammars,
         speculator: Speculator,
@@ -41,16 +42,12 @@ class Engine:
     ) -> None:
         self.runner, self.rules, self.tokenizer = runner, rules, rules.tokenizer
         self._grammars, self._speculator, self._watch = grammars, speculator, watch
-        pool = PagePool(runner.page_count, runner.can_reuse_prefixes)
-        self._scheduler = scheduler = Scheduler[Branch](
-            pool, runner.page_size, settings.max_batch_size, runner.can_chunk, runner.windows
-        )
+        self._scheduler = scheduler
         self._capacity = settings.max_batch_size + settings.max_queue
         self._generations: dict[str, Generation] = {}
         self._guided: dict[Generation, None] = {}  # whose grammar may be at work
         self._deadlines = Deadlines()
         self._displaced: dict[str, Output] = {}  # for the next step to report
-        budget = PrefillBudget(settings.max_prefill_tokens)
         self._stepper = Stepper(runner, scheduler, speculator, budget, watch, self._generations)
         self._updates = Updates(settings, scheduler, plan_update)
 

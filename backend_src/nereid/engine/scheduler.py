@@ -4,6 +4,7 @@ There are no phases: a sequence's computed tokens catch up with its known ones. 
 behind, a decoding sequence is one behind, and a preempted one starts again from what is cached.
 """
 
+import math
 import sys
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -72,7 +73,9 @@ class Scheduler(Generic[S]):
         seats: int,
         chunks: bool = True,
         windows: tuple[int | None, ...] = (None,),
+        doubling: float = math.inf,
     ) -> None:
+        """A token at the position `doubling` is twice as much work as the first."""
         self.pool = pool
         self.running: list[S] = []  # most urgent first, then oldest first
         self.waiting = Waiting[S]()
@@ -83,6 +86,14 @@ class Scheduler(Generic[S]):
         self._page_size = page_size
         self._seats = seats
         self._chunks = chunks
+        self._doubling = doubling
+
+    @property
+    def streams(self) -> int:
+        return sum(len(each.tokens) - each.computed <= 1 for each in self.running)
+
+    def work_of(self, position: int) -> float:
+        return 1 + position / self._doubling
 
     def add(self, sequence: S) -> None:
         """The sequence must never outgrow the whole pool, or it would block the queue."""
@@ -118,10 +129,10 @@ class Scheduler(Generic[S]):
     def has_begun_any(self) -> bool:
         return bool(self.running) or self.waiting.has_begun_any
 
-    def schedule(self, budget: int) -> dict[S, Segment]:
+    def schedule(self, budget: int, work: float = math.inf) -> dict[S, Segment]:
         """As `plan`, for when no step is under way."""
         # Paused sequences may be waiting for the very one that they keep out.
-        while not (step := self.plan(budget)) and self.running and self._next_waiting():
+        while not (step := self.plan(budget, work)) and self.running and self._next_waiting():
             self._preempt_newest()
         return step
 
@@ -141,8 +152,8 @@ class Scheduler(Generic[S]):
             self._preempt_newest()
         self.pool.forget()
 
-    def plan(self, budget: int) -> dict[S, Segment]:
-        """Gives each running sequence a token, and spends `budget` more on the first ones.
+    def plan(self, budget: int, work: float = math.inf) -> dict[S, Segment]:
+        """Gives each running sequence a token, and the first ones more, within both limits.
 
         The step counts as computed from here on. If it then fails, call `start_over`.
         """
@@ -154,12 +165,16 @@ class Scheduler(Generic[S]):
                 if index == len(self.running):
                     break
             sequence = self.running[index]
+            price = self.work_of(sequence.computed)
+            extra = int(max(0, min(budget, work / price)))
             # A search that had few beams for a while can grow beyond the seats that are left.
             if sequence.paused or len(step) >= max(self._seats, MAX_SEQUENCES):
                 index += 1
-            elif segment := self._advance(sequence, self._most(budget)):
+            elif segment := self._advance(sequence, self._most(extra)):
                 step[sequence] = segment
-                budget -= len(segment.tokens) - 1
+                spent = len(segment.tokens) - 1
+                budget = budget - spent if sequence.computed == len(sequence.tokens) else 0
+                work -= spent * price
                 index += 1
             else:
                 self._preempt_newest()

@@ -13,14 +13,18 @@ from tqdm import tqdm
 
 from nereid.devices import Device
 from nereid.devices.tenstorrent import Tenstorrent
+from nereid.engine.budget import LEAST_WORK, PrefillBudget
 from nereid.engine.core import Engine
 from nereid.engine.loading import Loaded
+from nereid.engine.pages import PagePool
 from nereid.engine.ranks.group import own_device, within_context
 from nereid.engine.ranks.leader import Leader, LeadingRunner
 from nereid.engine.rules import Rules, Window, read_defaults
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.runners.tenstorrent import TenstorrentRunner
+from nereid.engine.scheduler import Scheduler
+from nereid.engine.search.branch import Branch
 from nereid.engine.search.grammar import Grammars
 from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import LevelDrafter
@@ -52,7 +56,8 @@ def start_engine(
     settings, checkpoint = device.settings, within_context(checkpoint, device.settings)
     watch, window = Watch(device, replica), _window(settings, checkpoint.spec)
     runner, drafter, plan_update = _load(device, checkpoint, make_drafter, replica, on_broken)
-    speculator = Speculator(_warm_up(device, runner, drafter), drafter)
+    cost = _warm_up(device, runner, drafter)
+    speculator = Speculator(cost, drafter)
     rules = replace(_rules(settings, checkpoint, defaults, runner, speculator), window=window)
     if window and window.size > rules.pool_tokens:
         raise StartupError(f"--attention-window is over the KV pool, {rules.pool_tokens} tokens")
@@ -66,7 +71,20 @@ def start_engine(
     vocab_size = checkpoint.spec.vocab_size
     eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < vocab_size)
     grammars = Grammars(checkpoint.tokenizer, vocab_size, eos_ids)
-    return Engine(settings, runner, rules, grammars, speculator, watch, plan_update)
+    scheduler = Scheduler[Branch](
+        PagePool(runner.page_count, runner.can_reuse_prefixes),
+        runner.page_size,
+        settings.max_batch_size,
+        runner.can_chunk,
+        runner.windows,
+        checkpoint.spec.doubling_context,
+    )
+    # A static step costs a whole bucket, however few tokens it has.
+    least = 2 * settings.prompt_bucket if device.is_static else LEAST_WORK
+    budget = PrefillBudget(settings.max_prefill_tokens, cost.of, least)
+    return Engine(
+        settings, runner, scheduler, budget, rules, grammars, speculator, watch, plan_update
+    )
 
 
 def _load(

@@ -44,7 +44,8 @@ class Flight:
     """A step that has been launched, and whose results have not been read."""
 
     started: float
-    tokens: int
+    rows: int  # of decoding and drafts
+    work: float  # on prompts
     shares: list[Share]
     states: list[Tensor]
     drawn: Callable[[], list[Drawn]]
@@ -74,7 +75,7 @@ class Stepper:
         self.begun = []
         try:
             flight, self._ahead = self._ahead, None
-            flight = flight or self._launch(self._scheduler.schedule(self._budget.tokens))
+            flight = flight or self._launch(self._scheduler.schedule(*self._limits()))
             if flight is None:
                 return None
             self._ahead = self._launch_ahead(flight)
@@ -94,6 +95,9 @@ class Stepper:
         self.end(generation)
         return Output.failure(generation.request_id, error)
 
+    def _limits(self) -> tuple[int, float]:
+        return self._budget.tokens, self._budget.work(self._scheduler.streams)
+
     def _launch(self, step: dict[Branch, Segment]) -> Flight | None:
         if not step:
             return None
@@ -102,11 +106,14 @@ class Stepper:
         for branch in step:
             if (generation := self._generations[branch.request_id]).note_scheduled(branch):
                 self.begun.append(generation)
+        chunks = [segment for segment in segments if len(segment.tokens) > 1]
+        work = sum(len(chunk.tokens) * self._scheduler.work_of(chunk.cached) for chunk in chunks)
         shares = self._add_drafts(step)
+        rows = len(segments) - len(chunks) + sum(len(share.draft) for share in shares)
         states = self.runner.submit(segments)
         drawn = self.runner.draw(self._draws(shares)) if self.runner.draws else list
         self._watch.after_step(segments, self.runner.tally)
-        return Flight(started, sum(len(s.tokens) for s in segments), shares, states, drawn)
+        return Flight(started, rows, work, shares, states, drawn)
 
     def _launch_ahead(self, flight: Flight) -> Flight | None:
         """Starts the next step on tokens that are still on the device, if nothing needs them."""
@@ -123,7 +130,7 @@ class Stepper:
                 branch.tokens.append(~(share.first_draw or 0))
                 branch.paused = branch.room < 0
         try:
-            return self._launch(self._scheduler.plan(self._budget.tokens))
+            return self._launch(self._scheduler.plan(*self._limits()))
         finally:
             for branch, paused in zip(branches, was_paused, strict=True):
                 branch.tokens.pop()
@@ -184,7 +191,7 @@ class Stepper:
         # A step that was launched ahead began when the one before it ended.
         started, self._collected_at = max(flight.started, self._collected_at), time.perf_counter()
         self.seconds = self._collected_at - started
-        self._budget.record(flight.tokens, self.seconds)
+        self._budget.record(flight.rows, flight.work, self.seconds)
         return outputs
 
     def _advance(

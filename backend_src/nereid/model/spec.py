@@ -146,5 +146,19 @@ class DecoderSpec:
         }
 
     @property
+    def layer_products(self) -> int:
+        """About how many multiplications a token takes in a layer's matrices."""
+        mlp, mixture = self.mlp_size, self.mixture
+        if mixture:
+            mlp = mixture.size * mixture.routing.chosen + mixture.shared_size
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden_size * (attention + (3 if self.gated_mlp else 2) * mlp)
+
+    @property
+    def doubling_context(self) -> float:
+        """The length at which a token's attention takes as many as that."""
+        return self.layer_products / (2 * self.heads * self.head_dim)
+
+    @property
     def kv_values_per_token(self) -> int:
         return (1 if self.latent else 2) * len(self.layers) * self.kv_heads * self.head_dim

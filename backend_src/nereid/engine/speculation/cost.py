@@ -1,6 +1,8 @@
 """What a step costs on this machine, by its number of rows."""
 
 import time
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,6 +21,7 @@ class StepCost:
         self._rows = np.array(list(seconds_by_rows))
         # Noise only adds time, so no step counts as slower than a larger one.
         self._seconds = np.minimum.accumulate(list(seconds_by_rows.values())[::-1])[::-1]
+        self.of: Callable[[int], float] = cache(lambda rows: float(self.seconds(rows)))
 
     @classmethod
     def assumed(cls) -> "StepCost":
