@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 KERNEL_SOURCES := $(wildcard backend_src/nereid/ops/cpu/csrc/*)
 QUESTION ?= In two sentences, why is the sea salty?
 
-.PHONY: run install lint test soak clients gpu generated
+.PHONY: run install lint test bench soak clients gpu generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -20,6 +20,10 @@ lint: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# ARGS="llama.cpp=http://127.0.0.1:8080" adds a peer. See ARGS=--help.
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/race $(ARGS)
 
 # The short version is among the tests. ARGS="--requests 100000" runs a longer one.
 soak: $(INSTALLED)

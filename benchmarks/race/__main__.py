@@ -1,0 +1,126 @@
+"""Races Nereid against other servers and against the machine's limits: `make bench`."""
+
+import argparse
+import asyncio
+import statistics
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from limits import Limits
+from matplotlib.figure import Figure
+from own_server import serving
+from workloads import WORKLOADS, Workload, interference
+
+from nereid import LLM
+from nereid.cli.bench import run as bench
+from nereid.cli.bench.targets import Stream, open_target
+from nereid.model.checkpoint import open_checkpoint
+
+OWN = {
+    "16 bits": [],
+    "int8": ["--quantize=int8"],
+    "W8A8": ["--quantize=int8", "--int8-activations"],
+}
+Runner = Callable[[Workload, object], Awaitable[float]]
+Table = dict[str, dict[str, float]]  # by row, then by column
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
+    add = parser.add_argument
+    about = "OpenAI-compatible servers of the same model, as in llama.cpp=http://127.0.0.1:8080."
+    add("peers", nargs="*", metavar="NAME=URL", help=about)
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--own", nargs="+", choices=OWN, default=list(OWN), help="Nereid's precisions.")
+    add("--overheads", action="store_true", help="Also the gateway, and the engine without Triton.")
+    add("--rounds", type=int, default=3)
+    add("--plot", type=Path, metavar="FILE")
+    arguments = parser.parse_args()
+    if not all("=" in peer for peer in arguments.peers):
+        parser.error("a peer is NAME=URL")
+    return arguments
+
+
+@asynccontextmanager
+async def connected(url: str) -> AsyncIterator[Stream]:
+    bench.add_arguments(parser := argparse.ArgumentParser())
+    async with open_target(parser.parse_args(["--url", url, "--timeout", "1800"])) as stream:
+        await stream("Hello", 16, lambda: None)
+        yield stream
+
+
+async def served(stream: Stream, workload: Workload, seed: object) -> float:
+    return await workload.rate(stream, seed)
+
+
+async def in_process(llm: LLM, workload: Workload, seed: object) -> float:
+    return workload.rate_in_process(llm, seed)
+
+
+async def race(arguments: argparse.Namespace) -> None:
+    spec, run = open_checkpoint(arguments.model).spec, time.time_ns()
+    runners: dict[str, Runner] = {}
+    costs: Table = {}
+    async with AsyncExitStack() as held:
+        for name in arguments.own:
+            flags = [f"--model={arguments.model}", "--speculation=off", *OWN[name]]
+            server = held.enter_context(serving(flags))
+            costs[name] = server.footprint()
+            stream = await held.enter_async_context(connected(server.url))
+            costs[name] |= await interference(stream, min(4000, spec.context_length - 24), run)
+            runners[name] = partial(served, stream)
+            if arguments.overheads and name == "16 bits":
+                stream = await held.enter_async_context(connected(server.gateway_url))
+                runners["gateway"] = partial(served, stream)
+                llm = LLM(arguments.model, speculation="off", max_batch_size=32)
+                runners["in process"] = partial(in_process, llm)
+        show("Nereid", costs, decimals=1)
+        for name, _, url in (peer.partition("=") for peer in arguments.peers):
+            runners[name] = partial(served, await held.enter_async_context(connected(url)))
+
+        rates: Table = {}
+        limits = Limits.measure(spec)
+        for title in arguments.only:
+            workload, rounds = WORKLOADS[title].within(spec.context_length), []
+            for index in range(arguments.rounds):
+                # In turns, since a shared machine's speed drifts.
+                rounds.append(
+                    {n: await rate(workload, (run, title, index, n)) for n, rate in runners.items()}
+                )
+            rates[title] = {name: statistics.median(r[name] for r in rounds) for name in runners}
+            rates[title] |= {f"limit, {n} bits": limits.rate(spec, workload, n) for n in (16, 8)}
+    show("tokens a second", rates)
+    machine = {"GB/s": (limits.streamed_bytes, 1e-9), "GFLOP/s": (limits.products, 2e-9)}
+    show("machine", {k: {f"{n} bits": s * v[n] for n in v} for k, (v, s) in machine.items()})
+    if arguments.plot:
+        plot(rates, arguments.own).savefig(arguments.plot, metadata={"Software": None})
+
+
+def show(title: str, table: Table, decimals: int = 0) -> None:
+    columns = list(next(iter(table.values())))
+    lines = [[title, *columns], ["---", *["---:"] * len(columns)]]
+    lines += [[name, *(f"{x:.{decimals}f}" for x in row.values())] for name, row in table.items()]
+    print(*(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", flush=True)
+
+
+def plot(rates: Table, own: list[str]) -> Figure:
+    figure = Figure(figsize=(3 * len(rates), 3), layout="constrained")
+    all_axes = figure.subplots(1, len(rates), sharey=True, squeeze=False)[0]
+    for axes, (title, row) in zip(all_axes, rates.items(), strict=True):
+        shown = {name: row[name] for name in row if name not in ("gateway", "in process")}
+        colours = ["C0" if n in own else "0.85" if n.startswith("limit") else "C1" for n in shown]
+        labels = [f"Nereid, {name}" if name in own else name for name in shown]
+        axes.bar_label(
+            axes.barh(labels, list(shown.values()), color=colours), fmt="%.0f", padding=2
+        )
+        axes.set(title=title, xlabel="tokens a second", xlim=(0, 1.2 * max(shown.values())))
+    all_axes[0].invert_yaxis()
+    return figure
+
+
+if __name__ == "__main__":
+    asyncio.run(race(parse()))

@@ -1,0 +1,82 @@
+"""The machine's own limits, and the most that they allow on a workload."""
+
+import ctypes
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from workloads import Workload
+
+from nereid.model.spec import DecoderSpec
+
+TRIES = 20
+ROUNDS = 5_000_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each is a second's worth on all cores, at the best of some tries."""
+
+    streamed_bytes: dict[int, float]  # by the bits of a weight, since caches hold part of a model
+    products: dict[int, float]  # by bits
+
+    @classmethod
+    def measure(cls, spec: DecoderSpec) -> "Limits":
+        with TemporaryDirectory() as folder:
+            built, source = Path(folder, "limits.so"), Path(__file__).with_suffix(".c")
+            flags = ["-O2", "-march=native", "-shared", "-fPIC"]
+            subprocess.run(["cc", *flags, "-o", built, source], check=True)
+            library = ctypes.CDLL(str(built))
+        cores = len(os.sched_getaffinity(0))
+
+        def streaming(bits: int) -> float:
+            parts = np.ones((cores, _weights(spec) * bits // 64 // cores), np.int64)
+
+            def read(core: int) -> float:
+                for _ in range(8):
+                    address = ctypes.c_void_p(parts[core].ctypes.data)
+                    library.stream(address, ctypes.c_size_t(parts.shape[1]))
+                return 8.0 * parts.nbytes / cores
+
+            return _best_rate(read, cores)
+
+        def multiplying(name: str) -> float:
+            multiply = library[name]
+            multiply.restype = ctypes.c_double
+            return _best_rate(lambda core: multiply(ctypes.c_long(ROUNDS)), cores)
+
+        products = {16: multiplying("multiply_16_bits"), 8: multiplying("multiply_bytes")}
+        return cls({bits: streaming(bits) for bits in (16, 8)}, products)
+
+    def rate(self, spec: DecoderSpec, workload: Workload, bits: int) -> float:
+        """If only the slower of reading and multiplying took time. Attention stays at 16 bits."""
+        shapes, layers = workload.shapes(), len(spec.layers)
+        new = sum(made for _, made in shapes)
+        ends = [workload.shared + own + made - 1 for own, made in shapes]
+        rows = workload.shared + sum(end - workload.shared for end in ends)
+        pairs = (sum(end**2 for end in ends) - (len(ends) - 1) * workload.shared**2) / 2
+        in_matrices = rows * layers * spec.layer_products + new * spec.hidden_size * spec.vocab_size
+        in_attention = pairs * layers * spec.layer_products / spec.doubling_context
+        multiplying = in_matrices / self.products[bits] + in_attention / self.products[16]
+        cached = sum(made * (own + made / 2) for own, made in shapes) * spec.kv_values_per_token
+        read = new / workload.streams * _weights(spec) * bits / 8 + 2 * cached
+        return workload.counted() / max(multiplying, read / self.streamed_bytes[bits])
+
+
+def _weights(spec: DecoderSpec) -> int:
+    return len(spec.layers) * spec.layer_products + spec.hidden_size * spec.vocab_size
+
+
+def _best_rate(work: Callable[[int], float], cores: int) -> float:
+    rates = []
+    with ThreadPoolExecutor(cores) as pool:
+        for _ in range(TRIES):
+            started = time.perf_counter()
+            rates.append(sum(pool.map(work, range(cores))) / (time.perf_counter() - started))
+    return max(rates)
