@@ -1,0 +1,54 @@
+"""On the CPU kernels, nothing about the load changes a bit of a reply, in any precision."""
+
+import pytest
+import torch
+
+from nereid import LLM
+from support.models import random_ids, save_tiny
+
+PRECISIONS = {
+    "bfloat16": {},
+    "int8": {"quantize": "int8"},
+    "W8A8": {"quantize": "int8", "int8_activations": True},
+    "int4 and int8 KV": {"quantize": "int4", "kv_precision": "int8"},
+}
+SHARED = {"max_tokens": 24, "ignore_eos": True, "num_top_log_probs": 3, "return_log_probs": True}
+REQUESTS = [
+    ((random_ids(7, seed % 3) * 20)[: 5 + 17 * seed], {"temperature": seed % 2, "seed": seed})
+    for seed in range(7)
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    save_tiny(folder := tmp_path_factory.mktemp("bits"), hidden_size=64, intermediate_size=96)
+    return str(folder)
+
+
+def bits(replies):
+    return [(reply.token_ids, reply.log_probs, reply.top_log_probs) for reply in replies]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_alone_in_a_crowd_and_with_drafts(folder, precision, kernels, request):
+    request.addfinalizer(lambda count=torch.get_num_threads(): torch.set_num_threads(count))
+    settings = {"dtype": "bfloat16", "kernels": kernels, **PRECISIONS[precision]}
+    quiet = LLM(folder, speculation="off", threads=1, **settings)
+    alone = [
+        quiet.generate(prompt, cache_salt=str(index), **SHARED | options)
+        for index, (prompt, options) in enumerate(REQUESTS)
+    ]
+    assert bits(quiet.generate_many(REQUESTS, **SHARED)) == bits(alone)
+
+    cramped = LLM(folder, kv_cache_tokens=208, max_prefill_tokens=11, threads=3, **settings)
+    for speculation in ("off", "auto", "ngram", "jacobi"):
+        assert bits(cramped.generate_many(REQUESTS, speculation=speculation, **SHARED)) == bits(
+            alone
+        )
+    guessed = [
+        (prompt, options | {"draft_input_ids": reply.token_ids[:19]})
+        for (prompt, options), reply in zip(REQUESTS, alone, strict=True)
+    ]
+    assert bits(cramped.generate_many(guessed, **SHARED)) == bits(alone)
+    stats = cramped._engine.stats()
+    assert min(stats.preemptions_total, stats.cached_tokens_total, stats.accepted_tokens_total) > 0
