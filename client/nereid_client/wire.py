@@ -71,7 +71,7 @@ def make_request(prompt: Prompt, options: Options, stream: bool, model: str = "e
         _add_input(request, name, prompt if isinstance(prompt, str) else _as_json(prompt), "BYTES")
     _add_input(request, "stream", stream, "BOOL")
     for name, value in (ALWAYS_ASKED | dict(_given(options, Options))).items():
-        if value or name not in ALWAYS_ASKED:
+        if name not in ALWAYS_ASKED or value:
             _add_input(request, name, value, *TENSOR_TYPES[name])
     return request
 

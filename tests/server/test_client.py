@@ -42,6 +42,14 @@ def test_many_requests_keep_their_order_and_a_bad_one_spoils_no_other(server, cl
         assert isinstance(bad, InvalidRequest)
 
 
+def test_token_ids_are_a_prompt_like_their_text(client, smol_tokenizer):
+    text = "The tide went out at dawn, and"
+    ids, options = smol_tokenizer.encode(text), {"max_tokens": 3, "truncate": 4}
+    assert client.generate(ids, **options) == client.generate(text, **options)
+    assert b"".join(client.vocabulary()[token].data for token in ids[:2]) == b"The tide"
+    assert client.describe().chat_template == smol_tokenizer.chat_template
+
+
 def test_a_seeded_reply_is_the_same_streamed_or_not(client):
     options = {"temperature": 1, "seed": 2**63 + 5, "max_tokens": 12, "return_log_probs": True}
     whole, parts = (

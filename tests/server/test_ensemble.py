@@ -153,6 +153,9 @@ def test_http_generate_and_generate_stream(server, story):
 BAD_REQUESTS = [
     ("ensemble", {"max_tokens": 4}, "exactly one of text_input and messages"),
     ("ensemble", {"text_input": "a", "messages": "[]"}, "exactly one of"),
+    ("ensemble", {"text_input": "a", "input_ids": [5]}, "exactly one of"),
+    ("ensemble", {"input_ids": [5, -1]}, "input_ids: -1 is not in"),
+    ("ensemble", {"input_ids": [5], "thinking": False}, "need messages"),
     ("ensemble", {"text_input": ""}, "text_input: it is empty"),
     ("ensemble", {"text_input": b"ab\xff"}, "text_input: byte 2 is not valid UTF-8"),
     ("ensemble", {"text_input": "a" * (2**20 + 1)}, "text_input: 1048577 bytes .* 1048576"),

@@ -20,6 +20,7 @@ from nereid.gateway.openai.completions import CompletionRequest
 from nereid.gateway.openai.embeddings import EmbeddingRequest
 from nereid.gateway.tgi import Parameters
 from nereid_client import Client, Tls, Unauthorized
+from support.collector import Collector
 from support.models import user
 from support.scripted import save_scripted
 from support.server import NEREID, clean_environment, free_ports, serving, wait_until
@@ -57,14 +58,21 @@ def pem(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, pem):
+def collector():
+    with Collector() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, pem, collector):
     folder = tmp_path_factory.mktemp("guarded")
     save_scripted(folder / "model", SCRIPTS)
     flags = ["--no-gateway", "--served-model-name=parrot", "--max-batch-size=2", "--max-queue=0"]
     flags += ["--log-requests=all", "--speculation=off", "--stream-interval-ms=0", "--"]
     flags += ["--grpc-use-ssl=1", "--grpc-use-ssl-mutual=1", f"--grpc-root-cert={pem['ca']}"]
     flags += [f"--grpc-server-cert={pem['cert']}", f"--grpc-server-key={pem['key']}"]
-    with serving(folder, folder / "model", *flags, NEREID_API_KEY=KEY) as started:
+    variables = {"NEREID_API_KEY": KEY, "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+    with serving(folder, folder / "model", *flags, **variables) as started:
         yield started
 
 
@@ -149,7 +157,7 @@ def test_every_route_but_health_needs_the_key(gateway):
         "/v1/embeddings",
     ):
         assert gateway.ask(path, b"not even read", headers={}).status == 401
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="API key"):
         openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="other").models.list()
     assert json.loads(gateway.ask("/v1/models").text)["data"][0]["id"] == "parrot"
     assert json.loads(gateway.ask("/v1/images").text)["error"]["code"] == "unknown_url"
@@ -232,6 +240,9 @@ def test_a_client_that_sends_too_little_or_too_much_is_dropped(gateway):
         for connection, sent in zip(connections, answers, strict=True):
             connection.sendall(sent.encode())
         assert [connection.recv(12) for connection in connections] == list(answers.values())
+        refused = connections[3]
+        refused.sendall(b"{")
+        assert b"100000 bytes" in refused.makefile("rb").read()  # to its end
 
 
 @pytest.mark.parametrize(
@@ -250,9 +261,10 @@ def test_a_client_that_leaves_cancels_its_request(server, gateway, path, body):
 
 
 def test_one_bad_prompt_cancels_the_others(server, gateway):
-    reply = gateway.ask("/v1/completions", ENDLESS | {"prompt": [[5], [10**6]]})
+    headers = AUTHORIZED | {"x-request-id": "mixed"}
+    reply = gateway.ask("/v1/completions", ENDLESS | {"prompt": [[5], [10**6]]}, headers)
     assert reply.status == 400
-    server.wait_until_idle()
+    wait_until(lambda: 'request="mixed" outcome=cancelled' in server.log)
 
 
 def test_a_reader_that_stalls_is_dropped_while_others_go_on(server, gateway):
@@ -295,6 +307,14 @@ def test_a_request_id_reaches_the_log_and_comes_back(server, gateway):
         assert json.loads(reply.text)["id"] == f"cmpl-{used}"
         wait_until(lambda: f'request="{used}" outcome=ok' in server.log)  # noqa: B023
     assert not any(word in server.log + gateway.log.read_text() for word in ("secret", KEY))
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/embeddings", "/generate"])
+def test_the_callers_trace_is_joined(gateway, collector, path):
+    trace, parent = f"{len(path):032x}", "00f067aa0ba902b7"
+    body = {"inputs": "a"} if path == "/generate" else ROUTES[path][1]
+    gateway.ask(path, body, AUTHORIZED | {"traceparent": f"00-{trace}-{parent}-01"})
+    assert wait_until(lambda: collector.trace(trace))["request"].parent_span_id.hex() == parent
 
 
 def test_sigterm_lets_a_stream_finish_and_ends_one_that_will_not(server, start):

@@ -24,36 +24,40 @@ MAX_HEAD_BYTES = 64 << 10
 class Connection(HttpToolsProtocol):
     """uvicorn itself takes a request's headers for as long, and as many, as they come."""
 
-    _head_bytes: int | None = None  # None while no head is awaited
+    _head_bytes: int | None = None  # None outside a head
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._await_head()
+        self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
         super().data_received(data)
-        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
+        if self._head_bytes is not None and not self.transport.is_closing():
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        if self._head_bytes is None:
-            self._await_head()
+        self._head_bytes = 0
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         self._timer.cancel()
         super().on_headers_complete()
 
-    def _await_head(self) -> None:
-        self._head_bytes = 0
-        self._timer = self.loop.call_later(self.timeout_keep_alive, self.transport.abort)
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.cycle.response_complete and not self.transport.is_closing():
+            self._await_request()
+
+    def _await_request(self) -> None:
+        # Any byte stops uvicorn's own timer, even one more of a body that was refused.
+        self._timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
 
 def serve(settings: Settings) -> None:

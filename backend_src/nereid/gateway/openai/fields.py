@@ -45,7 +45,7 @@ class Addressed(Body, kw_only=True):
 
 
 class StreamOptions(Body):
-    include_usage: bool = False
+    include_usage: bool | None = None
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False  # padding, which no client reads
 

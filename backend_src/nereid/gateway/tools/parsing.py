@@ -70,6 +70,7 @@ class CallParser:
         self._pieces: list[Piece] = []
         self._calls, self._follows_call, self._is_wrapped = 0, False, False
         self._state: Callable[[], bool]
+        self._scanned: int  # how much of the unread text the brackets have followed
         self._enter(self._before_call)
 
     def feed(self, text: str, is_last: bool) -> list[Piece]:
