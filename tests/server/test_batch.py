@@ -4,8 +4,6 @@ import json
 import signal
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import grpc
 import pytest
@@ -14,6 +12,7 @@ from nereid.cli.main import make_parser
 from nereid.errors import NereidError
 from support.commands import nereid
 from support.models import greedy, user
+from support.relay import relay
 from support.server import NEREID, clean_environment, free_ports, wait_until
 
 PROMPTS = ["The sea is", "Café\u2028crème, then", "One, two,", "A ship"]
@@ -167,38 +166,22 @@ def test_a_run_that_is_killed_is_resumed(batch, server, tmp_path, how):
     assert batch(content) == (0, whole)
 
 
-@contextmanager
-def relay(server, is_refused):
-    """In front of the server. To the requests that `is_refused` picks, it seems full."""
+def full_at_the_third_row(server, refusals):
+    def inspect(request, context):
+        if PROMPTS[2].encode() in request and refusals.acquire(blocking=False):
+            context.abort(grpc.StatusCode.UNAVAILABLE, "[overloaded] the queue is full")
 
-    class Handler(grpc.GenericRpcHandler):
-        def service(self, details):
-            def forward(requests, context):
-                request = next(requests)
-                if is_refused(request):
-                    context.abort(grpc.StatusCode.UNAVAILABLE, "[overloaded] the queue is full")
-                yield from channel.stream_stream(details.method)(iter([request]), timeout=60)
-
-            return grpc.stream_stream_rpc_method_handler(forward)
-
-    with grpc.insecure_channel(server.url) as channel, ThreadPoolExecutor(8) as threads:
-        front = grpc.server(threads, [Handler()])
-        port = front.add_insecure_port("127.0.0.1:0")
-        front.start()
-        try:
-            yield f"127.0.0.1:{port}"
-        finally:
-            front.stop(None).wait(10)
+    return relay(server, inspect)
 
 
 def test_a_busy_server_is_waited_for_and_fails_no_row(batch, server, tmp_path):
     _, whole = batch(TEXT, output="whole.jsonl")
     refusals = threading.Semaphore(3)
-    with relay(server, lambda sent: b"two" in sent and refusals.acquire(blocking=False)) as url:
+    with full_at_the_third_row(server, refusals) as url:
         assert batch(TEXT, url=url, output="retried.jsonl") == (0, whole)
     assert not refusals.acquire(blocking=False)
     with (
-        relay(server, lambda sent: b"two" in sent) as url,
+        full_at_the_third_row(server, threading.Semaphore(1000)) as url,
         pytest.raises(NereidError, match="stopped at line 3: the queue is full; run the same"),
     ):
         batch(TEXT, "--retry-seconds=0.3", url=url)

@@ -1,12 +1,14 @@
 """`nereid bench`, against the real server and against one whose timing is known."""
 
 import json
+import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+import trustme
 
 from nereid.cli.bench.report import chart
 from support.commands import nereid
@@ -64,6 +66,15 @@ class Scripted(BaseHTTPRequestHandler):
             time.sleep(pause)
             self.wfile.write(f": alive\r\ndata:{json.dumps(event)}\r\n\r\n".encode())
 
+    def setup(self):
+        if self.server.tls:
+            self.request = self.server.tls.wrap_socket(self.request, server_side=True)
+        super().setup()
+
+    def finish(self):
+        super().finish()
+        self.request.close()
+
     def log_message(self, *arguments):
         pass
 
@@ -72,7 +83,7 @@ class Scripted(BaseHTTPRequestHandler):
 def scripted():
     with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
         server.socket.listen(256)
-        server.requests, server.refused, server.cut = [], (), ()
+        server.requests, server.refused, server.cut, server.tls = [], (), (), None
         server.flags = [f"--url=http://127.0.0.1:{server.server_port}/v1/", "--model=m", "--json"]
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -100,6 +111,16 @@ def test_failures_are_counted_apart_and_the_key_is_sent(scripted):
     assert "answered 429" in said
     assert "without `usage`" in said
     assert {key for _, key, _ in scripted.requests} == {"Bearer k3y"}
+
+
+def test_https_is_verified(scripted, tmp_path):
+    authority, scripted.tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("nereid.test").configure_cert(scripted.tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    flags = [flag.replace("http:", "https:") for flag in scripted.flags]
+    flags += ["--requests=1", "--tls-ca-file", tmp_path / "ca"]
+    assert "certificate verify failed" in nereid("bench", *flags)[2]
+    assert nereid("bench", *flags, "--tls-server-name=nereid.test")[0] == 0
 
 
 def test_a_file_that_cannot_be_written_is_refused_before_the_sweep(scripted, tmp_path):

@@ -1,10 +1,13 @@
 import json
 import socket
 
+import grpc
 import pytest
+import trustme
 
 from support.commands import nereid
 from support.models import user
+from support.relay import relay
 from support.server import ROOT, RawStream, free_ports
 
 
@@ -48,6 +51,28 @@ def test_no_server_is_one_line(command):
     status, _, error = nereid(*f"{command}127.0.0.1:{free_ports()[0]}".split(), stdin=b"Hi")
     assert (status, error.count("\n")) == (1, 1)
     assert "no connection to a server" in error
+
+
+def test_each_command_sends_the_key_over_tls(server, tmp_path):
+    authority, keys = trustme.CA(), []
+    own, callers = authority.issue_cert("nereid.test"), authority.issue_cert("caller.test")
+    flags = ["--api-key=k3y", "--tls-server-name=nereid.test"]
+    files = [authority.cert_pem, callers.cert_chain_pems[0], callers.private_key_pem]
+    for name, pem in zip(("ca", "cert", "key"), files, strict=True):
+        pem.write_to_path(tmp_path / name)
+        flags.append(f"--tls-{name}-file={tmp_path / name}")
+    pair = own.private_key_pem.bytes(), own.cert_chain_pems[0].bytes()
+    credentials = grpc.ssl_server_credentials([pair], authority.cert_pem.bytes(), True)
+
+    def note_key(request, context):
+        keys.append(dict(context.invocation_metadata()).get("authorization"))
+
+    with relay(server, note_key, credentials) as url:
+        for command in ("generate Hi", "generate --input=-", "chat", "bench --requests=1"):
+            done = nereid(*command.split(), "--max-tokens=1", "--url", url, *flags, stdin=b"Hi")
+            assert done[0] == 0, done
+        assert "--update-dir" in nereid("update-weights", "x", "--url", url, *flags)[2]
+    assert set(keys) == {"Bearer k3y"}
 
 
 def serve(*flags):

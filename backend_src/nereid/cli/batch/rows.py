@@ -102,7 +102,7 @@ def checked_options(values: dict[str, Any]) -> dict[str, Any]:
     for name in ("guided_decoding_guide", "chat_template_kwargs"):
         if isinstance(given.get(name), dict):
             given[name] = json.dumps(given[name])
-    checked = {}
+    checked: dict[str, Any] = {}
     for struct in (PromptOptions, Options):
         own = {name: given[name] for name in struct.__struct_fields__ if name in given}
         built = build(struct, own, InvalidRequest)
