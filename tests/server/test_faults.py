@@ -1,9 +1,14 @@
 """`nereid serve` while its parts die, its clients misbehave, and it is told to stop."""
 
+import json
 import os
+import re
+import shutil
 import signal
+import socket
 from contextlib import suppress
-from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import pytest
 
@@ -12,12 +17,20 @@ from support.models import user
 from support.server import ENDLESS, RawStream, is_alive, serving, wait_until
 
 FOREVER = {"ignore_eos": True}
+INDEX = "/v2/repository/index"
+HANGS = (
+    "{% if messages[0].content == 'hang' %}{% for a in range(99999) %}{% for b in range(99999) %}"
+    "{% endfor %}{% endfor %}{% endif %}"
+)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, long_tiny):
-    flags = ["--stall-seconds=4", "--drain-seconds=4", "--ask=hello"]
-    with serving(tmp_path_factory.mktemp("faults"), long_tiny, *flags) as started:
+    flags = ["--stall-seconds=8", "--drain-seconds=4", "--ask=hello"]
+    folder = tmp_path_factory.mktemp("faults")
+    template = shutil.copytree(long_tiny, folder / "model") / "chat_template.jinja"
+    template.write_text(HANGS + template.read_text())
+    with serving(folder, folder / "model", *flags) as started:
         wait_until(lambda: "Still serving" in started.log)
         yield started
 
@@ -28,9 +41,17 @@ def answers(client):
     return None
 
 
-def shared_memory(server):
-    (triton,) = server.processes("bin/tritonserver")
-    return list(Path("/dev/shm").glob(triton.cmdline()[-1].partition("prefix-name=")[2] + "*"))
+def health(server):
+    """What Triton's HTTP, its gRPC and the gateway say: one value if they agree."""
+    gateway = False
+    with suppress(OSError), urlopen(f"{server.api_url}/health", timeout=2):
+        gateway = True
+    with Client(server.url) as client:
+        return {server.is_ready(), client.is_ready(), gateway}
+
+
+def await_health(server, is_ready, seconds=120):
+    wait_until(lambda: health(server) == {is_ready}, seconds)
 
 
 def test_the_log_says_which_kernels_run(server):
@@ -85,7 +106,7 @@ def test_memory_levels_off_under_good_bad_and_cancelled_requests(server, client)
                 break
         server.wait_until_idle()
         resident = sum(p.memory_info().rss for p in server.processes() if p not in server.engines())
-        return resident, sum(region.stat().st_size for region in shared_memory(server))
+        return resident, sum(region.stat().st_size for region in server.shared_memory())
 
     warm, later = traffic(25), traffic(60)
     assert later[0] - warm[0] < 12 << 20
@@ -105,7 +126,9 @@ def test_the_engine_comes_back_and_conversations_survive(server, client, fault):
         for stream in streams:
             with pytest.raises(Unavailable, match="engine died"):
                 list(stream)
-        assert wait_until(lambda: answers(client), 90) == expected
+        await_health(server, False)
+        await_health(server, True)
+        assert answers(client) == expected
         reply = conversation.generate("two", max_tokens=3)
     transcript = [*user("one"), {"role": "assistant", "content": first.text}, *user("two")]
     assert reply.prompt_tokens == client.generate(transcript, max_tokens=1).prompt_tokens
@@ -113,17 +136,67 @@ def test_the_engine_comes_back_and_conversations_survive(server, client, fault):
     assert len(server.engines()) == 1
 
 
-@pytest.mark.parametrize("victim", ["bin/tritonserver", "/generator/1/model.py"])
-def test_a_dead_triton_or_stub_is_restarted_on_the_same_engine(server, client, victim):
+@pytest.mark.parametrize("part", ["engine_process", "/embedder/1/model.py", "nereid.gateway"])
+def test_an_idle_server_is_not_ready_while_a_part_is_stopped(server, part):
+    before, (process,) = server.processes(), server.processes(part)
+    process.suspend()
+    await_health(server, False, 20)
+    process.resume()
+    await_health(server, True, 20)
+    assert server.processes() == before
+
+
+def test_clients_cannot_load_or_unload_models(server):
+    assert "ensemble" in {model["name"] for model in json.load(server.http(INDEX, {}))}
+    for action in ("load", "unload"):
+        with pytest.raises(HTTPError) as refusal:
+            server.http(f"/v2/repository/models/readiness/{action}", {})
+        assert b"not allowed" in refusal.value.read()
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stalled"])
+def test_the_gateway_alone_is_restarted(server, fault):
+    others, (gateway,) = server.processes("triton"), server.processes("nereid.gateway")
+    gateway.send_signal(fault)
+    wait_until(lambda: not is_alive(gateway))
+    await_health(server, True)
+    assert server.processes("triton") == others
+
+
+def test_a_part_that_cannot_start_again_is_tried_ever_less_often(server):
+    (gateway,) = server.processes("nereid.gateway")
+    gateway.kill()
+    gateway.wait(10)
+    with socket.create_server(("127.0.0.1", server.api_port)):
+        pattern = r"its reason is above; restarting the gateway in (\S+) s"
+        wait_until(lambda: len(re.findall(pattern, server.log)) == 2, 90)
+        assert not server.is_ready()
+    first, second = map(float, re.findall(pattern, server.log))
+    assert second == 2 * first
+    await_health(server, True)
+
+
+def test_a_stub_that_hangs_in_a_request_is_restarted(server, client):
+    (stub,) = server.processes("/preprocessing/1/model.py")
+    with pytest.raises(Unavailable):
+        client.generate(user("hang"), timeout=60)
+    assert "not ready: process" in server.log.rpartition("nereid: ready")[2]
+    await_health(server, True)
+    assert not is_alive(stub)
+
+
+# The soak kills both outright.
+@pytest.mark.parametrize("victim", ["bin/tritonserver", "/postprocessing/1/model.py"])
+def test_a_stalled_triton_or_stub_is_restarted_on_the_same_engine(server, client, victim):
     expected, engines = answers(client), server.engines()
-    old, regions = server.processes("triton"), shared_memory(server)
+    old, regions = server.processes("triton"), server.shared_memory()
     stream = client.stream("a", timeout=60, **FOREVER)
     next(stream)
-    server.processes(victim)[0].kill()
+    server.processes(victim)[0].suspend()
     with pytest.raises(Unavailable):
         list(stream)
     wait_until(lambda: not any(map(is_alive, old)))
-    wait_until(server.is_ready, 90)
+    await_health(server, True)
     assert wait_until(lambda: answers(client)) == expected
     assert server.engines() == engines
     assert regions
@@ -131,18 +204,22 @@ def test_a_dead_triton_or_stub_is_restarted_on_the_same_engine(server, client, v
 
 
 def test_ctrl_c_drains_and_leaves_nothing_behind(server):
-    regions = shared_memory(server)
+    regions = [*server.shared_memory(), server.private_folder()]
+    body = {"prompt": "c", "stream": True, "temperature": 0, "max_tokens": 60000} | FOREVER
     with Client(server.url) as client:
+        events = server.http("/v1/completions", body, server.api_port)
         client.conversation().generate("left open", max_tokens=1)
         endless = client.stream("a", **FOREVER)
-        short = client.stream("b", max_tokens=1500, ignore_eos=True)
+        short = client.stream("b", max_tokens=300, ignore_eos=True)
         count = len(next(short).token_ids)
         next(endless)
         os.killpg(server.process.pid, signal.SIGINT)
-        assert count + sum(len(part.token_ids) for part in short) == 1500
+        assert count + sum(len(part.token_ids) for part in short) == 300
         wait_until(lambda: not answers(client))
+        await_health(server, False, 10)
         with pytest.raises(Unavailable, match="shut down before the reply"):
             list(endless)
+        assert b"shut down before the reply" in events.read()
     assert server.process.wait(60) == 0
     assert server.processes() == []
     assert not any(region.exists() for region in regions)

@@ -16,7 +16,16 @@ from nereid.errors import StartupError
 from nereid.serving.triton_flags import TritonFlags
 from nereid.settings import Settings
 from nereid_client import Client, Tls, Unauthorized, Unavailable
-from support.server import ENDLESS, NEREID, clean_environment, free_ports, serving, wait_until
+from support.server import (
+    ENDLESS,
+    NEREID,
+    Server,
+    clean_environment,
+    free_ports,
+    is_alive,
+    serving,
+    wait_until,
+)
 
 KEY = "open:sesame,a=b"  # with all of the separators in Triton's flag
 NAME = "llm.example.invalid"
@@ -197,6 +206,29 @@ def test_a_model_is_unloaded_under_a_stream_and_loaded_again(server, client, pem
     assert client.generate("a", max_tokens=6).text == expected
     assert at_gateway(server, pems, "/health")[0] == 200
     assert server.processes("bin/tritonserver") + server.engines() == processes
+
+
+def test_tls_alone_with_no_http_until_the_supervisor_is_killed(tmp_path, long_tiny, pems):
+    command = [NEREID, "serve", "--model", long_tiny, "--no-gateway", "--stall-seconds=6", "--"]
+    command += ["--allow-http=false", "--grpc-use-ssl=true"]
+    command += [f"--grpc-server-cert={pems}/triton.pem", f"--grpc-server-key={pems}/triton.key"]
+    server = Server(tmp_path, command, {"TMPDIR": str(tmp_path)})
+    try:
+        wait_until(lambda: "nereid: ready: " in server.log, 200)
+        assert server.processes("nereid.gateway") == []
+        (engine,), regions = server.engines(), server.shared_memory()
+        with Client(server.url, tls=Tls(pems / "ca.pem", NAME)) as client:
+            assert len(client.generate("a", max_tokens=3, ignore_eos=True).token_ids) == 3
+            engine.suspend()  # with no request to miss it
+            wait_until(lambda: not client.is_ready())
+            wait_until(lambda: not is_alive(engine))
+        server.process.kill()
+        server.process.wait()
+        wait_until(lambda: not server.processes(), 60)
+        for region in regions:
+            region.unlink(missing_ok=True)
+    finally:
+        server.stop()
 
 
 @pytest.mark.parametrize(

@@ -113,8 +113,9 @@ class EngineLink:
 
     def _watch(self) -> None:
         while not self._closed.wait(beat_seconds(self._settings)):
-            self.heartbeat.beat()
             self._watchdog.tick()
+            # Work may be blocked in a send to a stalled engine, which is no fault of this stub's.
+            self.heartbeat.beat(is_excused=self._watchdog.is_late)
             if self.connected and self._watchdog.has_stalled:
                 log.error("the engine has been silent for %.0f s", self._watchdog.silence)
                 self._watchdog.feed()

@@ -76,9 +76,10 @@ class Heartbeat:
     def __exit__(self, *exception: object) -> None:
         self._work = None
 
-    def beat(self) -> None:
+    def beat(self, is_excused: bool = False) -> None:
         earlier, self._work_at_last_beat = self._work_at_last_beat, self._work
-        if self._file and (earlier is None or earlier is not self._work_at_last_beat):
+        is_stuck = earlier is not None and earlier is self._work_at_last_beat
+        if self._file and (is_excused or not is_stuck):
             with suppress(OSError):  # the folder goes first when the server stops
                 self._file.touch()
 
