@@ -21,7 +21,7 @@ def test_the_client_and_its_commands_need_no_torch():
 def test_the_clients_options_are_the_servers_tensors():
     declared = {
         x.name: (x.type.replace("STRING", "BYTES"), x.rank)
-        for x in [*tensors.PARAMETERS, *tensors.PROMPT_OPTIONS]
+        for x in [*tensors.PARAMETERS, *tensors.PROMPT_OPTIONS, *tensors.EMBEDDING_OPTIONS]
     }
     assert wire.TENSOR_TYPES.items() <= declared.items()
     assert set(Options.__struct_fields__) <= set(wire.TENSOR_TYPES)
