@@ -17,7 +17,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from nereid.cli.bench import WORDS
+from nereid.cli.bench.load import WORDS
 from nereid_client import AsyncClient, Prompt
 
 SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}

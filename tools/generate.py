@@ -35,7 +35,7 @@ def _settings() -> str:
 
 
 def _tensors() -> str:
-    prompt = [tensors.TEXT_INPUT, tensors.MESSAGES, *tensors.PROMPT_OPTIONS]
+    prompt = [tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS, *tensors.PROMPT_OPTIONS]
     sections = {
         "Inputs": _inputs([*prompt, *tensors.PARAMETERS, tensors.COMPLETED_TURNS]),
         "Outputs": _outputs(tensors.OUTPUTS),

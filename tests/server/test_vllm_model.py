@@ -211,6 +211,12 @@ def test_a_parameter_that_asks_for_nothing_passes(server, smol_tokenizer, ids):
     assert text_of(server, GREEDY | idle) == smol_tokenizer.decode(ids[:2])
 
 
+def test_a_deadline(server):
+    with pytest.raises(InferenceServerException, match="deadline_exceeded"):
+        ask(server, ENDLESS | {"deadline_ms": 300})
+    server.wait_until_idle()
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_cancelling(server, stream):
     before = server.metric("generated_tokens_total")

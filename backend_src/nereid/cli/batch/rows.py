@@ -47,7 +47,7 @@ class PromptFile:
         if not self._lines:
             raise NereidError(f"{self.name} has no prompts")
         first = self._lines[0][1]
-        if "\0" in first:
+        if first.count("\0") > 1:
             raise NereidError(f"{self.name} is not {self._encoding} text; try --encoding utf-16")
         looks_like_json = Path(name).suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(
             r'(\[\s*)?\{\s*"', first
@@ -80,7 +80,7 @@ class PromptFile:
 
     def _values(self, text: str) -> dict[str, Any]:
         if _UNDECODED.search(text):
-            raise InvalidRequest(f"it is not {self._encoding} text; see --encoding")
+            raise InvalidRequest(f"it has a NUL, or is not {self._encoding} text; see --encoding")
         try:
             value = msgspec.json.decode(text) if self._is_json else text
         except (msgspec.DecodeError, RecursionError) as cause:
