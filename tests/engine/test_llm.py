@@ -84,6 +84,23 @@ def test_unset_values_come_from_the_generation_config(tmp_path, llm, plain):
 def test_a_greedy_model_samples_only_when_asked(llm, plain):
     assert llm.generate(PROMPT, max_tokens=30, seed=1, top_p=1, top_k=0).token_ids == plain
     assert llm.generate(PROMPT, max_tokens=30, seed=1, top_k=50).token_ids != plain
+    assert llm.generate(PROMPT, max_tokens=30, seed=1, do_sample=True).token_ids != plain
+
+
+def test_the_likeliest_tokens_at_each_place_of_the_prompt(llm, tiny):
+    reply = llm.generate(PROMPT, max_tokens=1, return_prompt_log_probs=True, num_top_log_probs=3)
+    values, ids = tiny[1](torch.tensor([PROMPT])).logits[0, :-1].log_softmax(-1).topk(3)
+    assert [list(place) for place in reply.prompt_top_log_probs] == [[], *ids.tolist()]
+    found = [value for place in reply.prompt_top_log_probs for value in place.values()]
+    assert found == pytest.approx(values.flatten().tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "prompt", ["é" * 600_000, [{"role": "user", "content": ""}] * 40_000], ids=len
+)
+def test_a_prompts_bytes_are_limited_even_if_it_is_to_be_truncated(llm, prompt):
+    with pytest.raises(InvalidRequest, match="bytes is over the limit of 1048576"):
+        llm.generate(prompt, truncate=5)
 
 
 @pytest.mark.parametrize(("pool", "limit", "what"), [(2048, 256, "context"), (64, 64, "KV pool")])

@@ -6,7 +6,7 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -96,6 +96,15 @@ def test_a_prompt_goes_where_its_prefix_is_cached(client):
         assert [reply.cached_tokens > 256 for reply in replies] == [False, True, True]
 
 
+def test_a_request_goes_where_others_would_give_way_to_it(server, client, trace):
+    wait_for_both(server)
+    unimportant = {"priority": 5} | FOREVER
+    yielding, first = replica_of(trace, lambda: begin(client.stream("a", **unimportant)))
+    with closing(first), closing(begin(client.stream("b", **FOREVER))):
+        for prompt in "cd":
+            assert replica_of(trace, lambda p=prompt: client.generate(p, **SHORT))[0] == yielding
+
+
 def test_a_replicas_refusal_reaches_the_client(client):
     with pytest.raises(InvalidRequest, match="end_id"):
         client.generate("a", end_id=9999)
@@ -103,6 +112,7 @@ def test_a_replicas_refusal_reaches_the_client(client):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stalled"])
 def test_a_lost_replica_fails_only_its_own_requests(server, client, trace, fault):
+    restarts = server.metric("replica_restarts_total")
     with client.conversation() as talk:
         home, _ = replica_of(trace, lambda: talk.generate("one", **SHORT))
         victim, survivor = engine_of(server, home), engine_of(server, 1 - home)
@@ -130,6 +140,8 @@ def test_a_lost_replica_fails_only_its_own_requests(server, client, trace, fault
     wait_for_both(server)
     server.wait_until_idle()
     assert is_alive(survivor)
+    assert server.metric("replica_restarts_total") == restarts + 1
+    assert server.metric("engine_restarts_total") == 0
     assert replica_of(trace, lambda: client.generate("a", **SHORT))[0] == home
 
 

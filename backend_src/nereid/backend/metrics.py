@@ -105,9 +105,9 @@ class Metrics:
                 self._counts[f"{name}_bucket", label] += count
                 count, observed[index] = count - observed[index], 0
         counts, self._counts = self._counts, defaultdict(float)
-        for key, count in counts.items():
-            if count:
-                self._metrics[key].increment(count)
+        for key, amount in counts.items():
+            if amount:
+                self._metrics[key].increment(amount)
 
     def _declare(
         self, name: str, text: str, counts: bool, label: str = "", values: tuple[str, ...] = ("",)
