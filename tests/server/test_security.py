@@ -3,6 +3,7 @@
 import json
 import ssl
 import subprocess
+from contextlib import suppress
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -51,16 +52,21 @@ POSTS = [
 ]
 RPCS = list(service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods)
 HEALTH_RPCS = {"ServerLive", "ServerReady", "ModelReady"}
+AUTHORITY = trustme.CA()
+
+
+def issue(folder, owner, name):
+    issued = AUTHORITY.issue_cert(name)
+    issued.cert_chain_pems[0].write_to_path(folder / f"{owner}.pem")
+    issued.private_key_pem.write_to_path(folder / f"{owner}.key")
 
 
 @pytest.fixture(scope="module")
 def pems(tmp_path_factory):
-    folder, authority = tmp_path_factory.mktemp("pems"), trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca.pem")
+    folder = tmp_path_factory.mktemp("pems")
+    AUTHORITY.cert_pem.write_to_path(folder / "ca.pem")
     for owner, name in {"triton": NAME, "gateway": "127.0.0.1", "client": "client"}.items():
-        issued = authority.issue_cert(name)
-        issued.cert_chain_pems[0].write_to_path(folder / f"{owner}.pem")
-        issued.private_key_pem.write_to_path(folder / f"{owner}.key")
+        issue(folder, owner, name)
     return folder
 
 
@@ -208,6 +214,20 @@ def test_a_model_is_unloaded_under_a_stream_and_loaded_again(server, client, pem
     assert server.processes("bin/tritonserver") + server.engines() == processes
 
 
+def test_either_part_restarts_after_tritons_certificate_is_renewed(server, pems):
+    def serves():
+        with suppress(OSError):
+            return at_gateway(server, pems, "/health")[0] == 200
+
+    issue(pems, "triton", NAME)
+    for part in ("nereid.gateway", "bin/tritonserver"):
+        (process,) = server.processes(part)
+        process.kill()
+        wait_until(lambda: not serves())
+        wait_until(serves, 120)
+    assert server.processes(KEY) == []
+
+
 def test_tls_alone_with_no_http_until_the_supervisor_is_killed(tmp_path, long_tiny, pems):
     command = [NEREID, "serve", "--model", long_tiny, "--no-gateway", "--stall-seconds=6", "--"]
     command += ["--allow-http=false", "--grpc-use-ssl=true"]
@@ -256,7 +276,8 @@ def test_an_unsafe_or_broken_setting_is_one_line(flags, cause):
 def test_tritons_flags_say_how_to_reach_it(tmp_path):
     trustme.CA().issue_cert("*.example.invalid").cert_chain_pems[0].write_to_path(tmp_path / "c")
     passed = ["--grpc-port", "7", "--grpc-use-ssl=On", f"--grpc-server-cert={tmp_path}/c"]
-    reach = TritonFlags(Settings(host="::"), [*passed, "--grpc-server-key=k"]).client_settings()
+    flags = TritonFlags(Settings(host="::"), [*passed, "--grpc-server-key=k"])
+    reach = flags.client_settings(tmp_path / "c")
     assert (reach.triton_url, reach.triton_name) == ("[::1]:7", "nereid.example.invalid")
     assert (reach.triton_ca, reach.triton_cert) == (f"{tmp_path}/c", None)
     with pytest.raises(StartupError, match="watches Triton through gRPC"):

@@ -11,7 +11,7 @@ from soak.run import soak
 parser = argparse.ArgumentParser("make soak")
 parser.add_argument("--requests", type=int, default=20_000, help="Besides those that kills fail.")
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--minutes", type=float, default=30, help="The run fails if it takes longer.")
+parser.add_argument("--minutes", type=float, default=60, help="The run fails if it takes longer.")
 arguments = parser.parse_args()
 transformers.logging.disable_progress_bar()
 folder = Path(tempfile.mkdtemp(prefix="soak-"))

@@ -24,7 +24,7 @@ RECOVERY_SECONDS = 180
 # Over the last third of the run. A restarted process grows at first, so the kills come early.
 MOST_GROWTH = {"memory_mib": 16, "shared_memory_mib": 2, "descriptors": 2 * CLIENTS}
 # The pool is small, so that requests are preempted and cached pages evicted.
-FLAGS = ["--kv-cache-tokens=4096", "--dtype=float32", "--log-requests=off"]
+FLAGS = ["--kv-cache-tokens=3072", "--dtype=float32", "--threads=1", "--log-requests=off"]
 
 
 def soak(folder, requests, seed=0, seconds=1800):

@@ -9,6 +9,7 @@ import aiohttp
 from nereid_client import InvalidRequest, Unavailable, UnknownConversation
 
 SECONDS = 120  # a request that takes longer has hung
+LONG = 400  # tokens, for a request that is to be cancelled
 BAD_OPTIONS = [
     {"top_p": 2},
     {"temperature": float("nan")},
@@ -85,17 +86,17 @@ class Traffic:
 
     async def grpc_cancelled(self):
         case = self._choices.choice(self._truth.plain)
-        async with aclosing(self._client.stream(case.prompt, **self._options(1000))) as stream:
+        async with aclosing(self._client.stream(case.prompt, **self._options(LONG))) as stream:
             first = (await anext(stream)).token_ids
         expect(first[: len(case.ids)], case.ids[: len(first)])
 
     async def grpc_cancelled_unheard(self):
         """At any point on its way, and with no stream that could show the client has left."""
-        call = asyncio.create_task(self._client.generate("the sea", **self._options(1000)))
+        call = asyncio.create_task(self._client.generate("the sea", **self._options(LONG)))
         await asyncio.wait([call], timeout=self._choices.random() / 20)
         call.cancel()
         with suppress(asyncio.CancelledError):
-            expect(len((await call).token_ids), 1000)
+            expect(len((await call).token_ids), LONG)
 
     async def grpc_slow_reader(self):
         case, parts = self._choices.choice(self._truth.long), []
@@ -108,7 +109,7 @@ class Traffic:
         async with self._client.conversation() as talk:
             for turn in self._choices.choice(self._truth.conversations):
                 if self._choices.random() < 0.2:  # a dropped turn is left out of the history
-                    async with aclosing(talk.stream("no", **self._options(1000))) as dropped:
+                    async with aclosing(talk.stream("no", **self._options(LONG))) as dropped:
                         await anext(dropped)
                 stream = talk.stream(turn.prompt[-1]["content"], **self._options(len(turn.ids)))
                 _check([part async for part in stream], turn, len(turn.ids))
@@ -145,7 +146,7 @@ class Traffic:
 
     async def gateway_cancelled(self):
         case = self._choices.choice(self._truth.plain)
-        async with self._openai("completions", case, 1000, stream=True) as response:
+        async with self._openai("completions", case, LONG, stream=True) as response:
             first = (await anext(_events(response)))["choices"][0]["text"]
             response.close()
         expect(first[: len(case.texts[-1])], case.texts[-1][: len(first)])

@@ -22,7 +22,6 @@ REAP_SECONDS = 0.5
 @dataclass
 class _Member:
     watchdog: Watchdog
-    is_stub: bool
     last_beat: int = 0
 
 
@@ -30,11 +29,12 @@ class Census:
     def __init__(self, triton: Triton, link: EngineLink) -> None:
         self._triton, self._link = triton, link
         self._members: dict[psutil.Process, _Member] = {}
-        self._recount_due = 0.0
+        self._stubs: list[psutil.Process] = []
+        self._recount_due, self._counted_for = 0.0, triton.process
 
     def take(self) -> str | None:
         """Kills what has stalled, for its keeper to restart. Says what is wrong, if anything."""
-        if time.monotonic() > self._recount_due:
+        if time.monotonic() > self._recount_due or self._triton.process is not self._counted_for:
             self._recount()
         trouble = None
         for process, member in self._members.items():
@@ -48,17 +48,17 @@ class Census:
         if engine not in found:
             with suppress(psutil.NoSuchProcess):
                 found += [engine, *engine.children(recursive=True)]
-        stubs, known = self._triton.stubs(), self._members
+        self._stubs, self._counted_for = self._triton.stubs(), self._triton.process
         self._members = {
-            each: known.get(each) or _Member(Watchdog(self._triton.settings), each in stubs)
-            for each in {*found, *stubs}
+            each: self._members.get(each) or _Member(Watchdog(self._triton.settings))
+            for each in {*found, *self._stubs}
         }
         seconds = RECOUNT_SECONDS if self._triton.is_up else RECOUNT_SECONDS / 8
         self._recount_due = time.monotonic() + seconds
 
     def _examine(self, process: psutil.Process, member: _Member) -> str | None:
         status, watchdog = process.status(), member.watchdog
-        is_dead_stub = member.is_stub and status == psutil.STATUS_ZOMBIE
+        is_dead_stub = status == psutil.STATUS_ZOMBIE and process in self._stubs
         is_stopped = status == psutil.STATUS_STOPPED
         if is_dead_stub or is_stopped or self._misses_a_beat(process, member):
             watchdog.tick()
@@ -76,7 +76,7 @@ class Census:
         return None
 
     def _misses_a_beat(self, process: psutil.Process, member: _Member) -> bool:
-        if member.is_stub:
+        if process in self._stubs:
             with suppress(FileNotFoundError):  # it is loading, or needs no engine
                 beat = (self._triton.heartbeats / str(process.pid)).stat().st_mtime_ns
                 earlier, member.last_beat = member.last_beat, beat

@@ -8,16 +8,16 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 from nereid.errors import StartupError
 from nereid.serving.child import Child
-from nereid.serving.triton_flags import TritonFlags
+from nereid.serving.triton_child import Triton
 from nereid.settings import Settings
 
 
 class Gateway(Child):
     name = "the gateway"
 
-    def __init__(self, settings: Settings, flags: TritonFlags) -> None:
+    def __init__(self, settings: Settings, triton: Triton) -> None:
         super().__init__(settings)
-        self._flags, self._trusted = flags, b""
+        self._triton, self._trusted = triton, b""
         # Only to ask our own child whether it lives, so its certificate does not matter.
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
@@ -29,14 +29,13 @@ class Gateway(Child):
             raise StartupError(f"cannot use --api-cert and --api-cert-key: {reason}") from None
 
     def command(self) -> tuple[list[str], dict[str, str]]:
-        self._trusted = self._flags.certificate()
-        environment = os.environ | self._flags.client_settings().as_environment()
+        self._trusted = self._triton.certificate
+        environment = os.environ | self._triton.client_settings.as_environment()
         return [sys.executable, "-P", "-m", "nereid.gateway"], environment
 
-    def follow(self, tritons_certificate: bytes) -> None:
-        """A Triton that restarts reads its certificate again, and that may have been renewed."""
-        if tritons_certificate != self._trusted:
-            self.stop()
+    def check(self) -> str | None:
+        is_renewed = self._triton.certificate != self._trusted
+        return "tritonserver has come back with another certificate" if is_renewed else None
 
     def answers(self) -> bool:
         """Any status will do. A GET would ask Triton, whose faults are not the gateway's."""

@@ -52,7 +52,7 @@ def serve(
 
     with suppress(KeyboardInterrupt), ExitStack() as parts:
         triton = Triton(settings, flags, parts.enter_context(_private_folder()))
-        gateway = Gateway(settings, flags) if settings.gateway else None
+        gateway = Gateway(settings, triton) if settings.gateway else None
         # The engine goes first, so that a bad model is one message, not one from each of Triton's.
         engine = parts.enter_context(closing(_Engine(settings)))
         parts.callback(triton.stop, EXIT_SECONDS)
@@ -61,7 +61,7 @@ def serve(
             while gateway.tend():  # before Triton, whose readiness speaks for both
                 time.sleep(TICK_SECONDS / 4)
         try:
-            _supervise(engine, triton, gateway, lambda: on_ready(flags.client_settings()))
+            _supervise(engine, triton, gateway, lambda: on_ready(triton.client_settings))
         except KeyboardInterrupt:
             if triton.is_up:
                 _drain(engine, triton, gateway)
@@ -74,11 +74,7 @@ def _supervise(
     greeter = threading.Thread(target=on_ready, daemon=True)
     was_ready = False
     while True:
-        troubles = [triton.tend(), census.take(), engine.trouble()]
-        if gateway:
-            if triton.is_up:
-                gateway.follow(triton.certificate)
-            troubles.append(gateway.tend())
+        troubles = [triton.tend(), census.take(), engine.trouble(), gateway and gateway.tend()]
         trouble = next(filter(None, troubles), None)
         triton.show_ready(not trouble)
         if trouble and was_ready:

@@ -115,7 +115,10 @@ class Triton(Child):
         return None
 
     def _connect(self) -> None:
-        self.certificate, reach = self._flags.certificate(), self._flags.client_settings()
+        # A copy, since the file may be renewed while this Triton still serves the old one.
+        self.certificate, copy = self._flags.certificate(), self._folder.with_suffix(".pem")
+        copy.write_bytes(self.certificate)
+        self.client_settings = reach = self._flags.client_settings(copy)
         self._address = reach.triton_address
         self._refusals: list[str] = []
         tls = reach.triton_ca, reach.triton_name, reach.triton_cert, reach.triton_cert_key

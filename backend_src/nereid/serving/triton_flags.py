@@ -39,15 +39,18 @@ class TritonFlags:
         pairs = (restriction.partition(":")[2].partition("=") for restriction in restrictions)
         return [(f"triton-grpc-protocol-{name.lower()}", value) for name, _, value in pairs]
 
-    def client_settings(self) -> Settings:
-        """The settings, with the way to this Triton filled in where the user gave none."""
+    def client_settings(self, certificate: Path) -> Settings:
+        """The settings, with the way to this Triton filled in where the user gave none.
+
+        Under TLS, `certificate` is a copy of the one that it serves.
+        """
         given, settings = self._given, self._settings
         host = _LOOPBACK_OF.get(given.grpc_address, given.grpc_address)
         found = {"triton_url": f"{host}:{given.grpc_port}"}
         if given.grpc_use_ssl or given.grpc_use_ssl_mutual:
             # Trusting the certificate itself works whoever signed it.
-            found["triton_ca"] = given.grpc_server_cert
-            found["triton_name"] = _name_on(self.certificate())
+            found["triton_ca"] = str(certificate)
+            found["triton_name"] = _name_on(certificate.read_bytes())
         if given.grpc_use_ssl_mutual:
             found["triton_cert"] = given.grpc_server_cert
             found["triton_cert_key"] = given.grpc_server_key
