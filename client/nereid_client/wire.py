@@ -35,6 +35,7 @@ from nereid_client.types import (
 DEFAULT_URL = "127.0.0.1:8001"
 CLOSE_SECONDS = 5
 TEXTS_PER_REQUEST = 64
+IDS_PER_REQUEST = 1 << 16  # with their padding, unless one prompt has more
 LONGEST_TIMEOUT = 1e8  # gRPC takes a much longer one for a time in the past
 NOT_TENSORS = ("timeout", "request_id")
 ALWAYS_ASKED = {"return_num_input_tokens": True, "return_weights_version": True}
@@ -80,7 +81,7 @@ def embedding_requests(prompts: Iterable[Prompt], options: EmbeddingOptions) -> 
     """To the ensemble's one step, since Triton tells a step of no cancellation."""
     requests = []
     for kind, run in itertools.groupby(several(prompts, 1), _tensor_for):
-        while batch := list(itertools.islice(run, TEXTS_PER_REQUEST)):
+        for batch in _batches(run, is_padded=kind == "input_ids"):
             request = _new_request("embedder", options)
             if kind == "input_ids":
                 _add_array(request, kind, _id_rows(batch), "INT32")
@@ -271,6 +272,18 @@ def _tensor_for(prompt: Any) -> str:
         return "text_input"
     is_list = isinstance(prompt, list | tuple | np.ndarray) and len(prompt)
     return "input_ids" if is_list and isinstance(prompt[0], int | np.integer) else "messages"
+
+
+def _batches(prompts: Iterable[Any], is_padded: bool) -> list[list[Any]]:
+    batches: list[list[Any]] = []
+    for prompt in prompts:
+        grown = [*batches[-1], prompt] if batches else []
+        padded = len(grown) * max(map(len, grown), default=0) if is_padded else 0
+        if 0 < len(grown) <= TEXTS_PER_REQUEST and padded <= IDS_PER_REQUEST:
+            batches[-1] = grown
+        else:
+            batches.append([prompt])
+    return batches
 
 
 def _id_rows(prompts: list[Any]) -> Any:

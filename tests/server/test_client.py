@@ -27,6 +27,12 @@ def test_the_clients_options_are_the_servers_tensors():
     assert set(Options.__struct_fields__) <= set(wire.TENSOR_TYPES)
 
 
+def test_one_long_prompt_is_not_a_reason_to_pad_many():
+    prompts = [[5]] * 70 + [[5] * 100_000] + [[5, 6], [5]]
+    shapes = [request.inputs[0].shape[:] for request in wire.embedding_requests(prompts, {})]
+    assert shapes == [[64, 1], [6, 1], [1, 100_000], [2, 2]]
+
+
 def test_many_requests_keep_their_order_and_a_bad_one_spoils_no_other(server, client, mixed):
     prompts = [mixed[1][0], "", mixed[2][0]]
 

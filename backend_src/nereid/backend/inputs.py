@@ -27,9 +27,7 @@ class Inputs:
         array, name = self._arrays.get(tensor.name), tensor.name
         if array is None:
             return None
-        most = MAX_DRAFT_LOGITS if tensor.rank == 2 else self._max_bytes
-        if array.size > most:
-            raise InvalidRequest(f"{name}: {array.size} values, and the limit is {most}")
+        _check_count(name, array.size, MAX_DRAFT_LOGITS if tensor.rank == 2 else self._max_bytes)
         if tensor.rank == 2:
             return array.tobytes()
         if tensor.type == "STRING":
@@ -47,6 +45,8 @@ class Inputs:
 
     def rows(self) -> list["Inputs"]:
         """One for each in the batch. Triton has checked that every tensor has as many."""
+        if (ids := self._arrays.get(tensors.INPUT_IDS.name)) is not None:
+            _check_count(tensors.INPUT_IDS.name, ids.size, self._max_bytes)  # with the padding
         rows = [copy.copy(self) for _ in next(iter(self._arrays.values()), ())]
         for index, row in enumerate(rows):
             row._arrays = {name: array[index] for name, array in self._arrays.items()}
@@ -91,3 +91,8 @@ class Inputs:
             values[name] = value
         delivery = {name: values.pop(name) for name in Delivery.__struct_fields__ if name in values}
         return build(Options, values, InvalidRequest), Delivery(**delivery)
+
+
+def _check_count(name: str, count: int, most: int) -> None:
+    if count > most:
+        raise InvalidRequest(f"{name}: {count} values, and the limit is {most}")
