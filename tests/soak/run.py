@@ -134,8 +134,10 @@ class Run:
                 break
             time.sleep(0.1)
         processes, regions = server.processes(), server.shared_memory()
+        # Without mapped files, which the kernel may drop at any time and so hide a leak.
+        private = sum(each.rss - each.shared for each in (p.memory_info() for p in processes))
         return {
-            "memory_mib": round(sum(each.memory_info().rss for each in processes) / 2**20, 1),
+            "memory_mib": round(private / 2**20, 1),
             "shared_memory_mib": round(sum(each.stat().st_size for each in regions) / 2**20, 1),
             "descriptors": sum(each.num_fds() for each in processes),
         }

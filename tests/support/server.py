@@ -105,7 +105,9 @@ class Server:
 
     def is_ready(self):
         assert self.process.poll() is None, self.log
+        # Triton opens the port for metrics last.
         with suppress(OSError), self.http("/v2/health/ready"):
+            socket.create_connection(("127.0.0.1", self.metrics_port), 60).close()
             return True
         return False
 
