@@ -154,6 +154,7 @@ BAD_REQUESTS = [
     ("ensemble", {"max_tokens": 4}, "exactly one of text_input and messages"),
     ("ensemble", {"text_input": "a", "messages": "[]"}, "exactly one of"),
     ("ensemble", {"text_input": "a", "input_ids": [5]}, "exactly one of"),
+    ("ensemble", {"messages": str([{}] * 8193)}, "8193 messages are over the limit"),
     ("ensemble", {"input_ids": [5, -1]}, "input_ids: -1 is not in"),
     ("ensemble", {"input_ids": [5], "thinking": False}, "need messages"),
     ("ensemble", {"text_input": ""}, "text_input: it is empty"),

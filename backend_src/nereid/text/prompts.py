@@ -7,6 +7,8 @@ import msgspec
 from nereid.errors import InvalidRequest
 from nereid.text.template import Message
 
+MAX_MESSAGES = 8192
+
 
 def check_size(field: str, size: int, limit: int) -> None:
     if size > limit:
@@ -24,6 +26,10 @@ def check_messages(messages: Any) -> list[Message]:
     """Other keys are allowed, because some templates read them."""
     if not isinstance(messages, list):
         raise InvalidRequest('messages: expected a list of {"role": ..., "content": ...}')
+    if len(messages) > MAX_MESSAGES:
+        raise InvalidRequest(
+            f"messages: {len(messages)} messages are over the limit of {MAX_MESSAGES}"
+        )
     for index, message in enumerate(messages):
         calls_tools = isinstance(message, dict) and message.get("tool_calls")
         for key in ["role"] if calls_tools and not message.get("content") else ["role", "content"]:

@@ -10,12 +10,13 @@ from nereid.gateway.exchange import Exchange
 from nereid.gateway.failures import Failure
 from nereid.gateway.openai import models
 from nereid.gateway.openai.fields import Sampled, TopCount
-from nereid.gateway.openai.messages import MAX_MESSAGES, ChatMessage, for_template
+from nereid.gateway.openai.messages import ChatMessage, for_template
 from nereid.gateway.openai.replies import FINISH_REASONS, Kind, Replies
 from nereid.gateway.tools.offer import MAX_TOOLS, Offer, Tool
 from nereid.gateway.tools.parsing import Arguments, Call, CallParser
 from nereid.gateway.tools.prompting import with_tools
 from nereid.gateway.vocabulary import Vocabulary, finite
+from nereid.text.prompts import MAX_MESSAGES
 from nereid_client import Completion
 
 KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")

@@ -8,7 +8,6 @@ from nereid.gateway.bodies import parse_json
 from nereid.gateway.failures import Failure
 
 Message = dict[str, Any]
-MAX_MESSAGES = 8192
 
 
 # These allow other keys, because clients send back all that a reply had.
