@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 from typing import Any, Self, Unpack
 
 import grpc
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from nereid_client import wire
 from nereid_client.connection import Tls, address_of, key_headers, open_channel
@@ -40,6 +40,13 @@ class AsyncClient:
         self._headers = key_headers(api_key)
         self._channel = open_channel(grpc.aio, url, credentials, tls)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        # The same on the wire as the stub's two-way call. That one has a task for writing, which
+        # hides the real status if the server dies meanwhile.
+        self._stream_infer = self._channel.unary_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            request_serializer=service_pb2.ModelInferRequest.SerializeToString,
+            response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
+        )
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
         """Leaving the loop, or cancelling its task, cancels the request."""
@@ -112,9 +119,7 @@ class AsyncClient:
         return reply
 
     async def _send(self, request: Any, options: Options) -> AsyncStream:
-        call = self._stub.ModelStreamInfer(
-            iter([request]), timeout=wire.timeout_of(options), metadata=self._headers
-        )
+        call = self._stream_infer(request, timeout=wire.timeout_of(options), metadata=self._headers)
         try:
             finished = False
             async for response in call:

@@ -231,7 +231,6 @@ def test_a_client_that_sends_too_little_or_too_much_is_dropped(gateway):
         "": b"",
         head: b"",
         head + "content-length: 9\r\n\r\n{": b"HTTP/1.1 408",
-        head + "content-length: 100001\r\n\r\n": b"HTTP/1.1 413",
         head + "padding: " + "a" * 66_000: b"HTTP/1.1 400",
     }
     with ExitStack() as stack:
@@ -240,7 +239,9 @@ def test_a_client_that_sends_too_little_or_too_much_is_dropped(gateway):
         for connection, sent in zip(connections, answers, strict=True):
             connection.sendall(sent.encode())
         assert [connection.recv(12) for connection in connections] == list(answers.values())
-        refused = connections[3]
+    with socket.create_connection(address, 20) as refused:
+        refused.sendall(f"{head}content-length: 100001\r\n\r\n".encode())
+        assert refused.recv(12) == b"HTTP/1.1 413"
         refused.sendall(b"{")
         assert b"100000 bytes" in refused.makefile("rb").read()  # to its end
 
