@@ -96,7 +96,7 @@ def test_the_likeliest_tokens_at_each_place_of_the_prompt(llm, tiny):
 
 
 @pytest.mark.parametrize(
-    "prompt", ["é" * 600_000, [{"role": "user", "content": ""}] * 40_000], ids=len
+    "prompt", ["é" * 600_000, [{"role": "user", "content": "a" * 300}] * 4000], ids=len
 )
 def test_a_prompts_bytes_are_limited_even_if_it_is_to_be_truncated(llm, prompt):
     with pytest.raises(InvalidRequest, match="bytes is over the limit of 1048576"):

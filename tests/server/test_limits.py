@@ -88,6 +88,7 @@ OVERSIZED = [
     ("ensemble", {"text_input": "a b " * (MIB // 4)}, "far more tokens than the 32768"),
     ("ensemble", {"messages": "[" * MIB}, "messages: "),
     ("ensemble", {"messages": json.dumps([{"role": "user", "content": ""}] * 8000)}, "32768"),
+    ("ensemble", {"messages": json.dumps([{"role": "a", "content": ""}] * 30000)}, "limit of 8192"),
     ("conversation", {"text_input": "a" * (8 * MIB)}, "text_input: .* limit of 1048576"),
     ("embedder", {"text_input": "a" * (8 * MIB)}, "text_input: .* limit of 1048576"),
     ("generator", {"input_ids": [5] * 200000}, "200000 tokens, and the context holds 32768"),
