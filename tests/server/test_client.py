@@ -21,10 +21,16 @@ def test_the_client_and_its_commands_need_no_torch():
 def test_the_clients_options_are_the_servers_tensors():
     declared = {
         x.name: (x.type.replace("STRING", "BYTES"), x.rank)
-        for x in [*tensors.PARAMETERS, *tensors.EMBEDDING_INPUTS]
+        for x in [*tensors.PARAMETERS, *tensors.PROMPT_OPTIONS, *tensors.EMBEDDING_OPTIONS]
     }
     assert wire.TENSOR_TYPES.items() <= declared.items()
     assert set(Options.__struct_fields__) <= set(wire.TENSOR_TYPES)
+
+
+def test_one_long_prompt_is_not_a_reason_to_pad_many():
+    prompts = [[5]] * 70 + [[5] * 100_000] + [[5, 6], [5]]
+    shapes = [request.inputs[0].shape[:] for request in wire.embedding_requests(prompts, {})]
+    assert shapes == [[64, 1], [6, 1], [1, 100_000], [2, 2]]
 
 
 def test_many_requests_keep_their_order_and_a_bad_one_spoils_no_other(server, client, mixed):
@@ -40,6 +46,14 @@ def test_many_requests_keep_their_order_and_a_bad_one_spoils_no_other(server, cl
     ):
         assert (first.token_ids, last.token_ids) == (mixed[1][2][:4], mixed[2][2][:4])
         assert isinstance(bad, InvalidRequest)
+
+
+def test_token_ids_are_a_prompt_like_their_text(client, smol_tokenizer):
+    text = "The tide went out at dawn, and"
+    ids, options = smol_tokenizer.encode(text), {"max_tokens": 3, "truncate": 4}
+    assert client.generate(ids, **options) == client.generate(text, **options)
+    assert b"".join(client.vocabulary()[token].data for token in ids[:2]) == b"The tide"
+    assert client.describe().chat_template == smol_tokenizer.chat_template
 
 
 def test_a_seeded_reply_is_the_same_streamed_or_not(client):

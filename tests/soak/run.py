@@ -24,7 +24,7 @@ RECOVERY_SECONDS = 180
 # Over the last third of the run. A restarted process grows at first, so the kills come early.
 MOST_GROWTH = {"memory_mib": 16, "shared_memory_mib": 2, "descriptors": 2 * CLIENTS}
 # The pool is small, so that requests are preempted and cached pages evicted.
-FLAGS = ["--kv-cache-tokens=4096", "--dtype=float32", "--log-requests=off"]
+FLAGS = ["--kv-cache-tokens=3072", "--dtype=float32", "--threads=1", "--log-requests=off"]
 
 
 def soak(folder, requests, seed=0, seconds=1800):
@@ -134,8 +134,10 @@ class Run:
                 break
             time.sleep(0.1)
         processes, regions = server.processes(), server.shared_memory()
+        # Without mapped files, which the kernel may drop at any time and so hide a leak.
+        private = sum(each.rss - each.shared for each in (p.memory_info() for p in processes))
         return {
-            "memory_mib": round(sum(each.memory_info().rss for each in processes) / 2**20, 1),
+            "memory_mib": round(private / 2**20, 1),
             "shared_memory_mib": round(sum(each.stat().st_size for each in regions) / 2**20, 1),
             "descriptors": sum(each.num_fds() for each in processes),
         }

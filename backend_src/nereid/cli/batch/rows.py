@@ -47,7 +47,7 @@ class PromptFile:
         if not self._lines:
             raise NereidError(f"{self.name} has no prompts")
         first = self._lines[0][1]
-        if "\0" in first:
+        if first.count("\0") > 1:
             raise NereidError(f"{self.name} is not {self._encoding} text; try --encoding utf-16")
         looks_like_json = Path(name).suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(
             r'(\[\s*)?\{\s*"', first
@@ -80,7 +80,7 @@ class PromptFile:
 
     def _values(self, text: str) -> dict[str, Any]:
         if _UNDECODED.search(text):
-            raise InvalidRequest(f"it is not {self._encoding} text; see --encoding")
+            raise InvalidRequest(f"it has a NUL, or is not {self._encoding} text; see --encoding")
         try:
             value = msgspec.json.decode(text) if self._is_json else text
         except (msgspec.DecodeError, RecursionError) as cause:
@@ -102,7 +102,7 @@ def checked_options(values: dict[str, Any]) -> dict[str, Any]:
     for name in ("guided_decoding_guide", "chat_template_kwargs"):
         if isinstance(given.get(name), dict):
             given[name] = json.dumps(given[name])
-    checked = {}
+    checked: dict[str, Any] = {}
     for struct in (PromptOptions, Options):
         own = {name: given[name] for name in struct.__struct_fields__ if name in given}
         built = build(struct, own, InvalidRequest)
