@@ -35,7 +35,7 @@ def parse() -> argparse.Namespace:
     add("peers", nargs="*", metavar="NAME=URL", help=about)
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--own", nargs="+", choices=OWN, default=list(OWN), help="Nereid's precisions.")
+    add("--own", nargs="+", choices=OWN, default=["16 bits", "int8"], help="Nereid's precisions.")
     add("--overheads", action="store_true", help="Also the gateway, and the engine without Triton.")
     add("--rounds", type=int, default=3)
     add("--plot", type=Path, metavar="FILE")

@@ -30,15 +30,13 @@ int64_t stream(const int64_t *words, size_t count) {
 }
 
 /* Each of these gives the number of multiplications that it did. */
+#define EACH(f, a) f(0, a) f(1, a) f(2, a) f(3, a) f(4, a) f(5, a) f(6, a) f(7, a) f(8, a) f(9, a) f(10, a) f(11, a)
+#define DECLARE(n, Type) Type sum##n = {n};
+#define ADD(n, step) { __auto_type sum = sum##n; OPAQUE(x); sum##n = (__typeof__(sum))(step); OPAQUE(sum##n); }
 #define REPEAT(Type, products, step) { \
-    Type sums[SUMS], x = {1}; \
-    for (int i = 0; i < SUMS; i++) sums[i] = (Type){i}; \
-    for (long round = 0; round < rounds; round++) \
-        _Pragma("GCC unroll 12") for (int i = 0; i < SUMS; i++) { \
-            OPAQUE(x); \
-            sums[i] = (Type)(step); \
-            OPAQUE(sums[i]); \
-        } \
+    Type x = {1}; \
+    EACH(DECLARE, Type) \
+    for (long round = 0; round < rounds; round++) { EACH(ADD, step) } \
     return (double)rounds * SUMS * (products); \
 }
 #ifdef __x86_64__
@@ -49,16 +47,18 @@ int64_t stream(const int64_t *words, size_t count) {
 
 double multiply_16_bits(long rounds)
 #ifdef __AVX512BF16__
-REPEAT(Floats, BYTES / 2, _mm512_dpbf16_ps(sums[i], (__m512bh)x, (__m512bh)x))
+REPEAT(Floats, BYTES / 2, _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x))
+#elif BYTES == 32
+REPEAT(Floats, BYTES / 4, _mm256_fmadd_ps(x, x, sum))
 #else
-REPEAT(Floats, BYTES / 4, sums[i] + x * x)
+REPEAT(Floats, BYTES / 4, sum + x * x)
 #endif
 
 double multiply_bytes(long rounds)
 #if defined(__AVX512VNNI__)
-REPEAT(Ints, BYTES, _mm512_dpbusd_epi32((__m512i)sums[i], (__m512i)x, (__m512i)x))
+REPEAT(Ints, BYTES, _mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)x))
 #elif defined(__AVX2__) && BYTES == 32
-REPEAT(Ints, BYTES, sums[i] + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)x, (__m256i)x), _mm256_set1_epi16(1)))
+REPEAT(Ints, BYTES, sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)x, (__m256i)x), _mm256_set1_epi16(1)))
 #else
 { return multiply_16_bits(rounds); }
 #endif

@@ -81,6 +81,7 @@ def in_bytes(x):
 
 FORMATS = [
     (Format(8, 0, wide_scales=True), 101),
+    (Format(8, 0, wide_scales=True), 300),
     (Format(8, 32), 96),
     (Format(8, 16, True), 48),
     (Format(7, 0, True), 3),
@@ -104,7 +105,11 @@ def test_quantized_matrices(ops, kernels, format, inputs, int8_activations):
     ops.int8_activations = alone.int8_activations = int8_activations
     matrix, floats = stack(ops, [weight]), weight.dequantize()
     whole = ops.linear(x, matrix)
-    assert_close(whole, (in_bytes(x) if int8_activations else x) @ floats.T, atol=3e-5, rtol=1e-5)
+    expected, slack = (in_bytes(x) if int8_activations else x) @ floats.T, 0
+    if (kernels, ops.dtype, int8_activations) == ("avx2", torch.bfloat16, False):
+        # Inputs are rounded to 16-bit integers, each by half a step at most.
+        slack = x.abs().amax(1, keepdim=True) / 65534 * floats.abs().sum(1)
+    assert ((whole - expected).abs() <= 3e-5 + 1e-5 * expected.abs() + slack).all()
     for rows in [*range(1, 8), 13, 30]:
         assert torch.equal(alone.linear(x[-rows:], matrix), whole[-rows:])
     assert torch.equal(ops.lookup(matrix, torch.arange(91, dtype=torch.int32)), floats)

@@ -8,7 +8,7 @@
 #define PAGE STRIP
 
 typedef enum { LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND, MOVE, ROUTE, COMBINE } Op;
-typedef enum { FLOAT32, BFLOAT16, INT8 } Type;
+typedef enum { FLOAT32, BFLOAT16, INT8, INT16 } Type;
 typedef enum { SILU, GELU_TANH, GELU } Activation;
 
 /* One sequence's share of a step. Its slots from `trunk` on are the nodes of a tree. */

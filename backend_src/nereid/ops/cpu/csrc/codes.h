@@ -62,8 +62,11 @@ INLINE Floats code_floats(Words words, int byte) {
     return __builtin_convertvector((Ints)(is_top ? words & 0xff000000 : TOP_BYTE(words, byte)), Floats);
 }
 
-/* What the k-th word of x multiplies: one code, or two as bfloat16, which holds them exactly. */
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+
+/* What the k-th word of x multiplies: one code, or two as integers or bfloat16, which holds them exactly. */
 INLINE Floats weight_words(Words codes, int k, const Type operand) {
+    if (operand == INT16) return (Floats)((k ? (Shorts)codes : (Shorts)(codes << 8)) >> 8);
     if (operand == FLOAT32) return code_floats(codes, k);
     return (Floats)((Words)code_floats(codes, 2 * k) >> 16 | (Words)code_floats(codes, 2 * k + 1));
 }
@@ -73,7 +76,6 @@ INLINE Floats weight_words(Words codes, int k, const Type operand) {
 #define DOT_BYTES dot_bytes
 /* A product of two bytes fits 16 bits, and so does the sum of two, since x is never -128. */
 INLINE Ints dot_bytes(Ints sums, Words codes, Words x) {
-    typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
     const Shorts even = ((Shorts)(codes << 8) >> 8) * ((Shorts)(x << 8) >> 8);
     const Words both = (Words)(even + ((Shorts)codes >> 8) * ((Shorts)x >> 8));
     return sums + ((Ints)(both << 16) >> 16) + ((Ints)both >> 16);
@@ -107,10 +109,16 @@ INLINE Words splat_word(const char *from) {
     return word + (Words){0};
 }
 
-/* A word of x is a float32, or a pair of bfloat16. */
-#ifndef DOT_PAIRS
+/* A word of x is a float32, or a pair of bfloat16 or of integers. The sums of integers are integers. */
+#ifdef ADD_SHORTS
+#define HAS_SHORTS true
+#define ADD_WORD(sum, x, weights) \
+    ({ if (operand == INT16) ADD_SHORTS(sum, x, weights); else ACCUMULATE(sum, (Floats)(x), weights); })
+#elif !defined(DOT_PAIRS)
+#define HAS_SHORTS false
 #define ADD_WORD(sum, x, weights) ACCUMULATE(sum, (Floats)(x), weights)
 #else
+#define HAS_SHORTS false
 #define ADD_WORD(sum, x, weights) \
     (sum = operand == FLOAT32 ? FMA((Floats)(x), weights, sum) : DOT_PAIRS(sum, x, weights))
 #endif
@@ -162,27 +170,31 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
                         }
                         x += 4 * type_bytes(operand);
                     } else {
-                        _Pragma("GCC unroll 1") for (size_t k = 0; k < type_bytes(operand); k++, x += 4, x3 += 4) {
-                            READ_AGAIN();
-                            EACH_VECTOR weights[v] = weight_words(CODES(v), k, operand);
-                            EACH_ROW {
-                                const Words value = splat_word(X(r));
-                                EACH_VECTOR ADD_WORD(sums[r][v], value, weights[v]);
-                            }
+#define ADD_WORDS(k) { \
+                            READ_AGAIN(); \
+                            EACH_VECTOR weights[v] = weight_words(CODES(v), k, operand); \
+                            EACH_ROW { \
+                                const Words value = splat_word(X(r)); \
+                                EACH_VECTOR ADD_WORD(sums[r][v], value, weights[v]); \
+                            } \
+                            x += 4, x3 += 4; \
                         }
+                        if (operand == INT16) { ADD_WORDS(0) ADD_WORDS(1) }
+                        else _Pragma("GCC unroll 1") for (size_t k = 0; k < type_bytes(operand); k++) ADD_WORDS(k)
                     }
                 }
             }
         }
         const Format format = p->format;
-        const float unit = (operand == INT8 ? 1 : 0x1p-24f) / code_unit(format);
+        const float unit = (is_integer(operand) ? 1 : 0x1p-24f) / code_unit(format);
         const size_t group = format.group ? segment * group_bytes(format) : 0;
 #define SCALES(v, first) load_scales(format, p->scales[strip + (v) / STRIP_VECTORS] + group, first + (v) % STRIP_VECTORS * LANES)
 #define ADD_TO_OUT(a, b) store(out + r * p->out_stride + v * LANES, FMA(a, b, load(out + r * p->out_stride + v * LANES)))
         EACH_VECTOR {
             const Floats scales = SCALES(v, 0) * unit;
             EACH_ROW {
-                if (operand != INT8) ADD_TO_OUT(sums[r][v], scales);
+                if (operand == INT16) dots[r][v] = (Ints)sums[r][v];
+                if (!is_integer(operand)) ADD_TO_OUT(sums[r][v], scales);
                 else ADD_TO_OUT(__builtin_convertvector(dots[r][v], Floats), scales * SUMMARY(r).scale);
             }
         }
@@ -194,17 +206,18 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
 
 #define CODED_TILE(name, R, S, operand, bits) \
     KERNEL void name(const Product *p, int row, int strip, const char *ahead, size_t step) { \
-        if (R <= TILE_ROWS && (operand == INT8 || operand == operand_type(operand))) \
+        if (R <= TILE_ROWS && (is_integer(operand) ? HAS_SHORTS == (operand == INT16) : operand == operand_type(operand))) \
             coded_tile(p, row, strip, ahead, step, R, S, operand, bits); \
     }
 #define CODED_PAIR(name, R, operand, bits) \
     CODED_TILE(name, R, 1, operand, bits) CODED_TILE(wide_##name, R, TILE_STRIPS(R), operand, bits)
 #define DEFINE_CODED(R, bits) \
     CODED_PAIR(float_##R##_##bits, R, FLOAT32, bits) CODED_PAIR(bfloat_##R##_##bits, R, BFLOAT16, bits) \
-    CODED_PAIR(byte_##R##_##bits, R, INT8, bits)
+    CODED_PAIR(byte_##R##_##bits, R, INT8, bits) CODED_PAIR(short_##R##_##bits, R, INT16, bits)
 #define NAME_PAIR(name) {name, wide_##name}
 #define NAME_CODED(R, bits) \
-    [R] = {NAME_PAIR(float_##R##_##bits), NAME_PAIR(bfloat_##R##_##bits), NAME_PAIR(byte_##R##_##bits)},
+    [R] = {NAME_PAIR(float_##R##_##bits), NAME_PAIR(bfloat_##R##_##bits), NAME_PAIR(byte_##R##_##bits), \
+           NAME_PAIR(short_##R##_##bits)},
 EACH_HEIGHT(DEFINE_CODED, 8)
 static Tiles BYTE_TILES[] = {EACH_HEIGHT(NAME_CODED, 8)};
 DEFINE_CODED(1, 4)
@@ -244,7 +257,7 @@ INLINE bool reads_in_place(int bits, int rows) { return bits == 0 || bits == 8 |
 KERNEL void multiply_codes(Product *p) {
     const int bits = p->format.bits, lines = p->depth / 4;
     if (bits == 4 && reads_in_place(bits, p->rows)) return cover(p, NIBBLE_TILES, lines);
-    const bool expands = p->rows >= MANY_ROWS && p->segment == p->depth && p->type != INT8 && !p->format.has_offsets;
+    const bool expands = p->rows >= MANY_ROWS && p->segment == p->depth && !is_integer(p->type) && !p->format.has_offsets;
     char *room = scratch(FOR_TASK, (size_t)p->strip_count * lines * LINE_BYTES * (1 + expands * type_bytes(p->type)));
     for (int s = 0; bits < 8 && s < p->strip_count; s++, room += lines * LINE_BYTES) {
         widen(room, p->strips[s], p->depth, bits);
@@ -254,9 +267,8 @@ KERNEL void multiply_codes(Product *p) {
     else cover(p, BYTE_TILES, lines);
 }
 
-/* Rounds to bytes from -127 to 127, with zeros up to a multiple of 16. Gives their scale, which is not
- * finite if any value is not. */
-INLINE float round_to_bytes(int8_t *bytes, const float *x, int width) {
+/* The largest size, which is not finite if any value is not. */
+INLINE float peak_of(const float *x, int width) {
     Ints peaks = (Ints)splat(1e-30f);
     for (int i = 0; i < width; i += LANES) {
         const Ints sizes = (Ints)load_upto(x + i, width - i) & 0x7fffffff;
@@ -264,7 +276,12 @@ INLINE float round_to_bytes(int8_t *bytes, const float *x, int width) {
     }
     union { int32_t bits; float value; } peak = {0};
     for (int lane = 0; lane < LANES; lane++) peak.bits = peaks[lane] > peak.bits ? peaks[lane] : peak.bits;
-    const float scale = peak.value / 127;
+    return peak.value;
+}
+
+/* Rounds to bytes from -127 to 127, with zeros up to a multiple of 16. Gives their scale. */
+INLINE float round_to_bytes(int8_t *bytes, const float *x, int width) {
+    const float scale = peak_of(x, width) / 127;
     for (int i = 0; i < width; i += STRIP) {
         /* The addition leaves the integer in the low bits. Compilers narrow whole arrays best. */
         uint32_t rounded[STRIP];

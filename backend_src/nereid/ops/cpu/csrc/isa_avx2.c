@@ -13,14 +13,13 @@
 #define MAX _mm256_max_ps
 #define SHUFFLE_BYTES(bytes, order) _mm256_shuffle_epi8((__m256i)(bytes), (__m256i)(order))
 #define FROM_FLOAT16(from) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))
-/* The codes' signs move to x. Then no sum of two products passes 2 * 128 * 127, and none saturates. */
-#define CODE_BIAS 0
-#define DOT_BYTES(sums, codes, x) ({ \
-    const __m256i sizes = _mm256_abs_epi8((__m256i)(codes)); \
-    const __m256i pairs = _mm256_maddubs_epi16(sizes, _mm256_sign_epi8((__m256i)(x), (__m256i)(codes))); \
-    Ints total = sums; \
-    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(total) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))); \
-    total; \
+/* Twice the products of an FMA in the same time. Bytes would need as many instructions, and their signs moved. */
+#define ADD_SHORTS(sum, a, b) ({ \
+    __m256i pairs; \
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "x"(b)); \
 })
+#define STORE_SHORTS(to, ints) _mm_storeu_si128((__m128i *)(to), _mm_shuffle_epi8( \
+    _mm_packs_epi32(_mm256_castsi256_si128((__m256i)(ints)), _mm256_extracti128_si256((__m256i)(ints), 1)), \
+    _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15)))
 #include "kernels.h"
 #endif

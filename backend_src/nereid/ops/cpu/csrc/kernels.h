@@ -7,6 +7,8 @@
  *   ACCUMULATE      optional: sum += a * b, in the sum's own register
  *   DOT_PAIRS       optional: sums plus the dot products of bfloat16 pairs
  *   DOT_BYTES       optional: sums plus the dot products of four codes, each plus CODE_BIAS, and four bytes
+ *   ADD_SHORTS      optional: sum += the dot products of 16-bit pairs. It then stands in for DOT_BYTES.
+ *   STORE_SHORTS    with that: narrows a vector of integers, and orders each four as 0, 2, 1, 3
  *   SHUFFLE_BYTES   optional: as x86 does it
  *   FROM_FLOAT16    optional: loads a vector from float16 */
 #include "pool.h"

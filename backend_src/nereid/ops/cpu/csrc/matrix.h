@@ -5,6 +5,9 @@ INLINE size_t strip_bytes(Type type, int depth) {
     return (size_t)round_up(depth, 2) * STRIP * type_bytes(type);
 }
 
+/* Inputs that share a scale as 16-bit integers. An outlier coarsens only these, and no sum overflows. */
+#define SHORT_SEGMENT 128
+
 typedef struct {
     Type operand;
     int depth, segment;
@@ -18,11 +21,12 @@ INLINE Layout layout_of(const Call *c) {
     size_t summary_bytes = 0;
     if (format.bits) {
         if (c->int8_activations) l.operand = INT8;
+        if (HAS_SHORTS && (c->int8_activations || c->type == BFLOAT16)) l.operand = INT16;
         l.depth = round_up(c->inputs, CHUNK);
-        l.segment = format.group ? format.group : l.operand == INT8 ? CHUNK : l.depth;
+        l.segment = format.group ? format.group : c->int8_activations ? CHUNK : l.operand == INT16 ? SHORT_SEGMENT : l.depth;
         l.scale_bytes = round_up((format.group ? l.depth / format.group : 1) * group_bytes(format), LINE_BYTES);
         l.strip_bytes = l.scale_bytes + (size_t)l.depth / CHUNK * format.bits * LINE_BYTES;
-        summary_bytes = l.depth / l.segment * sizeof(Summary);
+        summary_bytes = ceil_div(l.depth, l.segment) * sizeof(Summary);
     }
     l.value_bytes = round_up(l.depth * type_bytes(l.operand), LINE_BYTES);
     /* The spare line keeps rows of a power-of-two width out of each other's cache sets. */
@@ -43,10 +47,31 @@ INLINE void stage_bytes(const Layout *l, int8_t *bytes, Summary *summary, const 
     }
 }
 
+#ifdef ADD_SHORTS
+INLINE void stage_shorts(const Call *c, const Layout *l, int16_t *shorts, Summary *summary, const float *x) {
+    const int span = c->int8_activations ? CHUNK : l->segment, width = c->inputs;
+    for (int first = 0; first < l->depth; first += span) {
+        const float scale = peak_of(x + first, min(span, width - first)) / (c->int8_activations ? 127 : 32767);
+        for (int at = first; at < min(first + span, l->depth);) {
+            Floats sums = {0};
+            for (const int end = min(at + l->segment, l->depth); at < end; at += LANES) {
+                const Floats rounded = load_upto(x + at, width - at) / scale + 0x1.8p23f - 0x1.8p23f;
+                STORE_SHORTS(shorts + at, __builtin_convertvector(rounded, Ints));
+                sums += rounded;
+            }
+            *summary++ = (Summary){scale, c->format.has_offsets ? scale * sum_lanes(sums) : 0};
+        }
+    }
+}
+#endif
+
 INLINE void stage(const Call *c, const Layout *l, char *operand, const float *x) {
     const size_t used = c->inputs * type_bytes(l->operand);
     Summary *summary = (Summary *)(operand + l->value_bytes);
     memset(operand + used, 0, l->value_bytes - used);
+#ifdef ADD_SHORTS
+    if (l->operand == INT16) return stage_shorts(c, l, (int16_t *)operand, summary, x);
+#endif
     if (l->operand == INT8) {
         stage_bytes(l, (int8_t *)operand, summary, x, c->inputs);
         return;

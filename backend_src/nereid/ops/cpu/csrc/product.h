@@ -120,7 +120,7 @@ typedef void Tile(const Product *p, int row, int strip, const char *ahead, size_
 #define EACH_HEIGHT(apply, a) apply(1, a) apply(2, a) apply(3, a) apply(4, a) apply(5, a) apply(6, a)
 EACH_HEIGHT(DEFINE_TILES, )
 /* Those of one height, by type, and then by whether they are wide. */
-typedef Tile *const Tiles[3][2];
+typedef Tile *const Tiles[4][2];
 static Tiles FLOAT_TILES[] = {EACH_HEIGHT(NAME_TILES, )};
 
 /* Rows are spread evenly over tiles, because a tile with few rows wastes the multipliers. */

@@ -20,7 +20,8 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE int round_up(int a, int b) { return ceil_div(a, b) * b; }
-INLINE size_t type_bytes(Type type) { return type == FLOAT32 ? 4 : type == BFLOAT16 ? 2 : 1; }
+INLINE size_t type_bytes(Type type) { return type == FLOAT32 ? 4 : type == INT8 ? 1 : 2; }
+INLINE bool is_integer(Type type) { return type == INT8 || type == INT16; }
 
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 
