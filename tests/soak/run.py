@@ -22,7 +22,10 @@ VICTIMS = {
 }
 RECOVERY_SECONDS = 180
 # Over the last third of the run. A restarted process grows at first, so the kills come early.
-MOST_GROWTH = {"memory_mib": 16, "shared_memory_mib": 2, "descriptors": 2 * CLIENTS}
+MOST_GROWTH = {"memory_mib": 8, "shared_memory_mib": 2, "descriptors": 2 * CLIENTS}
+# Triton 2.51's own process does not level off: it keeps memory of refused and cancelled requests.
+# This is over the 2.5 KiB measured for this mix, so that it only catches a further leak.
+TRITON_KIB_PER_REQUEST = 4
 # The pool is small, so that requests are preempted and cached pages evicted.
 FLAGS = ["--kv-cache-tokens=3072", "--dtype=float32", "--threads=1", "--log-requests=off"]
 
@@ -71,7 +74,8 @@ class Run:
             after = await asyncio.to_thread(self._usage_at_rest)
         self._progress.close()
         self.require(self._right.total() >= self._requests, "the run was cut short")
-        for name, most in MOST_GROWTH.items():
+        allowance = 8 + TRITON_KIB_PER_REQUEST * self._requests / 3 / 1024
+        for name, most in (MOST_GROWTH | {"triton_memory_mib": allowance}).items():
             self.figures[name] = [before[name], after[name]]
             self.require(after[name] - before[name] <= most, f"{name} grew: {self.figures[name]}")
         self.figures |= {
@@ -134,10 +138,16 @@ class Run:
                 break
             time.sleep(0.1)
         processes, regions = server.processes(), server.shared_memory()
-        # Without mapped files, which the kernel may drop at any time and so hide a leak.
-        private = sum(each.rss - each.shared for each in (p.memory_info() for p in processes))
+        triton = server.processes(VICTIMS["server"])
         return {
-            "memory_mib": round(private / 2**20, 1),
+            "memory_mib": _private_mib({*processes} - {*triton}),
+            "triton_memory_mib": _private_mib(triton),
             "shared_memory_mib": round(sum(each.stat().st_size for each in regions) / 2**20, 1),
             "descriptors": sum(each.num_fds() for each in processes),
         }
+
+
+def _private_mib(processes):
+    """Without mapped files, which the kernel may drop at any time and so hide a leak."""
+    usages = [process.memory_info() for process in processes]
+    return round(sum(usage.rss - usage.shared for usage in usages) / 2**20, 1)
