@@ -68,8 +68,9 @@ async def race(arguments: argparse.Namespace) -> None:
     async with AsyncExitStack() as held:
         for name in arguments.own:
             flags = [f"--model={arguments.model}", "--speculation=off", *OWN[name]]
+            with serving([*flags, "--kv-cache-tokens=16"]) as server:
+                costs[name] = server.footprint()
             server = held.enter_context(serving(flags))
-            costs[name] = server.footprint()
             stream = await held.enter_async_context(connected(server.url))
             costs[name] |= await interference(stream, min(4000, spec.context_length - 24), run)
             runners[name] = partial(served, stream)

@@ -43,7 +43,7 @@ class OwnServer:
         raise SystemExit(f"the server did not start:\n{self._log.read_text()}")
 
     def footprint(self) -> dict[str, float]:
-        """To be asked before any request, while no page of the KV pool has been touched."""
+        """Its memory has the KV pool in it, so that should be a small one."""
         time.sleep(2)
         family = [self.process, *self.process.children(recursive=True)]
         before = _cpu_seconds(family)

@@ -29,6 +29,7 @@ PROBE_SECONDS = 0.3
 PROBED_IN_QUEUE = 64
 PROBED_IN_TURN = 16
 JOURNAL_SECONDS = 0.5
+IDLE_SECONDS = 1
 
 
 class Pending(Protocol):
@@ -80,6 +81,7 @@ class Pump:
 
     def open(self, reply: Pending) -> None:
         self._open[reply.id] = reply
+        self._tick_due = min(self._tick_due, time.monotonic() + PROBE_SECONDS / 3)
 
     def is_open(self, reply: Pending) -> bool:
         return reply.id in self._open
@@ -156,7 +158,7 @@ class Pump:
             while self._unflushed:
                 self._unflushed.popitem()[1].flush()
         if now >= self._tick_due:
-            self._tick_due = now + (PROBE_SECONDS / 3 if self._open else PROBE_SECONDS)
+            self._tick_due = now + (PROBE_SECONDS / 3 if self._open else IDLE_SECONDS)
             self._tick(now)
 
     def _tick(self, now: float) -> None:
@@ -175,7 +177,7 @@ class Pump:
             self.link.kill_engine()
         self._bound_unloading(now)
         self.on_tick()
-        if now >= self._journal_due:
+        if now >= self._journal_due or not self._open:
             self._journal_due = now + JOURNAL_SECONDS
             self.journal.flush()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -151,6 +152,12 @@ def _cache_folder(setting: str, inventory: Inventory, weights: Weights) -> Path 
 
 def _fill(holdings: Holdings, inventory: Inventory, twins: set[str]) -> None:
     total = sum(item.values for name, item in inventory.matrices.items() if name not in twins)
-    with tqdm(None, "Loading", total, leave=False, unit="", unit_scale=True, delay=2) as progress:
+    progress = tqdm(None, "Loading", total, leave=False, unit="", unit_scale=True, delay=2)
+    # The threads meet after each small op, so one that has lost its core would hold up all.
+    torch.set_num_threads(max(1, (threads := torch.get_num_threads()) // 2))
+    try:
         for count in holdings.write_matrices(inventory):
             progress.update(count)
+    finally:
+        progress.close()
+        torch.set_num_threads(threads)

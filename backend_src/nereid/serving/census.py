@@ -14,7 +14,7 @@ from nereid.serving.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 # Finding a process's children reads all of /proc.
-RECOUNT_SECONDS = 2
+RECOUNT_SECONDS = 5
 # Triton reaps a stub that it has ended itself. One that died it neither reaps nor restarts.
 REAP_SECONDS = 0.5
 
@@ -53,7 +53,7 @@ class Census:
             each: self._members.get(each) or _Member(Watchdog(self._triton.settings))
             for each in {*found, *self._stubs}
         }
-        seconds = RECOUNT_SECONDS if self._triton.is_up else RECOUNT_SECONDS / 8
+        seconds = RECOUNT_SECONDS if self._triton.is_up else RECOUNT_SECONDS / 20
         self._recount_due = time.monotonic() + seconds
 
     def _examine(self, process: psutil.Process, member: _Member) -> str | None:

@@ -30,6 +30,7 @@ from nereid.settings import Settings, flag_for
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
+CALM_TICK_SECONDS = 0.5  # while all is well, so that an idle server costs next to nothing
 EXIT_SECONDS = 5
 
 
@@ -86,7 +87,7 @@ def _supervise(
             log.info("ready: %s%s", ports, f", the gateway on {settings.api_port}" * bool(gateway))
             if greeter.ident is None:
                 greeter.start()
-        time.sleep(TICK_SECONDS if triton.is_up else TICK_SECONDS / 4)
+        time.sleep(CALM_TICK_SECONDS if was_ready else TICK_SECONDS / (1 if triton.is_up else 4))
 
 
 def _drain(engine: "_Engine", triton: Triton, gateway: Gateway | None) -> None:

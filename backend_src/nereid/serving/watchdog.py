@@ -9,18 +9,18 @@ from pathlib import Path
 from nereid.settings import Settings
 
 # A watcher that was itself stopped or suspended has not listened for all that time.
-LONGEST_TICK_SECONDS = 1.5
+LONGEST_TICK_SECONDS = 3
 LONGEST_PAUSE_SECONDS = 15
 STABLE_SECONDS = 30
 
 
 def beat_seconds(settings: Settings) -> float:
     """How often a healthy part gives a sign of life."""
-    return min(1, settings.stall_seconds / 8)
+    return min(2, settings.stall_seconds / 8)
 
 
 class Watchdog:
-    """Measures a silence. Whoever watches calls `tick` at least once a second."""
+    """Measures a silence. Whoever watches calls `tick` at least once a beat."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
