@@ -7,6 +7,7 @@ import itertools
 import json
 import operator
 import re
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, triton_to_np_dtype
 
-from nereid_client.errors import InvalidRequest, UnknownConversation, from_message
+from nereid_client.errors import DeadlineExceeded, InvalidRequest, UnknownConversation, from_message
 from nereid_client.types import (
     Completion,
     Details,
@@ -77,9 +78,13 @@ def make_request(prompt: Prompt, options: Options, stream: bool, model: str = "e
     return request
 
 
-def embedding_requests(prompts: Iterable[Prompt], options: EmbeddingOptions) -> list[Any]:
-    """To the ensemble's one step, since Triton tells a step of no cancellation."""
-    requests = []
+def embedding_requests(prompts: Iterable[Prompt], options: EmbeddingOptions) -> Iterator[Any]:
+    """To the ensemble's one step, since Triton tells a step of no cancellation.
+
+    Take each when it is to be sent: it has what is then left of `deadline_ms`.
+    """
+    requests, shared = [], dict(_given(options, EmbeddingOptions))
+    deadline = shared.pop("deadline_ms", None)
     for kind, run in itertools.groupby(several(prompts, 1), _tensor_for):
         for batch in _batches(run, is_padded=kind == "input_ids"):
             request = _new_request("embedder", options)
@@ -89,10 +94,17 @@ def embedding_requests(prompts: Iterable[Prompt], options: EmbeddingOptions) -> 
                 _add_column(
                     request, kind, [_as_json(x) if kind == "messages" else x for x in batch]
                 )
-            for name, value in _given(options, EmbeddingOptions):
+            for name, value in shared.items():
                 _add_column(request, name, [value] * len(batch), TENSOR_TYPES[name][0])
-            requests.append(request)
-    return requests
+            requests.append((request, len(batch)))
+    started = time.monotonic()
+    for at, (request, size) in enumerate(requests):
+        if deadline is not None:
+            left = deadline - int(1000 * (time.monotonic() - started)) if at else deadline
+            if at and left < 1:  # the first is as given, for the server to check
+                raise DeadlineExceeded(f"deadline_ms: {deadline} ms passed before the last input")
+            _add_column(request, "deadline_ms", [left] * size, "INT32")
+        yield request
 
 
 @contextmanager

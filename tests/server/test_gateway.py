@@ -159,7 +159,8 @@ def test_every_route_but_health_needs_the_key(gateway):
         assert gateway.ask(path, b"not even read", headers={}).status == 401
     with pytest.raises(openai.AuthenticationError, match="API key"):
         openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="other").models.list()
-    assert json.loads(gateway.ask("/v1/models").text)["data"][0]["id"] == "parrot"
+    for path in ("/v1/models", "/v1/models/"):
+        assert json.loads(gateway.ask(path).text)["data"][0]["id"] == "parrot"
     assert json.loads(gateway.ask("/v1/images").text)["error"]["code"] == "unknown_url"
 
 
@@ -225,8 +226,32 @@ def test_a_bad_body(gateway, body, status, words):
     assert words in json.loads(reply.text)["error"]["message"]
 
 
+def test_an_offer_of_http_2_is_served_as_http_1(server, gateway):
+    headers = AUTHORIZED | {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c"}
+    body = json.dumps(ENDLESS | {"max_tokens": 3})
+    with closing(gateway.connect()) as connection:
+        for _ in range(2):
+            connection.request("POST", "/v1/completions", body, headers)
+            assert json.load(connection.getresponse())["choices"][0]["text"] == "aaa"
+    with gateway.sending("/v1/completions", ENDLESS, headers | {"x-request-id": "h2c"}):
+        wait_until(lambda: server.metric("requests_running"))
+    wait_until(lambda: 'request="h2c" outcome=cancelled' in server.log)
+    assert "upgrade" not in gateway.log.read_text()
+
+
+def test_a_refusal_names_the_routes_own_field(gateway):
+    def error(path, body):
+        return json.loads(gateway.ask(path, body).text)["error"]
+
+    for inputs in ([[-1]], [[10**6]], [[5], [10**6]]):
+        assert error("/v1/embeddings", {"input": inputs})["param"] == "input"
+    tools = [{"function": {"name": "f", "parameters": {"not": {"required": ["a"]}}}}]
+    body = {"messages": user("a"), "tools": tools, "tool_choice": "required"}
+    assert error("/v1/chat/completions", body)["message"] == 'tools: Unimplemented keys: ["not"]'
+
+
 def test_a_client_that_sends_too_little_or_too_much_is_dropped(gateway):
-    head = f"POST /generate HTTP/1.1\r\nauthorization: Bearer {KEY}\r\n"
+    head = f"POST /generate HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {KEY}\r\n"
     answers = {
         "": b"",
         head: b"",

@@ -268,7 +268,7 @@ def test_embeddings_are_the_normalized_final_states(api, smol, smol_tokenizer):
     assert np.allclose([x.embedding for x in floats.data], truth, atol=1e-4)
     with pytest.raises(openai.BadRequestError, match="dimensions"):
         api.embeddings.create(model=SMOL, input="a", dimensions=8)
-    with pytest.raises(openai.BadRequestError, match="text 65: "):
+    with pytest.raises(openai.BadRequestError, match="input: text 65: "):
         api.embeddings.create(model=SMOL, input=[[5]] * 65 + [[10**6]])
 
 

@@ -19,6 +19,7 @@ from nereid_client import AsyncClient
 
 OPENAI = {
     ("GET", "/v1/models"): models.list_models,
+    ("GET", "/v1/models/"): models.list_models,
     ("GET", "/v1/models/{name:path}"): models.show_model,
     ("POST", "/v1/completions"): completions.complete,
     ("POST", "/v1/chat/completions"): chat.chat,

@@ -48,6 +48,7 @@ class Exchange:
         given = request.headers.get("x-request-id", "")
         self.id = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
         self.body: Any = None
+        self.fields: dict[str, str] = {}  # this request's own names for tensors, for a refusal
         self._is_streaming = False
 
     @property
@@ -142,6 +143,7 @@ class Endpoint:
             failure = Failure("the gateway is shutting down", 503, "unavailable")
         except Exception as error:
             failure = Failure.of(error, exchange.id)
+            failure.message = failure.renamed(exchange.fields)
         await exchange.fail(*self._wording(failure))
 
     async def _admit(self, exchange: Exchange) -> None:

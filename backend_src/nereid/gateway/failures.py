@@ -1,6 +1,7 @@
 """Why a request failed, in terms that both APIs can word."""
 
 import logging
+import re
 import traceback
 
 import nereid_client as client
@@ -23,8 +24,10 @@ class Failure(Exception):
 
     def renamed(self, fields: dict[str, str]) -> str:
         """The message, with the API's name for the tensor that it starts with."""
-        name, colon, rest = self.message.partition(": ")
-        return fields.get(name, name) + colon + rest
+        found = re.match(r"(text \d+: )?(\w+): ", self.message)
+        if found and found[2] in fields:
+            return f"{fields[found[2]]}: {found[1] or ''}{self.message[found.end() :]}"
+        return self.message
 
     @classmethod
     def of(cls, error: Exception, request_id: str) -> "Failure":

@@ -9,7 +9,7 @@ import socket
 from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from nereid.errors import StartupError
 from nereid.gateway.app import make_app
@@ -21,10 +21,11 @@ log = logging.getLogger(__name__)
 MAX_HEAD_BYTES = 64 << 10
 
 
-class Connection(HttpToolsProtocol):
-    """uvicorn itself takes a request's headers for as long, and as many, as they come."""
+class Connection(H11Protocol):
+    """uvicorn itself waits for a request's headers for ever.
 
-    _head_bytes: int | None = None  # None outside a head
+    Its other parser, httptools, loses the body of a request that offers to upgrade to HTTP/2.
+    """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -34,26 +35,18 @@ class Connection(HttpToolsProtocol):
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is not None and not self.transport.is_closing():
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_bytes = 0
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        self._timer.cancel()
-        super().on_headers_complete()
+    def handle_events(self) -> None:
+        super().handle_events()
+        if self.cycle and not self.cycle.response_complete:
+            self._timer.cancel()
 
     def on_response_complete(self) -> None:
-        super().on_response_complete()
-        if self.cycle.response_complete and not self.transport.is_closing():
+        if not self.transport.is_closing():
             self._await_request()
+        super().on_response_complete()  # which may begin the next request
+
+    def _should_upgrade(self) -> bool:
+        return False  # without two warnings for each offer
 
     def _await_request(self) -> None:
         # Any byte stops uvicorn's own timer, even one more of a body that was refused.
@@ -69,6 +62,7 @@ def serve(settings: Settings) -> None:
     config = uvicorn.Config(
         make_app(settings),
         http=Connection,
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         ws="none",
         lifespan="on",
         log_config=None,

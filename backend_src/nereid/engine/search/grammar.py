@@ -4,6 +4,7 @@ All of its work is done on other threads. A step waits only a little for masks, 
 mask is late sits out.
 """
 
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from nereid.errors import InvalidRequest
+from nereid.text.schemas import enforceable
 from nereid.text.tokenizer import TokenizerData
 
 # What a step may spend waiting for all its masks. Most take a fraction of a millisecond.
@@ -72,10 +74,7 @@ class Grammars:
             raise _refusal("it ends in a lone backslash")  # which llguidance would drop
         try:
             if kind in ("json", "json_schema"):
-                schema = msgspec.json.decode(guide or '{"type": "object"}')
-                text = msgspec.json.encode(
-                    {"allOf": [schema]} if isinstance(schema, bool) else schema
-                ).decode()
+                text = msgspec.json.encode(enforceable(guide or '{"type": "object"}')).decode()
                 grammar = LLMatcher.grammar_from_json_schema(text, defaults=JSON_LAYOUT)
             else:
                 grammar = llguidance.grammar_from("regex" if kind == "regex" else "ebnf", guide)
@@ -142,5 +141,8 @@ class Constraint:
 
 
 def _refusal(reason: str) -> InvalidRequest:
+    # Where a schema lies in a grammar says nothing, and the gateway wrote that grammar.
+    if found := re.search(r"failed to compile JSON schema: (.*)", reason):
+        reason = found[1]
     reason = " ".join(reason.replace("<non-verbose/>", "").split())
     return InvalidRequest(f"guided_decoding_guide: {reason:.300}")

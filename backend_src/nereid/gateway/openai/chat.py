@@ -13,7 +13,7 @@ from nereid.gateway.openai.fields import Sampled, TopCount
 from nereid.gateway.openai.messages import ChatMessage, for_template
 from nereid.gateway.openai.replies import FINISH_REASONS, Kind, Replies
 from nereid.gateway.tools.offer import MAX_TOOLS, Offer, Tool
-from nereid.gateway.tools.parsing import Arguments, Call, CallParser
+from nereid.gateway.tools.parsing import ALL_MARKS, Arguments, Call, CallParser
 from nereid.gateway.tools.prompting import with_tools
 from nereid.gateway.vocabulary import Vocabulary, finite
 from nereid.text.prompts import MAX_MESSAGES
@@ -35,6 +35,13 @@ TEMPLATE_FIELDS = (
     "continue_final_message",
     "documents",
     "reasoning_effort",
+)
+GUIDE_FIELDS = (
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
 )
 
 
@@ -69,10 +76,16 @@ async def chat(exchange: Exchange) -> Any:
     if request.top_logprobs and not request.logprobs:
         raise Failure("top_logprobs: it needs logprobs to be true")
     offer = Offer.of(request.tools, request.tool_choice, request.parallel_tool_calls)
+    if offer.is_forced:
+        for name in GUIDE_FIELDS:
+            if getattr(request, name) not in (None, {}):
+                raise Failure(f"{name}: a forced tool call has its own grammar")
+        request.stop = request.stop_token_ids = None  # they are for content, and would cut a call
+        exchange.fields = {"guided_decoding_guide": "tools"}
     card = await models.find(exchange, request.model)
     options = request.options(card, request.top_logprobs if request.logprobs else None)
     options |= offer.options(is_guided="guided_decoding_guide_type" in options)
-    shown = exchange.body["tools"] if offer.tools else []  # as sent: the model reads them as text
+    shown = offer.shown(exchange.body.get("tools", []))
     messages, variables = with_tools(
         card.chat_template or "", for_template(request.messages), shown
     )
@@ -80,7 +93,8 @@ async def chat(exchange: Exchange) -> Any:
         x: getattr(request, x) for x in TEMPLATE_FIELDS if getattr(request, x) is not None
     }
     options["chat_template_kwargs"] = request.chat_template_kwargs | variables or None
-    vocabulary = await exchange.model.vocabulary() if request.logprobs else Vocabulary([])
+    needs_tokens = request.logprobs or (offer.tools and not offer.is_forced)
+    vocabulary = await exchange.model.vocabulary() if needs_tokens else Vocabulary([])
     replies = Replies(exchange, request, KIND, card.name)
     return await replies.answer(
         [messages], options, lambda _: ChatChoice(request, vocabulary, offer)
@@ -91,7 +105,8 @@ class ChatChoice:
     def __init__(self, request: ChatRequest, vocabulary: Vocabulary, offer: Offer) -> None:
         self._request, self._vocabulary = request, vocabulary
         self._parser = CallParser(offer.names, offer.most_calls) if offer.tools else None
-        self._has_begun, self._calls = False, 0
+        self._has_begun, self._calls, self._is_forced = False, 0, offer.is_forced
+        self._hidden: set[str] = set()
 
     def whole(self, reply: Completion) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": "", "refusal": None}
@@ -115,7 +130,7 @@ class ChatChoice:
         if self._parser is None:
             return {"content": part.text} if part.text else {}
         content, calls = "", list[dict[str, Any]]()
-        for piece in self._parser.feed(part.text, is_last=bool(part.finish_reason)):
+        for piece in self._parser.feed(self._text(part), is_last=bool(part.finish_reason)):
             match piece:
                 case Call(name):
                     call = {"index": self._calls, "id": f"call_{secrets.token_hex(12)}"}
@@ -127,15 +142,27 @@ class ChatChoice:
                     calls[-1]["function"]["arguments"] += text
                 case Arguments(text):
                     calls.append({"index": self._calls - 1, "function": {"arguments": text}})
-                case str():
+                case str() if not self._is_forced:  # or it is a call, cut off before its name
                     content += piece
         return {key: x for key, x in (("content", content), ("tool_calls", calls)) if x}
 
+    def _text(self, part: Completion) -> str:
+        """Special tokens were asked for only for the marks of a call."""
+        text = part.text
+        if self._request.skip_special_tokens is not False:
+            # They are remembered, because a stop word can hold a token's text back.
+            tokens = map(self._vocabulary.__getitem__, part.token_ids)
+            self._hidden |= {x.data.decode() for x in tokens if x.is_special}
+            for name in self._hidden.difference(ALL_MARKS):
+                text = text.replace(name, "")
+        return text
+
     def _ending(self, part: Completion) -> dict[str, Any]:
         reason = FINISH_REASONS[part.finish_reason]
+        has_called = self._parser and self._parser.has_closed_call
         return {
             "logprobs": self._scores(part) if self._request.logprobs else None,
-            "finish_reason": "tool_calls" if self._calls and reason == "stop" else reason,
+            "finish_reason": "tool_calls" if has_called and reason == "stop" else reason,
         }
 
     def _scores(self, part: Completion) -> dict[str, Any]:

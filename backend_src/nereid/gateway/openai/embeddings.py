@@ -24,6 +24,7 @@ class EmbeddingRequest(Addressed, kw_only=True):
 async def embed(exchange: Exchange) -> Any:
     request = read_as(EmbeddingRequest, exchange.body, IDLE)
     prompts = prompts_in("input", request.input, MAX_INPUTS)
+    exchange.fields = {"text_input": "input", "input_ids": "input"}
     card = await models.find(exchange, request.model)
     options = request.shared_options(card.context_length) | exchange.tracing
     options |= {"pooling": request.pooling, "normalize": request.normalize}

@@ -46,8 +46,8 @@ class Addressed(Body, kw_only=True):
 
 class StreamOptions(Body):
     include_usage: bool | None = None
-    continuous_usage_stats: bool = False
-    include_obfuscation: bool = False  # padding, which no client reads
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None  # padding, which no client reads
 
 
 class Sampled(Addressed, kw_only=True):
@@ -100,7 +100,9 @@ class Sampled(Addressed, kw_only=True):
     def options(self, card: ModelCard, top_count: int | None) -> dict[str, Any]:
         """`top_count` is None if no log probabilities are wanted."""
         options = {name: getattr(self, name) for name in SAME_NAMES}
-        options |= self.shared_options(card.context_length - (self.max_tokens or 1))
+        # A large max_tokens often means "no limit", and must not crowd the prompt out.
+        reserved = min(self.max_tokens or 1, card.context_length // 2)
+        options |= self.shared_options(card.context_length - reserved)
         options |= self._search() | self._biases() | self._guide()
         return options | {
             "max_tokens": self.max_tokens,
@@ -109,7 +111,7 @@ class Sampled(Addressed, kw_only=True):
             "seed": self.seed and self.seed + 2**64 * (self.seed < 0),
             "return_log_probs": top_count is not None or self.discards_samples or None,
             "num_top_log_probs": top_count or None,
-            "return_num_input_tokens": self.stream_options.continuous_usage_stats,
+            "return_num_input_tokens": bool(self.stream_options.continuous_usage_stats),
         }
 
     def _search(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from nereid.gateway.model import guide
 
 class NamedSchema(Body):
     schema: dict[str, Any]
-    name: str = ""
+    name: str | None = None
     description: str | None = None
     strict: bool | None = None  # it always is
 

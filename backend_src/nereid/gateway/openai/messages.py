@@ -1,5 +1,6 @@
 """OpenAI's chat messages, as chat templates expect them."""
 
+from contextlib import suppress
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -19,13 +20,13 @@ class Part(Struct):
 
 class CalledFunction(Struct):
     name: str
-    arguments: str | dict[str, Any] = ""
+    arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(Struct):
     function: CalledFunction
-    id: str = ""
-    type: Literal["function"] = "function"
+    id: str | None = None
+    type: Literal["function"] | None = None
 
 
 class ChatMessage(Struct):
@@ -45,7 +46,7 @@ def _converted(message: ChatMessage, path: str) -> Message:
     if message.content is None and message.role != "assistant":
         raise Failure(f"{path}.content: it is required")
     others = {
-        "tool_calls": [_call(call, f"{path}.tool_calls") for call in message.tool_calls or ()],
+        "tool_calls": [_call(call) for call in message.tool_calls or ()],
         "tool_call_id": message.tool_call_id,
         "name": message.name,
         "reasoning_content": message.reasoning_content,
@@ -68,10 +69,11 @@ def _text(content: str | list[Part], path: str) -> str:
     return "\n".join(texts)
 
 
-def _call(call: ToolCall, path: str) -> Message:
+def _call(call: ToolCall) -> Message:
     # The API has the arguments as text, and templates as an object.
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
-        arguments = parse_json(arguments.encode(), f"{path}: a call's `arguments`")
+        with suppress(Failure):  # those of a call that was cut short stay text
+            arguments = parse_json(arguments.encode())
     function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": call.id or "", "type": "function", "function": function}

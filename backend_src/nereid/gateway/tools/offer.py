@@ -10,8 +10,10 @@ from msgspec import Meta, Struct
 from nereid.gateway.bodies import read_as
 from nereid.gateway.failures import Failure
 from nereid.gateway.model import guide
+from nereid.text.schemas import enforceable
 
 MAX_TOOLS = 128
+MAX_SCHEMA_LETTERS = 1 << 16  # no guide may be longer
 MAX_FORCED_CALLS = 16  # a weak model would go on calling
 # Free whitespace lets a model write it for ever.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -21,11 +23,17 @@ PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$de
 class Function(Struct):
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
     parameters: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = None  # TGI's older name for it
+
+    def __post_init__(self) -> None:
+        if self.parameters and self.arguments:
+            raise ValueError("give `parameters` or `arguments`, not both")
+        self.parameters = self.parameters or self.arguments
 
 
 class Tool(Struct):
     function: Function
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 class AllowedTools(Struct):
@@ -71,6 +79,10 @@ class Offer:
     def names(self) -> set[str]:
         return {tool.name for tool in self.tools}
 
+    def shown(self, sent: list[Any]) -> list[Any]:
+        """With all their keys, in order, because the model reads them as text."""
+        return list(map(_with_parameters, sent)) if self.tools else []
+
     def options(self, is_guided: bool) -> dict[str, Any]:
         if self.is_forced:  # a response format is for the content, and there will be none
             return guide("ebnf_grammar", self._grammar())
@@ -88,11 +100,21 @@ class Offer:
             f'start: "[" call{more} "]"',
             "call: " + " | ".join(f"call{at}" for at in range(len(self.tools))),
         ]
+        schemas = [_json(_schema(tool.parameters or {})) for tool in self.tools]
+        if sum(map(len, schemas)) > MAX_SCHEMA_LETTERS:
+            raise Failure(f"tools: to be forced, schemas may have {MAX_SCHEMA_LETTERS} characters")
         for at, tool in enumerate(self.tools):
             head = _json(f'{{"name": "{tool.name}", "arguments": ')
             rules.append(f'call{at}: {head} arguments{at} "}}"')
-            rules.append(f"arguments{at}: %json {_json(_schema(tool.parameters or {}))}")
+            rules.append(f"arguments{at}: %json {_json(enforceable(schemas[at]))}")
         return "\n".join(rules)
+
+
+def _with_parameters(tool: dict[str, Any]) -> dict[str, Any]:
+    function = dict(tool["function"])
+    if older := function.pop("arguments", None):
+        function["parameters"] = older
+    return tool | {"function": function}
 
 
 def _schema(given: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 OPENERS = ("<tool_call>", "<|python_tag|>", "[TOOL_CALLS]")
 MARKS = (*OPENERS, "</tool_call>")
+ALL_MARKS = (*MARKS, "[CALL_ID]", "[ARGS]")
 OPENER = re.compile("|".join(map(re.escape, OPENERS)))
 GLUE = re.compile("(?:" + "|".join(map(re.escape, MARKS)) + r"|[\s,;\[\]])*+")
 # If a call starts so, its arguments can be passed on as they come.
@@ -68,6 +69,7 @@ class CallParser:
         self._names, self._most_calls = names, most_calls
         self._unread, self._is_last = "", False
         self._pieces: list[Piece] = []
+        self.has_closed_call = False  # whether the last call that was passed on is whole
         self._calls, self._follows_call, self._is_wrapped = 0, False, False
         self._state: Callable[[], bool]
         self._scanned: int  # how much of the unread text the brackets have followed
@@ -120,7 +122,7 @@ class CallParser:
 
     def _in_arguments(self) -> bool:
         end = self._brackets.end_in(self._unread)
-        self._add_to_call(Arguments(self._take(end or len(self._unread))))
+        self._add_to_call(Arguments(self._take(end or len(self._unread))), closes=bool(end))
         if end and self._is_wrapped:
             self._enter(self._after_arguments, depth=1)
         elif end:
@@ -146,7 +148,7 @@ class CallParser:
         if not (isinstance(name, str) and name in self._names and isinstance(arguments, dict)):
             return False
         self._begin_call(name, end)
-        self._add_to_call(Arguments(json.dumps(arguments)))
+        self._add_to_call(Arguments(json.dumps(arguments)), closes=True)
         self._enter(self._before_call)
         return True
 
@@ -158,9 +160,10 @@ class CallParser:
         self._calls, self._follows_call = self._calls + 1, True
         self._add_to_call(Call(name))
 
-    def _add_to_call(self, piece: Call | Arguments) -> None:
+    def _add_to_call(self, piece: Call | Arguments, closes: bool = False) -> None:
         if self._calls <= (self._most_calls or self._calls):
             self._pieces.append(piece)
+            self.has_closed_call = closes
 
     def _say(self, length: int) -> None:
         if length:

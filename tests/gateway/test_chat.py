@@ -1,0 +1,127 @@
+"""The chat route, before a model that says what it is told to."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+import pytest
+
+from nereid.gateway import tgi
+from nereid.gateway.failures import Failure
+from nereid.gateway.openai.chat import ChatRequest, chat
+from nereid.gateway.openai.guides import ResponseFormat
+from nereid.gateway.vocabulary import Vocabulary
+from nereid_client import Completion, DeadlineExceeded, ModelCard, Token, wire
+
+SPECIAL = ["<|im_start|>", "[TOOL_CALLS]", "[ARGS]"]
+SCHEMA = {"type": "object", "properties": {"file": {"type": "string", "format": "path"}}}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+HEAD = '{"name": "f", "arguments": '
+
+
+class Model:
+    def __init__(self, pieces=("a",), reason="eos"):
+        self.pieces, self.reason = pieces, reason
+
+    async def card(self):
+        return ModelCard("m", None, 100, "", "", 1, True)
+
+    async def vocabulary(self):
+        return Vocabulary([Token(x.encode(), x in SPECIAL) for x in self.pieces])
+
+    async def generate(self, prompts, options):
+        (self.messages,), self.options = prompts, options
+        ids = list(range(len(self.pieces)))
+        return [[Completion("".join(self.pieces), ids, self.reason, 1, 0)]]
+
+    def ask(self, **fields):
+        body = {"messages": [{"role": "user", "content": "a"}], "tools": TOOLS} | fields
+        exchange = SimpleNamespace(body=body, model=self, id="1", tracing={})
+        return asyncio.run(chat(exchange))["choices"][0]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_parallel", "reason"),
+    [
+        (HEAD + '{"file": "', True, "stop"),
+        (HEAD + "{}", True, "tool_calls"),
+        (HEAD + "{}}" + HEAD + "{", True, "stop"),
+        (HEAD + "{}}" + HEAD + "{", False, "tool_calls"),
+        ('{"name": "f"}', True, "tool_calls"),
+    ],
+)
+def test_only_a_closed_call_finishes_with_tool_calls(text, is_parallel, reason):
+    assert Model([text], "stop").ask(parallel_tool_calls=is_parallel)["finish_reason"] == reason
+
+
+def test_a_forced_call_is_not_stopped_and_is_never_content():
+    model = Model(['[{"name'], "length")
+    choice = model.ask(tool_choice="required", stop="}", stop_token_ids=[5])
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("", "length")
+    assert (model.options["stop_words"], model.options["stop_token_ids"]) == (None, None)
+
+
+@pytest.mark.parametrize("guide", [{"guided_regex": "a"}, {"structured_outputs": {"regex": "a"}}])
+def test_a_guide_beside_a_forced_call_is_refused(guide):
+    with pytest.raises(Failure, match=f"^{next(iter(guide))}: "):
+        Model().ask(tool_choice="required", **guide)
+
+
+def test_special_tokens_are_content_only_if_asked_for():
+    model = Model(["a", "<|im_start|>", "b", "[TOOL_CALLS]", "f", "[ARGS]", "{}"])
+    message = model.ask()["message"]
+    assert (message["content"], len(message["tool_calls"])) == ("ab", 1)
+    assert model.ask(skip_special_tokens=False)["message"]["content"] == "a<|im_start|>b"
+
+
+def test_tgis_older_form_of_a_tool_is_the_same_tool():
+    new, old = Model(), Model()
+    new.ask(tool_choice="required")
+    tools = [{"type": "function", "function": {"name": "f", "arguments": SCHEMA}}]
+    old.ask(tool_choice="required", tools=tools)
+    assert (old.messages, old.options) == (new.messages, new.options)
+    assert json.dumps(SCHEMA) in old.messages[0]["content"]
+    assert '"file":{"type":"string"}' in old.options["guided_decoding_guide"]
+
+
+def test_a_call_that_was_cut_short_can_be_history():
+    call = {"id": None, "function": {"name": "f", "arguments": '{"file'}}
+    model = Model()
+    model.ask(messages=[{"role": "assistant", "tool_calls": [call]}], tools=None)
+    assert json.dumps(call["function"]) in model.messages[0]["content"]
+
+
+@pytest.mark.parametrize(("max_tokens", "kept"), [(None, 99), (10, 90), (98, 50), (5000, 50)])
+def test_truncating_to_what_fits_keeps_half_the_context_at_least(max_tokens, kept):
+    model = Model()
+    model.ask(truncate_prompt_tokens=-1, max_tokens=max_tokens)
+    assert model.options["truncate"] == kept
+
+
+def inner_fields(kind):
+    for field in getattr(kind, "fields", ()):
+        yield field
+        yield from inner_fields(field.type)
+    for inner in (*getattr(kind, "types", ()), getattr(kind, "item_type", None)):
+        yield from inner_fields(inner) if inner else ()
+
+
+@pytest.mark.parametrize("body", [ChatRequest, ResponseFormat, tgi.Parameters])
+def test_a_null_is_unset_at_any_depth(body):
+    for outer in msgspec.inspect.type_info(body).fields:  # whose own nulls `read_as` drops
+        for field in inner_fields(outer.type):
+            assert field.required or getattr(field.type, "includes_none", False), field.name
+
+
+def test_batches_of_embeddings_share_one_deadline(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(wire, "time", clock)
+    requests = wire.embedding_requests(["a"] * 200, {"deadline_ms": 1000})
+    for seconds, left in ((0, 1000), (0.75, 250)):
+        clock.monotonic = lambda now=seconds: now
+        assert set(np.frombuffer(next(requests).raw_input_contents[-1], np.int32)) == {left}
+    clock.monotonic = lambda: 1
+    with pytest.raises(DeadlineExceeded):
+        next(requests)
