@@ -123,6 +123,10 @@ class AsyncClient:
         try:
             finished = False
             async for response in call:
+                if response.error_message:
+                    # To the end, since Triton leaks a failed request that is then cancelled.
+                    async for _ in call:
+                        pass
                 part = wire.read_response(response)
                 finished = part.is_last
                 yield part

@@ -128,8 +128,11 @@ class Client:
         calls.add(call)
         try:
             # Read to the end, past the last response, or Triton would take it for a cancellation.
+            # After an error, that would leak the request's memory.
             finished = False
             for response in call:
+                if response.error_message:
+                    list(call)
                 part = wire.read_response(response)
                 finished = part.is_last
                 yield part

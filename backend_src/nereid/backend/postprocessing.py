@@ -4,6 +4,8 @@ It is also how a cancellation gets through. Triton never tells an ensemble's run
 but it does mark the requests of later steps, so this model sees it and tells the engine.
 """
 
+import time
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,10 +15,17 @@ from nereid.backend import tensors
 from nereid.backend.attached import AttachedModel
 from nereid.backend.inputs import Inputs
 from nereid.backend.responses import FINAL, Chunk, error_response, response
-from nereid.errors import InvalidRequest, NereidError
+from nereid.errors import InvalidRequest, NereidError, Unavailable
+from nereid.serving import protocol
+
+
+# Triton queues chunks without limit, and a cancellation waits behind all of them.
+MOST_LAG_SECONDS = 0.1
 
 
 class Postprocessing(AttachedModel):
+    _complaint_due = 0.0
+
     def execute(self, requests: list[Any]) -> None:
         with self.link.heartbeat:
             for request in requests:
@@ -34,6 +43,7 @@ class Postprocessing(AttachedModel):
             chunk = msgspec.msgpack.decode(packed.as_numpy().tobytes(), type=Chunk)
         except msgspec.DecodeError:
             raise InvalidRequest("chunk: it did not come from a generator") from None
+        self._complain_if_late(chunk)
         if request.is_cancelled():
             self.link.cancel(chunk.request_id)
             return None
@@ -47,6 +57,13 @@ class Postprocessing(AttachedModel):
         ]
         values = {tensors.TEXT_OUTPUT.name: [text.encode() for text in texts]}
         return response(values | piece.token_outputs())
+
+    def _complain_if_late(self, chunk: Chunk) -> None:
+        now = time.monotonic()
+        if now - chunk.sent_at > MOST_LAG_SECONDS and now >= self._complaint_due:
+            self._complaint_due = now + protocol.BEHIND_SECONDS / 2
+            with suppress(Unavailable):
+                self.link.send(protocol.Behind())
 
     def _whole_text(self, request: Any) -> str:
         ids = Inputs(request, self.settings.max_prompt_bytes).get(tensors.TOKEN_IDS)

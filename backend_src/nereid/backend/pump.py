@@ -66,6 +66,7 @@ class Pump:
         self._just_cancelled = 0
         self._unflushed: dict[str, Pending] = {}
         self._flush_due = self._tick_due = self._journal_due = self._heard_at = 0.0
+        self._held_until = 0.0
         self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=True)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -182,7 +183,7 @@ class Pump:
             self.journal.flush()
 
     def _probe(self, replies: list[Pending], now: float) -> None:
-        for reply in replies:
+        for reply in replies if now >= self._held_until else ():
             if now - reply.last_heard > PROBE_SECONDS and self.is_open(reply) and reply.probe():
                 self.fail(reply, Cancelled("the request was cancelled"))
 
@@ -210,6 +211,9 @@ class Pump:
                 metrics.record("weights_version", weights_version)
                 # Every model sees an engine die, but only one gets the next one's first report.
                 metrics.record("engine_restarts_total", is_first and self._has_lost_engine)
+            case protocol.Behind():  # waiting tokens then share a response
+                self._held_until = time.monotonic() + protocol.BEHIND_SECONDS
+                self._flush_due = max(self._flush_due, self._held_until)
             case None:
                 self._has_lost_engine = True
                 metrics.note_engine_gone()

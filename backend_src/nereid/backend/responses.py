@@ -1,11 +1,12 @@
 """Builds Triton responses."""
 
+import time
 from typing import Any
 
 import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 from numpy.typing import NDArray
 
 from nereid.backend import tensors
@@ -122,6 +123,7 @@ class Chunk(Struct, array_like=True):
 
     request_id: str
     piece: Piece | None
+    sent_at: float = field(default_factory=time.monotonic)
 
 
 def response(values: dict[str, Any]) -> Any:

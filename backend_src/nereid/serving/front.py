@@ -149,6 +149,9 @@ class Front:
                 for subscriber in self._subscribers:
                     if subscriber is not channel:
                         _send(subscriber, protocol.Progress([failure]))
+            case protocol.Behind():
+                for subscriber in self._subscribers:
+                    _send(subscriber, message)
             case protocol.Ping():
                 _send(channel, protocol.Pong(self._worker.is_serving and not self._drain_deadline))
             case protocol.Drain():

@@ -16,6 +16,8 @@ from nereid.options import EmbeddingOptions, Options
 from nereid.serving.update_folder import Pinned
 from nereid.text.tokenizer import TokenizerData
 
+BEHIND_SECONDS = 0.1  # for which a Behind holds back chunks
+
 
 class Message(Struct, tag=True, array_like=True):
     pass
@@ -61,6 +63,10 @@ class Ping(Message):
     """To the engine, which answers between steps."""
 
 
+class Behind(Message):
+    """From postprocessing, by way of the engine, to every subscriber: chunks are piling up."""
+
+
 class Pong(Message):
     is_serving: bool
 
@@ -95,7 +101,7 @@ class Drained(Message):
 
 
 Request = Submit | Embed | Update
-_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping
+_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Behind
 _FromEngine = Ready | Failed | Progress | Report | Drained | Pong
 _DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
 
