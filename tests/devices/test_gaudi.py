@@ -18,10 +18,9 @@ from nereid.devices.gaudi import Gaudi
 from nereid.engine.scheduler import Segment
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import open_checkpoint
-from nereid.model.loader import load_decoder
 from nereid.model.shard import Shard
 from nereid.settings import Settings
-from support.logits import all_logits, make_engine
+from support.logits import all_logits, load_decoder, make_engine
 from support.models import greedy, random_ids, save_tiny
 
 STANDINS = Path(__file__).parents[1] / "standins/gaudi"

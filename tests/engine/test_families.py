@@ -16,7 +16,6 @@ from nereid.engine.runners.batches import make_batch
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.scheduler import Segment
 from nereid.model.checkpoint import open_checkpoint
-from nereid.model.loader import load_decoder
 from nereid.model.shard import Shard
 from nereid.model.weights import Stored, Weights
 from nereid.ops.quantize import quantize
@@ -25,7 +24,7 @@ from nereid.ops.reference import ReferenceOps
 from nereid.ops.static import StaticOps
 from nereid.settings import Settings
 from nereid.training.distil import STUDENTS, distil
-from support.logits import all_logits, make_engine
+from support.logits import all_logits, load_decoder, make_engine
 from support.models import DISTILGPT2, edit_json, greedy, random_ids, save_tiny
 from support.ranks import in_lockstep
 

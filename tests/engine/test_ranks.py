@@ -12,10 +12,10 @@ from nereid.engine.runners.batches import make_batch
 from nereid.engine.scheduler import Segment
 from nereid.errors import Unavailable
 from nereid.model.checkpoint import open_checkpoint
-from nereid.model.loader import load_decoder
 from nereid.model.shard import Shard
 from nereid.model.weights import Stored
 from nereid.ops.reference import ReferenceOps
+from support.logits import load_decoder
 from support.models import random_ids, save_tiny
 from support.ranks import in_lockstep
 from support.server import is_alive, wait_until

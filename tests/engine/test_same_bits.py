@@ -1,5 +1,7 @@
 """On the CPU kernels, nothing about the load changes a bit of a reply, in any precision."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -31,7 +33,7 @@ def bits(replies):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_alone_in_a_crowd_and_with_drafts(folder, precision, kernels, request):
-    request.addfinalizer(lambda count=torch.get_num_threads(): torch.set_num_threads(count))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     settings = {"dtype": "bfloat16", "kernels": kernels, **PRECISIONS[precision]}
     quiet = LLM(folder, speculation="off", threads=1, **settings)
     alone = [

@@ -19,12 +19,11 @@ from nereid.engine.runners.choice import make_runner
 from nereid.engine.scheduler import Segment
 from nereid.engine.search.draws import Cutoffs, Draw, Edit, Edits
 from nereid.model.checkpoint import open_checkpoint
-from nereid.model.loader import load_decoder
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.static import StaticOps
 from nereid.options import Options
 from nereid.settings import Settings
-from support.logits import make_engine
+from support.logits import load_decoder, make_engine
 from support.models import greedy, random_ids, save_tiny
 from support.traffic import assert_alike, mixed_requests, read_trace
 

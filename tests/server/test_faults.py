@@ -1,18 +1,19 @@
 """`nereid serve` while its parts die, its clients misbehave, and it is told to stop."""
 
+import asyncio
 import json
 import os
 import re
 import shutil
 import signal
 import socket
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
 import pytest
 
-from nereid_client import Client, InvalidRequest, NereidError, Unavailable
+from nereid_client import AsyncClient, Client, InvalidRequest, NereidError, Unavailable
 from support.models import user
 from support.server import ENDLESS, RawStream, is_alive, serving, wait_until
 
@@ -90,6 +91,35 @@ def test_cancellation_reaches_the_back_of_a_long_queue(server):
             wait_until(lambda: server.metric("requests_waiting") == 340 - 64)
         wait_until(lambda: server.metric("requests_waiting") == 140 - 64, 10)
     server.wait_until_idle()
+
+
+def test_a_storm_of_cancellations_piles_up_no_chunks_and_refusals_leak_nothing(server):
+    async def leave(client):
+        async with aclosing(client.stream("a", **ENDLESS)) as parts:
+            await anext(parts)
+
+    async def be_refused(client):
+        with pytest.raises(InvalidRequest):
+            await client.generate("a", top_k=-1)
+
+    async def storm(request, rounds):
+        async def repeat():
+            for _ in range(rounds):
+                await request(client)
+
+        async with AsyncClient(server.url) as client:
+            await asyncio.gather(*(repeat() for _ in range(32)))
+
+    (triton,), sizes = server.processes("bin/tritonserver"), []
+    for _ in range(2):
+        asyncio.run(storm(be_refused, 40))
+        sizes.append(triton.memory_info().rss)
+    assert sizes[1] - sizes[0] < 5 << 20  # a leak would be 14 MB
+
+    before = server.metric("generated_tokens_total")
+    asyncio.run(storm(leave, 40))
+    server.wait_until_idle()
+    assert server.metric("generated_tokens_total") - before < 400 * 32 * 40
 
 
 def test_memory_levels_off_under_good_bad_and_cancelled_requests(server, client):

@@ -23,9 +23,9 @@ VICTIMS = {
 RECOVERY_SECONDS = 180
 # Over the last third of the run. A restarted process grows at first, so the kills come early.
 MOST_GROWTH = {"memory_mib": 8, "shared_memory_mib": 2, "descriptors": 2 * CLIENTS}
-# Triton 2.51's own process does not level off: it keeps memory of refused and cancelled requests.
-# This is over the 2.5 KiB measured for this mix, so that it only catches a further leak.
-TRITON_KIB_PER_REQUEST = 4
+# Triton 2.51's own process does not quite level off. This is over the 0.7 KiB measured for this
+# mix, so that it only catches a further leak.
+TRITON_KIB_PER_REQUEST = 1
 # The pool is small, so that requests are preempted and cached pages evicted.
 FLAGS = ["--kv-cache-tokens=3072", "--dtype=float32", "--threads=1", "--log-requests=off"]
 

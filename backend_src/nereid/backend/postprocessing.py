@@ -18,7 +18,6 @@ from nereid.backend.responses import FINAL, Chunk, error_response, response
 from nereid.errors import InvalidRequest, NereidError, Unavailable
 from nereid.serving import protocol
 
-
 # Triton queues chunks without limit, and a cancellation waits behind all of them.
 MOST_LAG_SECONDS = 0.1
 

@@ -1,4 +1,4 @@
-"""Finds a model on disk or on the hub, and reads what describes it."""
+"""Reads what describes a model: its config, its tokenizer and the list of its tensors."""
 
 import codecs
 import json
@@ -10,7 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import huggingface_hub
 import tokenizers
 import torch
 import transformers
@@ -24,6 +23,7 @@ from nereid.model.gguf.config import read_config, read_generation_config
 from nereid.model.gguf.header import Header, read_header
 from nereid.model.gguf.tensors import list_tensors, main_dtype, rope_factors
 from nereid.model.gguf.vocabulary import read_vocabulary
+from nereid.model.hub import fetch, fetch_gguf
 from nereid.model.loader import build_decoder
 from nereid.model.network import Network
 from nereid.model.placer import Placer
@@ -79,7 +79,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     with blame(model):
         if model.endswith(".gguf") and not Path(model).expanduser().is_dir():
-            return _open_gguf(_fetch_gguf(model, revision))
+            return _open_gguf(fetch_gguf(model, revision))
         folder = fetch(model, revision, DESCRIPTION_FILES + ["*.py"] * trust_remote_code)
         config = _read_config(folder, trust_remote_code)
         spec, build = _describe(config, trust_remote_code)
@@ -149,45 +149,6 @@ def blame(model: str, role: str = "model") -> Iterator[None]:
     except Exception as cause:
         reason = f"it has no {cause}" if isinstance(cause, KeyError) else str(cause)
         raise StartupError(f"cannot load {role} {model!r}: {' '.join(reason.split())}") from cause
-
-
-def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists() or model.startswith(("/", ".", "~")):
-        raise StartupError("it is not a folder")
-    with _from_hub("folder"):
-        return Path(
-            huggingface_hub.snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-            )
-        )
-
-
-def _fetch_gguf(model: str, revision: str | None) -> Header:
-    path, parts = Path(model).expanduser(), model.split("/")
-    if path.exists() or model.startswith(("/", ".", "~")) or len(parts) < 3:
-        return read_header(path.name, path.with_name)
-
-    def download(name: str) -> Path:
-        repository, file = "/".join(parts[:2]), "/".join([*parts[2:-1], name])
-        with _from_hub("file"):
-            return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
-
-    return read_header(path.name, download)
-
-
-@contextmanager
-def _from_hub(kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as cause:
-        reason = str(cause).strip().splitlines()[0]
-        raise StartupError(
-            f"it is not a {kind}, and the Hugging Face hub did not provide it. Check the name and "
-            f"the revision, and set HF_TOKEN if it is private or gated. ({reason})"
-        ) from cause
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -14,11 +14,7 @@ from nereid.model.shard import WHOLE, Shard, scaled
 from nereid.model.sources import Source
 from nereid.model.spec import DecoderSpec, LatentSpec, LayerSpec, MixtureSpec, Rope
 from nereid.model.weights import Weights
-from nereid.ops.interface import Attention, Experts, Matrix, Ops
-
-
-def load_decoder(spec: DecoderSpec, weights: Weights, ops: Ops, shard: Shard = WHOLE) -> Decoder:
-    return build_decoder(spec, weights, Placer(ops), shard)
+from nereid.ops.interface import Attention, Experts, Matrix
 
 
 def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Shard) -> Decoder:

@@ -55,12 +55,6 @@ class Shard:
             vocab_size=1 if self.rank else spec.vocab_size,
         )
 
-    def parameters(self, spec: DecoderSpec, total: int) -> int:
-        """About how many of the model's it holds."""
-        own, tables = self.narrow(spec), spec.hidden_size * (1 if spec.tied_head else 2)
-        share = max(own.heads / spec.heads, own.mlp_size / spec.mlp_size)
-        return int(share * (total - tables * spec.vocab_size)) + tables * own.vocab_size
-
     def add_to(
         self, ops: Ops, residual: Tensor, part: Callable[[Tensor | None], Tensor], norm: Norm | None
     ) -> Tensor:

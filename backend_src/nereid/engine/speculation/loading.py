@@ -16,13 +16,13 @@ from nereid.errors import StartupError
 from nereid.model.checkpoint import (
     Checkpoint,
     blame,
-    fetch,
     have_same_tokens,
     open_checkpoint,
     read_json,
 )
 from nereid.model.decoder import Decoder
 from nereid.model.eagle import EagleNetwork
+from nereid.model.hub import fetch
 from nereid.model.network import Network
 from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE

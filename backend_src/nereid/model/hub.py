@@ -1,0 +1,49 @@
+"""Finds a model's files, on disk or on the Hugging Face hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+
+from nereid.errors import StartupError
+from nereid.model.gguf.header import Header, read_header
+
+
+def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or model.startswith(("/", ".", "~")):
+        raise StartupError("it is not a folder")
+    with _from_hub("folder"):
+        return Path(
+            huggingface_hub.snapshot_download(
+                model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+
+
+def fetch_gguf(model: str, revision: str | None) -> Header:
+    path, parts = Path(model).expanduser(), model.split("/")
+    if path.exists() or model.startswith(("/", ".", "~")) or len(parts) < 3:
+        return read_header(path.name, path.with_name)
+
+    def download(name: str) -> Path:
+        repository, file = "/".join(parts[:2]), "/".join([*parts[2:-1], name])
+        with _from_hub("file"):
+            return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
+
+    return read_header(path.name, download)
+
+
+@contextmanager
+def _from_hub(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as cause:
+        reason = str(cause).strip().splitlines()[0]
+        raise StartupError(
+            f"it is not a {kind}, and the Hugging Face hub did not provide it. Check the name and "
+            f"the revision, and set HF_TOKEN if it is private or gated. ({reason})"
+        ) from cause
