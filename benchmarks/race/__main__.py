@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import statistics
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -37,7 +38,8 @@ def parse() -> argparse.Namespace:
     add("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--own", nargs="+", choices=OWN, default=["16 bits", "int8"], help="Nereid's precisions.")
     add("--overheads", action="store_true", help="Also the gateway, and the engine without Triton.")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=3, help="Of the workloads with one request.")
+    add("--long-rounds", type=int, default=1, help="Of the others, which take minutes.")
     add("--plot", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     if not all("=" in peer for peer in arguments.peers):
@@ -87,12 +89,13 @@ async def race(arguments: argparse.Namespace) -> None:
         limits = Limits.measure(spec)
         for title in arguments.only:
             workload, rounds = WORKLOADS[title].within(spec.context_length), []
-            for index in range(arguments.rounds):
+            for index in range(arguments.long_rounds if workload.streams > 1 else arguments.rounds):
                 # In turns, since a shared machine's speed drifts.
                 rounds.append(
                     {n: await rate(workload, (run, title, index, n)) for n, rate in runners.items()}
                 )
             rates[title] = {name: statistics.median(r[name] for r in rounds) for name in runners}
+            print(title, rates[title], file=sys.stderr, flush=True)
             rates[title] |= {f"limit, {n} bits": limits.rate(spec, workload, n) for n in (16, 8)}
     show("tokens a second", rates)
     machine = {"GB/s": (limits.streamed_bytes, 1e-9), "GFLOP/s": (limits.products, 2e-9)}

@@ -8,8 +8,6 @@ from pathlib import Path
 
 from nereid.settings import Settings
 
-# A watcher that was itself stopped or suspended has not listened for all that time.
-LONGEST_TICK_SECONDS = 3
 LONGEST_PAUSE_SECONDS = 15
 STABLE_SECONDS = 30
 
@@ -42,7 +40,8 @@ class Watchdog:
 
     def tick(self) -> None:
         now = time.monotonic()
-        self.silence += min(now - self._ticked_at, LONGEST_TICK_SECONDS)
+        # A watcher that was itself stopped or suspended has not listened for all that time.
+        self.silence += min(now - self._ticked_at, 1.5 * max(1, beat_seconds(self._settings)))
         self._ticked_at = now
 
     def keep_asking(self, answers: Callable[[], bool]) -> None:
