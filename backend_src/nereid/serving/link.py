@@ -116,7 +116,8 @@ class EngineLink:
             self._watchdog.tick()
             # Work may be blocked in a send to a stalled engine, which is no fault of this stub's.
             self.heartbeat.beat(is_excused=self._watchdog.is_late)
-            if self.connected and self._watchdog.has_stalled:
+            # The engine may only be blocked in a send to a stalled stub, so that is killed first.
+            if self.connected and self._watchdog.silence > 1.5 * self._settings.stall_seconds:
                 log.error("the engine has been silent for %.0f s", self._watchdog.silence)
                 self._watchdog.feed()
                 self.kill_engine()
