@@ -39,9 +39,9 @@ def test_a_heart_beats_through_short_work_and_stops_in_long_work(tmp_path):
     file = tmp_path / "heartbeat"
     heartbeat = Heartbeat(file)
 
-    def beats(**how):
+    def beats():
         file.unlink(missing_ok=True)
-        heartbeat.beat(**how)
+        heartbeat.beat()
         return file.exists()
 
     assert [beats(), beats()] == [True, True]
@@ -49,5 +49,4 @@ def test_a_heart_beats_through_short_work_and_stops_in_long_work(tmp_path):
         assert beats()
     with heartbeat:
         assert [beats(), beats(), beats()] == [True, False, False]
-        assert beats(is_excused=True)
     assert beats()

@@ -11,9 +11,7 @@ import triton_python_backend_utils as pb_utils
 from msgspec import structs
 
 from nereid.engine.outputs import Stats
-
-# Set by `nereid serve` for each Triton that it starts.
-TRITON_RESTARTS_VARIABLE = "NEREID_TRITON_RESTARTS"
+from nereid.serving.link import RESTARTS_VARIABLE
 
 DESCRIPTIONS = {
     "requests_total": "Requests that have ended, by outcome",
@@ -68,7 +66,7 @@ class Metrics:
             self._declare(f"{name}_bucket", text, True, "le", _bucket_labels(bounds))
             self._declare(f"{name}_sum", text, True)
             self._declare(f"{name}_count", text, True)
-        self.record("triton_restarts", int(os.getenv(TRITON_RESTARTS_VARIABLE) or 0))
+        self.record("triton_restarts", int(os.getenv(RESTARTS_VARIABLE) or 0))
 
     def report(self, stats: Stats) -> None:
         for name, value in structs.asdict(stats).items():

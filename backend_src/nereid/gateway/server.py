@@ -19,6 +19,7 @@ from nereid.settings import Settings
 log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 64 << 10
+TICK_SECONDS = 0.5
 
 
 class Connection(H11Protocol):
@@ -53,7 +54,14 @@ class Connection(H11Protocol):
         self._timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
 
-def serve(settings: Settings) -> None:
+class Server(uvicorn.Server):
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, only to set the date and look for a signal."""
+        while not await self.on_tick(0):
+            await asyncio.sleep(TICK_SECONDS)
+
+
+def serve(settings: Settings, announces: bool = True) -> None:
     log_to_stderr()
     # The usual 1024 open files are fewer than the requests that the engine lets wait.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -81,9 +89,11 @@ def serve(settings: Settings) -> None:
     # After draining uvicorn raises the signal again, which would make a clean stop look a failure.
     signal.signal(signal.SIGTERM, lambda *_: None)
     with _listener(settings) as listener:
-        scheme = "https" if settings.api_cert else "http"
-        log.info("the gateway listens at %s://%s:%d", scheme, settings.url_host, settings.api_port)
-        uvicorn.Server(config).run([listener])
+        if announces:
+            scheme = "https" if settings.api_cert else "http"
+            address = f"{scheme}://{settings.url_host}:{settings.api_port}"
+            log.info("the gateway listens at %s", address)
+        Server(config).run([listener])
 
 
 def _listener(settings: Settings) -> socket.socket:

@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -13,8 +14,8 @@ from nereid.serving.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-# Finding a process's children reads all of /proc.
-RECOUNT_SECONDS = 5
+# Finding a process's children reads all of /proc, so it is done ever less often after a change.
+RECOUNT_SECONDS = (0.25, 30)
 # Triton reaps a stub that it has ended itself. One that died it neither reaps nor restarts.
 REAP_SECONDS = 0.5
 
@@ -22,25 +23,48 @@ REAP_SECONDS = 0.5
 @dataclass
 class _Member:
     watchdog: Watchdog
+    heartbeat: Path | None  # a stub's
     last_beat: int = 0
+
+    def misses_a_beat(self) -> bool:
+        if self.heartbeat:
+            with suppress(FileNotFoundError):  # it is loading, or needs no engine
+                earlier, self.last_beat = self.last_beat, self.heartbeat.stat().st_mtime_ns
+                return self.last_beat == earlier
+        return False
 
 
 class Census:
     def __init__(self, triton: Triton, link: EngineLink) -> None:
         self._triton, self._link = triton, link
         self._members: dict[psutil.Process, _Member] = {}
-        self._stubs: list[psutil.Process] = []
-        self._recount_due, self._counted_for = 0.0, triton.process
+        self._landmarks: object = None
+        self._changed_at = self._recount_due = 0.0
 
     def take(self) -> str | None:
         """Kills what has stalled, for its keeper to restart. Says what is wrong, if anything."""
-        if time.monotonic() > self._recount_due or self._triton.process is not self._counted_for:
+        landmarks = self._triton.process, self._link.engine_process.pid, self._last_new_stub()
+        if landmarks != self._landmarks or not self._triton.is_up:
+            self._landmarks = landmarks
+            self._note_change()
+        if time.monotonic() >= self._recount_due:
             self._recount()
         trouble = None
         for process, member in self._members.items():
-            with suppress(psutil.NoSuchProcess):
+            try:
                 trouble = self._examine(process, member) or trouble
+            except psutil.NoSuchProcess:
+                self._note_change()
         return trouble
+
+    def _last_new_stub(self) -> int:
+        with suppress(FileNotFoundError):
+            return self._triton.heartbeats.stat().st_mtime_ns
+        return 0
+
+    def _note_change(self) -> None:
+        self._changed_at = time.monotonic()
+        self._recount_due = min(self._recount_due, self._changed_at + RECOUNT_SECONDS[0])
 
     def _recount(self) -> None:
         # An engine that a stub restarted is an orphan after the next restart of Triton.
@@ -48,19 +72,20 @@ class Census:
         if engine not in found:
             with suppress(psutil.NoSuchProcess):
                 found += [engine, *engine.children(recursive=True)]
-        self._stubs, self._counted_for = self._triton.stubs(), self._triton.process
+        hearts = {stub: self._triton.heartbeats / str(stub.pid) for stub in self._triton.stubs()}
         self._members = {
-            each: self._members.get(each) or _Member(Watchdog(self._triton.settings))
-            for each in {*found, *self._stubs}
+            each: self._members.get(each)
+            or _Member(Watchdog(self._triton.settings), hearts.get(each))
+            for each in {*found, *hearts}
         }
-        seconds = RECOUNT_SECONDS if self._triton.is_up else RECOUNT_SECONDS / 20
-        self._recount_due = time.monotonic() + seconds
+        now, (least, most) = time.monotonic(), RECOUNT_SECONDS
+        self._recount_due = now + min(max(now - self._changed_at, least), most)
 
     def _examine(self, process: psutil.Process, member: _Member) -> str | None:
         status, watchdog = process.status(), member.watchdog
-        is_dead_stub = status == psutil.STATUS_ZOMBIE and process in self._stubs
+        is_dead_stub = status == psutil.STATUS_ZOMBIE and member.heartbeat is not None
         is_stopped = status == psutil.STATUS_STOPPED
-        if is_dead_stub or is_stopped or self._misses_a_beat(process, member):
+        if is_dead_stub or is_stopped or member.misses_a_beat():
             watchdog.tick()
         else:
             watchdog.feed()
@@ -74,11 +99,3 @@ class Census:
         if is_stopped or watchdog.is_late:
             return f"process {process.pid} is {'stopped' if is_stopped else 'silent'}"
         return None
-
-    def _misses_a_beat(self, process: psutil.Process, member: _Member) -> bool:
-        if process in self._stubs:
-            with suppress(FileNotFoundError):  # it is loading, or needs no engine
-                beat = (self._triton.heartbeats / str(process.pid)).stat().st_mtime_ns
-                earlier, member.last_beat = member.last_beat, beat
-                return beat == earlier
-        return False

@@ -1,4 +1,4 @@
-"""A process that `nereid serve` keeps running, and hiding a key among a process's arguments."""
+"""A process that `nereid serve` keeps running."""
 
 import logging
 import os
@@ -6,7 +6,6 @@ import signal
 import subprocess
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from pathlib import Path
 
 from nereid.errors import StartupError
 from nereid.serving.owner import signal_when_parent_dies
@@ -103,20 +102,3 @@ class Child(ABC):
         if self.is_up and self._watchdog.has_stalled:
             return f"{self.name} has been silent for {self._watchdog.silence:.0f} s"
         return self.check()
-
-
-def hide_from_ps(pid: int, key: str) -> None:
-    """Overwrites a key in the arguments of this process or a child, which any user can read."""
-    try:
-        arguments = Path(f"/proc/{pid}/cmdline").read_bytes()
-        # Only as a flag's value, since a short key may also be part of a path.
-        hidden = arguments
-        for before in ("=Bearer ", "--api-key=", "--api-key\0"):
-            masked = f"{before}{'*' * len(key)}\0".encode()
-            hidden = hidden.replace(f"{before}{key}\0".encode(), masked)
-        if hidden != arguments:
-            start = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[45])
-            with Path(f"/proc/{pid}/mem").open("r+b", buffering=0) as memory:
-                os.pwrite(memory.fileno(), hidden, start)
-    except OSError as cause:
-        log.warning("other users may see the API key in ps: %s", cause.strerror)

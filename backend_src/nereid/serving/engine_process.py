@@ -10,7 +10,7 @@ from nereid.engine.startup import start_engine
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import open_model
 from nereid.serving import protocol
-from nereid.serving.front import Worker, heartbeat_seconds, run_front
+from nereid.serving.front import REPORT_SECONDS, Worker, run_front
 from nereid.serving.owner import signal_when_parent_dies
 from nereid.serving.record import Record
 from nereid.settings import Settings
@@ -30,7 +30,7 @@ class EngineWorker(Worker):
         self._engine = start_engine(settings, checkpoint, replica=replica, on_broken=_crash)
         assert self._engine.tokenizer
         self.tokenizer, self.weights_version = self._engine.tokenizer.data, settings.weights_version
-        self._settings, self._record = settings, record
+        self._record = record
         self._is_replica = settings.replicas > 1
         self._update: protocol.Update | None = None  # the latest
         self._uncommitted: str | None = None  # its id, while it may not write
@@ -71,7 +71,7 @@ class EngineWorker(Worker):
 
     def patience(self) -> float | None:
         if self._held_update():
-            return heartbeat_seconds(self._settings)
+            return REPORT_SECONDS
         return 0 if self._engine.busy else None
 
     def stats(self) -> Stats:

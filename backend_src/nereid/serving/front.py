@@ -19,8 +19,9 @@ from nereid.engine.outputs import Output, Stats
 from nereid.errors import Cancelled, NereidError, StartupError, Unavailable
 from nereid.logs import log_to_stderr
 from nereid.serving import protocol
+from nereid.serving.channel import Channel
 from nereid.serving.owner import Owner
-from nereid.serving.protocol import Channel, Message
+from nereid.serving.protocol import Message
 from nereid.serving.record import Record
 from nereid.settings import Settings
 from nereid.text.tokenizer import TokenizerData
@@ -63,11 +64,6 @@ class Worker(ABC):
     def stats(self) -> Stats: ...
 
 
-def heartbeat_seconds(settings: Settings) -> float:
-    """Each step of a worker that only waits tells those attached that it has not stalled."""
-    return min(REPORT_SECONDS, settings.stall_seconds / 4)
-
-
 class Front:
     def __init__(
         self, worker: Worker, listener: socket.socket, owner: Owner, drain_seconds: float
@@ -80,18 +76,21 @@ class Front:
         self._selector.register(listener, selectors.EVENT_READ, self._accept)
         if worker.wakeup is not None:
             self._selector.register(worker.wakeup, selectors.EVENT_READ)
-        self._attached = 0
+        self._attached: list[Channel] = []
         self._subscribers: list[Channel] = []
         self._submitters: dict[str, Channel] = {}
         self._drain_deadline: float | None = None
         self._drainer: Channel | None = None
         self._reported, self._reported_version = Stats(), worker.weights_version
+        self._reported_to: Channel | None = None
         self._report_due = 0.0
+        self._status = protocol.Pong(is_serving=True)
 
     def run(self) -> None:
         self._read(timeout=0)
         while self._attached:
             self._step()
+            self._announce_status()
             self._read(self._worker.patience())
 
     def _read(self, timeout: float | None) -> None:
@@ -106,9 +105,10 @@ class Front:
         with suppress(OSError):
             channel = Channel(self._listener.accept()[0])
             self._selector.register(channel, selectors.EVENT_READ, partial(self._receive, channel))
-            self._attached += 1
+            self._attached.append(channel)
             self._owner.note_attached(channel.peer_pid)
             channel.send(protocol.Ready(os.getpid(), self._worker.tokenizer))
+            channel.send(self._status)
 
     def _receive(self, channel: Channel) -> None:
         try:
@@ -120,7 +120,7 @@ class Front:
 
     def _detach(self, channel: Channel) -> None:
         self._selector.unregister(channel)
-        self._attached -= 1
+        self._attached.remove(channel)
         channel.hang_up()
         if channel in self._subscribers:
             self._subscribers.remove(channel)
@@ -153,7 +153,7 @@ class Front:
                 for subscriber in self._subscribers:
                     _send(subscriber, message)
             case protocol.Ping():
-                _send(channel, protocol.Pong(self._worker.is_serving and not self._drain_deadline))
+                _send(channel, self._status)
             case protocol.Drain():
                 self._drain_deadline = time.monotonic() + self._drain_seconds
                 self._drainer = channel
@@ -185,12 +185,22 @@ class Front:
             _send(self._drainer, protocol.Drained())
 
     def _report(self) -> None:
-        if self._subscribers:
-            stats, self._reported_version = self._worker.stats(), self._worker.weights_version
-            is_first = not self._report_due
-            report = protocol.Report(stats.since(self._reported), self._reported_version, is_first)
-            _send(self._subscribers[0], report)
-            self._reported, self._report_due = stats, time.monotonic() + REPORT_SECONDS
+        if not self._subscribers:
+            return
+        subscriber, stats = self._subscribers[0], self._worker.stats()
+        version, is_first = self._worker.weights_version, self._reported_to is None
+        news = subscriber, stats, version
+        if news != (self._reported_to, self._reported, self._reported_version):
+            _send(subscriber, protocol.Report(stats.since(self._reported), version, is_first))
+            self._reported_to, self._reported, self._reported_version = news
+        self._report_due = time.monotonic() + REPORT_SECONDS
+
+    def _announce_status(self) -> None:
+        status = protocol.Pong(self._worker.is_serving and not self._drain_deadline)
+        if status != self._status:
+            self._status = status
+            for channel in self._attached:
+                _send(channel, status)
 
 
 def _send(channel: Channel, message: Message) -> None:

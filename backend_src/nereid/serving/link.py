@@ -21,8 +21,9 @@ import psutil
 from nereid.errors import StartupError, Unavailable
 from nereid.processes import start_module
 from nereid.serving import protocol
+from nereid.serving.channel import Channel
 from nereid.serving.owner import kill_with_descendants
-from nereid.serving.protocol import Channel, Message
+from nereid.serving.protocol import Message
 from nereid.serving.watchdog import Backoff, Heartbeat, Watchdog, beat_seconds
 from nereid.settings import Settings
 
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 OWNER_VARIABLE = "NEREID_ENGINE_OWNER"
 # Also set by it: the folder of its stubs' heartbeats, each named by its pid.
 HEARTBEATS_VARIABLE = "NEREID_HEARTBEATS"
+# And how often it has restarted Triton, for the metrics.
+RESTARTS_VARIABLE = "NEREID_TRITON_RESTARTS"
 EXIT_WAIT_SECONDS = 0.2
 
 
@@ -49,13 +52,12 @@ class EngineLink:
         self._settings, self._owner_pid, self._replica = settings, owner_pid, replica
         self._on_message, self._subscribe = on_message, subscribe
         self._closed = threading.Event()
-        self._sending = threading.Lock()
         self._watchdog, self._backoff = Watchdog(settings), Backoff()
         folder = os.getenv(HEARTBEATS_VARIABLE)
         self.heartbeat = Heartbeat(Path(folder, str(os.getpid())) if folder else None)
         self._attach()
         self.heartbeat.beat()
-        for duty in (self._follow, self._ping, self._watch):
+        for duty in (self._follow, self._watch):
             threading.Thread(target=duty, daemon=True).start()
 
     @property
@@ -64,7 +66,7 @@ class EngineLink:
         return self.connected and self._takes_requests and not self._watchdog.is_late
 
     def send(self, message: Message) -> None:
-        with self._sending, suppress(OSError):
+        with suppress(OSError):
             if self.connected:
                 self._channel.send(message)
                 return
@@ -105,22 +107,17 @@ class EngineLink:
         else:
             self._on_message(message)
 
-    def _ping(self) -> None:
-        """Apart from `_watch`, because a send to a stalled engine can block."""
-        while not self._closed.wait(beat_seconds(self._settings)):
-            with suppress(Unavailable):
-                self.send(protocol.Ping())
-
     def _watch(self) -> None:
         while not self._closed.wait(beat_seconds(self._settings)):
+            self.heartbeat.beat()
             self._watchdog.tick()
-            # Work may be blocked in a send to a stalled engine, which is no fault of this stub's.
-            self.heartbeat.beat(is_excused=self._watchdog.is_late)
-            # The engine may only be blocked in a send to a stalled stub, so that is killed first.
-            if self.connected and self._watchdog.silence > 1.5 * self._settings.stall_seconds:
-                log.error("the engine has been silent for %.0f s", self._watchdog.silence)
+            if self.connected and self._watchdog.has_stalled:
+                name = "the engine" if self._replica is None else f"replica {self._replica}"
+                log.error("%s has been silent for %.0f s; killing it", name, self._watchdog.silence)
                 self._watchdog.feed()
                 self.kill_engine()
+            with suppress(Unavailable):
+                self.send(protocol.Ping())
 
     def _attach(self) -> None:
         # A second try, since the first may have reached an engine that was just ending.

@@ -1,12 +1,6 @@
-"""The messages between the engine's process and those attached to it, and their socket."""
+"""The messages between the engine's process and those attached to it."""
 
-import os
-import socket
-import struct
 import uuid
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -68,6 +62,8 @@ class Behind(Message):
 
 
 class Pong(Message):
+    """Also sent unasked, when its answer changes."""
+
     is_serving: bool
 
 
@@ -83,7 +79,7 @@ class Failed(Message):
 
 
 class Progress(Message):
-    """Sent after every step to each process with requests, if only to show that steps happen."""
+    """Sent after every step to each process with requests, which thus knows the steps' pace."""
 
     outputs: list[Output]
 
@@ -103,39 +99,9 @@ class Drained(Message):
 Request = Submit | Embed | Update
 _ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Behind
 _FromEngine = Ready | Failed | Progress | Report | Drained | Pong
-_DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
+DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
 
 
 def new_id() -> str:
     """Triton's request ids may be empty or repeated."""
     return uuid.uuid4().hex
-
-
-class Channel:
-    """One end of a connection. A peer that has gone raises OSError or EOFError."""
-
-    def __init__(self, connected: socket.socket) -> None:
-        # An abstract socket has no file permissions, so each end checks who the other is.
-        credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        self.peer_pid, user, _ = struct.unpack("iII", credentials)
-        if user != os.geteuid():
-            connected.close()
-            raise PermissionError(f"the other end of the engine's socket belongs to user {user}")
-        self._socket = connected
-        self._frames: Connection[Any, Any] = Connection(os.dup(connected.fileno()))
-
-    def fileno(self) -> int:
-        return self._frames.fileno()
-
-    def send(self, message: Message) -> None:
-        self._frames.send_bytes(msgspec.msgpack.encode(message))
-
-    def receive(self) -> Message:
-        message: Message = _DECODER.decode(self._frames.recv_bytes())
-        return message
-
-    def hang_up(self) -> None:
-        """Safe while another thread uses the channel, which then gets an error."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()

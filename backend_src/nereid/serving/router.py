@@ -1,11 +1,11 @@
 """The front of several replicas: `python -m nereid.serving.router LISTENER_FD OWNER_PID`.
 
-It attaches to each replica's engine as a model attaches to it, so the link restarts a dead one.
+It attaches to each replica's engine as a model attaches to it, so the link restarts a dead or
+stalled one.
 """
 
 import logging
 import os
-import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -17,7 +17,7 @@ from msgspec import structs
 from nereid.engine.outputs import Output, Stats
 from nereid.errors import Overloaded, StartupError, Unavailable
 from nereid.serving import protocol
-from nereid.serving.front import Worker, heartbeat_seconds, run_front
+from nereid.serving.front import Worker, run_front
 from nereid.serving.link import EngineLink
 from nereid.serving.protocol import Message
 from nereid.serving.record import RECORD_VARIABLE, Record
@@ -36,17 +36,16 @@ class Replica:
         self.version: int | None = settings.weights_version  # None while it is down
         self.load = Load()
         self.gauges: dict[str, int] = {}
-        self.awaited_since: float | None = None  # it owes a message, and has been silent since then
-        # An engine reads only between steps, so a send can block. That must hold up no other.
-        self._sender = ThreadPoolExecutor(1)
-        self.link = self._sender.submit(
+        # All load at once. The thread stays, because an engine dies with the one that started it.
+        self._starter = ThreadPoolExecutor(1)
+        self.link = self._starter.submit(
             EngineLink, settings, os.getpid(), partial(post, self), subscribe=True, replica=index
         )
 
     def send(self, message: Message) -> None:
         """If the engine has died, the link is about to say so."""
-        self.awaited_since = self.awaited_since or time.monotonic()
-        self._sender.submit(self.link.result().send, message)
+        with suppress(Unavailable):
+            self.link.result().send(message)
 
 
 class Router(Worker):
@@ -57,7 +56,6 @@ class Router(Worker):
         self._record, self.weights_version = record, settings.weights_version
         self._rollout: Rollout | None = None
         self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
-        self._stall_seconds, self._heartbeat = settings.stall_seconds, heartbeat_seconds(settings)
         self._routing = Routing()
         self._totals: Counter[str] = Counter()
         self._inbox: deque[tuple[Replica, Message | None]] = deque()
@@ -109,25 +107,20 @@ class Router(Worker):
             replica, message = self._inbox.popleft()
             outputs += self._roll(replica, self._hear(replica, message))
         for replica in self._replicas:
-            since = replica.awaited_since
-            if since and (silence := time.monotonic() - since) > self._stall_seconds:
-                log.error("replica %d has been silent for %.0f s", replica.index, silence)
-                outputs += self._restart(replica)
-        for replica in self._replicas:
             if not self._rollout and replica.version not in (None, self.weights_version):
                 log.error("replica %d missed an update", replica.index)
-                outputs += self._restart(replica)
+                replica.link.result().kill_engine()
+                outputs += self._lose(replica)
         return outputs
 
-    def patience(self) -> float | None:
-        is_waiting = any(replica.awaited_since for replica in self._replicas)
-        return self._heartbeat if is_waiting else None
+    def patience(self) -> None:
+        return None
 
     def stats(self) -> Stats:
         return Stats(**sum((Counter(each.gauges) for each in self._replicas), self._totals))
 
     def _post(self, replica: Replica, message: Message | None) -> None:
-        """Runs on the link's thread, which thus never keeps an engine waiting to send."""
+        """Runs on the link's thread."""
         self._inbox.append((replica, message))
         os.eventfd_write(self.wakeup, 1)
 
@@ -150,7 +143,6 @@ class Router(Worker):
                         self._totals[name] += value
                     else:
                         replica.gauges[name] = value
-        replica.awaited_since = time.monotonic() if replica.load.priorities else None
         return outputs
 
     def _is_up(self, replica: Replica) -> bool:
@@ -182,13 +174,9 @@ class Router(Worker):
             outputs.append(result)
         return outputs
 
-    def _restart(self, replica: Replica) -> list[Output]:
-        replica.link.result().kill_engine()
-        return self._roll(replica, self._lose(replica))
-
     def _lose(self, replica: Replica) -> list[Output]:
         lost, replica.load = replica.load.priorities, Load()
-        replica.version, replica.gauges, replica.awaited_since = None, {}, None
+        replica.version, replica.gauges = None, {}
         self._routing.forget(replica.index)
         error = Unavailable(f"the engine of replica {replica.index} died, and is restarting")
         return [Output.failure(request_id, error) for request_id in lost]

@@ -18,7 +18,7 @@ import psutil
 from nereid.errors import StartupError, Unavailable
 from nereid.serving import protocol
 from nereid.serving.census import Census
-from nereid.serving.child import hide_from_ps
+from nereid.serving.command_lines import hide_from_ps
 from nereid.serving.gateway_child import Gateway
 from nereid.serving.link import EngineLink
 from nereid.serving.owner import kill_with_descendants
@@ -54,13 +54,14 @@ def serve(
     with suppress(KeyboardInterrupt), ExitStack() as parts:
         triton = Triton(settings, flags, parts.enter_context(_private_folder()))
         gateway = Gateway(settings, triton) if settings.gateway else None
-        # The engine goes first, so that a bad model is one message, not one from each of Triton's.
-        engine = parts.enter_context(closing(_Engine(settings)))
-        parts.callback(triton.stop, EXIT_SECONDS)
         if gateway:
             parts.callback(gateway.stop)
-            while gateway.tend():  # before Triton, whose readiness speaks for both
-                time.sleep(TICK_SECONDS / 4)
+            gateway.tend()  # it starts while the model loads
+        # Before Triton, so that a bad model is one message, not one from each of Triton's.
+        engine = parts.enter_context(closing(_Engine(settings)))
+        parts.callback(triton.stop, EXIT_SECONDS)
+        while gateway and gateway.tend():  # before Triton, whose readiness speaks for both
+            time.sleep(TICK_SECONDS / 4)
         try:
             _supervise(engine, triton, gateway, lambda: on_ready(triton.client_settings))
         except KeyboardInterrupt:
@@ -149,14 +150,11 @@ class _Engine:
         return None if self.link.is_serving else "the engine is not serving"
 
     def drain(self) -> threading.Event:
-        def ask() -> None:
-            try:
-                self.link.send(protocol.Drain())
-            except Unavailable:
-                self._drained.set()
-
         self._stopping = True
-        threading.Thread(target=ask, daemon=True).start()  # a stalled engine would block the send
+        try:
+            self.link.send(protocol.Drain())
+        except Unavailable:
+            self._drained.set()
         return self._drained
 
     def close(self) -> None:

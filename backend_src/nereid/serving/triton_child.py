@@ -14,8 +14,9 @@ import psutil
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc
 
-from nereid.serving.child import Child, hide_from_ps
-from nereid.serving.link import HEARTBEATS_VARIABLE, OWNER_VARIABLE
+from nereid.serving.child import Child
+from nereid.serving.command_lines import hide_from_ps
+from nereid.serving.link import HEARTBEATS_VARIABLE, OWNER_VARIABLE, RESTARTS_VARIABLE
 from nereid.serving.readiness import SENTINEL, Repository
 from nereid.serving.triton_flags import TritonFlags
 from nereid.serving.tritonserver import tritonserver_command
@@ -25,7 +26,8 @@ from nereid_client.connection import Tls, open_channel
 ASK_SECONDS = 1
 # Triton listens once its models have loaded, so this many failed calls are not a slow start.
 MOST_REFUSALS = 100
-RESTARTS_VARIABLE = "NEREID_TRITON_RESTARTS"  # for the metrics
+# For each response Triton makes and frees a few small objects for every output that is declared.
+MALLOC_TUNING = "glibc.malloc.tcache_count=128:glibc.malloc.mxfast=0"
 
 
 class Triton(Child):
@@ -37,6 +39,7 @@ class Triton(Child):
         self.heartbeats = self._folder / "heartbeats"
         self._executable, self._environment = tritonserver_command()
         self._environment |= settings.as_environment()
+        self._environment.setdefault("GLIBC_TUNABLES", MALLOC_TUNING)
         self._environment[OWNER_VARIABLE] = str(os.getpid())
         self._environment[HEARTBEATS_VARIABLE] = str(self.heartbeats)
         if settings.api_key:

@@ -81,6 +81,8 @@ def _ours(settings: Settings) -> list[str]:
         f"--metrics-address={settings.host}",
         f"--metrics-port={settings.metrics_port}",
         "--log-info=false",
+        # A model sends from one thread. The usual 32 would take turns, each with cold caches.
+        "--backend-config=python,thread-pool-size=2",
         # Requests are drained by then. Triton would also wait for every open conversation.
         "--exit-timeout-secs=2",
     ]

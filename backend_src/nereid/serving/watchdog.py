@@ -14,7 +14,7 @@ STABLE_SECONDS = 30
 
 def beat_seconds(settings: Settings) -> float:
     """How often a healthy part gives a sign of life."""
-    return min(2, settings.stall_seconds / 8)
+    return min(5, settings.stall_seconds / 8)
 
 
 class Watchdog:
@@ -75,10 +75,10 @@ class Heartbeat:
     def __exit__(self, *exception: object) -> None:
         self._work = None
 
-    def beat(self, is_excused: bool = False) -> None:
+    def beat(self) -> None:
         earlier, self._work_at_last_beat = self._work_at_last_beat, self._work
         is_stuck = earlier is not None and earlier is self._work_at_last_beat
-        if self._file and (is_excused or not is_stuck):
+        if self._file and not is_stuck:
             with suppress(OSError):  # the folder goes first when the server stops
                 self._file.touch()
 
