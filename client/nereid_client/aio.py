@@ -8,9 +8,10 @@ from typing import Any, Self, Unpack
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from nereid_client import wire
+from nereid_client import embeddings, wire
 from nereid_client.connection import Tls, address_of, key_headers, open_channel
 from nereid_client.errors import NereidError, Unavailable, from_rpc
+from nereid_client.turns import CLOSE_SECONDS, Turns
 from nereid_client.types import (
     Completion,
     Embedding,
@@ -73,9 +74,9 @@ class AsyncClient:
         self, prompts: Iterable[Prompt], **options: Unpack[EmbeddingOptions]
     ) -> list[Embedding]:
         found: list[Embedding] = []
-        for request in wire.embedding_requests(prompts, options):
-            with wire.numbering_from(len(found)):
-                found += wire.read_embeddings(await self._infer(request, options.get("timeout")))
+        for request in embeddings.requests_for(prompts, options):
+            with embeddings.numbering_from(len(found)):
+                found += embeddings.read(await self._infer(request, options.get("timeout")))
         return found
 
     async def update_weights(self, name: str, timeout: float | None = None) -> int:
@@ -121,16 +122,14 @@ class AsyncClient:
     async def _send(self, request: Any, options: Options) -> AsyncStream:
         call = self._stream_infer(request, timeout=wire.timeout_of(options), metadata=self._headers)
         try:
-            finished = False
+            part = None
             async for response in call:
                 if response.error_message:
                     # To the end, since Triton leaks a failed request that is then cancelled.
                     async for _ in call:
                         pass
-                part = wire.read_response(response)
-                finished = part.is_last
-                yield part
-            if not finished:
+                yield (part := wire.read_response(response, part))
+            if not (part and part.is_last):
                 raise Unavailable("the server ended the stream before the reply")
         except grpc.RpcError as error:
             raise from_rpc(error, self.url) from None
@@ -141,7 +140,7 @@ class AsyncClient:
 class AsyncConversation:
     def __init__(self, client: AsyncClient, system: str | None) -> None:
         self._client = client
-        self._turns = wire.Turns(system)
+        self._turns = Turns(system)
 
     async def stream(self, message: Turn, **options: Unpack[Options]) -> AsyncStream:
         request = self._turns.request(message, options, stream=True)
@@ -156,7 +155,7 @@ class AsyncConversation:
     async def close(self) -> None:
         with suppress(NereidError):
             if request := self._turns.closing_request():
-                await self._client._ask(request, {"timeout": wire.CLOSE_SECONDS})
+                await self._client._ask(request, {"timeout": CLOSE_SECONDS})
 
     async def __aenter__(self) -> Self:
         return self

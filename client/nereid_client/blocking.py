@@ -8,9 +8,10 @@ from typing import Any, Self, Unpack
 import grpc
 from tritonclient.grpc import service_pb2_grpc
 
-from nereid_client import wire
+from nereid_client import embeddings, wire
 from nereid_client.connection import Tls, address_of, key_headers, open_channel
 from nereid_client.errors import NereidError, Unavailable, from_rpc
+from nereid_client.turns import CLOSE_SECONDS, Turns
 from nereid_client.types import (
     Completion,
     Embedding,
@@ -76,9 +77,9 @@ class Client:
     ) -> list[Embedding]:
         """One for each prompt. They are sent in batches, and `timeout` is for each batch."""
         found: list[Embedding] = []
-        for request in wire.embedding_requests(prompts, options):
-            with wire.numbering_from(len(found)):
-                found += wire.read_embeddings(self._infer(request, options.get("timeout")))
+        for request in embeddings.requests_for(prompts, options):
+            with embeddings.numbering_from(len(found)):
+                found += embeddings.read(self._infer(request, options.get("timeout")))
         return found
 
     def update_weights(self, name: str, timeout: float | None = None) -> int:
@@ -129,14 +130,12 @@ class Client:
         try:
             # Read to the end, past the last response, or Triton would take it for a cancellation.
             # After an error, that would leak the request's memory.
-            finished = False
+            part = None
             for response in call:
                 if response.error_message:
                     list(call)
-                part = wire.read_response(response)
-                finished = part.is_last
-                yield part
-            if not finished:
+                yield (part := wire.read_response(response, part))
+            if not (part and part.is_last):
                 raise Unavailable("the server ended the stream before the reply")
         except grpc.RpcError as error:
             raise from_rpc(error, self.url) from None
@@ -150,7 +149,7 @@ class Conversation:
 
     def __init__(self, client: Client, system: str | None) -> None:
         self._client = client
-        self._turns = wire.Turns(system)
+        self._turns = Turns(system)
 
     def stream(self, message: Turn, **options: Unpack[Options]) -> Stream:
         request = self._turns.request(message, options, stream=True)
@@ -164,7 +163,7 @@ class Conversation:
         # If this fails, the server drops the conversation when it has been idle.
         with suppress(NereidError):
             if request := self._turns.closing_request():
-                list(self._client._send(request, {"timeout": wire.CLOSE_SECONDS}))
+                list(self._client._send(request, {"timeout": CLOSE_SECONDS}))
 
     def __enter__(self) -> Self:
         return self

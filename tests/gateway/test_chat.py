@@ -13,7 +13,7 @@ from nereid.gateway.failures import Failure
 from nereid.gateway.openai.chat import ChatRequest, chat
 from nereid.gateway.openai.guides import ResponseFormat
 from nereid.gateway.vocabulary import Vocabulary
-from nereid_client import Completion, DeadlineExceeded, ModelCard, Token, wire
+from nereid_client import Completion, DeadlineExceeded, ModelCard, Token, embeddings
 
 SPECIAL = ["<|im_start|>", "[TOOL_CALLS]", "[ARGS]"]
 SCHEMA = {"type": "object", "properties": {"file": {"type": "string", "format": "path"}}}
@@ -117,8 +117,8 @@ def test_a_null_is_unset_at_any_depth(body):
 
 def test_batches_of_embeddings_share_one_deadline(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(wire, "time", clock)
-    requests = wire.embedding_requests(["a"] * 200, {"deadline_ms": 1000})
+    monkeypatch.setattr(embeddings, "time", clock)
+    requests = embeddings.requests_for(["a"] * 200, {"deadline_ms": 1000})
     for seconds, left in ((0, 1000), (0.75, 250)):
         clock.monotonic = lambda now=seconds: now
         assert set(np.frombuffer(next(requests).raw_input_contents[-1], np.int32)) == {left}

@@ -6,7 +6,15 @@ import pytest
 
 from nereid.backend import tensors
 from nereid.options import Options
-from nereid_client import AsyncClient, Client, DeadlineExceeded, InvalidRequest, Unavailable, wire
+from nereid_client import (
+    AsyncClient,
+    Client,
+    DeadlineExceeded,
+    InvalidRequest,
+    Unavailable,
+    embeddings,
+    wire,
+)
 from support.server import ENDLESS, free_ports, wait_until
 
 
@@ -29,7 +37,7 @@ def test_the_clients_options_are_the_servers_tensors():
 
 def test_one_long_prompt_is_not_a_reason_to_pad_many():
     prompts = [[5]] * 70 + [[5] * 100_000] + [[5, 6], [5]]
-    shapes = [request.inputs[0].shape[:] for request in wire.embedding_requests(prompts, {})]
+    shapes = [request.inputs[0].shape[:] for request in embeddings.requests_for(prompts, {})]
     assert shapes == [[64, 1], [6, 1], [1, 100_000], [2, 2]]
 
 

@@ -66,6 +66,18 @@ def test_a_stream_of_responses(raw, story):
     assert responses[-1]["cum_log_probs"][0] == pytest.approx(log_probs.sum(), abs=1e-4)
 
 
+def test_a_compact_stream_repeats_nothing_and_the_client_fills_it_in(raw, client):
+    values = {"text_input": PROMPT, "max_tokens": 16, "stream": True, "compact_stream": True}
+    first, *later = raw.ask("ensemble", values | {"return_num_input_tokens": True})
+    assert first["num_input_tokens"].tolist() == [4]
+    assert set().union(*later) == {"text_output", "output_ids", "finish_reason"}
+    client.generate(PASSAGE, max_tokens=1)
+    parts = list(client.stream(PASSAGE, max_tokens=8, num_return_sequences=2, temperature=1))
+    ((count, cached),) = {(part.prompt_tokens, part.cached_tokens) for part in parts}
+    assert 0 < cached < count
+    assert {part.index for part in parts} == {0, 1}
+
+
 def test_one_response_when_not_streaming_however_long_it_takes(raw, story):
     values = {"text_input": PROMPT, "max_tokens": 60, "return_num_input_tokens": True}
     (response,) = raw.ask("ensemble", values | {"ignore_eos": True})

@@ -14,7 +14,7 @@ from nereid.backend.pump import Pump
 from nereid.backend.responses import FINAL, error_response, response
 from nereid.backend.trail import Trail
 from nereid.engine.outputs import Output
-from nereid.errors import Cancelled
+from nereid.errors import Cancelled, NereidError
 from nereid.serving import protocol
 
 Values = Callable[[list[Output]], dict[str, Any]]
@@ -32,13 +32,11 @@ class Answer:
         self._parts = [Part(self, request.request_id, replace(self._trail)) for request in requests]
         self._pump.post(partial(self._send_all, requests))
 
-    def refuse(self, code: str, message: str) -> None:
+    def refuse(self, error: NereidError) -> None:
         """In place of `ask`."""
         self._parts = [part := Part(self, protocol.new_id(), self._trail)]
         self._pump.post(partial(self._pump.open, part))
-        self._pump.post(
-            partial(self._pump.deliver, Output(part.id, error=message, error_code=code))
-        )
+        self._pump.post(partial(self._pump.fail, part, error))
 
     def hear(self, output: Output) -> None:
         if self._sender is None:

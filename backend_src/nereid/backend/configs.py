@@ -81,15 +81,11 @@ def _ensemble(inputs: list[Tensor], outputs: list[Tensor], steps: list[str], bat
 
 
 def _signature(inputs: list[Tensor], outputs: list[Tensor], batch: int) -> str:
-    def declare(x: Tensor) -> str:
-        dims = ", ".join(["-1"] * x.rank) or "1"
-        return f'name: "{x.name}" data_type: TYPE_{x.type} dims: [ {dims} ]'
-
     return "\n".join(
         [
             f"max_batch_size: {batch}",
-            *(f"input {{ {declare(x)} optional: true }}" for x in inputs),
-            *(f"output {{ {declare(x)} }}" for x in outputs),
+            *(f"input {{ {x.declaration} optional: true }}" for x in inputs),
+            *(f"output {{ {x.declaration} }}" for x in outputs),
         ]
     )
 

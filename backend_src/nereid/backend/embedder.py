@@ -25,7 +25,7 @@ class Embedder(PumpedModel):
             try:
                 texts = self._read(request)
             except NereidError as error:
-                answer.refuse(error.code, str(error))
+                answer.refuse(error)
             else:
                 answer.ask(texts, partial(_values, texts))
 

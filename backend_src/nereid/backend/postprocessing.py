@@ -43,7 +43,7 @@ class Postprocessing(AttachedModel):
         except msgspec.DecodeError:
             raise InvalidRequest("chunk: it did not come from a generator") from None
         self._complain_if_late(chunk)
-        if request.is_cancelled():
+        if chunk.is_probe and request.is_cancelled():
             self.link.cancel(chunk.request_id)
             return None
         piece = chunk.piece

@@ -65,8 +65,8 @@ class Pump:
         self._has_lost_engine = False
         self._just_cancelled = 0
         self._unflushed: dict[str, Pending] = {}
-        self._flush_due = self._tick_due = self._journal_due = self._heard_at = 0.0
-        self._held_until = 0.0
+        self._flush_due = self._tick_due = self._journal_due = 0.0
+        self._held_until = self._last_step_at = 0.0
         self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=True)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -103,8 +103,6 @@ class Pump:
         except Unavailable as error:
             self.fail(reply, error)
             return
-        if not self._in_engine:
-            self._heard_at = time.monotonic()
         self._in_engine[reply.id] = reply
 
     def fail(self, reply: Pending, error: NereidError) -> None:
@@ -117,7 +115,8 @@ class Pump:
         if output.began_at:
             reply.trail.began, self._begun[reply.id] = output.began_at, reply
             return
-        self.journal.hear(reply.trail, output, heard_at or time.monotonic())
+        heard_at = heard_at or time.monotonic()
+        self.journal.hear(reply.trail, output, heard_at)
         if output.error and reply.id in self._in_engine:
             self.link.cancel(reply.id)
         if output.is_last:
@@ -129,12 +128,13 @@ class Pump:
             self._just_cancelled += output.error_code == Cancelled.code
             reply.fail(output)
         elif reply.add(output):
+            if not self._unflushed:
+                self._flush_due = heard_at + self._settings.stream_interval_ms / 1000
             self._unflushed[reply.id] = reply
 
     def _run(self) -> None:
         while True:
-            due = min(self._flush_due, self._tick_due) if self._unflushed else self._tick_due
-            due = min(due, self._deadlines.next)
+            due = min(self._next_flush(), self._tick_due, self._deadlines.next)
             try:
                 work = self._work.get(timeout=max(0, due - time.monotonic()))
             except queue.Empty:
@@ -148,14 +148,16 @@ class Pump:
             except Exception as error:  # one reply's fault must not silence the others
                 log.error("a reply could not be sent: %s", without_message(error))
 
+    def _next_flush(self) -> float:
+        return max(self._flush_due, self._held_until) if self._unflushed else math.inf
+
     def _keep_time(self) -> None:
         now = time.monotonic()
         for request_id, error in self._deadlines.take_passed(now):
             self.deliver(Output.failure(request_id, error))
         # A response costs as much CPU time as a good part of a token, so tokens share them.
         # Outputs already waiting are taken first, so that falling behind means fewer responses.
-        if self._unflushed and now >= self._flush_due and self._work.empty():
-            self._flush_due = now + self._settings.stream_interval_ms / 1000
+        if now >= self._next_flush() and self._work.empty():
             while self._unflushed:
                 self._unflushed.popitem()[1].flush()
         if now >= self._tick_due:
@@ -168,14 +170,6 @@ class Pump:
         # Clients tend to give up together, so each that has is a reason to ask more of the rest.
         count, self._just_cancelled = PROBED_IN_TURN + 2 * self._just_cancelled, 0
         self._probe(heapq.nsmallest(count, self._open.values(), lambda r: r.last_heard), now)
-        if (
-            self._in_engine
-            and self._work.empty()
-            and now - self._heard_at > self._settings.stall_seconds
-        ):
-            log.error("the engine has been silent for %.0f s; killing it", now - self._heard_at)
-            self._heard_at = now
-            self.link.kill_engine()
         self._bound_unloading(now)
         self.on_tick()
         if now >= self._journal_due or not self._open:
@@ -201,11 +195,14 @@ class Pump:
         self.post(partial(self._hear, message, time.monotonic()))
 
     def _hear(self, message: protocol.Message | None, heard_at: float) -> None:
-        self._heard_at, metrics = time.monotonic(), self.journal.metrics
+        metrics = self.journal.metrics
         match message:
             case protocol.Progress(outputs):
                 for output in outputs:
                     self.deliver(output, heard_at)
+                step_seconds, self._last_step_at = heard_at - self._last_step_at, heard_at
+                if heard_at + step_seconds > self._flush_due:  # the next would come too late
+                    self._flush_due = heard_at
             case protocol.Report(stats, weights_version, is_first):
                 metrics.report(stats)
                 metrics.record("weights_version", weights_version)
@@ -213,7 +210,6 @@ class Pump:
                 metrics.record("engine_restarts_total", is_first and self._has_lost_engine)
             case protocol.Behind():  # waiting tokens then share a response
                 self._held_until = time.monotonic() + protocol.BEHIND_SECONDS
-                self._flush_due = max(self._flush_due, self._held_until)
             case None:
                 self._has_lost_engine = True
                 metrics.note_engine_gone()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nereid.backend import tensors
+from nereid.backend.pump import PROBE_SECONDS
 from nereid.backend.responses import (
     FINAL,
     Chunk,
@@ -44,7 +45,7 @@ class Reply:
         self.on_end: Callable[[str | None], None] | None = None  # gets the text; None if it failed
         self.in_ensemble = list(request.requested_output_names()) == [tensors.CHUNK.name]
         self.last_heard = time.monotonic()  # when a cancellation last had a chance to show
-        self.has_begun = False
+        self._has_begun = False
         self._sender = request.get_response_sender()
         self._tokenizer = tokenizer
         self._sequences: dict[int, Sent] = defaultdict(lambda: Sent(Excerpter(tokenizer)))
@@ -56,7 +57,7 @@ class Reply:
 
     def add(self, output: Output) -> bool:
         gather(self._unsent, output)
-        if output.is_last or (self.delivery.stream and not self.has_begun):
+        if output.is_last or (self.delivery.stream and not self._has_begun):
             self.flush()
             return False
         return self.delivery.stream
@@ -69,7 +70,8 @@ class Reply:
                 self._respond([output])
         else:
             self._respond(sorted(outputs, key=lambda output: output.index))
-        self.has_begun = True
+        if not self._has_begun:
+            self._has_begun, self.delivery = True, self.delivery.after_first_response()
         if self.on_end and any(output.is_last for output in outputs):
             first = self._sequences[0]
             whole = Excerpter(self._tokenizer).next(first.ids, first.held, final=True)
@@ -82,11 +84,10 @@ class Reply:
 
     def probe(self) -> bool:
         """Whether the client is known to have left. In an ensemble, this asks postprocessing."""
-        if not self.in_ensemble:
-            self.last_heard = time.monotonic()
-            return bool(self._sender.is_cancelled())
-        self._send(chunk_response(Chunk(self.id, None)), final=False)
-        return False
+        self.last_heard = time.monotonic()
+        if self.in_ensemble:
+            self._send(chunk_response(Chunk(self.id, None, is_probe=True)), final=False)
+        return not self.in_ensemble and bool(self._sender.is_cancelled())
 
     def _respond(self, outputs: list[Output]) -> None:
         rows = [self._row(output) for output in outputs]
@@ -94,10 +95,14 @@ class Reply:
         prompt = self.prompt if has_prompt else []
         piece = Piece(rows, self.delivery, self.options.num_top_log_probs, len(self.prompt), prompt)
         final = any(output.is_last for output in outputs)
-        if self.in_ensemble:
-            self._send(chunk_response(Chunk(self.id, piece)), final)
-        else:
+        if not self.in_ensemble:
             self._send(response(piece.token_outputs()), final)
+            return
+        # Asking costs postprocessing a call into Triton, so a chunk asks only to save a heartbeat.
+        now = time.monotonic()
+        if is_probe := now - self.last_heard > PROBE_SECONDS / 2:
+            self.last_heard = now
+        self._send(chunk_response(Chunk(self.id, piece, is_probe)), final)
 
     def _row(self, output: Output) -> Row:
         sent = self._sequences[output.index]
@@ -112,7 +117,5 @@ class Reply:
     def _send(self, answer: Any, final: bool) -> None:
         # The flag goes on a real response: gRPC drops one that is only a flag.
         self._sender.send(answer, FINAL if final else 0)
-        if self.in_ensemble:
-            self.last_heard = time.monotonic()
         if final:
             del self._sender  # Triton holds the request's memory until this is gone

@@ -70,10 +70,9 @@ class Piece(Struct, array_like=True):
         """Each has a row for every sequence. What belongs to the whole request is repeated."""
         outputs, delivery = [row.output for row in self.rows], self.delivery
         first, lengths = outputs[0], [len(output.ids) for output in outputs]
-        values: dict[str, Any] = {
-            "output_ids": _padded([output.ids for output in outputs], -1),
-            "sequence_index": [output.index for output in outputs],
-        }
+        values: dict[str, Any] = {"output_ids": _padded([output.ids for output in outputs], -1)}
+        if outputs[-1].index or not delivery.compact_stream:
+            values["sequence_index"] = [output.index for output in outputs]
         if first.finish_reason:
             values["finish_reason"] = [output.finish_reason.encode() for output in outputs]
         if first.beam_score is not None:
@@ -123,6 +122,7 @@ class Chunk(Struct, array_like=True):
 
     request_id: str
     piece: Piece | None
+    is_probe: bool  # postprocessing is to look for a cancellation
     sent_at: float = field(default_factory=time.monotonic)
 
 

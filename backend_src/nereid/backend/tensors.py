@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-from msgspec import Meta, Struct, inspect
+from msgspec import Meta, Struct, inspect, structs
 
 from nereid.declared import Field, fields_of
 from nereid.options import EmbeddingOptions, Options, PromptOptions
@@ -16,8 +16,14 @@ class Tensor:
     description: str = ""
     rank: int = 0  # dimensions, besides the batch's
 
+    @property
+    def declaration(self) -> str:
+        """In a config.pbtxt."""
+        dims = ", ".join(["-1"] * self.rank) or "1"
+        return f'name: "{self.name}" data_type: TYPE_{self.type} dims: [ {dims} ]'
 
-class Delivery(Struct, frozen=True):
+
+class Delivery(Struct, frozen=True, omit_defaults=True):
     """How a reply is sent, as opposed to how it is decoded."""
 
     stream: Annotated[bool, Meta(description="Send text as it is made, not one response.")] = False
@@ -37,6 +43,15 @@ class Delivery(Struct, frozen=True):
     return_details: Annotated[
         bool, Meta(description="Return the details and the prompt's counts in the last response.")
     ] = False
+    compact_stream: Annotated[
+        bool,
+        Meta(description="Send the prompt's counts and `weights_version` once, and no index of 0."),
+    ] = False
+
+    def after_first_response(self) -> "Delivery":
+        if not self.compact_stream:
+            return self
+        return structs.replace(self, return_num_input_tokens=False, return_weights_version=False)
 
 
 def _tensor_for(field: Field) -> Tensor:

@@ -47,6 +47,6 @@ class UpdateWeights(PumpedModel):
             name = Inputs(request, self.settings.max_prompt_bytes).get(tensors.CHECKPOINT)
             update = protocol.Update(protocol.new_id(), folder.find(name or ""))
         except NereidError as error:
-            answer.refuse(error.code, str(error))
+            answer.refuse(error)
         else:
             answer.ask([update], lambda done: {"weights_version": [[done[0].weights_version]]})

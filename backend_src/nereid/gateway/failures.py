@@ -2,9 +2,9 @@
 
 import logging
 import re
-import traceback
 
 import nereid_client as client
+from nereid.logs import without_message
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,5 @@ class Failure(Exception):
             return error
         if isinstance(error, client.NereidError):
             return cls(str(error), *_STATUSES.get(type(error), (500, "internal")))
-        # Only where it happened: its message may quote the prompt.
-        where = "".join(traceback.format_tb(error.__traceback__))
-        log.error("request %s: %s in the gateway\n%s", request_id, type(error).__name__, where)
+        log.error("request %s failed in the gateway: %s", request_id, without_message(error))
         return cls(f"the gateway failed; its log tells of request {request_id}", 500, "internal")

@@ -15,12 +15,6 @@ from nereid_client import AsyncClient, Completion, ModelCard, NereidError, Promp
 CARD_SECONDS = 2
 QUESTION_SECONDS = 60
 HEALTH_SECONDS = 5
-# Each output tensor costs time in every response. The details bring the counts once, at the end.
-FEW_OUTPUTS = {
-    "return_num_input_tokens": False,
-    "return_weights_version": False,
-    "return_details": True,
-}
 
 Parts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's place
 
@@ -72,7 +66,6 @@ class Model:
 
     async def generate(self, prompts: Sequence[Prompt], options: Any) -> list[list[Completion]]:
         """The sequences of each prompt. If one prompt fails, the others are cancelled."""
-        options = FEW_OUTPUTS | options
         calls = [asyncio.create_task(self.client.generate(each, **options)) for each in prompts]
         try:
             return [[reply, *reply.others] for reply in await asyncio.gather(*calls)]
@@ -81,7 +74,6 @@ class Model:
                 call.cancel()
 
     async def stream(self, prompts: Sequence[Prompt], options: Any) -> Parts:
-        options = FEW_OUTPUTS | options
         streams = [self.client.stream(prompt, **options) for prompt in prompts]
         # A part is read only when the last was taken, so a slow reader piles nothing up here.
         if len(streams) == 1:

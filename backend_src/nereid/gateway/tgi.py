@@ -93,6 +93,7 @@ class Parameters(Body):
                 "beam_width": 1,
                 "num_return_sequences": self.best_of,
                 "return_log_probs": True,
+                "return_details": self.samples,  # for the seed
                 "num_top_log_probs": self.top_n_tokens,
                 "return_prompt_log_probs": self.decoder_input_details,
             }

@@ -1,6 +1,6 @@
 """Detokenizing a stream without state: each excerpt carries all that its own text needs."""
 
-import codecs
+from codecs import utf_8_decode
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -24,13 +24,12 @@ class Excerpt(Struct, array_like=True):
         earlier = b"".join(map(tokenizer.token_bytes, self.earlier_ids))
         data = earlier + b"".join(map(tokenizer.token_bytes, self.ids))
         start, end = len(earlier) - self.held_before, len(data) - self.held_after
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        decoder.decode(data[:start])  # already shown, but for a character left unfinished
-        text = ""
+        # What is before the start was shown, but for a character left unfinished.
+        text, (_, at) = "", utf_8_decode(data[:start], "replace")
         for offset, name in self._special(tokenizer, start, end) if with_special else ():
-            text += decoder.decode(data[start:offset]) + name
-            start = offset
-        return text + decoder.decode(data[start:end], self.final)
+            before, size = utf_8_decode(data[at:offset], "replace")
+            text, at = text + before + name, at + size
+        return text + utf_8_decode(data[at:end], "replace", self.final)[0]
 
     def _special(self, tokenizer: Tokenizer, start: int, end: int) -> Iterator[tuple[int, str]]:
         """Each is shown as soon as all the text before it is."""

@@ -32,9 +32,6 @@ class Tokenizer:
         self._backend = tokenizers.Tokenizer.from_str(data.definition)
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._chat_template = data.chat_template
-        self._special_tokens = data.special_tokens
-        self._context_length = data.context_length
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, prompt: str | list[Message], how: PromptOptions | None = None) -> list[int]:
@@ -44,7 +41,7 @@ class Tokenizer:
             _refuse_template_options(how)
             text = prompt
         else:
-            text = render(self._chat_template, self._special_tokens, prompt, how)
+            text = render(self.data.chat_template, self.data.special_tokens, prompt, how)
         if how.truncate is None:
             self._refuse_if_far_too_long(text)
         return self._truncated(self._ids(text, isinstance(prompt, str)), how.truncate)
@@ -98,7 +95,7 @@ class Tokenizer:
 
     def _refuse_if_far_too_long(self, text: str) -> None:
         """A megabyte takes a second to tokenize, and its beginning is enough to tell."""
-        limit, size = self._context_length, 10 * self._context_length
+        limit, size = self.data.context_length, 10 * self.data.context_length
         if len(text) > 2 * size and len(self._ids(text[:size])) > 1.25 * limit:
             raise InvalidRequest(
                 f"the prompt has far more tokens than the {limit} that the context holds; "

@@ -21,9 +21,6 @@ ASKS_FOR = {Tensor(f"return_{output.name}", "BOOL"): output for output in FURTHE
 
 
 def model_config() -> str:
-    def declare(x: Tensor) -> str:
-        return f'name: "{x.name}" data_type: TYPE_{x.type} dims: [ {-1 if x.rank else 1} ]'
-
     optional = [STREAM, SAMPLING_PARAMETERS, EXCLUDE_INPUT, *ASKS_FOR, *UNSUPPORTED]
     lines = [
         "# Written by `make generated` from nereid/backend/vllm/config.py.",
@@ -32,8 +29,8 @@ def model_config() -> str:
         "instance_group [ { count: 1 kind: KIND_CPU } ]",
         "model_transaction_policy { decoupled: true }",
         "max_batch_size: 0",
-        f"input {{ {declare(TEXT_INPUT)} }}",
-        *(f"input {{ {declare(x)} optional: true }}" for x in optional),
-        *(f"output {{ {declare(x)} }}" for x in (TEXT_OUTPUT, *FURTHER_OUTPUTS)),
+        f"input {{ {TEXT_INPUT.declaration} }}",
+        *(f"input {{ {x.declaration} optional: true }}" for x in optional),
+        *(f"output {{ {x.declaration} }}" for x in (TEXT_OUTPUT, *FURTHER_OUTPUTS)),
     ]
     return "\n".join(lines) + "\n"

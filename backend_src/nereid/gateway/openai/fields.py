@@ -111,7 +111,6 @@ class Sampled(Addressed, kw_only=True):
             "seed": self.seed and self.seed + 2**64 * (self.seed < 0),
             "return_log_probs": top_count is not None or self.discards_samples or None,
             "num_top_log_probs": top_count or None,
-            "return_num_input_tokens": bool(self.stream_options.continuous_usage_stats),
         }
 
     def _search(self) -> dict[str, Any]:

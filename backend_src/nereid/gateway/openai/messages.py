@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from nereid.gateway.bodies import parse_json
 from nereid.gateway.failures import Failure
-
-Message = dict[str, Any]
+from nereid.text.template import Message
 
 
 # These allow other keys, because clients send back all that a reply had.

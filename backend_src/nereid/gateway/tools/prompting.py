@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-Message = dict[str, Any]
+from nereid.text.template import Message
 
 INSTRUCTIONS = """These functions are available:
 <tools>
