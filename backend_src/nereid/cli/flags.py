@@ -1,14 +1,14 @@
-"""Flags made from declared fields, and other pieces that commands share."""
+"""Flags made from declared fields, and those that several commands have."""
 
 import argparse
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from msgspec import inspect
 
-from nereid.declared import Field
-from nereid.settings import flag_for
+from nereid.declared import Field, fields_of
+from nereid.settings import Settings, flag_for
 from nereid_client import Tls
 from nereid_client.wire import DEFAULT_URL
 
@@ -32,6 +32,12 @@ def add_field(parser: argparse.ArgumentParser, field: Field) -> None:
         how["action"] = "append"
     default = f" Default: {field.default}." if field.default else ""
     parser.add_argument(flag_for(field.name), default=None, help=field.description + default, **how)
+
+
+def add_settings(parser: argparse.ArgumentParser, names: Container[str]) -> None:
+    for field in fields_of(Settings):
+        if field.name in names:
+            add_field(parser, field)
 
 
 def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

@@ -1,11 +1,8 @@
 """`nereid gateway`: the gateway alone, in front of a Triton that runs elsewhere."""
 
 import argparse
-import importlib.util
 
-from nereid.cli import flags
-from nereid.declared import fields_of
-from nereid.errors import StartupError
+from nereid.cli import extras, flags
 from nereid.settings import Settings
 from nereid_client.wire import DEFAULT_URL
 
@@ -25,15 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         help=f"Triton's gRPC address, after grpcs:// for TLS. Default: {DEFAULT_URL}.",
     )
-    for field in fields_of(Settings):
-        if field.name in SETTINGS:
-            flags.add_field(parser, field)
+    flags.add_settings(parser, SETTINGS)
 
 
 def gateway(arguments: argparse.Namespace) -> int:
-    for module in ("starlette", "uvicorn", "httptools"):
-        if importlib.util.find_spec(module) is None:
-            raise StartupError(f"this needs {module}: install Nereid with its [gateway] extra")
+    extras.need("gateway", *extras.GATEWAY)
     from nereid.gateway.server import serve
 
     serve(Settings.from_environment(**flags.given(arguments, ("triton_url", *SETTINGS))))

@@ -1,16 +1,13 @@
 """`nereid serve` and `nereid tritonserver`."""
 
 import argparse
-import importlib.util
 import os
 import sys
 from functools import partial
 from typing import NoReturn
 
-from nereid.cli import flags, follow
+from nereid.cli import extras, flags, follow
 from nereid.cli.talk import print_reply
-from nereid.declared import fields_of
-from nereid.errors import StartupError
 from nereid.gateway.model import tls_of
 from nereid.logs import log_to_stderr
 from nereid.processes import torchrun_place
@@ -20,8 +17,7 @@ from nereid_client import Client, InvalidRequest, NereidError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each setting is also a variable: --kv-cache-tokens is NEREID_KV_CACHE_TOKENS."
-    for field in fields_of(Settings):
-        flags.add_field(parser, field)
+    flags.add_settings(parser, Settings.__struct_fields__)
     parser.add_argument("--ask", metavar="TEXT", help="Once ready, stream a reply to this.")
     parser.add_argument(
         "triton_arguments", nargs="*", metavar="-- TRITON_FLAG", help="Passed on to tritonserver."
@@ -30,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def serve(arguments: argparse.Namespace) -> int:
     settings = Settings.from_environment(**flags.given(arguments, Settings.__struct_fields__))
-    need_server_extra("cryptography", *["starlette", "uvicorn"] * settings.gateway)
+    extras.need("server", *extras.ENGINE, "cryptography", *extras.GATEWAY * settings.gateway)
     from nereid.serving import supervisor
 
     log_to_stderr()
@@ -44,17 +40,11 @@ def serve(arguments: argparse.Namespace) -> int:
 
 
 def tritonserver(arguments: list[str]) -> NoReturn:
-    need_server_extra()
+    extras.need("server", *extras.ENGINE)
     from nereid.serving.tritonserver import tritonserver_command
 
     command, environment = tritonserver_command()
     os.execve(command[0], command + arguments, environment)
-
-
-def need_server_extra(*further: str) -> None:
-    for module in ("torch", "transformers", "psutil", *further):
-        if importlib.util.find_spec(module) is None:
-            raise StartupError(f"this needs {module}: install Nereid with its [server] extra")
 
 
 def _ask(question: str | None, settings: Settings) -> None:

@@ -4,9 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from nereid.cli import flags
-from nereid.cli.serve import need_server_extra
-from nereid.declared import fields_of
+from nereid.cli import extras, flags
 from nereid.errors import StartupError
 from nereid.settings import Settings
 
@@ -33,13 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag, type=flags.at_least(least), default=default, metavar="N", help=text
         )
-    for field in fields_of(Settings):
-        if field.name in SETTINGS:
-            flags.add_field(parser, field)
+    flags.add_settings(parser, SETTINGS)
 
 
 def train(arguments: argparse.Namespace) -> int:
-    need_server_extra()
+    extras.need("server", *extras.ENGINE)
     from nereid.training.prompts import built_in_prompts, read_prompts
 
     settings = Settings.from_environment(**flags.given(arguments, SETTINGS))

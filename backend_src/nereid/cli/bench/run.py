@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import importlib.util
 import json
 import os
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nereid.cli import flags
+from nereid.cli import extras, flags
 from nereid.cli.bench import report
 from nereid.cli.bench.load import Level
 from nereid.cli.bench.targets import open_target
@@ -78,8 +77,8 @@ def _check_files(arguments: argparse.Namespace) -> None:
     """Now, and not when a long sweep has ended."""
     if arguments.plot and arguments.plot.suffix.lower() not in report.CHART_FORMATS:
         raise NereidError(f"--plot: the name must end in one of {', '.join(report.CHART_FORMATS)}")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        raise NereidError("--plot needs matplotlib: install nereid-llm[plot]")
+    if arguments.plot:
+        extras.need("plot", "matplotlib")
     for path in filter(None, (arguments.output, arguments.plot)):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise NereidError(f"cannot write to {path}")
