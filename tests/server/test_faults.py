@@ -206,17 +206,21 @@ def test_a_part_that_cannot_start_again_is_tried_ever_less_often(server):
     await_health(server, True)
 
 
-def test_a_stub_that_hangs_in_a_request_is_restarted(server, client):
-    (stub,) = server.processes("/preprocessing/1/model.py")
+@pytest.mark.parametrize("model", ["preprocessing", "sequence_generator"])
+def test_a_stub_that_hangs_in_a_request_is_restarted(server, client, model):
+    (stub,) = server.processes(f"/{model}/1/model.py")
+    asked = client if model == "preprocessing" else client.conversation()
     with pytest.raises(Unavailable):
-        client.generate(user("hang"), timeout=60)
+        asked.generate(user("hang"), timeout=40)
     assert "not ready: process" in server.log.rpartition("nereid: ready")[2]
     await_health(server, True)
     assert not is_alive(stub)
 
 
 # The soak kills both outright.
-@pytest.mark.parametrize("victim", ["bin/tritonserver", "/postprocessing/1/model.py"])
+@pytest.mark.parametrize(
+    "victim", ["bin/tritonserver", "/generator/1/model.py", "/postprocessing/1/model.py"]
+)
 def test_a_stalled_triton_or_stub_is_restarted_on_the_same_engine(server, client, victim):
     expected, engines = answers(client), server.engines()
     old, regions = server.processes("triton"), server.shared_memory()

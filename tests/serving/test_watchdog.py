@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from nereid.serving.watchdog import Backoff, Heartbeat, Watchdog
@@ -49,4 +51,8 @@ def test_a_heart_beats_through_short_work_and_stops_in_long_work(tmp_path):
         assert beats()
     with heartbeat:
         assert [beats(), beats(), beats()] == [True, False, False]
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(heartbeat.__enter__)
+            other_thread.submit(heartbeat.__exit__)
+        assert not beats()
     assert beats()

@@ -36,7 +36,8 @@ class Embedder(PumpedModel):
         for index, row in enumerate(rows):
             try:
                 how = row.options(EmbeddingOptions, tensors.EMBEDDING_OPTIONS)
-                ids = row.tokens(self.tokenizer, is_padded=True)
+                with self.link.heartbeat:
+                    ids = row.tokens(self.tokenizer, is_padded=True)
             except InvalidRequest as error:
                 raise InvalidRequest(f"text {index}: {error}" if rows[1:] else error) from None
             texts.append(protocol.Embed(protocol.new_id(), ids, how))

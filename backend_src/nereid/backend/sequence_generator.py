@@ -136,7 +136,8 @@ class SequenceGenerator(Generator):
         transcript = [message for messages in [*history, turn.messages] for message in messages]
         size = len(msgspec.json.encode(transcript))
         check_size("the conversation's messages", size, self.settings.max_prompt_bytes)
-        return self.tokenizer.encode(transcript, turn.how)
+        with self.link.heartbeat:
+            return self.tokenizer.encode(transcript, turn.how)
 
     def _end(self, conversation: Conversation, answer: str | None) -> None:
         turn = conversation.turns.popleft()

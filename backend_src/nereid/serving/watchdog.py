@@ -66,18 +66,18 @@ class Heartbeat:
 
     def __init__(self, file: Path | None) -> None:
         self._file = file
-        self._work: object = None
-        self._work_at_last_beat: object = None
+        self._work: dict[int, object] = {}  # by thread
+        self._work_at_last_beat: set[object] = set()
 
     def __enter__(self) -> None:
-        self._work = object()
+        self._work[threading.get_ident()] = object()
 
     def __exit__(self, *exception: object) -> None:
-        self._work = None
+        self._work.pop(threading.get_ident(), None)
 
     def beat(self) -> None:
-        earlier, self._work_at_last_beat = self._work_at_last_beat, self._work
-        is_stuck = earlier is not None and earlier is self._work_at_last_beat
+        earlier, self._work_at_last_beat = self._work_at_last_beat, set(self._work.copy().values())
+        is_stuck = bool(earlier & self._work_at_last_beat)
         if self._file and not is_stuck:
             with suppress(OSError):  # the folder goes first when the server stops
                 self._file.touch()
