@@ -12,6 +12,7 @@ from functools import partial
 from typing import Protocol
 
 from nereid.backend.journal import Journal
+from nereid.backend.pacing import Pacing
 from nereid.backend.trail import Trail
 from nereid.engine.deadlines import Deadlines
 from nereid.engine.outputs import Output
@@ -65,8 +66,8 @@ class Pump:
         self._has_lost_engine = False
         self._just_cancelled = 0
         self._unflushed: dict[str, Pending] = {}
-        self._flush_due = self._tick_due = self._journal_due = 0.0
-        self._held_until = self._last_step_at = 0.0
+        self._tick_due = self._journal_due = 0.0
+        self._pacing = Pacing(settings.stream_interval_ms / 1000)
         self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=True)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -128,13 +129,12 @@ class Pump:
             self._just_cancelled += output.error_code == Cancelled.code
             reply.fail(output)
         elif reply.add(output):
-            if not self._unflushed:
-                self._flush_due = heard_at + self._settings.stream_interval_ms / 1000
+            self._pacing.note_waiting(heard_at)
             self._unflushed[reply.id] = reply
 
     def _run(self) -> None:
         while True:
-            due = min(self._next_flush(), self._tick_due, self._deadlines.next)
+            due = min(self._pacing.due, self._tick_due, self._deadlines.next)
             try:
                 work = self._work.get(timeout=max(0, due - time.monotonic()))
             except queue.Empty:
@@ -148,18 +148,15 @@ class Pump:
             except Exception as error:  # one reply's fault must not silence the others
                 log.error("a reply could not be sent: %s", without_message(error))
 
-    def _next_flush(self) -> float:
-        return max(self._flush_due, self._held_until) if self._unflushed else math.inf
-
     def _keep_time(self) -> None:
         now = time.monotonic()
         for request_id, error in self._deadlines.take_passed(now):
             self.deliver(Output.failure(request_id, error))
-        # A response costs as much CPU time as a good part of a token, so tokens share them.
         # Outputs already waiting are taken first, so that falling behind means fewer responses.
-        if now >= self._next_flush() and self._work.empty():
+        if now >= self._pacing.due and self._work.empty():
             while self._unflushed:
                 self._unflushed.popitem()[1].flush()
+            self._pacing.note_sent()
         if now >= self._tick_due:
             self._tick_due = now + (PROBE_SECONDS / 3 if self._open else IDLE_SECONDS)
             self._tick(now)
@@ -177,7 +174,7 @@ class Pump:
             self.journal.flush()
 
     def _probe(self, replies: list[Pending], now: float) -> None:
-        for reply in replies if now >= self._held_until else ():
+        for reply in replies if now >= self._pacing.held_until else ():
             if now - reply.last_heard > PROBE_SECONDS and self.is_open(reply) and reply.probe():
                 self.fail(reply, Cancelled("the request was cancelled"))
 
@@ -200,16 +197,14 @@ class Pump:
             case protocol.Progress(outputs):
                 for output in outputs:
                     self.deliver(output, heard_at)
-                step_seconds, self._last_step_at = heard_at - self._last_step_at, heard_at
-                if heard_at + step_seconds > self._flush_due:  # the next would come too late
-                    self._flush_due = heard_at
+                self._pacing.note_step(heard_at)
             case protocol.Report(stats, weights_version, is_first):
                 metrics.report(stats)
                 metrics.record("weights_version", weights_version)
                 # Every model sees an engine die, but only one gets the next one's first report.
                 metrics.record("engine_restarts_total", is_first and self._has_lost_engine)
             case protocol.Behind():  # waiting tokens then share a response
-                self._held_until = time.monotonic() + protocol.BEHIND_SECONDS
+                self._pacing.held_until = time.monotonic() + protocol.BEHIND_SECONDS
             case None:
                 self._has_lost_engine = True
                 metrics.note_engine_gone()
