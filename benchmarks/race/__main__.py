@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from limits import Limits
@@ -35,7 +35,8 @@ def parse() -> argparse.Namespace:
     about = "OpenAI-compatible servers of the same model, as in llama.cpp=http://127.0.0.1:8080."
     add("peers", nargs="*", metavar="NAME=URL", help=about)
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parts, about = [*WORKLOADS, "costs"], "The costs are start-up, memory, idling and stalls."
+    add("--only", nargs="+", choices=parts, default=parts, help=about)
     add("--own", nargs="+", choices=OWN, default=["16 bits", "int8"], help="Nereid's precisions.")
     add("--overheads", action="store_true", help="Also the gateway, and the engine without Triton.")
     add("--rounds", type=int, default=3, help="Of the workloads with one request.")
@@ -59,8 +60,13 @@ async def served(stream: Stream, workload: Workload, seed: object) -> float:
     return await workload.rate(stream, seed)
 
 
-async def in_process(llm: LLM, workload: Workload, seed: object) -> float:
-    return workload.rate_in_process(llm, seed)
+@cache
+def engine(model: str, streams: int) -> LLM:
+    return LLM(model, speculation="off", max_batch_size=streams)
+
+
+async def in_process(model: str, workload: Workload, seed: object) -> float:
+    return workload.rate_in_process(engine(model, workload.streams), seed)
 
 
 async def race(arguments: argparse.Namespace) -> None:
@@ -70,24 +76,25 @@ async def race(arguments: argparse.Namespace) -> None:
     async with AsyncExitStack() as held:
         for name in arguments.own:
             flags = [f"--model={arguments.model}", "--speculation=off", *OWN[name]]
-            with serving([*flags, "--kv-cache-tokens=16"]) as server:
-                costs[name] = server.footprint()
+            if "costs" in arguments.only:
+                with serving([*flags, "--kv-cache-tokens=16"]) as server:
+                    costs[name] = server.footprint()
             server = held.enter_context(serving(flags))
             stream = await held.enter_async_context(connected(server.url))
-            costs[name] |= await interference(stream, min(4000, spec.context_length - 24), run)
+            if costs:
+                costs[name] |= await interference(stream, min(4000, spec.context_length - 24), run)
             runners[name] = partial(served, stream)
             if arguments.overheads and name == "16 bits":
                 stream = await held.enter_async_context(connected(server.gateway_url))
                 runners["gateway"] = partial(served, stream)
-                llm = LLM(arguments.model, speculation="off", max_batch_size=32)
-                runners["in process"] = partial(in_process, llm)
+                runners["in process"] = partial(in_process, arguments.model)
         show("Nereid", costs, decimals=1)
         for name, _, url in (peer.partition("=") for peer in arguments.peers):
             runners[name] = partial(served, await held.enter_async_context(connected(url)))
 
         rates: Table = {}
         limits = Limits.measure(spec)
-        for title in arguments.only:
+        for title in filter(WORKLOADS.__contains__, arguments.only):
             workload, rounds = WORKLOADS[title].within(spec.context_length), []
             for index in range(arguments.long_rounds if workload.streams > 1 else arguments.rounds):
                 # In turns, since a shared machine's speed drifts.
@@ -98,13 +105,16 @@ async def race(arguments: argparse.Namespace) -> None:
             print(title, rates[title], file=sys.stderr, flush=True)
             rates[title] |= {f"limit, {n} bits": limits.rate(spec, workload, n) for n in (16, 8)}
     show("tokens a second", rates)
-    machine = {"GB/s": (limits.streamed_bytes, 1e-9), "GFLOP/s": (limits.products, 2e-9)}
+    machine = {"GB/s": (limits.streamed_bytes, 1e-9), "GOP/s": (limits.products, 2e-9)}
     show("machine", {k: {f"{n} bits": s * v[n] for n in v} for k, (v, s) in machine.items()})
-    if arguments.plot:
+    print(f"{2e-9 * limits.float_products:.0f} GFLOP/s in floats")
+    if arguments.plot and rates:
         plot(rates, arguments.own).savefig(arguments.plot, metadata={"Software": None})
 
 
 def show(title: str, table: Table, decimals: int = 0) -> None:
+    if not table:
+        return
     columns = list(next(iter(table.values())))
     lines = [[title, *columns], ["---", *["---:"] * len(columns)]]
     lines += [[name, *(f"{x:.{decimals}f}" for x in row.values())] for name, row in table.items()]

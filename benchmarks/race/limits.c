@@ -45,7 +45,7 @@ int64_t stream(const int64_t *words, size_t count) {
 #define OPAQUE(vector) __asm__ volatile("" : "+w"(vector))
 #endif
 
-double multiply_16_bits(long rounds)
+double multiply_floats(long rounds)
 #ifdef __AVX512BF16__
 REPEAT(Floats, BYTES / 2, _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x))
 #elif BYTES == 32
@@ -54,11 +54,18 @@ REPEAT(Floats, BYTES / 4, _mm256_fmadd_ps(x, x, sum))
 REPEAT(Floats, BYTES / 4, sum + x * x)
 #endif
 
+double multiply_16_bits(long rounds)
+#if defined(__AVX2__) && BYTES == 32
+REPEAT(Ints, BYTES / 2, sum + (Ints)_mm256_madd_epi16((__m256i)x, (__m256i)x))
+#else
+{ return multiply_floats(rounds); }
+#endif
+
 double multiply_bytes(long rounds)
 #if defined(__AVX512VNNI__)
 REPEAT(Ints, BYTES, _mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)x))
 #elif defined(__AVX2__) && BYTES == 32
 REPEAT(Ints, BYTES, sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)x, (__m256i)x), _mm256_set1_epi16(1)))
 #else
-{ return multiply_16_bits(rounds); }
+{ return multiply_floats(rounds); }
 #endif

@@ -24,7 +24,8 @@ class Limits:
     """Each is a second's worth on all cores, at the best of some tries."""
 
     streamed_bytes: dict[int, float]  # by the bits of a weight, since caches hold part of a model
-    products: dict[int, float]  # by bits
+    products: dict[int, float]  # by bits, in whichever type is the fastest
+    float_products: float
 
     @classmethod
     def measure(cls, spec: DecoderSpec) -> "Limits":
@@ -52,10 +53,11 @@ class Limits:
             return _best_rate(lambda core: multiply(ctypes.c_long(ROUNDS)), cores)
 
         products = {16: multiplying("multiply_16_bits"), 8: multiplying("multiply_bytes")}
-        return cls({bits: streaming(bits) for bits in (16, 8)}, products)
+        streamed = {bits: streaming(bits) for bits in (16, 8)}
+        return cls(streamed, products, multiplying("multiply_floats"))
 
     def rate(self, spec: DecoderSpec, workload: Workload, bits: int) -> float:
-        """If only the slower of reading and multiplying took time. Attention stays at 16 bits."""
+        """If only the slower of reading and multiplying took time. Attention is in floats."""
         shapes, layers = workload.shapes(), len(spec.layers)
         new = sum(made for _, made in shapes)
         ends = [workload.shared + own + made - 1 for own, made in shapes]
@@ -63,7 +65,7 @@ class Limits:
         pairs = (sum(end**2 for end in ends) - (len(ends) - 1) * workload.shared**2) / 2
         in_matrices = rows * layers * spec.layer_products + new * spec.hidden_size * spec.vocab_size
         in_attention = pairs * layers * spec.layer_products / spec.doubling_context
-        multiplying = in_matrices / self.products[bits] + in_attention / self.products[16]
+        multiplying = in_matrices / self.products[bits] + in_attention / self.float_products
         cached = sum(made * (own + made / 2) for own, made in shapes) * spec.kv_values_per_token
         read = new / workload.streams * _weights(spec) * bits / 8 + 2 * cached
         return workload.counted() / max(multiplying, read / self.streamed_bytes[bits])

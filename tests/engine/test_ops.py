@@ -32,7 +32,17 @@ def values(*shape):
     return torch.randn(shape).bfloat16().float()
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 32), (75, 37), (200, 130)])
+def has_shorts(ops):
+    return ops.dtype == torch.bfloat16 and ops.description.startswith("avx2")
+
+
+def check_product(ops, actual, expected, x, weight):
+    """256 inputs, each off by half a step, are off by 8 steps of a length of 2^15."""
+    slack = has_shorts(ops) * 2**-12 * x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
+    assert ((actual - expected).abs() <= 3e-5 + 1e-5 * expected.abs() + slack).all()
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 32), (75, 37), (200, 130), (9, 515)])
 def test_linear(ops, outputs, inputs):
     weight, bias = values(outputs, inputs), values(outputs)
     for rows in [*range(1, 15), 73, 150]:
@@ -40,7 +50,33 @@ def test_linear(ops, outputs, inputs):
         for extras in [(None, None), (bias, residual)]:
             actual = ops.linear(x, ops.matrix(weight, extras[0]), extras[1])
             expected = REFERENCE.linear(x, REFERENCE.matrix(weight, extras[0]), extras[1])
-            assert_close(actual, expected, atol=1e-4, rtol=1e-5)
+            check_product(ops, actual, expected, x, weight)
+
+
+@pytest.mark.parametrize("size", [2**-40, 1, 2**40])
+def test_no_sum_overflows_when_the_inputs_are_the_weights(ops, size):
+    """Each row is one to four times as long as the first, so some just fit their scale."""
+    shapes = torch.cat([torch.ones(1, 600), values(1, 600), torch.eye(2, 600)])
+    weight = (shapes * torch.linspace(1, 4, 97)[:, None, None]).flatten(0, 1).bfloat16().float()
+    for x in (shapes, -shapes):
+        actual = ops.linear(x, ops.matrix(weight * size)) / size
+        check_product(ops, actual, x @ weight.T, x, weight)
+
+
+@pytest.mark.parametrize("outlier", [1, 30, 3000])
+def test_a_product_is_no_coarser_than_one_in_bfloat16(ops, outlier):
+    weight, x = values(64, 1000), torch.randn(8, 1000)
+    x[:, 5] *= outlier
+    weight[:, 700] *= 32
+    errors = [ops.linear(x, ops.matrix(weight)), x.bfloat16().float() @ weight.T]
+    ours, theirs = ((each - x.double() @ weight.double().T).norm() for each in errors)
+    assert ours < (1.01 if "avx512" in ops.description else 0.2) * theirs
+
+
+def test_only_integer_weights_get_int8_activations(ops):
+    matrix, x = ops.matrix(values(16, 64)), values(3, 64)
+    usual, ops.int8_activations = ops.linear(x, matrix), True
+    assert torch.equal(ops.linear(x, matrix), usual)
 
 
 def test_a_row_of_a_product_has_the_same_bits_in_any_batch_and_thread_count(ops, kernels):
@@ -105,11 +141,8 @@ def test_quantized_matrices(ops, kernels, format, inputs, int8_activations):
     ops.int8_activations = alone.int8_activations = int8_activations
     matrix, floats = stack(ops, [weight]), weight.dequantize()
     whole = ops.linear(x, matrix)
-    expected, slack = (in_bytes(x) if int8_activations else x) @ floats.T, 0
-    if (kernels, ops.dtype, int8_activations) == ("avx2", torch.bfloat16, False):
-        # Inputs are rounded to 16-bit integers, each by half a step at most.
-        slack = x.abs().amax(1, keepdim=True) / 65534 * floats.abs().sum(1)
-    assert ((whole - expected).abs() <= 3e-5 + 1e-5 * expected.abs() + slack).all()
+    expected = (in_bytes(x) if int8_activations else x) @ floats.T
+    check_product(ops, whole, expected, x * (not int8_activations), floats)
     for rows in [*range(1, 8), 13, 30]:
         assert torch.equal(alone.linear(x[-rows:], matrix), whole[-rows:])
     assert torch.equal(ops.lookup(matrix, torch.arange(91, dtype=torch.int32)), floats)
@@ -132,7 +165,7 @@ def test_fp8_is_refused():
 def test_per_head(ops, rows, extra):
     weights, x = values(3, 41, 19), values(rows, 3 * (19 + extra))
     actual, expected = (each.per_head(x, stack(each, weights)) for each in (ops, REFERENCE))
-    assert_close(actual, expected, atol=1e-4, rtol=1e-5)
+    assert_close(actual, expected, atol=2e-3 if has_shorts(ops) else 1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +200,7 @@ def test_experts(ops, routing, format):
 
 def test_lookup_and_select(ops):
     table, residual = values(41, 19), values(4, 19)
+    table[table.abs() < table.abs().amax(1, keepdim=True) / 32] = 0  # the rest are exact as shorts
     ids = torch.tensor([40, 0, 17, 17], dtype=torch.int32)
     assert torch.equal(ops.lookup(ops.matrix(table), ids), table[ids])
     assert torch.equal(ops.lookup(ops.matrix(table), ids, residual), table[ids] + residual)

@@ -1,4 +1,4 @@
-"""The ops as calls to the C kernels. Weights and KV have the model's dtype; activations float32."""
+"""The ops as calls to the C kernels. Weights and KV have the dtype's size; activations float32."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from nereid.ops.cpu.calls import (
     make_call,
 )
 from nereid.ops.cpu.memory import Arena
-from nereid.ops.cpu.packing import lines_of, pack_codes, pack_floats
+from nereid.ops.cpu.packing import SHORTS, as_shorts, lines_of, pack_codes, pack_floats
 from nereid.ops.cpu.recording import Recorder, Recording, lengths_of
 from nereid.ops.interface import (
     PAGE_SIZE,
@@ -64,6 +64,8 @@ class CpuOps(Ops):
         description = f"{instruction_set} kernels, {threads} threads"
         super().__init__(description, torch.device("cpu"), dtype)
         self._target = (instruction_set, threads)
+        # AVX2 cannot multiply bfloat16, and is faster at 16-bit integers than at float32.
+        self._full = SHORTS if (instruction_set, dtype) == ("avx2", torch.bfloat16) else None
         self._arena = Arena()
         self._recorder: Recorder | None = None
 
@@ -75,17 +77,20 @@ class CpuOps(Ops):
     ) -> Matrix:
         if format and format.is_float:
             raise StartupError("the CPU has no fp8 arithmetic; use int8, which is the same size")
-        shape = count, -(-outputs // STRIP), lines_of(inputs, format, self.dtype), STRIP
+        lines = lines_of(inputs, format or self._full, self.dtype)
+        shape = count, -(-outputs // STRIP), lines, STRIP
         data = self._arena.empty(shape, torch.int32)
         return Matrix(data, bias, outputs, inputs, format=format, count=count)
 
     def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
         strips = matrix.data[index, first_row // STRIP :][: -(-len(block) // STRIP)]
         assert matrix.format == (None if isinstance(block, Tensor) else block.format)
-        if isinstance(block, Tensor):
-            pack_floats(strips, block, self.dtype)
-        else:
+        if not isinstance(block, Tensor):
             pack_codes(strips, block)
+        elif self._full:
+            pack_codes(strips, as_shorts(block.to(self.dtype)))
+        else:
+            pack_floats(strips, block, self.dtype)
 
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         scale_bytes = 4 if self.int8_kv else 0
@@ -229,13 +234,13 @@ class CpuOps(Ops):
         return INT8 if self.int8_kv else TYPES[self.dtype]
 
     def _about(self, matrix: Matrix) -> dict[str, Argument]:
-        format = matrix.format or _FLOATS
+        format = matrix.format or self._full or _FLOATS
         return {
             "weight": matrix.data,
             "matrices": matrix.count,
             "outputs": matrix.outputs,
             "inputs": matrix.inputs,
-            "int8_activations": self.int8_activations,
+            "int8_activations": self.int8_activations and matrix.format is not None,
             "bits": format.bits,
             "group": format.group,
             "has_offsets": format.has_offsets,

@@ -9,6 +9,8 @@ from nereid.ops.cpu.calls import STRIP
 from nereid.ops.quantized import Format, Quantized
 
 CHUNK = 32
+SHORTS = Format(16, 0, wide_scales=True)
+SHORT_SEGMENT = 256
 
 
 def lines_of(inputs: int, format: Format | None, dtype: torch.dtype) -> int:
@@ -26,9 +28,21 @@ def pack_floats(strips: Tensor, block: Tensor, dtype: torch.dtype) -> None:
     strips.copy_(_as_strips(words))
 
 
+def as_shorts(block: Tensor) -> Quantized:
+    """A row's scale is a power of two, so a bfloat16 that is not far below its peers stays exact."""
+    segments = F.pad(block.float(), (0, -block.shape[1] % SHORT_SEGMENT))
+    segments = segments.view(len(block), -1, SHORT_SEGMENT)
+    # Each bound leaves room for rounding.
+    least = torch.maximum(block.abs().amax(1).float() / 32767, segments.norm(dim=2).amax(1) / 65500)
+    scales = least.clamp_(min=2**-100).log2_().ceil_().exp2_()[:, None]
+    return Quantized(SHORTS, (block / scales).round_().short(), scales)
+
+
 def pack_codes(strips: Tensor, block: Quantized) -> None:
     format, codes = block.format, _padded(block.codes, CHUNK)
-    words = codes.view(torch.int32) if format.bits == 8 else _planes(codes, format.bits)
+    if format.bits == 16:
+        codes = codes.view(-1, 2, 2).mT.reshape(codes.shape)
+    words = codes.view(torch.int32) if format.bits >= 8 else _planes(codes, format.bits)
     strips[:, -words.shape[1] :] = _as_strips(words)
 
     parts = [block.scales] if block.offsets is None else [block.scales, block.offsets]

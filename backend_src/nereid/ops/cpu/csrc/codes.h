@@ -5,7 +5,8 @@
  * running sum of those times their scales, whatever the tile's shape.
  *
  * Codes of fewer bits are the top bits of those bytes. For each 32 rows they are stored as planes
- * of 4, 2 and 1 bits, whichever add up to their width. packing.py writes them. */
+ * of 4, 2 and 1 bits, whichever add up to their width. Codes of 16 bits take two lines for each four
+ * rows: the even ones, then the odd. packing.py writes them. */
 
 #define CHUNK 32
 #define CHUNK_LINES (CHUNK / 4)
@@ -100,8 +101,8 @@ INLINE Floats load_scales(Format format, const char *group, int index) {
     return format.wide_scales ? load(group + 4 * index) : (Floats)FROM_FLOAT16(group + 2 * index);
 }
 
-/* What a code of 1 is as a byte. */
-INLINE float code_unit(Format format) { return 1 << (8 - format.bits); }
+/* What a code of 1 is once it is widened. */
+INLINE float code_unit(Format format) { return 1 << (8 - min(format.bits, 8)); }
 
 INLINE Words splat_word(const char *from) {
     uint32_t word;
@@ -126,7 +127,7 @@ INLINE Words splat_word(const char *from) {
 /* Beside the sums of several rows, no register is free to keep what has been read. */
 #define READ_AGAIN() ({ OPAQUE(x); OPAQUE(at); if (R > 3) OPAQUE(x3); })
 
-/* As `tile`. `bits` is 8 or 4: how the strips are stored. */
+/* As `tile`. `bits` is 16, 8 or 4: how the strips are stored. */
 INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, size_t ahead_step,
                        const int R, const int S, const Type operand, const int bits) {
     Floats sums[TILE_ROWS][MAX_STRIPS * STRIP_VECTORS], weights[MAX_STRIPS * STRIP_VECTORS];
@@ -140,6 +141,15 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
     UNROLL for (int s = 0; s < S; s++) strips[s] = p->strips[strip + s];
 #define SUMMARY(r) ((const Summary *)(p->summaries + (row + (r)) * x_stride))[segment]
 #define CODES(v) join_planes(strips[(v) / STRIP_VECTORS] + at + (v) % STRIP_VECTORS * 4 * LANES, field, bits)
+#define ADD_WORDS(WEIGHTS) { \
+        READ_AGAIN(); \
+        EACH_VECTOR weights[v] = WEIGHTS; \
+        EACH_ROW { \
+            const Words value = splat_word(X(r)); \
+            EACH_VECTOR ADD_WORD(sums[r][v], value, weights[v]); \
+        } \
+        x += 4, x3 += 4; \
+    }
     for (int segment = 0, line = 0; line < lines; segment++) {
         EACH_ROW EACH_VECTOR {
             if (operand == INT8) dots[r][v] = (CODE_BIAS ? SUMMARY(r).start : 0) + (Ints){0};
@@ -148,8 +158,9 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
         for (int last = min(line + segment_lines, lines), run; line < last; line += run) {
             run = p->pages ? min(PAGE / 4, last - line) : last - line;
             size_t at = p->pages ? p->pages[line / (PAGE / 4)] * p->page_bytes : (size_t)line * 8 * bits;
-            for (const size_t end = at + (size_t)run * 8 * bits; at < end; at += LINE_BYTES, ahead += ahead_step * 8 / bits) {
+            for (const size_t end = at + (size_t)run * 8 * bits; at < end; at += LINE_BYTES, ahead += ahead_step) {
                 FETCH_AHEAD();
+                if (bits == 16) ADD_WORDS(WORDS(v))
                 UNROLL for (int field = 0; field < 8 / bits; field++) {
                     if (operand == INT8) {
                         EACH_VECTOR {
@@ -170,17 +181,9 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
                         }
                         x += 4 * type_bytes(operand);
                     } else {
-#define ADD_WORDS(k) { \
-                            READ_AGAIN(); \
-                            EACH_VECTOR weights[v] = weight_words(CODES(v), k, operand); \
-                            EACH_ROW { \
-                                const Words value = splat_word(X(r)); \
-                                EACH_VECTOR ADD_WORD(sums[r][v], value, weights[v]); \
-                            } \
-                            x += 4, x3 += 4; \
-                        }
-                        if (operand == INT16) { ADD_WORDS(0) ADD_WORDS(1) }
-                        else _Pragma("GCC unroll 1") for (size_t k = 0; k < type_bytes(operand); k++) ADD_WORDS(k)
+#define ADD_CODES(k) ADD_WORDS(weight_words(CODES(v), k, operand))
+                        if (operand == INT16) { ADD_CODES(0) ADD_CODES(1) }
+                        else _Pragma("GCC unroll 1") for (size_t k = 0; k < type_bytes(operand); k++) ADD_CODES(k)
                     }
                 }
             }
@@ -222,8 +225,12 @@ EACH_HEIGHT(DEFINE_CODED, 8)
 static Tiles BYTE_TILES[] = {EACH_HEIGHT(NAME_CODED, 8)};
 DEFINE_CODED(1, 4)
 static Tiles NIBBLE_TILES[] = {NAME_CODED(1, 4)};
+#define DEFINE_SHORT(R, unused) CODED_PAIR(short_##R##_16, R, INT16, 16)
+#define NAME_SHORT(R, unused) [R] = {[INT16] = NAME_PAIR(short_##R##_16)},
+EACH_HEIGHT(DEFINE_SHORT, )
+static Tiles SHORT_TILES[] = {EACH_HEIGHT(NAME_SHORT, )};
 
-/* Turns lines of bytes into lines of `type`, times 2^24. */
+/* Turns lines of bytes into lines of `type`, times 2^24 if that is a float. */
 INLINE void expand(char *to, const char *from, int lines, const Type type) {
     for (; lines; lines--, from += LINE_BYTES, to += type_bytes(type) * LINE_BYTES)
         UNROLL for (int at = 0; at < LINE_BYTES; at += sizeof(Words))
@@ -231,17 +238,19 @@ INLINE void expand(char *to, const char *from, int lines, const Type type) {
                 store(to + k * LINE_BYTES + at, weight_words((Words)load(from + at), k, type));
 }
 
-/* With many rows and one segment, the codes are expanded once for product.h's tiles. They take the
- * same steps in the same order. */
+/* With many rows, the codes are expanded once: to 16-bit codes, or for product.h's tiles if there is
+ * one segment. Those take the same steps in the same order. */
 #define MANY_ROWS (3 * TILE_ROWS + 1)
 
 KERNEL void multiply_expanded(Product *p, char *room, int lines) {
     if (operand_type(BFLOAT16) == p->type) p->type = BFLOAT16; /* half the size, and as exact */
     for (int s = 0; s < p->strip_count; s++, room += lines * LINE_BYTES * type_bytes(p->type)) {
         if (p->type == FLOAT32) expand(room, p->strips[s], lines, FLOAT32);
+        else if (p->type == INT16) expand(room, p->strips[s], lines, INT16);
         else expand(room, p->strips[s], lines, BFLOAT16);
         p->strips[s] = room;
     }
+    if (p->type == INT16) return cover(p, SHORT_TILES, 2 * lines);
     multiply_floats(p);
     for (int i = 0; i < p->strip_count * STRIP; i += LANES) {
         const Floats scales = load_scales(p->format, p->scales[i / STRIP], i % STRIP) * (0x1p-24f / code_unit(p->format));
@@ -251,13 +260,15 @@ KERNEL void multiply_expanded(Product *p, char *room, int lines) {
 }
 
 /* Whether tiles read a weight as it is stored. */
-INLINE bool reads_in_place(int bits, int rows) { return bits == 0 || bits == 8 || (bits == 4 && rows == 1); }
+INLINE bool reads_in_place(int bits, int rows) { return bits % 8 == 0 || (bits == 4 && rows == 1); }
 
 /* For weights. Narrow codes are first widened, once for all rows. Uses the task's scratch memory. */
 KERNEL void multiply_codes(Product *p) {
     const int bits = p->format.bits, lines = p->depth / 4;
-    if (bits == 4 && reads_in_place(bits, p->rows)) return cover(p, NIBBLE_TILES, lines);
-    const bool expands = p->rows >= MANY_ROWS && p->segment == p->depth && !is_integer(p->type) && !p->format.has_offsets;
+    if (bits == 16) return cover(p, SHORT_TILES, 2 * lines);
+    if (bits == 4 && reads_in_place(bits, p->rows)) return cover(p, NIBBLE_TILES, lines / 2);
+    const bool is_plain = p->segment == p->depth && !is_integer(p->type) && !p->format.has_offsets;
+    const bool expands = p->rows >= MANY_ROWS && (is_plain || p->type == INT16);
     char *room = scratch(FOR_TASK, (size_t)p->strip_count * lines * LINE_BYTES * (1 + expands * type_bytes(p->type)));
     for (int s = 0; bits < 8 && s < p->strip_count; s++, room += lines * LINE_BYTES) {
         widen(room, p->strips[s], p->depth, bits);

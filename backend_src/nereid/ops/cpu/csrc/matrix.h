@@ -5,8 +5,10 @@ INLINE size_t strip_bytes(Type type, int depth) {
     return (size_t)round_up(depth, 2) * STRIP * type_bytes(type);
 }
 
-/* Inputs that share a scale as 16-bit integers. An outlier coarsens only these, and no sum overflows. */
-#define SHORT_SEGMENT 128
+/* Inputs that share a scale as 16-bit integers, so an outlier coarsens only these. Their length as a
+ * vector is under 2^15, and packing.py keeps their weights' under 2^16, so no dot product overflows. */
+#define SHORT_SEGMENT 256
+#define SHORT_LENGTH 32700
 
 typedef struct {
     Type operand;
@@ -51,7 +53,9 @@ INLINE void stage_bytes(const Layout *l, int8_t *bytes, Summary *summary, const 
 INLINE void stage_shorts(const Call *c, const Layout *l, int16_t *shorts, Summary *summary, const float *x) {
     const int span = c->int8_activations ? CHUNK : l->segment, width = c->inputs;
     for (int first = 0; first < l->depth; first += span) {
-        const float scale = peak_of(x + first, min(span, width - first)) / (c->int8_activations ? 127 : 32767);
+        const int count = min(span, width - first);
+        const float scale = c->int8_activations ? peak_of(x + first, count) / 127
+                                                : sqrtf(sum_of_squares(x + first, count) + 1e-30f) / SHORT_LENGTH;
         for (int at = first; at < min(first + span, l->depth);) {
             Floats sums = {0};
             for (const int end = min(at + l->segment, l->depth); at < end; at += LANES) {
@@ -107,6 +111,11 @@ INLINE void read_codes(const Call *c, float *out, const char *strip, const char 
     }
 }
 
+INLINE void read_shorts(const Call *c, float *out, const int16_t *strip, const float *scales, int column) {
+    for (int i = 0; i < c->inputs; i++)
+        out[i] = strip[strip_index(INT16, (i & ~3) + i % 2 * 2 + i / 2 % 2, column)] * scales[column];
+}
+
 /* Reading embeddings from the packed form lets a tied output layer share their memory. */
 KERNEL void lookup_row(const void *call, int row) {
     const Call *c = call;
@@ -114,7 +123,8 @@ KERNEL void lookup_row(const void *call, int row) {
     const int id = c->indices[row], width = c->inputs;
     const char *strip = (const char *)c->weight + id / STRIP * l.strip_bytes;
     float *out = c->out + (size_t)row * width;
-    if (c->format.bits) read_codes(c, out, strip + l.scale_bytes, strip, id % STRIP);
+    if (c->format.bits == 16) read_shorts(c, out, (const int16_t *)(strip + l.scale_bytes), (const float *)strip, id % STRIP);
+    else if (c->format.bits) read_codes(c, out, strip + l.scale_bytes, strip, id % STRIP);
     else read_floats(c, out, strip, id % STRIP);
     for (int i = 0; i < width; i += LANES) {
         Floats value = load_upto(out + i, width - i) * c->scale;

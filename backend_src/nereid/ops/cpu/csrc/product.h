@@ -36,7 +36,7 @@ INLINE Type operand_type(Type type) { return (void)type, FLOAT32; }
 
 /* Where element (row, column) of a strip lies, counted in elements. */
 INLINE size_t strip_index(Type type, int row, int column) {
-    const unsigned shift = type == FLOAT32 ? 0 : type == BFLOAT16 ? 1 : 2;
+    const unsigned shift = type == FLOAT32 ? 0 : type == INT8 ? 2 : 1;
     return (((row >> shift) * STRIP + column) << shift) + (row & ((1 << shift) - 1));
 }
 

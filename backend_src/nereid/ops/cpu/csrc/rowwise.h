@@ -25,14 +25,18 @@ KERNEL void select_row(const void *call, int row) {
            c->width * sizeof(float));
 }
 
-INLINE void rms_norm(float *out, const float *x, const float *gain, const float *bias, int width,
-                     float eps) {
+INLINE float sum_of_squares(const float *x, int width) {
     Floats squares = {0};
     for (int i = 0; i < width; i += LANES) {
         Floats value = load_upto(x + i, width - i);
         squares = FMA(value, value, squares);
     }
-    float factor = 1 / sqrtf(sum_lanes(squares) / width + eps);
+    return sum_lanes(squares);
+}
+
+INLINE void rms_norm(float *out, const float *x, const float *gain, const float *bias, int width,
+                     float eps) {
+    float factor = 1 / sqrtf(sum_of_squares(x, width) / width + eps);
     for (int i = 0; i < width; i += LANES) {
         Floats value = load_upto(x + i, width - i) * factor * load_upto(gain + i, width - i);
         store_upto(out + i, bias ? value + load_upto(bias + i, width - i) : value, width - i);
