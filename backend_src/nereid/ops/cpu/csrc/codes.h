@@ -160,7 +160,19 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
             size_t at = p->pages ? p->pages[line / (PAGE / 4)] * p->page_bytes : (size_t)line * 8 * bits;
             for (const size_t end = at + (size_t)run * 8 * bits; at < end; at += LINE_BYTES, ahead += ahead_step) {
                 FETCH_AHEAD();
-                if (bits == 16) ADD_WORDS(WORDS(v))
+                if (bits == 16) {
+                    OPAQUE(x);
+                    OPAQUE(x3);
+                    UNROLL for (int k = 0; k < 2; k++) {
+                        EACH_VECTOR weights[v] = load(strips[v / STRIP_VECTORS] + at + k * LINE_BYTES + v % STRIP_VECTORS * 4 * LANES);
+                        EACH_ROW {
+                            const Words value = splat_word(X(r) + 4 * k);
+                            EACH_VECTOR ADD_WORD(sums[r][v], value, weights[v]);
+                        }
+                    }
+                    x += 8, x3 += 8, at += LINE_BYTES, ahead += ahead_step;
+                    FETCH_AHEAD();
+                }
                 UNROLL for (int field = 0; field < 8 / bits; field++) {
                     if (operand == INT8) {
                         EACH_VECTOR {

@@ -60,8 +60,14 @@ KERNEL void linear_panel(const void *job, int task) {
         p.scales[s] = (const char *)c->weight + ((size_t)b->matrix * strips + first) * l->strip_bytes + s * p.ahead_stride;
         p.strips[s] = p.scales[s] + l->scale_bytes;
     }
-    const bool is_read_once = p.rows <= TILE_ROWS && reads_in_place(c->format.bits, p.rows);
-    p.ahead = is_read_once ? p.strips[0] + LEAD_BYTES : p.scales[0] + l->strip_bytes;
+    p.ahead = p.scales[0] + l->strip_bytes;
+    if (p.rows <= TILE_ROWS && reads_in_place(c->format.bits, p.rows)) {
+        /* The one tile fetches a line for each line of weights, so the scales' share is fetched here. */
+        p.ahead = p.strips[0] + LEAD_BYTES;
+        p.strip_bytes -= l->scale_bytes;
+        for (int s = 0; s < p.strip_count; s++)
+            for (size_t at = 0; at < l->scale_bytes; at += LINE_BYTES) __builtin_prefetch(p.scales[s] + LEAD_BYTES + at);
+    }
 #define EACH_OUTPUT(step) \
     for (int s = 0, start = first * STRIP; s < p.strip_count; s++, start += b->panels * STRIP) \
         for (int r = 0; r < p.rows; r++) \
