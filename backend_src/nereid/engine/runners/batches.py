@@ -1,6 +1,9 @@
-"""Lays a step's segments out as the ops' Batch."""
+"""Lays a step's segments out as the ops' Batch, whose fields are parts of one buffer."""
 
+import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,8 +14,14 @@ from nereid.engine.scheduler import Segment
 from nereid.engine.tables import count_gone
 from nereid.ops.interface import PAGE_SIZE, Batch
 
+SPAN_FIELDS = 6
+ALIGNMENT = 4  # values; kernels are compiled anew for an address that is no multiple of 16
+NO_ANCESTORS = bytes(8)
 
-@dataclass
+Buffer = TypeVar("Buffer", Tensor, NDArray[np.int32])
+
+
+@dataclass(slots=True)
 class Columns:
     """The fields of a Batch, as they are built."""
 
@@ -20,74 +29,98 @@ class Columns:
     positions: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     output_rows: list[int] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
-    spans: list[tuple[int, ...]] = field(default_factory=list)
+    spans: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
-    ancestors: dict[int, int] = field(default_factory=dict)  # by row, for the nodes of trees
+    pages: list[int] = field(default_factory=list)
+    ancestors: bytearray = field(default_factory=bytearray)
 
-    def add(self, segment: Segment, pages: list[int]) -> None:
-        """`pages` is one of its tables."""
-        first_row, cached = len(self.tokens), segment.cached
-        end = cached + len(segment.tokens)
+    def add(self, segment: Segment, table: int) -> None:
+        pages = segment.more_pages[table - 1] if table else segment.pages
+        first_row, rows, cached = len(self.tokens), len(segment.tokens), segment.cached
+        end = cached + rows
         trunk = end - len(segment.parents)
         skipped = (gone := count_gone(pages)) * PAGE_SIZE
-        span = (first_row, end - cached, cached - skipped, len(self.pages), trunk - skipped)
-        self.spans.append((*span, len(self.parents)))
+        self.spans += first_row, rows, cached - skipped, len(self.pages)
+        self.spans += trunk - skipped, len(self.parents)
         self.tokens += segment.tokens
         self.positions += range(cached, trunk)
+        self.ancestors += NO_ANCESTORS * (trunk - cached)
         self.slots += [slot_of(pages, index) for index in range(cached, end)]
-        self.output_rows += range(len(self.tokens) - segment.output_rows, len(self.tokens))
+        self.output_rows += range(first_row + rows - segment.output_rows, first_row + rows)
         self.pages += pages[gone : -(-end // PAGE_SIZE)]
-        self.parents += segment.parents
-        paths: list[int] = []
-        for node, parent in enumerate(segment.parents):
-            paths.append(1 << node | (paths[parent] if parent >= 0 else 0))
-            if trunk + node >= cached:
-                self.ancestors[first_row + trunk + node - cached] = paths[node]
-                self.positions.append(trunk - 1 + paths[node].bit_count())
+        if segment.parents:
+            self._add_tree(segment.parents, trunk, cached)
 
     def pad_rows(self, rows: int, spare_page: int) -> None:
         missing = rows - len(self.tokens)
         self.tokens += [0] * missing
         self.positions += [0] * missing
         self.slots += [spare_page * PAGE_SIZE] * missing
+        self.ancestors += NO_ANCESTORS * missing
+
+    def pad_spans(self, count: int) -> None:
+        empty = [len(self.tokens), 0, 0, len(self.pages), 0, 0]
+        self.spans += empty * (count - len(self.spans) // SPAN_FIELDS)
 
     def pad_pages(self, pages: int, spare_page: int) -> None:
         self.pages += [spare_page] * (pages - len(self.pages))
 
-    def ancestor_words(self) -> NDArray[np.int32]:
-        bits = np.zeros(len(self.tokens), np.uint64)
-        if self.ancestors:
-            bits[list(self.ancestors)] = np.array(list(self.ancestors.values()), np.uint64)
-        return bits.view(np.int32)
+    def packed(self) -> NDArray[np.int32]:
+        """`struct` reads a list of numbers several times as fast as NumPy does."""
+        data = bytearray(self.ancestors)
+        for values in self._lists():
+            data += bytes(-len(data) % (4 * ALIGNMENT))
+            data += struct.Struct(f"{len(values)}i").pack(*values)
+        return np.frombuffer(data, np.int32)
+
+    def batch_in(self, buffer: Buffer, place: Callable[[Buffer], Tensor], longest: int) -> Batch:
+        """From the parts of a buffer that begins with `packed`."""
+        end = len(self.ancestors) // 4
+        ancestors, parts = buffer[:end], []
+        for values in self._lists():
+            start = end + -end % ALIGNMENT
+            parts.append(buffer[start : (end := start + len(values))])
+        tokens, positions, slots, output_rows, spans, parents, pages = parts
+        return Batch(
+            tokens=place(tokens),
+            positions=place(positions),
+            slots=place(slots),
+            output_rows=place(output_rows),
+            pages=place(pages),
+            spans=place(spans.reshape(-1, SPAN_FIELDS)),
+            parents=place(parents),
+            ancestors=place(ancestors.reshape(-1, 2)),
+            longest=longest,
+        )
+
+    def _lists(self) -> list[list[int]]:
+        """The pages come last, so that how many there are moves no other field."""
+        by_row = self.tokens, self.positions, self.slots
+        return [*by_row, self.output_rows, self.spans, self.parents, self.pages]
+
+    def _add_tree(self, parents: list[int], trunk: int, cached: int) -> None:
+        self.parents += parents
+        paths: list[int] = []
+        for node, parent in enumerate(parents):
+            paths.append(1 << node | (paths[parent] if parent >= 0 else 0))
+            if trunk + node >= cached:
+                self.ancestors += paths[node].to_bytes(8, "little")
+                self.positions.append(trunk - 1 + paths[node].bit_count())
 
 
 def make_batch(segments: list[Segment], device: torch.device) -> Batch:
     """Without padding."""
-    count = 1 + len(segments[0].more_pages)
-    first, *others = (_table_batch(segments, table, device) for table in range(count))
-    return first._replace(others=tuple(others)) if others else first
-
-
-def _table_batch(segments: list[Segment], table: int, device: torch.device) -> Batch:
-    columns = Columns()
-    for segment in segments:
-        columns.add(segment, segment.tables[table])
-
-    def placed(values: object) -> Tensor:
-        return torch.from_numpy(np.asarray(values, np.int32)).to(device)
-
-    return Batch(
-        tokens=placed(columns.tokens),
-        positions=placed(columns.positions),
-        slots=placed(columns.slots),
-        output_rows=placed(columns.output_rows),
-        pages=placed(columns.pages),
-        spans=placed(columns.spans),
-        parents=placed(columns.parents),
-        ancestors=placed(columns.ancestor_words().reshape(-1, 2)),
-        longest=max(len(segment.tokens) for segment in segments),
-    )
+    longest, batches = max(len(segment.tokens) for segment in segments), []
+    for table in range(1 + len(segments[0].more_pages)):
+        columns = Columns()
+        for segment in segments:
+            columns.add(segment, table)
+        if device.type == "cpu":  # NumPy makes views in half the time
+            batches.append(columns.batch_in(columns.packed(), torch.from_numpy, longest))
+        else:
+            buffer = torch.from_numpy(columns.packed()).to(device)
+            batches.append(columns.batch_in(buffer, torch.as_tensor, longest))
+    return batches[0]._replace(others=tuple(batches[1:])) if batches[1:] else batches[0]
 
 
 def slot_of(pages: list[int], index: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ from nereid.model.decoder import Decoder
 from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE, Batch
 
 MOVES = [16, 256]
-ALIGNMENT = 4  # values; kernels are compiled anew for an address that is no multiple of 16
 
 
 class StaticRunner(Runner):
@@ -38,7 +38,8 @@ class StaticRunner(Runner):
         self.buckets = (Grid if self._is_grid else Packed)(device.settings, capacity)
         self.capacity, self.cache = capacity, decoder.kv_cache(self.page_count + 1)
 
-        size = max(sum(_field_sizes(bucket)) for bucket in self.buckets.all)
+        largest = Bucket(*map(max, zip(*self.buckets.all, strict=True)))
+        size = len(self._blank(largest).packed())
         self.windows = tuple(window for window, _ in decoder.spec.tables)
         self._inputs = [
             torch.zeros(size, dtype=torch.int32, device=ops.device) for _ in self.windows
@@ -62,13 +63,14 @@ class StaticRunner(Runner):
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
         self.move(page_copies(segments))
-        first_states = np.cumsum([0, *(segment.output_rows for segment in segments)]).tolist()
+        first_states = [0, *accumulate(segment.output_rows for segment in segments)]
         passes = self.buckets.plan(segments)
         for run in passes:
             replay = self._passes[run.bucket]
             rows = [row for at in run.members for row in range(*first_states[at : at + 2])]
+            members = [segments[at] for at in run.members]
             for table in range(len(self.windows)):
-                self._fill(run.bucket, table, [segments[at] for at in run.members], rows)
+                self._upload(table, self._padded(run.bucket, table, members, rows))
             replay()
         padding = sum(run.bucket.rows for run in passes) - sum(len(s.tokens) for s in segments)
         self.tally.buckets, self.tally.padding = [run.bucket[:3] for run in passes], padding
@@ -105,32 +107,18 @@ class StaticRunner(Runner):
         return move
 
     def _record(self, bucket: Bucket) -> Work:
-        (batch, state_rows), *rest = (self._blank(bucket, t) for t in range(len(self.windows)))
-        work = partial(self._forward, batch._replace(others=tuple(b for b, _ in rest)), state_rows)
+        blank = self._blank(bucket)
+        for table in range(len(self.windows)):
+            self._upload(table, blank)
+        views = [blank.batch_in(each, torch.as_tensor, bucket.queries) for each in self._inputs]
+        state_rows = views[0].output_rows
+        rows = torch.arange(bucket.rows, dtype=torch.int32, device=state_rows.device)
+        first, *rest = (view._replace(output_rows=rows, is_grid=self._is_grid) for view in views)
+        work = partial(self._forward, first._replace(others=tuple(rest)), state_rows)
         if bucket.queries > 1 and not self._device.settings.graph_prompts:
             work()
             return work
         return self._device.record(work, self._decoder.ops)
-
-    def _blank(self, bucket: Bucket, table: int) -> tuple[Batch, Tensor]:
-        """Views of a table's input buffer, filled with padding: the batch, and its state rows."""
-        sizes = _field_sizes(bucket)
-        fields = torch.split(self._inputs[table][: sum(sizes)], sizes)
-        tokens, positions, slots, state_rows = (field[: bucket.rows] for field in fields[:4])
-        batch = Batch(
-            tokens=tokens,
-            positions=positions,
-            slots=slots,
-            output_rows=torch.arange(bucket.rows, dtype=torch.int32, device=tokens.device),
-            pages=fields[6],
-            spans=fields[5][: 6 * bucket.sequences].view(-1, 6),
-            parents=tokens[:0],
-            ancestors=fields[4][: 2 * bucket.rows].view(-1, 2),
-            longest=bucket.queries,
-            is_grid=self._is_grid,
-        )
-        self._fill(bucket, table, [], [])
-        return batch, state_rows
 
     def _forward(self, batch: Batch, state_rows: Tensor) -> None:
         drawn = self._head.tokens.index_select(0, (~batch.tokens).clamp(min=0))
@@ -139,34 +127,33 @@ class StaticRunner(Runner):
         for states, result in zip(self._states, results, strict=True):
             states.index_copy_(0, state_rows.long(), result)
 
-    def _fill(
+    def _blank(self, bucket: Bucket) -> Columns:
+        columns = self._padded(bucket, 0, [], [])
+        columns.pad_pages(bucket.pages, self.page_count)
+        return columns
+
+    def _padded(
         self, bucket: Bucket, table: int, segments: list[Segment], state_rows: list[int]
-    ) -> None:
+    ) -> Columns:
+        """Every row is an output, so `output_rows` holds where each one's state goes instead."""
         columns, spare = Columns(), self.page_count
         pages_each = BLOCK_PAGES if bucket.queries == 1 else bucket.pages // bucket.sequences
-        for segment in segments:
-            columns.add(segment, segment.tables[table])
+        for count, segment in enumerate(segments, 1):
+            columns.add(segment, table)
             if self._is_grid:
-                columns.pad_rows(len(columns.spans) * bucket.queries, spare)
+                columns.pad_rows(count * bucket.queries, spare)
                 columns.pad_pages(-(-len(columns.pages) // pages_each) * pages_each, spare)
-        no_span = (len(columns.tokens), 0, 0, len(columns.pages), 0, 0)
-        columns.spans += [no_span] * (bucket.sequences - len(segments))
+        columns.pad_spans(bucket.sequences)
         columns.pad_rows(bucket.rows, spare)
         if self._is_grid:  # otherwise the stale end of the tables is never read
             columns.pad_pages(bucket.pages, spare)
-        destinations = np.full(bucket.rows, self.capacity.rows)
-        destinations[columns.output_rows] = state_rows
+        destinations = [self.capacity.rows] * bucket.rows
+        for row, state_row in zip(columns.output_rows, state_rows, strict=True):
+            destinations[row] = state_row
+        columns.output_rows = destinations
+        columns.parents = []  # their number varies, and static ops read the ancestors
+        return columns
 
-        sizes = _field_sizes(bucket)[:-1]
-        values = np.zeros(sum(sizes) + len(columns.pages), np.int32)
-        fields: list[Any] = [columns.tokens, columns.positions, columns.slots, destinations]
-        fields += [columns.ancestor_words(), np.ravel(columns.spans), columns.pages]
-        for start, field in zip(np.cumsum([0, *sizes]), fields, strict=True):
-            values[start : start + len(field)] = field
+    def _upload(self, table: int, columns: Columns) -> None:
+        values = columns.packed()
         self._device.upload(self._inputs[table][: len(values)], values)
-
-
-def _field_sizes(bucket: Bucket) -> list[int]:
-    """In the one input buffer: tokens, positions, slots, state rows, ancestors, spans, pages."""
-    sizes = [*[bucket.rows] * 4, 2 * bucket.rows, 6 * bucket.sequences]
-    return [*(size + -size % ALIGNMENT for size in sizes), bucket.pages]
