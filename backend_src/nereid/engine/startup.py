@@ -155,7 +155,8 @@ def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> St
         return StepCost.assumed()
     # With dynamic shapes this is the whole warm-up: the first steps start threads and touch memory.
     cost = StepCost.measure(runner)
-    log.info("a step takes %.1f ms for one token, and %.1f for eight", *1000 * cost.seconds([1, 8]))
+    one, eight = 1000 * cost.of(1), 1000 * cost.of(8)
+    log.info("a step takes %.1f ms for one token, and %.1f for eight", one, eight)
     return cost
 
 

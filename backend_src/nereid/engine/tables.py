@@ -27,6 +27,7 @@ def longest(pages: int, page_size: int, windows: Sequence[int | None], chunk: in
 class TableKeeper:
     def __init__(self, pool: PagePool, page_size: int, windows: Sequence[int | None]) -> None:
         self._pool, self._size, self.windows = pool, page_size, windows
+        self._sliding = [(number, window) for number, window in enumerate(windows) if window]
 
     def cached(self, keys: list[bytes]) -> Tables:
         """The tables of the longest prefix from which every layer can go on. Nothing is taken."""
@@ -46,12 +47,12 @@ class TableKeeper:
 
         New tables also take the pages that they already name.
         """
+        if not is_new and known <= self._size * min(map(len, tables)):  # as in most steps
+            return True
         missing = [
             max(0, self.pages_for(end if window else known) - len(table))
             for table, window in zip(tables, self.windows, strict=True)
         ]
-        if not (is_new or any(missing)):
-            return True
         shared = [page for table in tables for page in table if page != GONE] if is_new else []
         if (pages := self._pool.acquire(shared, sum(missing))) is None:
             return False
@@ -80,8 +81,9 @@ class TableKeeper:
                 self._pool.publish(table[index], _own([key], number)[0])
 
     def slide(self, tables: Tables, computed: int) -> None:
-        for table, window in zip(tables, self.windows, strict=True):
-            if window and (first := count_gone(table)) < (end := self._behind(window, computed)):
+        for number, window in self._sliding:
+            table = tables[number]
+            if (first := count_gone(table)) < (end := self._behind(window, computed)):
                 self._pool.release(table[first:end])
                 table[first:end] = [GONE] * (end - first)
 

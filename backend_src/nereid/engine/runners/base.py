@@ -88,4 +88,5 @@ class Runner(ABC):
 
 
 def to_host(values: Tensor) -> NDArray[np.float32]:
-    return values.to("cpu", torch.float32).numpy()
+    is_ready = values.is_cpu and values.dtype == torch.float32  # `to` is slow to find that out
+    return (values if is_ready else values.to("cpu", torch.float32)).numpy()

@@ -11,6 +11,11 @@ from nereid.engine.runners.base import Runner, to_host
 from nereid.engine.runners.batches import make_batch, page_copies
 from nereid.engine.scheduler import Segment
 from nereid.model.network import Network
+from nereid.ops.interface import Batch
+
+# A short step takes in the head. Weights push the interpreter out of a CPU's caches, so another
+# return to it costs more than copying this many rows of logits.
+FEW_ROWS = 8
 
 
 class DynamicRunner(Runner):
@@ -19,14 +24,29 @@ class DynamicRunner(Runner):
         self._decoder, self._ops = decoder, decoder.ops
         self.windows = tuple(window for window, _ in decoder.spec.tables)
         self.cache = decoder.kv_cache(page_count + 1)
-        self._forward = decoder.capture(partial(decoder.forward, cache=self.cache, taps=taps))
+        forward = partial(decoder.forward, cache=self.cache, taps=taps)
+
+        def with_logits(batch: Batch) -> list[Tensor]:
+            states = forward(batch)
+            return [*states, decoder.logits(states[0])]
+
+        self._forward, self._with_logits = decoder.capture(forward), decoder.capture(with_logits)
+        self._few_rows = 0 if decoder.spec.logit_softcap else FEW_ROWS  # capping is not an op
+        self._states: list[Tensor] = []
+        self._logits: Tensor | None = None
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
         self.move(page_copies(segments))
-        self._states = self._forward(make_batch(segments, self._ops.device))
+        batch = make_batch(segments, self._ops.device)
+        if batch.output_rows.shape[0] == batch.tokens.shape[0] <= self._few_rows:
+            *self._states, self._logits = self._with_logits(batch)
+        else:
+            self._states, self._logits = self._forward(batch), None
         return self._states
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        if self._logits is not None:
+            return to_host(self._logits).take(rows, 0)
         states = self._states[0]
         wanted = states if len(rows) == len(states) else states[list(rows)]
         return to_host(self._decoder.logits(wanted))

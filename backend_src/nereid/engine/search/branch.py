@@ -114,13 +114,12 @@ class Branch(Sequence):
     def consider(self, token: int) -> Choice:
         """What would follow from this token. Nothing changes until `take`."""
         request, made = self.request, self.made + 1
-        text = self._tokenizer.token_bytes(token) if self._tokenizer else b""
         if token in request.eos_ids or (self.constraint and self.constraint.mask.must_end):
-            return Choice(token, "eos", len(text), None)
+            return Choice(token, "eos", len(self._text_of(token)), None)
         if token in request.stop_ids:
-            return Choice(token, "stop", len(text), None)
+            return Choice(token, "stop", len(self._text_of(token)), None)
         stops = copy.copy(self._stops) if self._stops else None
-        if stops and stops.add(text, made >= request.min_tokens):
+        if stops and stops.add(self._text_of(token), made >= request.min_tokens):
             return Choice(token, "stop", stops.held, None)
         if made == request.max_tokens:
             return Choice(token, "length", 0, None)
@@ -137,3 +136,6 @@ class Branch(Sequence):
         other = copy.copy(self)
         other.tokens, other._penalties = list(self.tokens), self._penalties.fork()
         return other
+
+    def _text_of(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b""

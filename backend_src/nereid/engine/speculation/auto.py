@@ -1,9 +1,10 @@
 """`auto`: verifies the draft tokens that are likely enough to pay for their rows, and no others."""
 
+import math
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
-
-import numpy as np
+from itertools import accumulate
 
 from nereid.engine.search.branch import Branch
 from nereid.engine.speculation.cost import StepCost
@@ -63,17 +64,17 @@ class Record:
 class Auto:
     def __init__(self, cost: StepCost, ngram: Drafter, network: LevelDrafter | None) -> None:
         self.cost, self._ngram, self._network = cost, ngram, network
-        self._records: dict[Branch, Record] = {}
+        self._records: dict[Branch, Record] = defaultdict(Record)
 
     def propose(self, asks: list[Ask], rows: int) -> dict[Branch, Tree]:
         """`rows` is what the step holds without these drafts."""
         if self._is_busy(rows):
             return {}
-        plain = float(self.cost.seconds(rows))
+        plain = self.cost.of(rows)
         self._ngram.propose(asks)
         trees, doubtful = {}, []
         for ask in asks:
-            record = self._records.setdefault(ask.branch, Record())
+            record = self._records[ask.branch]
             record.known, record.proposals = len(ask.branch.tokens), [(record.look_up, ask.tree)]
             record.credit = min(record.credit + TRIAL_SHARE, MOST_CREDIT)
             tree = trees[ask.branch] = record.look_up.calibrated(ask.tree)
@@ -82,14 +83,15 @@ class Auto:
         from_network = self._ask_network(doubtful, trees, plain)
 
         chances = sorted((c for tree in trees.values() for c in tree.chances), reverse=True)
-        seconds = self.cost.seconds(rows + np.arange(len(chances) + 1))
-        count = int(((rows + np.cumsum([0, *chances])) / seconds).argmax())
-        least = chances[count - 1] if count else np.inf
+        expected = accumulate(chances, initial=float(rows))
+        rates = [tokens / self.cost.of(size) for size, tokens in enumerate(expected, rows)]
+        count = rates.index(max(rates))
+        least = chances[count - 1] if count else math.inf
         for ask in asks:
             tree = trees[ask.branch]
             trees[ask.branch] = tree.best(min(ask.nodes, sum(c >= least for c in tree.chances)))
         for branch in from_network:
-            self._records[branch].credit -= seconds[count] / plain - 1
+            self._records[branch].credit -= self.cost.of(rows + count) / plain - 1
         return trees
 
     def is_tempted(self, branches: list[Branch], rows: int) -> bool:
@@ -99,7 +101,7 @@ class Auto:
         # In a large batch a few stand for all, since each look-up takes the host's time.
         asks = [Ask(branch, 4, 4) for branch in branches[:: -(-len(branches) // SAMPLED)]]
         self._ngram.propose(asks)
-        trees = [self._records.get(a.branch, Record()).look_up.calibrated(a.tree) for a in asks]
+        trees = [self._records[a.branch].look_up.calibrated(a.tree) for a in asks]
         gain = sum(sum(tree.chances) for tree in trees) / len(asks) * len(branches)
         return gain > TEMPTING * rows
 
@@ -116,8 +118,8 @@ class Auto:
         self._records.pop(branch, None)
 
     def _is_busy(self, rows: int) -> bool:
-        plain, fuller = self.cost.seconds([rows, rows + 4])
-        return bool((fuller - plain) / 4 > BUSY * plain / rows)
+        plain, fuller = self.cost.of(rows), self.cost.of(rows + 4)
+        return (fuller - plain) / 4 > BUSY * plain / rows
 
     def _ask_network(
         self, asks: list[Ask], trees: dict[Branch, Tree], step_seconds: float

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from nereid.engine.runners.base import Runner
 
@@ -21,7 +20,7 @@ class StepCost:
         self._rows = np.array(list(seconds_by_rows))
         # Noise only adds time, so no step counts as slower than a larger one.
         self._seconds = np.minimum.accumulate(list(seconds_by_rows.values())[::-1])[::-1]
-        self.of: Callable[[int], float] = cache(lambda rows: float(self.seconds(rows)))
+        self.of: Callable[[int], float] = cache(self._interpolated)  # in seconds
 
     @classmethod
     def assumed(cls) -> "StepCost":
@@ -47,6 +46,5 @@ class StepCost:
                 break
         return cls(best)
 
-    def seconds(self, rows: ArrayLike) -> NDArray[np.float64]:
-        beyond = np.maximum(1, np.divide(rows, self._rows[-1]))
-        return np.interp(np.asarray(rows), self._rows, self._seconds) * beyond  # type: ignore[no-any-return]
+    def _interpolated(self, rows: int) -> float:
+        return float(np.interp(rows, self._rows, self._seconds) * max(1, rows / self._rows[-1]))
