@@ -7,7 +7,8 @@ from msgspec import structs
 from nereid.engine.budget import PrefillBudget
 from nereid.engine.deadlines import Deadlines
 from nereid.engine.outputs import Output, Stats
-from nereid.engine.rules import Request, Rules
+from nereid.engine.request import Request
+from nereid.engine.rules import Rules
 from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.beams import Beams
@@ -44,16 +45,16 @@ class Engine:
         self._grammars, self._speculator, self._watch = grammars, speculator, watch
         self._scheduler = scheduler
         self._capacity = settings.max_batch_size + settings.max_queue
-        self._generations: dict[str, Generation] = {}
         self._guided: dict[Generation, None] = {}  # whose grammar may be at work
         self._deadlines = Deadlines()
         self._displaced: dict[str, Output] = {}  # for the next step to report
-        self._stepper = Stepper(runner, scheduler, speculator, budget, watch, self._generations)
+        self._stepper = Stepper(runner, scheduler, speculator, budget, watch)
+        self._roster = self._stepper.roster
         self._updates = Updates(settings, scheduler, plan_update)
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations or self._displaced) or self._updates.request_id is not None
+        return bool(self._roster or self._displaced) or self._updates.request_id is not None
 
     @property
     def has_begun_any(self) -> bool:
@@ -70,7 +71,7 @@ class Engine:
 
     @property
     def full(self) -> bool:
-        return len(self._generations) >= self._capacity
+        return len(self._roster) >= self._capacity
 
     def submit(self, request_id: str, prompt: list[int], options: Options) -> None:
         self.accept(request_id, self.rules.apply(prompt, options))
@@ -81,18 +82,14 @@ class Engine:
     def accept(self, request_id: str, request: Request) -> None:
         """For one that the rules have already made."""
         displaced = self._least_urgent(request) if self.full else None
-        kind, guide = (
-            request.options.guided_decoding_guide_type,
-            request.options.guided_decoding_guide,
-        )
-        constraint = self._grammars.start(kind, guide) if kind else None
+        constraint = self._grammars.start(request.options)
         if displaced:
             error = Overloaded("the queue is full, and a more urgent request took this one's place")
-            self._displaced[displaced.request_id] = self._stepper.fail(displaced, error)
+            self._displaced[displaced.request_id] = self._roster.fail(displaced, error)
             self._deadlines.discard(displaced.request_id)
         root = Branch(request_id, request, self.tokenizer, constraint)
         search = Embedding if request.embedding else Beams if request.beam_width > 1 else Samples
-        generation = self._generations[request_id] = search(root, self._scheduler)
+        generation = self._roster[request_id] = search(root, self._scheduler)
         self._speculator.admit(root)
         self._deadlines.add(request_id, request.received, request.options.deadline_ms)
         if constraint:
@@ -110,20 +107,22 @@ class Engine:
         self._updates.cancel(request_id)
         self._deadlines.discard(request_id)
         self._displaced.pop(request_id, None)
-        if generation := self._generations.get(request_id):
-            self._stepper.end(generation)
+        if generation := self._roster.get(request_id):
+            self._roster.end(generation)
+            self._stepper.rest_if_idle()
 
     def step(self) -> list[Output]:
         outputs, self._displaced = list(self._displaced.values()), {}
         for request_id, error in self._deadlines.take_passed(time.monotonic()):
-            if late := self._generations.get(request_id):
-                outputs.append(self._stepper.fail(late, error))
+            if late := self._roster.get(request_id):
+                outputs.append(self._roster.fail(late, error))
         outputs += self._updates.advance() + self._wake_guided()
         if (made := self._stepper.step()) is not None:
             self._grammars.renew_patience(self._stepper.seconds)
             outputs += made
         elif self.busy and not outputs:
             time.sleep(0.001)  # all are waiting for their grammars
+        self._stepper.rest_if_idle()
         for generation in self._stepper.begun:
             if generation.request.options.guided_decoding_guide_type:
                 self._guided[generation] = None
@@ -137,13 +136,13 @@ class Engine:
         scheduler, pool = self._scheduler, self._scheduler.pool
         running = len({branch.request_id for branch in scheduler.running})
         return structs.replace(
-            self._stepper.totals,
+            self._roster.totals,
             prompt_tokens_total=scheduler.prompt_tokens,
             cached_tokens_total=scheduler.cached_tokens,
             preemptions_total=scheduler.preemptions,
             late_shapes_total=self.runner.tally.late_shapes + self._speculator.late_shapes,
             requests_running=running,
-            requests_waiting=len(self._generations) - running,
+            requests_waiting=len(self._roster) - running,
             kv_pages_used=pool.page_count - pool.available,
             kv_pages=pool.page_count,
         )
@@ -153,7 +152,7 @@ class Engine:
         last = self._scheduler.waiting.last_new()
         if last is None or last.priority <= newcomer.options.priority:
             raise Overloaded(f"the queue is full: {self._capacity} requests are running or waiting")
-        return self._generations[last.request_id]
+        return self._roster[last.request_id]
 
     def _wake_guided(self) -> list[Output]:
         failures = []
@@ -161,7 +160,7 @@ class Engine:
             try:
                 generation.wake()
             except NereidError as error:
-                failures.append(self._stepper.fail(generation, error))
+                failures.append(self._roster.fail(generation, error))
             # Once compiled, a grammar has nothing to do until its request leaves the queue.
             if all(branch.is_new and not branch.paused for branch in generation.branches):
                 del self._guided[generation]

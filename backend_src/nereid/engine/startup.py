@@ -15,11 +15,13 @@ from nereid.devices import Device
 from nereid.devices.tenstorrent import Tenstorrent
 from nereid.engine.budget import LEAST_WORK, PrefillBudget
 from nereid.engine.core import Engine
+from nereid.engine.defaults import Defaults
 from nereid.engine.loading import Loaded
 from nereid.engine.pages import PagePool
 from nereid.engine.ranks.group import own_device, within_context
 from nereid.engine.ranks.leader import Leader, LeadingRunner
-from nereid.engine.rules import Rules, Window, read_defaults
+from nereid.engine.request import Window
+from nereid.engine.rules import Rules
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.runners.tenstorrent import TenstorrentRunner
@@ -36,7 +38,6 @@ from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
-from nereid.options import Options
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 
@@ -51,21 +52,21 @@ def start_engine(
     on_broken: Callable[[str], object] = log.error,
 ) -> Engine:
     """`on_broken` is called on another thread, with the cause, if a rank dies."""
-    defaults = read_defaults(checkpoint.generation_config)
+    defaults = Defaults.read(checkpoint.generation_config, settings)
     device = own_device(settings, replica, rank=0)
     settings, checkpoint = device.settings, within_context(checkpoint, device.settings)
     watch, window = Watch(device, replica), _window(settings, checkpoint.spec)
     runner, drafter, plan_update = _load(device, checkpoint, make_drafter, replica, on_broken)
     cost = _warm_up(device, runner, drafter)
     speculator = Speculator(cost, drafter)
-    rules = replace(_rules(settings, checkpoint, defaults, runner, speculator), window=window)
+    rules = _rules(settings, checkpoint, defaults, window, runner, speculator)
     if window and window.size > rules.pool_tokens:
         raise StartupError(f"--attention-window is over the KV pool, {rules.pool_tokens} tokens")
     log.info(
         "context %d tokens, KV pool %d tokens; speculation %s%s",
         rules.context_length,
         runner.page_count * runner.page_size // len(runner.windows),
-        rules.defaults.speculation,
+        rules.defaults.options.speculation,
         f", with {drafter.name} weights" if drafter else "",
     )
     vocab_size = checkpoint.spec.vocab_size
@@ -163,26 +164,26 @@ def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> St
 def _rules(
     settings: Settings,
     checkpoint: Checkpoint,
-    defaults: Options,
+    defaults: Defaults,
+    window: Window | None,
     runner: Runner,
     speculator: Speculator,
 ) -> Rules:
-    speculations, speculation, lacking = speculator.names, settings.speculation, []
+    speculations, lacking = speculator.names, []
     if not runner.can_move:
         lacking += ["beam_width", "num_return_sequences"]
     if not runner.has_every_row:
         lacking += ["return_prompt_log_probs", "draft_input_ids"]
-        speculations, speculation = ["off"], "off"
+        speculations = ["off"]
+        defaults = replace(defaults, options=structs.replace(defaults.options, speculation="off"))
     return Rules(
         vocab_size=checkpoint.spec.vocab_size,
         context_length=checkpoint.spec.context_length,
         pool_tokens=runner.longest(1 + settings.max_prefill_tokens),
         eos_ids=checkpoint.eos_ids,
-        defaults=structs.replace(
-            defaults, speculation=speculation, draft_length=settings.draft_length
-        ),
-        samples_by_default=bool(checkpoint.generation_config.get("do_sample")),
+        defaults=defaults,
         speculations=speculations,
         tokenizer=Tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None,
         lacking=tuple(lacking),
+        window=window,
     )

@@ -1,6 +1,5 @@
-"""One step: its launch, and what its results do to each request."""
+"""Launches each step, sometimes before the last has ended, and collects its results."""
 
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,35 +7,18 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nereid.engine.budget import PrefillBudget
-from nereid.engine.outputs import Output, Stats
+from nereid.engine.outputs import Output
+from nereid.engine.roster import Roster, Share
 from nereid.engine.runners.base import Runner
-from nereid.engine.runners.batches import slot_of
 from nereid.engine.scheduler import Scheduler, Segment
 from nereid.engine.search.branch import Branch
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.search.generation import Generation
-from nereid.engine.search.rows import Row
-from nereid.engine.speculation.drafter import Outcome
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.tree import Tree
 from nereid.engine.watch import Watch
-from nereid.errors import NereidError
 
-# A prompt's logits are made this many rows at a time.
-SCORED_AT_ONCE = 48
 NO_DRAFT = Tree()
-
-
-@dataclass(slots=True)
-class Share:
-    """One branch's part of a step's results."""
-
-    branch: Branch
-    known: int  # its tokens that the step has computed
-    draft: Tree
-    rows: range  # of the states: those of known tokens, without the draft's after them
-    logit_rows: range  # empty if the branch has not caught up
-    first_draw: int | None = None  # if the device chooses its tokens
 
 
 @dataclass(slots=True)
@@ -59,16 +41,15 @@ class Stepper:
         speculator: Speculator,
         budget: PrefillBudget,
         watch: Watch,
-        generations: dict[str, Generation],
     ) -> None:
         self.runner, self._scheduler, self._speculator = runner, scheduler, speculator
-        self._budget, self._watch, self._generations = budget, watch, generations
-        self.totals = Stats()
+        self._budget, self._watch = budget, watch
+        self.roster = Roster(runner, scheduler, speculator)
         self.seconds = 0.0  # that the last step took
         self.begun: list[Generation] = []  # whose first step the last call launched
         self._ahead: Flight | None = None
+        self._is_working = False
         self._collected_at = 0.0
-        self._moves: list[tuple[int, int]] = []
 
     def step(self) -> list[Output] | None:
         """None if nothing could run."""
@@ -86,14 +67,12 @@ class Stepper:
             self._speculator.start_over()
             raise
 
-    def end(self, generation: Generation) -> None:
-        for branch in generation.branches:
-            branch.has_ended = True
-        self._remove_ended(generation)
-
-    def fail(self, generation: Generation, error: NereidError) -> Output:
-        self.end(generation)
-        return Output.failure(generation.request_id, error)
+    def rest_if_idle(self) -> None:
+        """To be called after requests have ended."""
+        if self._is_working and not self.roster:
+            self._ahead, self._is_working = None, False
+            self.runner.rest()
+            self._watch.note_idle()
 
     def _limits(self) -> tuple[int, float]:
         return self._budget.tokens, self._budget.work(self._scheduler.streams)
@@ -102,9 +81,10 @@ class Stepper:
         if not step:
             return None
         started, segments = time.perf_counter(), list(step.values())
+        self._is_working = True
         self._watch.before_step()
         for branch in step:
-            if (generation := self._generations[branch.request_id]).note_scheduled(branch):
+            if (generation := self.roster[branch.request_id]).note_scheduled(branch):
                 self.begun.append(generation)
         chunks = [segment for segment in segments if len(segment.tokens) > 1]
         work = sum(len(chunk.tokens) * self._scheduler.work_of(chunk.cached) for chunk in chunks)
@@ -165,7 +145,7 @@ class Stepper:
     def _draws(self, shares: list[Share]) -> list[Draw]:
         draws: list[Draw] = []
         for share in shares:
-            branch, generation = share.branch, self._generations[share.branch.request_id]
+            branch, generation = share.branch, self.roster[share.branch.request_id]
             if (
                 share.logit_rows
                 and not (self._speculator.reads_logits(branch) or generation.scores_prompt)
@@ -177,102 +157,14 @@ class Stepper:
 
     def _collect(self, flight: Flight) -> list[Output]:
         shares = [share for share in flight.shares if not share.branch.has_ended]
-        wanted = [row for share in shares if share.first_draw is None for row in share.logit_rows]
-        all_logits, drawn = iter(self.runner.logits(wanted) if wanted else ()), flight.drawn()
-        outputs, self._moves = [], []
-        for share in shares:
-            logits = [next(all_logits) for _ in share.logit_rows if share.first_draw is None]
-            if generation := self._generations.get(share.branch.request_id):
-                try:
-                    outputs += self._advance(generation, share, flight.states, logits, drawn)
-                except NereidError as error:
-                    outputs.append(self.fail(generation, error))
-        self.runner.move(self._moves)
+        on_host = [share for share in shares if share.first_draw is None]
+        if wanted := [row for share in on_host for row in share.logit_rows]:
+            logits = iter(self.runner.logits(wanted))
+            for share in on_host:
+                share.logits = [next(logits) for _ in share.logit_rows]
+        outputs = self.roster.advance(shares, flight.states, flight.drawn())
         # A step that was launched ahead began when the one before it ended.
         started, self._collected_at = max(flight.started, self._collected_at), time.perf_counter()
         self.seconds = self._collected_at - started
         self._budget.record(flight.rows, flight.work, self.seconds)
         return outputs
-
-    def _advance(
-        self,
-        generation: Generation,
-        share: Share,
-        states: list[Tensor],
-        logits: list[Row],
-        drawn: list[Drawn],
-    ) -> list[Output]:
-        branch, known, draft, rows = share.branch, share.known, share.draft, share.rows
-        branch.outputs_from = known
-        if generation.scores_prompt:
-            unscored = rows[: len(generation.unscored_prompt())]
-            for first in range(0, len(unscored), SCORED_AT_ONCE):
-                block = unscored[first : first + SCORED_AT_ONCE]
-                generation.score_prompt(list(self.runner.logits(block)))
-
-        outputs, path = [], []
-        if share.first_draw is not None:
-            own = drawn[share.first_draw : share.first_draw + len(share.logit_rows)]
-            outputs = generation.take(branch, own, draft)
-        elif logits:
-            outputs = generation.advance(branch, logits, draft)
-        elif branch.request.embedding:
-            outputs = generation.pool(branch, self.runner.states(rows), known == len(branch.tokens))
-        generation.details.num_steps += bool(share.logit_rows)
-        if draft:
-            path = self._keep_accepted(generation, branch, known, draft)
-
-        def outcome() -> Outcome:
-            kept_rows = [*rows, *(rows.stop + node for node in path)]
-            return Outcome(known - len(rows), kept_rows, states, draft, path, logits)
-
-        self._speculator.observe(branch, outcome)
-        generation.report(outputs)
-        self.totals.generated_tokens_total += sum(len(output.ids) for output in outputs)
-        self._remove_ended(generation)
-        if generation.request.window:
-            self._slide_window(generation)
-        return outputs
-
-    def _keep_accepted(
-        self, generation: Generation, branch: Branch, known: int, draft: Tree
-    ) -> list[int]:
-        """Moves the accepted nodes' keys and values to where a chain would have put them."""
-        accepted = draft.follow(branch.tokens[known:])
-        generation.details.num_drafted_tokens += len(draft)
-        generation.details.num_accepted_tokens += len(accepted)
-        self.totals.drafted_tokens_total += len(draft)
-        self.totals.accepted_tokens_total += len(accepted)
-        # The last token is always left to compute.
-        path = accepted[: len(branch.tokens) - known - 1]
-        self._moves += [
-            (slot_of(table, known + node), slot_of(table, known + depth))
-            for table in branch.tables
-            for depth, node in enumerate(path)
-            if node != depth
-        ]
-        self._scheduler.settle(branch, known + len(path))
-        branch.outputs_from = branch.computed
-        return path
-
-    def _slide_window(self, generation: Generation) -> None:
-        """What is kept is computed afresh, so that its positions stay within the context."""
-        for branch in generation.branches:
-            if branch.room < 0:
-                self._scheduler.restart(branch)
-                self._speculator.forget(branch)
-                branch.forget_excess()
-                branch.outputs_from, branch.needs_all_outputs = sys.maxsize, False
-                self._speculator.admit(branch)
-
-    def _remove_ended(self, generation: Generation) -> None:
-        for branch in generation.branches:
-            if branch.has_ended:
-                self._speculator.forget(branch)
-        generation.remove_ended()
-        if not generation.branches:
-            del self._generations[generation.request_id]
-            if not self._generations:
-                self._ahead = None
-                self.runner.rest()
-                self._watch.note_idle()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nereid.engine.outputs import Alternatives, FinishReason
-from nereid.engine.rules import Request
+from nereid.engine.request import Request
 from nereid.engine.scheduler import Sequence
 from nereid.engine.search import penalties
 from nereid.engine.search.draws import Edit, Edits

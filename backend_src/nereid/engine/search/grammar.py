@@ -19,6 +19,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from nereid.errors import InvalidRequest
+from nereid.options import Options
 from nereid.text.schemas import enforceable
 from nereid.text.tokenizer import TokenizerData
 
@@ -55,11 +56,15 @@ class Grammars:
         self._obstacle = "" if tokenizer and eos_ids else "it has no tokenizer or no EOS token"
         if tokenizer and eos_ids:
             try:
+                # Not on first use: it holds the GIL, and would pause every stream.
                 self._tokenizer = llguidance.LLTokenizer(tokenizer.definition, vocab_size, eos_ids)
             except ValueError as cause:
                 self._obstacle = str(cause)
 
-    def start(self, kind: str, guide: str) -> "Constraint":
+    def start(self, options: Options) -> "Constraint | None":
+        kind, guide = options.guided_decoding_guide_type, options.guided_decoding_guide
+        if not kind:
+            return None
         if self._obstacle:
             raise InvalidRequest(f"guided_decoding_guide: not for this model: {self._obstacle}")
         return Constraint(self, self.compiling, lambda: self._compile(kind, guide))

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from nereid.engine.rules import Request
+from nereid.engine.request import Request
 from nereid.engine.search.draws import Edit, Edits
 from nereid.engine.search.rows import Row
 

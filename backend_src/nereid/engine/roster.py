@@ -1,0 +1,146 @@
+"""The unfinished requests, and what a step's results do to each."""
+
+import sys
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from nereid.engine.outputs import Output, Stats
+from nereid.engine.runners.base import Runner
+from nereid.engine.runners.batches import slot_of
+from nereid.engine.scheduler import Scheduler
+from nereid.engine.search.branch import Branch
+from nereid.engine.search.draws import Drawn
+from nereid.engine.search.generation import Generation
+from nereid.engine.search.rows import Row
+from nereid.engine.speculation.drafter import Outcome
+from nereid.engine.speculation.speculator import Speculator
+from nereid.engine.tree import Tree
+from nereid.errors import NereidError
+
+# A prompt's logits are made this many rows at a time.
+SCORED_AT_ONCE = 48
+
+
+@dataclass(slots=True)
+class Share:
+    """One branch's part of a step's results."""
+
+    branch: Branch
+    known: int  # its tokens that the step has computed
+    draft: Tree
+    rows: range  # of the states: those of known tokens, without the draft's after them
+    logit_rows: range  # empty if the branch has not caught up
+    first_draw: int | None = None  # if the device chooses its tokens
+    logits: list[Row] = field(default_factory=list)  # or else these come back
+
+
+class Roster(dict[str, Generation]):
+    """By request id."""
+
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler[Branch], speculator: Speculator
+    ) -> None:
+        super().__init__()
+        self._runner, self._scheduler, self._speculator = runner, scheduler, speculator
+        self.totals = Stats()
+        self._moves: list[tuple[int, int]] = []
+
+    def advance(
+        self, shares: list[Share], states: list[Tensor], drawn: list[Drawn]
+    ) -> list[Output]:
+        outputs, self._moves = [], []
+        for share in shares:
+            if generation := self.get(share.branch.request_id):
+                try:
+                    outputs += self._advance(generation, share, states, drawn)
+                except NereidError as error:
+                    outputs.append(self.fail(generation, error))
+        self._runner.move(self._moves)
+        return outputs
+
+    def end(self, generation: Generation) -> None:
+        for branch in generation.branches:
+            branch.has_ended = True
+        self._remove_ended(generation)
+
+    def fail(self, generation: Generation, error: NereidError) -> Output:
+        self.end(generation)
+        return Output.failure(generation.request_id, error)
+
+    def _advance(
+        self, generation: Generation, share: Share, states: list[Tensor], drawn: list[Drawn]
+    ) -> list[Output]:
+        branch, known, draft, rows = share.branch, share.known, share.draft, share.rows
+        branch.outputs_from = known
+        if generation.scores_prompt:
+            unscored = rows[: len(generation.unscored_prompt())]
+            for first in range(0, len(unscored), SCORED_AT_ONCE):
+                block = unscored[first : first + SCORED_AT_ONCE]
+                generation.score_prompt(list(self._runner.logits(block)))
+
+        outputs, path = [], []
+        if share.first_draw is not None:
+            own = drawn[share.first_draw : share.first_draw + len(share.logit_rows)]
+            outputs = generation.take(branch, own, draft)
+        elif share.logits:
+            outputs = generation.advance(branch, share.logits, draft)
+        elif branch.request.embedding:
+            outputs = generation.pool(
+                branch, self._runner.states(rows), known == len(branch.tokens)
+            )
+        generation.details.num_steps += bool(share.logit_rows)
+        if draft:
+            path = self._keep_accepted(generation, branch, known, draft)
+
+        def outcome() -> Outcome:
+            kept_rows = [*rows, *(rows.stop + node for node in path)]
+            return Outcome(known - len(rows), kept_rows, states, draft, path, share.logits)
+
+        self._speculator.observe(branch, outcome)
+        generation.report(outputs)
+        self.totals.generated_tokens_total += sum(len(output.ids) for output in outputs)
+        if branch.has_ended or len(generation.branches) > 1:
+            self._remove_ended(generation)
+        if generation.request.window:
+            self._slide_window(generation)
+        return outputs
+
+    def _keep_accepted(
+        self, generation: Generation, branch: Branch, known: int, draft: Tree
+    ) -> list[int]:
+        """Moves the accepted nodes' keys and values to where a chain would have put them."""
+        accepted = draft.follow(branch.tokens[known:])
+        generation.details.num_drafted_tokens += len(draft)
+        generation.details.num_accepted_tokens += len(accepted)
+        self.totals.drafted_tokens_total += len(draft)
+        self.totals.accepted_tokens_total += len(accepted)
+        # The last token is always left to compute.
+        path = accepted[: len(branch.tokens) - known - 1]
+        self._moves += [
+            (slot_of(table, known + node), slot_of(table, known + depth))
+            for table in branch.tables
+            for depth, node in enumerate(path)
+            if node != depth
+        ]
+        self._scheduler.settle(branch, known + len(path))
+        branch.outputs_from = branch.computed
+        return path
+
+    def _slide_window(self, generation: Generation) -> None:
+        """What is kept is computed afresh, so that its positions stay within the context."""
+        for branch in generation.branches:
+            if branch.room < 0:
+                self._scheduler.restart(branch)
+                self._speculator.forget(branch)
+                branch.forget_excess()
+                branch.outputs_from, branch.needs_all_outputs = sys.maxsize, False
+                self._speculator.admit(branch)
+
+    def _remove_ended(self, generation: Generation) -> None:
+        for branch in generation.branches:
+            if branch.has_ended:
+                self._speculator.forget(branch)
+        generation.remove_ended()
+        if not generation.branches:
+            del self[generation.request_id]
