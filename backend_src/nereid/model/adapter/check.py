@@ -58,7 +58,8 @@ def _run_paged(
     def run(step: list[Chunk]) -> None:
         def correct(name: str, rows: Tensor) -> None:
             wanted = torch.cat([eager[own][name][at.start : at.stop] for own, at in step])
-            errors[name].append((rows - wanted).norm(dim=-1) / (wanted.norm(dim=-1) + 1e-20))
+            error, size = (each.flatten(1).norm(dim=1) for each in (rows - wanted, wanted))
+            errors[name].append(error / (size + 1e-20))
             rows.copy_(wanted)
 
         ops.begin(batch := _batch(ids, step, ops.device))
@@ -82,7 +83,7 @@ def _watching(driver: Driver, watch: Callable[[str, Tensor], None]) -> ExitStack
 
     def hook(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         rows = output if isinstance(output, Tensor) else output[0]
-        watch(name, rows[0] if rows.dim() == 3 else rows)
+        watch(name, rows.movedim(-2, 0))  # a layer may carry several streams, as Gemma 3n's do
 
     model, hooks = driver.skeleton.model, ExitStack()
     for attention in driver.survey.attentions:
