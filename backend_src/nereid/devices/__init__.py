@@ -1,4 +1,4 @@
-"""The devices, and the only code that names a vendor."""
+"""The devices, and the only code that imports a vendor's package."""
 
 import re
 from typing import Protocol
@@ -64,5 +64,6 @@ def open_device(
 def _is_present(kind: str) -> bool:
     try:
         return ACCELERATORS[kind].count() > 0
-    except ModuleNotFoundError:
-        return False
+    except ImportError as cause:
+        # A package that is there but broken is to be named, not passed over for the CPU.
+        return not isinstance(cause, ModuleNotFoundError)
