@@ -104,13 +104,22 @@ def test_the_pool_takes_the_free_memory_that_weights_and_work_leave(tiny, monkey
         pool_bytes(2e8, 2 * 10**8)
 
 
-def test_a_draft_model_leaves_room_for_the_models_pool(tiny, monkeypatch):
+def test_a_draft_model_and_its_pool_come_out_of_the_same_share(tiny, monkeypatch):
     vendor, folder = install(monkeypatch, "cuda"), str(tiny[0])
-    settings = SMALL | {"draft_model": folder, "warmup_seconds": 0, "kv_cache_tokens": 256_000}
-    pool_bytes = LLM(folder, **settings)._engine.runner.cache.nbytes
-    vendor.free = int(1.5 * pool_bytes)
-    drafts = LLM(folder, **settings)._engine._speculator._runner
-    assert 0 < drafts.cache.nbytes < pool_bytes / 4
+    settings = SMALL | {"warmup_seconds": 0, "max_batch_size": 1000, "shapes": "static"}
+    vendor.free = 2 * 10**8
+    alone = LLM(folder, **settings)._engine.runner.page_count
+    engine = LLM(folder, draft_model=folder, **settings)._engine
+    assert 0.5 * alone < engine.runner.page_count == engine._speculator._runner.page_count < alone
+
+
+def test_a_vendors_package_that_is_broken_is_named_even_by_auto(monkeypatch):
+    def fail():
+        raise ImportError("libascend.so: cannot open shared object file")
+
+    monkeypatch.setattr(Npu, "module", fail)
+    with pytest.raises(StartupError, match=r"device 'npu' is not available: libascend\.so"):
+        open_device(Settings())
 
 
 def test_a_step_goes_to_the_engines_device_whichever_is_current(tiny, monkeypatch):

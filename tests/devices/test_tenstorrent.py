@@ -175,6 +175,7 @@ def test_a_replica_claims_only_its_own_cards(device, replica, replicas, cards):
         ({"draft_model": "small"}, "--draft-model small: it does not apply"),
         ({"speculation": "ngram"}, "--speculation ngram"),
         ({"dtype": "float32"}, "--dtype"),
+        ({"weights": "newer"}, "--weights newer: it does not apply"),
         ({"shapes": "dynamic"}, "--shapes"),
         ({"graphs": "compile"}, "tt has replay, off"),
         ({"tensor_parallel": 3}, "tt has 1, 2, 4, 8"),

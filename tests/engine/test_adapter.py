@@ -11,6 +11,8 @@ from transformers.models.olmo2 import modeling_olmo2 as olmo2
 
 from nereid import LLM, StartupError
 from nereid.model.checkpoint import open_checkpoint
+from nereid.settings import Settings
+from nereid.training.distil import distil
 from support.logits import all_logits, make_engine
 from support.models import edit_json, greedy, random_ids, save_tiny
 
@@ -18,6 +20,10 @@ SEQUENCES = [random_ids(length, seed=length) for length in (70, 17, 1)]
 WINDOW = {"sliding_window": 20}
 QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 QWEN |= {"shared_expert_intermediate_size": 24, "use_sliding_window": True, **WINDOW}
+GEMMA3N = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 16, "laurel_rank": 4}
+GEMMA3N |= {"vocab_size_per_layer_input": 323, "hidden_size_per_layer_input": 8, **WINDOW}
+GEMMA3N |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA3N |= {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]}
 ARCHITECTURES = {
     "gpt_neox": ("gpt_neox", {}),
     "gptj": ("gptj", {"rotary_dim": 8}),
@@ -28,6 +34,7 @@ ARCHITECTURES = {
     "phimoe": ("phimoe", {"num_local_experts": 4, **WINDOW}),
     "experts in one tensor": ("qwen2_moe", QWEN | {"published": False}),
     "soft-capping": ("vaultgemma", {"attn_logit_softcapping": 1.0, "head_dim": 16, **WINDOW}),
+    "several streams of states, and shared keys": ("gemma3n_text", GEMMA3N),
     "narrower values": (
         "minicpm3",
         {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 8},
@@ -173,16 +180,19 @@ def test_tensors_that_do_not_fit_are_named(folder, changes, message):
         LLM(str(folder))
 
 
-@pytest.mark.parametrize(
-    ("setting", "flag"),
-    [
-        ({"tensor_parallel": 2}, "--tensor-parallel"),
-        ({"attention_window": 64}, "--attention-window"),
-    ],
-)
-def test_a_setting_that_needs_a_family_is_refused(olmo, setting, flag):
-    with pytest.raises(StartupError, match=flag):
-        LLM(str(olmo[0]), **setting)
+def test_tensor_parallelism_is_refused(olmo):
+    with pytest.raises(StartupError, match="--tensor-parallel"):
+        LLM(str(olmo[0]), tensor_parallel=2)
+
+
+def test_drafters_of_states_are_refused_before_any_work(olmo, tmp_path, monkeypatch):
+    monkeypatch.setattr("nereid.engine.loading.Loaded.__init__", None)
+    (tmp_path / "config.json").write_text("{}")
+    save_file({"0.0.linear.weight": torch.ones(48, 48)}, tmp_path / "medusa_lm_head.safetensors")
+    with pytest.raises(StartupError, match="medusa needs a model of one of the built-in families"):
+        LLM(str(olmo[0]), draft_model=str(tmp_path))
+    with pytest.raises(StartupError, match="needs a model of one of the built-in families"):
+        next(distil(Settings(model=str(olmo[0])), {"medusa": tmp_path}, (["a"], ["b"]), 9, 1))
 
 
 def test_a_checkpoints_code_runs_only_when_trusted(olmo, folder, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from nereid import LLM, StartupError
 from nereid.model.checkpoint import open_checkpoint, open_weights
-from nereid.model.weights import contents
+from nereid.model.files import contents
 from nereid.ops.quantized import as_floats
 from nereid.text.tokenizer import Tokenizer
 from support.gguf_files import TYPES, converted, random_blocks, write
@@ -226,6 +226,16 @@ def test_a_file_can_replace_a_folders_weights(parts, tiny, tmp_path):
     assert head.equal(-tiny[1].lm_head.weight)
     reply = LLM(path, weights=str(tmp_path / "other")).generate([4, 5], max_tokens=5)
     assert reply.token_ids == greedy(tiny[1], [4, 5], 5)
+
+
+def test_a_file_can_be_the_draft_model(parts, tiny, tmp_path):
+    path = write(tmp_path / "m.gguf", *parts)
+    llm = LLM(str(tiny[0]), draft_model=path, speculation="draft")
+    reply = llm.generate([4, 5], max_tokens=20, ignore_eos=True)
+    assert reply.token_ids == greedy(tiny[1], [4, 5], 20, eos_token_id=None)
+    assert reply.details.num_accepted_tokens == reply.details.num_drafted_tokens > 10
+    with pytest.raises(StartupError, match=r"cannot load draft model .*gone\.gguf is missing"):
+        LLM(str(tiny[0]), draft_model=str(tmp_path / "gone.gguf"))
 
 
 @pytest.mark.parametrize(

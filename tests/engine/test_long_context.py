@@ -74,6 +74,14 @@ def test_a_reply_runs_past_the_context_in_constant_memory(windowed, tiny, length
     assert most <= 4
 
 
+@pytest.mark.parametrize("family", ["gpt2", "olmo2"])
+def test_learned_positions_and_other_architectures_run_past_it_too(tmp_path, family):
+    model = save_tiny(tmp_path, family, max_position_embeddings=64)
+    llm = LLM(str(tmp_path), attention_window=64, sink_tokens=6, speculation="lookahead")
+    reply = llm.generate(random_ids(50), max_tokens=50, ignore_eos=True)
+    assert reply.token_ids == continued_within(model, random_ids(50), 50, 64, 6)
+
+
 def test_every_kind_of_request_crosses_the_window_alike_however_it_is_run(windowed, tiny):
     requests = [(p, own | {"max_tokens": 70}) for p, own in mixed_requests(14, longest=60)]
     requests = [(prompt[:60], own) for prompt, own in requests]
@@ -95,15 +103,13 @@ def test_a_longer_transcript_finds_what_the_window_kept_in_the_cache(windowed):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "message"),
+    ("settings", "message"),
     [
-        ("gpt2", {}, "learned positions"),
-        ("llama", {"attention_window": 257}, "over the context, 256"),
-        ("llama", {"sink_tokens": 33}, "half of the window, 32"),
-        ("llama", {"kv_cache_tokens": 48}, "over the KV pool, 48"),
+        ({"attention_window": 257}, "over the context, 256"),
+        ({"sink_tokens": 33}, "half of the window, 32"),
+        ({"kv_cache_tokens": 48}, "over the KV pool, 48"),
     ],
 )
-def test_a_window_that_cannot_work(tmp_path, family, settings, message):
-    save_tiny(tmp_path, family)
+def test_a_window_that_cannot_work(tiny, settings, message):
     with pytest.raises(StartupError, match=message):
-        LLM(str(tmp_path), **{"attention_window": 64} | settings)
+        LLM(str(tiny[0]), **{"attention_window": 64} | settings)

@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nereid.engine import loading
 from nereid.model import cache
 from nereid.model.cache import CacheEntry
 from nereid.model.holdings import Holdings
@@ -97,7 +96,7 @@ def test_a_folder_that_cannot_be_written_costs_a_warning(is_hit, folder, caplog)
 def test_auto_is_only_for_much_rounding(is_hit, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     is_hit(weight_cache="auto")
-    monkeypatch.setattr(loading, "FEWEST_CACHED_VALUES", 1000)
+    monkeypatch.setattr(cache, "FEWEST_CACHED_VALUES", 1000)
     is_hit(weight_cache="auto", quantize=None)
     assert not (tmp_path / "home").exists()
     assert [is_hit(weight_cache="auto"), is_hit(weight_cache="auto")] == [False, True]

@@ -110,7 +110,7 @@ def test_the_pool_is_sized_beside_the_true_bytes_on_the_main_device(tmp_path, mo
     sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 336}
     save_tiny(tmp_path, "mixtral", num_local_experts=16, **sizes)
     told = []
-    monkeypatch.setattr(loading, "pool_pages", lambda *arguments: told.append(arguments[-1]))
+    monkeypatch.setattr(loading, "pool_pages", lambda *arguments: told.append(arguments[3]))
     settings = {"quantize": "int4", "kernels": kernels}
     holdings = load(tmp_path, device="cpu", **settings)._holdings
     assert told == [sum(t.nbytes for t in [*holdings.buffers(), *holdings._constants.values()])]

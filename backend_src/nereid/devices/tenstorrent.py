@@ -19,7 +19,8 @@ from torch import Tensor
 
 from nereid.devices.base import Device
 from nereid.errors import StartupError
-from nereid.model.checkpoint import Checkpoint, blame, read_json
+from nereid.model.checkpoint import Checkpoint, blame
+from nereid.model.files import read_json
 from nereid.settings import Settings, flag_for
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ VISIBLE_CARDS = "TT_VISIBLE_DEVICES"
 UNUSED_SETTINGS = (
     *("revision", "dtype", "kernels", "threads", "draft_model", "draft_length", "profile_steps"),
     *("max_buckets", "batch_bucket", "prefill_batch_bucket", "prompt_bucket"),
-    *("quantize", "int8_activations", "kv_precision", "rules"),
+    *("quantize", "int8_activations", "kv_precision", "rules", "weights"),
 )
 
 

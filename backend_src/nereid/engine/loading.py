@@ -2,8 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,10 +9,10 @@ from tqdm import tqdm
 
 from nereid.devices import Device
 from nereid.devices.places import Places
-from nereid.engine.memory import GIB, pool_pages
+from nereid.engine.memory import GIB, NO_DRAFTER, Footprint, pool_pages
 from nereid.errors import InvalidRequest, StartupError
-from nereid.model.cache import CacheEntry, usual_folder
-from nereid.model.checkpoint import Checkpoint, blame
+from nereid.model.cache import CacheEntry, cache_folder
+from nereid.model.checkpoint import Checkpoint
 from nereid.model.holdings import Holdings
 from nereid.model.identity import Identity
 from nereid.model.inventory import Inventory
@@ -27,42 +25,29 @@ from nereid.model.weights import Weights
 
 log = logging.getLogger(__name__)
 
-# Fewer rounded or unpacked values than this take too little time to be worth a file.
-FEWEST_CACHED_VALUES = 50_000_000
-
 
 class Loaded:
     """One rank's model, and how many pages of KV fit beside it."""
 
-    def __init__(self, device: Device, checkpoint: Checkpoint, shard: Shard = WHOLE) -> None:
+    def __init__(
+        self,
+        device: Device,
+        checkpoint: Checkpoint,
+        shard: Shard = WHOLE,
+        drafter: Footprint = NO_DRAFTER,
+    ) -> None:
         spec, files = checkpoint.spec, Identity(checkpoint.weights)
         places = Places(device, checkpoint.dtype)
         self._ops, self._shard, self._successors = places.main, shard, Successors(checkpoint)
-        if other := device.settings.weights:
-            with blame(other, "weights"):
-                self._successors.check_architecture(other)
-        policy = _policy(device, places, spec.names.prefix)
-        inventory = Inventory(checkpoint, places.main, policy, shard)
-        if not shard.rank:  # the others lack some modules
-            policy.check_all_used([m for item in inventory.matrices.values() for m in item.modules])
-        _check_formats(device, inventory)
-        twins = set(filter(inventory.is_twin, inventory.matrices))
-        weight_bytes = _check_room(places, inventory, twins)
-        self.page_count = pool_pages(device, places.main, shard.narrow(spec), weight_bytes)
+        inventory = _take_inventory(device, places, checkpoint, shard)
+        weight_bytes = _check_room(places, inventory)
+        self.page_count = pool_pages(device, places.main, shard.narrow(spec), weight_bytes, drafter)
 
-        folder = _cache_folder(device.settings.weight_cache, inventory, checkpoint.weights)
-        holdings = Holdings(places.joined(), inventory, twins)
+        folder = cache_folder(device.settings.weight_cache, inventory, checkpoint.weights)
+        holdings = Holdings(places.joined(), inventory)
         network = checkpoint.build(spec, checkpoint.weights, holdings, shard)
-        # The config says how tensors are cut and ordered.
-        config = replace(spec, context_length=0, rope=None, local_rope=None)
-        shaped_by = files.marks, config, shard.rank, shard.count, holdings.layout()
-        entry = folder and CacheEntry(folder, shaped_by, holdings.buffers())
-        is_cached = entry and entry.read()
-        if not is_cached:
-            _fill(holdings, inventory, twins)
-        _check_unchanged(files)
-        if entry and not is_cached:
-            entry.write(shard.count)
+        entry = CacheEntry.of(folder, files, spec, shard, holdings) if folder else None
+        _fill(holdings, inventory, files, entry, shard.count)
         self._holdings = None if device.converts_weights else holdings
         del holdings, entry  # so that a device frees each weight as it converts it
         self.network: Network = device.prepare(network)
@@ -85,16 +70,22 @@ class Loaded:
 
 
 def _replace(holdings: Holdings, inventory: Inventory, files: Identity) -> Iterator[None]:
-    _check_unchanged(files)
+    files.check()
     holdings.rewrite_constants(inventory)
     for _ in holdings.write_matrices(inventory):
         yield
-    _check_unchanged(files)
+    files.check()
 
 
-def _check_unchanged(files: Identity) -> None:
-    for path in files.changed():
-        raise StartupError(f"{path.name} changed while it was being read")
+def _take_inventory(
+    device: Device, places: Places, checkpoint: Checkpoint, shard: Shard
+) -> Inventory:
+    policy = _policy(device, places, checkpoint.spec.names.prefix)
+    inventory = Inventory(checkpoint, places.main, policy, shard)
+    if not shard.rank:  # the others lack some modules
+        policy.check_all_used([m for item in inventory.matrices.values() for m in item.modules])
+    _check_formats(device, inventory)
+    return inventory
 
 
 def _policy(device: Device, places: Places, prefix: str) -> Policy:
@@ -126,9 +117,9 @@ def _check_formats(device: Device, inventory: Inventory) -> None:
         )
 
 
-def _check_room(places: Places, inventory: Inventory, twins: set[str]) -> int:
+def _check_room(places: Places, inventory: Inventory) -> int:
     """Gives the bytes on the main device, which are checked with the KV pool."""
-    sizes = inventory.sizes(twins)
+    sizes = inventory.sizes()
     for ops, size in sizes.items():
         log.info("the weights take %.1f MiB on %s", size / 2**20, ops.device)
         if ops is not places.main and size > (free := places.devices[ops].free_bytes()):
@@ -139,19 +130,20 @@ def _check_room(places: Places, inventory: Inventory, twins: set[str]) -> int:
     return sizes[places.main]
 
 
-def _cache_folder(setting: str, inventory: Inventory, weights: Weights) -> Path | None:
-    rounded = sum(item.values for item in inventory.matrices.values() if item.choice.format)
-    if setting == "off" or (setting == "auto" and rounded < FEWEST_CACHED_VALUES):
-        return None
-    if any(stored.extent is None for stored in weights.unclaimed()):
-        # It was read when it was opened, and the file there now may be another.
-        log.warning("not caching the weights: that needs safetensors or GGUF, not a pickle")
-        return None
-    return usual_folder() if setting == "auto" else Path(setting)
+def _fill(
+    holdings: Holdings, inventory: Inventory, files: Identity, entry: CacheEntry | None, ranks: int
+) -> None:
+    is_cached = entry and entry.read()
+    if not is_cached:
+        _write_matrices(holdings, inventory)
+    files.check()
+    if entry and not is_cached:
+        entry.write(ranks)
 
 
-def _fill(holdings: Holdings, inventory: Inventory, twins: set[str]) -> None:
-    total = sum(item.values for name, item in inventory.matrices.items() if name not in twins)
+def _write_matrices(holdings: Holdings, inventory: Inventory) -> None:
+    items = inventory.matrices.items()
+    total = sum(item.values for name, item in items if name not in inventory.twins)
     progress = tqdm(None, "Loading", total, leave=False, unit="", unit_scale=True, delay=2)
     # The threads meet after each small op, so one that has lost its core would hold up all.
     torch.set_num_threads(max(1, (threads := torch.get_num_threads()) // 2))

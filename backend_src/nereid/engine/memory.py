@@ -1,9 +1,10 @@
-"""Sizes the KV pool, or says why the device cannot hold the model."""
+"""Sizes the KV pools, or says why the device cannot hold the model and its drafter."""
+
+from typing import NamedTuple
 
 from nereid.devices import Device
 from nereid.engine.runners.buckets import Capacity
 from nereid.errors import StartupError
-from nereid.model.network import Network
 from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import PAGE_SIZE, Ops
 from nereid.ops.static import SCORES_AT_ONCE
@@ -19,47 +20,50 @@ SCORE_BYTES = 12  # an attention score in plain torch, with its temporary copies
 INT8_KV_BYTES = 1.07  # a value, and its share of a scale
 
 
-def pool_pages(device: Device, ops: Ops, spec: DecoderSpec, weight_bytes: int) -> int:
-    """To be asked before the weights are loaded."""
+class Footprint(NamedTuple):
+    """What a drafter will put on the device."""
+
+    parameters: int = 0
+    spec: DecoderSpec | None = (
+        None  # if it has a KV pool, which holds as many tokens as the model's
+    )
+
+
+NO_DRAFTER = Footprint()
+
+
+def pool_pages(
+    device: Device, ops: Ops, spec: DecoderSpec, weight_bytes: int, drafter: Footprint = NO_DRAFTER
+) -> int:
+    """To be asked before any weights are loaded."""
     settings, free = device.settings, device.free_bytes()
-    token_bytes = page_bytes(spec, ops) * len(spec.tables) // PAGE_SIZE
+    weight_bytes += drafter.parameters * ops.dtype.itemsize
+    own_bytes = _token_bytes(spec, ops)
+    token_bytes = own_bytes + (_token_bytes(drafter.spec, ops) if drafter.spec else 0)
     tokens = settings.kv_cache_tokens
     if tokens is None:
         if ops.device.type == "cpu":
-            enough = max(CPU_POOL_BYTES // token_bytes, spec.context_length)
+            enough = max(CPU_POOL_BYTES // own_bytes, spec.context_length)
             tokens = min((free - weight_bytes) // 2 // token_bytes, enough)
         else:
             left = free * settings.memory_share - weight_bytes - _working_bytes(device, ops, spec)
-            copies = 1 + (ops.layout == "grid") * GATHERED_LAYERS / spec.layers_a_table
-            tokens = int(left / (token_bytes * copies))
+            gathered = (ops.layout == "grid") * own_bytes * GATHERED_LAYERS / spec.layers_a_table
+            tokens = int(left / (token_bytes + gathered))
         whole_context = spec.context_length + -spec.context_length % PAGE_SIZE
         tokens = max(PAGE_SIZE, min(tokens, settings.max_batch_size * whole_context))
     if weight_bytes + tokens * token_bytes > free:
+        counting = ", counting the drafter's" if drafter.parameters else ""
         raise StartupError(
             f"too little memory on {ops.device}: the weights need {weight_bytes / GIB:.1f} GiB and "
-            f"a KV pool of {tokens} tokens {tokens * token_bytes / GIB:.1f} GiB, but "
+            f"a KV pool of {tokens} tokens {tokens * token_bytes / GIB:.1f} GiB{counting}, but "
             f"{free / GIB:.1f} GiB is free; lower --kv-cache-tokens or choose a smaller model"
         )
     return tokens // PAGE_SIZE * len(spec.tables)
 
 
-def draft_pages(
-    device: Device, target: Network, pages: int, spec: DecoderSpec, parameters: int
-) -> int:
-    """As many as the model's own, which are not yet allocated, if half of the rest holds them."""
-    ops = target.ops
-    promised = pages * page_bytes(target.spec, ops) + _working_bytes(device, ops, target.spec)
-    left = device.free_bytes() - promised - parameters * ops.dtype.itemsize
-    wanted = pages // len(target.spec.tables) * len(spec.tables)
-    if (affordable := left // 2 // page_bytes(spec, ops)) < 1:
-        raise StartupError(
-            "too little memory is left for it; lower --memory-share or --kv-cache-tokens"
-        )
-    return min(wanted, affordable)
-
-
-def page_bytes(spec: DecoderSpec, ops: Ops) -> int:
-    values = PAGE_SIZE * spec.kv_values_per_token // len(spec.layers) * spec.layers_a_table
+def _token_bytes(spec: DecoderSpec, ops: Ops) -> int:
+    """A table with fewer layers than the others still takes whole pages."""
+    values = spec.kv_values_per_token // len(spec.layers) * spec.layers_a_table * len(spec.tables)
     return int(values * (INT8_KV_BYTES if ops.int8_kv else ops.dtype.itemsize))
 
 

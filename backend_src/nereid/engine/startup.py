@@ -17,8 +17,9 @@ from nereid.engine.budget import LEAST_WORK, PrefillBudget
 from nereid.engine.core import Engine
 from nereid.engine.defaults import Defaults
 from nereid.engine.loading import Loaded
+from nereid.engine.memory import NO_DRAFTER
 from nereid.engine.pages import PagePool
-from nereid.engine.ranks.group import own_device, within_context
+from nereid.engine.ranks.group import own_device
 from nereid.engine.ranks.leader import Leader, LeadingRunner
 from nereid.engine.request import Window
 from nereid.engine.rules import Rules
@@ -30,7 +31,7 @@ from nereid.engine.search.branch import Branch
 from nereid.engine.search.grammar import Grammars
 from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import LevelDrafter
-from nereid.engine.speculation.loading import DrafterMaker, open_drafter
+from nereid.engine.speculation.loading import KINDS, open_drafter
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.updates import NewWeights, Planner
 from nereid.engine.watch import Watch
@@ -47,16 +48,19 @@ log = logging.getLogger(__name__)
 def start_engine(
     settings: Settings,
     checkpoint: Checkpoint,
-    make_drafter: DrafterMaker | None = None,
+    drafter: LevelDrafter | None = None,
     replica: int = 0,
     on_broken: Callable[[str], object] = log.error,
 ) -> Engine:
-    """`on_broken` is called on another thread, with the cause, if a rank dies."""
+    """`drafter` is one that needs no loading.
+
+    `on_broken` is called on another thread, with the cause, if a rank dies.
+    """
     defaults = Defaults.read(checkpoint.generation_config, settings)
     device = own_device(settings, replica, rank=0)
-    settings, checkpoint = device.settings, within_context(checkpoint, device.settings)
+    settings, checkpoint = device.settings, checkpoint.within_context(device.settings)
     watch, window = Watch(device, replica), _window(settings, checkpoint.spec)
-    runner, drafter, plan_update = _load(device, checkpoint, make_drafter, replica, on_broken)
+    runner, drafter, plan_update = _load(device, checkpoint, drafter, replica, on_broken)
     cost = _warm_up(device, runner, drafter)
     speculator = Speculator(cost, drafter)
     rules = _rules(settings, checkpoint, defaults, window, runner, speculator)
@@ -91,16 +95,17 @@ def start_engine(
 def _load(
     device: Device,
     checkpoint: Checkpoint,
-    make_drafter: DrafterMaker | None,
+    drafter: LevelDrafter | None,
     replica: int,
     on_broken: Callable[[str], object],
 ) -> tuple[Runner, LevelDrafter | None, Planner]:
     settings = device.settings
     if isinstance(device, Tenstorrent):
         return TenstorrentRunner(device, checkpoint), None, _refuse_update
+    opened = None
     if settings.draft_model:
-        make_drafter = open_drafter(settings.draft_model, checkpoint, device)
-    elif settings.speculation in ("draft", "medusa", "eagle", "redrafter") and not make_drafter:
+        opened = open_drafter(settings.draft_model, checkpoint, device)
+    elif settings.speculation in KINDS and not drafter:
         raise StartupError(f"--speculation {settings.speculation} needs a --draft-model")
     leader = None
     if settings.tensor_parallel > 1:
@@ -109,11 +114,12 @@ def _load(
     with ExitStack() as on_failure:
         if leader:
             on_failure.callback(leader.close)
-        loaded = (leader.load if leader else Loaded)(device, checkpoint)
+        load = leader.load if leader else Loaded
+        loaded = load(device, checkpoint, drafter=opened.footprint if opened else NO_DRAFTER)
         decoder, page_count = loaded.network, loaded.page_count
         ops, dtype = decoder.ops, str(decoder.ops.dtype).removeprefix("torch.")
         log.info("loaded %s in %s on %s (%s)", settings.model, dtype, ops.device, ops.description)
-        drafter = make_drafter(decoder, page_count) if make_drafter else None
+        drafter = opened.load(decoder, page_count) if opened else drafter
         runner = make_runner(device, decoder, page_count, drafter.taps if drafter else ())
         on_failure.pop_all()
     if leader:
@@ -128,11 +134,6 @@ def _refuse_update(weights: NewWeights) -> NoReturn:
 def _window(settings: Settings, spec: DecoderSpec) -> Window | None:
     if (size := settings.attention_window) is None:
         return None
-    if spec.learned_positions:
-        raise StartupError(
-            "--attention-window is not for a model with learned positions, "
-            "or one that is not of a built-in family"
-        )
     if size > spec.context_length:
         raise StartupError(f"--attention-window {size} is over the context, {spec.context_length}")
     if 2 * settings.sink_tokens > size:

@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -17,8 +18,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from nereid.model.holdings import Holdings
+from nereid.model.identity import Identity
+from nereid.model.inventory import Inventory
+from nereid.model.shard import Shard
+from nereid.model.spec import DecoderSpec
+from nereid.model.weights import Weights
+
 log = logging.getLogger(__name__)
 
+# Fewer rounded or unpacked values than this take too little time to be worth a file.
+FEWEST_CACHED_VALUES = 50_000_000
 MOST_BYTES = 64 << 30
 CHUNK_BYTES = 1 << 21
 CHECKSUM_BYTES = 4
@@ -26,8 +36,17 @@ ABANDONED_SECONDS = 3600
 OURS = "[0-9a-f]" * 64  # the folder may hold other people's files
 
 
-def usual_folder() -> Path:
-    return Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "nereid", "weights")
+def cache_folder(setting: str, inventory: Inventory, weights: Weights) -> Path | None:
+    """Where `--weight-cache` keeps these weights, if it does. They must be unclaimed."""
+    rounded = sum(item.values for item in inventory.matrices.values() if item.choice.format)
+    if setting == "off" or (setting == "auto" and rounded < FEWEST_CACHED_VALUES):
+        return None
+    if any(stored.extent is None for stored in weights.unclaimed()):
+        # It was read when it was opened, and the file there now may be another.
+        log.warning("not caching the weights: that needs safetensors or GGUF, not a pickle")
+        return None
+    usual = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "nereid", "weights")
+    return usual if setting == "auto" else Path(setting)
 
 
 class CacheEntry:
@@ -38,6 +57,15 @@ class CacheEntry:
         self._folder, self._buffers = Path(os.path.expanduser(folder)), buffers  # noqa: PTH111 (there may be no home)
         self._path = self._folder / f"{self._key}.weights"
         self._size = sum(buffer.nbytes for buffer in buffers) + CHECKSUM_BYTES
+
+    @classmethod
+    def of(
+        cls, folder: Path, files: Identity, spec: DecoderSpec, shard: Shard, holdings: Holdings
+    ) -> "CacheEntry":
+        # The config says how tensors are cut and ordered.
+        config = replace(spec, context_length=0, rope=None, local_rope=None)
+        shaped_by = files.marks, config, shard.rank, shard.count, holdings.layout()
+        return cls(folder, shaped_by, holdings.buffers())
 
     def read(self) -> bool:
         """Whether it has filled the buffers."""

@@ -14,26 +14,28 @@ from nereid.model.decoder import Decoder
 from nereid.model.families import llama
 from nereid.model.loader import Loader
 from nereid.model.placer import Placer
+from nereid.model.spec import DecoderSpec
 from nereid.model.weights import Weights
 from nereid.ops.interface import Batch, Matrix
 
 UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
 
 
+def eagle_spec(config: dict[str, Any], target: DecoderSpec) -> DecoderSpec:
+    for flag in filter(config.get, UNSUPPORTED):
+        raise StartupError(f"{flag} is not supported")
+    values = dict(config.get("transformer_layer_config", config))
+    values.pop("model_type", None)
+    spec = llama(make_config("llama", values))
+    qkv_bias = config.get("qkv_bias", spec.qkv_bias)
+    return replace(spec, context_length=target.context_length, qkv_bias=qkv_bias)
+
+
 class EagleNetwork:
     """EAGLE 1 and 2 read the model's final state. EAGLE 3 reads the inputs of three layers."""
 
     def __init__(self, config: dict[str, Any], weights: Weights, target: Decoder) -> None:
-        for flag in filter(config.get, UNSUPPORTED):
-            raise StartupError(f"{flag} is not supported")
-        values = dict(config.get("transformer_layer_config", config))
-        values.pop("model_type", None)
-        spec = llama(make_config("llama", values))
-        self.spec = spec = replace(
-            spec,
-            context_length=target.spec.context_length,
-            qkv_bias=config.get("qkv_bias", spec.qkv_bias),
-        )
+        self.spec = spec = eagle_spec(config, target.spec)
         self._ops, loader = target.ops, Loader(spec, weights, Placer(target.ops))
         self._embedding, self._head = target.embedding, target.head
         if "embed_tokens.weight" in weights or spec.hidden_size != target.spec.hidden_size:

@@ -18,9 +18,9 @@ T = TypeVar("T")
 class Holdings(Placer):
     """Leaves the matrices that it gives to a loader blank, until `write_matrices`."""
 
-    def __init__(self, ops: Ops, inventory: Inventory, twins: set[str]) -> None:
+    def __init__(self, ops: Ops, inventory: Inventory) -> None:
         super().__init__(ops)
-        self._main, self._twins = inventory.ops, twins
+        self._main, self._twins = inventory.ops, inventory.twins
         # Not the inventory itself, whose sources may keep a file mapped.
         self._choices = {name: item.choice for name, item in inventory.matrices.items()}
         self._stored = {name: item.stack[0].format for name, item in inventory.matrices.items()}

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from nereid.errors import StartupError
 from nereid.model.weights import Weights
 
 
@@ -10,8 +11,10 @@ class Identity:
         paths = sorted({stored.path for stored in weights.unclaimed()})
         self.marks = {path.absolute(): _mark(path) for path in paths}
 
-    def changed(self) -> list[Path]:
-        return [path for path, mark in self.marks.items() if _mark(path) != mark]
+    def check(self) -> None:
+        for path, mark in self.marks.items():
+            if _mark(path) != mark:
+                raise StartupError(f"{path.name} changed while it was being read")
 
 
 def _mark(path: Path) -> tuple[int, ...] | None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from copy import copy
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -74,7 +74,11 @@ class Inventory(Placer):
         is_absent = own.stack[0] is other
         return own.choice == first.choice and (is_absent or are_equal(own.stack[0], other))
 
-    def sizes(self, twins: set[str]) -> Counter[Ops]:
+    @cached_property
+    def twins(self) -> set[str]:
+        return set(filter(self.is_twin, self.matrices))
+
+    def sizes(self) -> Counter[Ops]:
         """Bytes on each device."""
 
         @cache
@@ -86,7 +90,7 @@ class Inventory(Placer):
         sizes: Counter[Ops] = Counter()
         for name, item in self.matrices.items():
             first = item.stack[0]
-            for ops in [] if name in twins else item.choice.places:
+            for ops in [] if name in self.twins else item.choice.places:
                 units = len(item.stack) * -(-first.outputs // ROW_UNIT)
                 sizes[ops] += units * unit(ops, first.inputs, item.choice.format)
                 sizes[ops] += 4 * first.outputs if item.bias else 0

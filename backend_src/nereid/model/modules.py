@@ -35,11 +35,9 @@ def keep_decoder(weights: Weights, names: Names) -> None:
     """Drops other models' tensors, and gives the decoder's their usual names."""
     if not (names.foreign or names.wrapper):
         return
-    unread, wrapper = weights._unread, re.compile(f"^{names.wrapper or ''}")
-    foreign = tuple({m[0] for n in unread if names.foreign and (m := re.match(names.foreign, n))})
-    weights._unread = {
-        wrapper.sub("", n): v for n, v in unread.items() if not n.startswith(foreign)
-    }
+    matches = (re.match(names.foreign, name) for name in weights if names.foreign)
+    foreign, wrapper = tuple({m[0] for m in matches if m}), re.compile(f"^{names.wrapper or ''}")
+    weights.keep_as({n: wrapper.sub("", n) for n in weights if not n.startswith(foreign)})
 
 
 class Modules:

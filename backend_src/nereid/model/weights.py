@@ -1,32 +1,20 @@
 """Strict access to a checkpoint's tensors: a missing, misshapen or unused one is an error."""
 
-import json
 import math
-import pickle
-import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.extents import Extent, stamp_of
+from nereid.model.extents import Extent
 from nereid.ops.quantized import Format, Weight
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-DTYPES = FLOATS | {
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 
 
 @dataclass(frozen=True)
@@ -67,18 +55,16 @@ class Stored:
 
 class Weights:
     def __init__(
-        self, files: Sequence[Path | Stored], prefix: str = "", ignored: tuple[str, ...] = ()
+        self, tensors: Iterable[Stored], prefix: str = "", ignored: tuple[str, ...] = ()
     ) -> None:
         self._unread: dict[str, Stored] = {}
-        for item in files:
-            for stored in [item] if isinstance(item, Stored) else contents(item):
-                name = stored.key.removeprefix(prefix)
-                if name in self._unread:
-                    paths = f"{self._unread[name].path.name} and in {stored.path.name}"
-                    raise StartupError(f"{name} is there twice: in {paths}")
-                if not stored.key.endswith(ignored):
-                    self._unread[name] = stored
-        self.parameter_count = sum(math.prod(stored.shape) for stored in self._unread.values())
+        for stored in tensors:
+            name = stored.key.removeprefix(prefix)
+            if name in self._unread:
+                paths = f"{self._unread[name].path.name} and in {stored.path.name}"
+                raise StartupError(f"{name} is there twice: in {paths}")
+            if not stored.key.endswith(ignored):
+                self._unread[name] = stored
         paths_used = {stored.path for stored in self._unread.values() if stored.path.name}
         self._title = paths_used.pop().name if len(paths_used) == 1 else "the checkpoint"
 
@@ -94,13 +80,16 @@ class Weights:
         other.__dict__ = self.__dict__ | {"_unread": dict(self._unread)}
         return other
 
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(stored.shape) for stored in self._unread.values())
+
     def unclaimed(self) -> list[Stored]:
         return list(self._unread.values())
 
-    def keep_only(self, prefix: str) -> None:
-        """If any name has this prefix: drops the prefix from those, and drops the rest."""
-        kept = {k.removeprefix(prefix): v for k, v in self._unread.items() if k.startswith(prefix)}
-        self._unread = kept or self._unread
+    def keep_as(self, new_names: Mapping[str, str]) -> None:
+        """Renames these, and drops the rest."""
+        self._unread = {new: self._unread[old] for old, new in new_names.items()}
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._unread:
@@ -135,46 +124,3 @@ class Weights:
             raise StartupError(
                 f"{stored.path.name} holds {stored.key}, for which the config has no place"
             )
-
-
-def contents(path: Path) -> list[Stored]:
-    if not path.is_file():
-        raise StartupError(f"{path.name} is missing")
-    return _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
-
-
-def _safetensors(path: Path) -> list[Stored]:
-    stamp = stamp_of(path.stat())
-    try:
-        # The library checks the header against the file, but it tells no offsets. Reading through
-        # it would parse the header again for each block, or else keep the file's pages mapped.
-        with safe_open(path, "np"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
-    except SafetensorError as cause:
-        raise StartupError(f"{path.name} is damaged or incomplete: {cause}") from cause
-    header.pop("__metadata__", None)
-    found = []
-    for key, entry in sorted(header.items()):
-        if entry["dtype"] not in DTYPES:
-            raise StartupError(f"{key} in {path.name} has the unsupported type {entry['dtype']}")
-        shape, dtype = tuple(entry["shape"]), DTYPES[entry["dtype"]]
-        row_bytes = math.prod(shape[1:]) * dtype.itemsize
-        extent = Extent(path, stamp, start + entry["data_offsets"][0], row_bytes)
-        found.append(Stored(path, key, shape, extent=extent, dtype=dtype))
-    return found
-
-
-def _pickled(path: Path) -> list[Stored]:
-    try:
-        # Read this way, a pickle can run no code.
-        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return [
-            Stored(path, key, tuple(values.shape), values.detach(), dtype=values.dtype)
-            for key, values in tensors.items()
-        ]
-    except (pickle.UnpicklingError, AttributeError) as cause:
-        # Not torch's message, which advises loading it unsafely.
-        raise StartupError(f"{path.name} is damaged, or holds more than tensors") from cause
-    except Exception as cause:
-        raise StartupError(f"{path.name} is damaged or incomplete: {cause!r}") from cause

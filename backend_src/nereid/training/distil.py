@@ -50,6 +50,7 @@ def distil(
     """Gives the tokens a step on the held-out prompts: of a bigram table, then of each kind."""
     settings = structs.replace(settings, speculation="draft", draft_model=None, draft_length=None)
     checkpoint = open_model(settings)
+    checkpoint.require_family("a trained drafter")
     training, held_out = (_encode(checkpoint, each) for each in prompts)
     layers = len(checkpoint.spec.layers)
     taps = tuple(max(0, min(tap, layers - 1)) for tap in usual_taps(layers))
@@ -117,8 +118,7 @@ def _encode(checkpoint: Checkpoint, prompts: list[Prompt]) -> list[list[int]]:
 
 
 def _engine(settings: Settings, drafter: LevelDrafter | None) -> Engine:
-    checkpoint = open_model(settings)
-    return start_engine(settings, checkpoint, (lambda *_: drafter) if drafter else None)
+    return start_engine(settings, open_model(settings), drafter)
 
 
 def _tokens_a_step(engine: Engine, prompts: list[list[int]], name: str) -> float:

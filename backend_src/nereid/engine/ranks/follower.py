@@ -12,7 +12,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from nereid.engine.ranks import wire
-from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group, own_device, within_context
+from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group, own_device
 from nereid.engine.ranks.wire import Wire
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.scheduler import Segment
@@ -47,8 +47,7 @@ class Follower(Group):
         try:
             device = own_device(settings, replica, self.rank)
             watch = Watch(device, replica, self.rank)
-            checkpoint = open_model(settings)
-            loaded = self.load(device, within_context(checkpoint, settings))
+            loaded = self.load(device, open_model(settings).within_context(settings))
         except StartupError as error:
             self._leader.send(wire.Failed(str(error)))
             return

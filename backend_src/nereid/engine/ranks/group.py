@@ -1,21 +1,19 @@
 """What rank 0 and its followers do alike: find their places, and load their shards."""
 
 import os
-import sys
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from datetime import timedelta
 
 import psutil
 import torch
 import torch.distributed as dist
-from msgspec import structs
 from torch import Tensor
 
 from nereid.devices import Device, open_device
 from nereid.engine.loading import Loaded
+from nereid.engine.memory import NO_DRAFTER, Footprint
 from nereid.engine.ranks.wire import Wire
-from nereid.errors import StartupError, Unavailable
+from nereid.errors import Unavailable
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.shard import Shard
 from nereid.ops.exchange import Exchange
@@ -38,7 +36,9 @@ class Group(ABC):
     @abstractmethod
     def store(self) -> dist.Store: ...
 
-    def load(self, device: Device, checkpoint: Checkpoint) -> Loaded:
+    def load(
+        self, device: Device, checkpoint: Checkpoint, drafter: Footprint = NO_DRAFTER
+    ) -> Loaded:
         exchange = Exchange(device.torch)
 
         def add_up(ops: Ops, x: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class Group(ABC):
             return x.copy_(ops.on_host(_all_reduce, held.copy_(x)))
 
         shard = Shard(self.rank, device.settings.tensor_parallel, add_up)
-        loaded = Loaded(device, checkpoint, shard)
+        loaded = Loaded(device, checkpoint, shard, drafter)
         # Before the process group, which would wait in silence for a rank that could not load.
         loaded.page_count = self.least(loaded.page_count)
         added = {name: value for name, value in self._interfaces() if name not in os.environ}
@@ -93,14 +93,3 @@ def own_device(settings: Settings, replica: int, rank: int) -> Device:
     if place := torchrun_place():
         return open_device(settings, place.local_rank, place.local_ranks)
     return open_device(settings, replica, settings.replicas, rank, settings.tensor_parallel)
-
-
-def within_context(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    length, most = settings.context_length, checkpoint.spec.context_length
-    if length and length > most:
-        raise StartupError(f"--context-length {length} is over the model's, {most}")
-    spec, tokenizer = replace(checkpoint.spec, context_length=length or most), checkpoint.tokenizer
-    if tokenizer:
-        longest = sys.maxsize if settings.attention_window else spec.context_length
-        tokenizer = structs.replace(tokenizer, context_length=longest)
-    return replace(checkpoint, spec=spec, tokenizer=tokenizer)

@@ -1,11 +1,11 @@
 """Opens `--draft-model`, whichever kind of drafter it is, and checks that it fits the model."""
 
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nereid.devices import Device
-from nereid.engine.memory import draft_pages
+from nereid.engine.memory import Footprint
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.speculation.draft_model import CATCH_UP_TOKENS, DraftModel
 from nereid.engine.speculation.drafter import LevelDrafter
@@ -13,81 +13,91 @@ from nereid.engine.speculation.eagle import Eagle
 from nereid.engine.speculation.medusa import Medusa
 from nereid.engine.speculation.redrafter import ReDrafter
 from nereid.errors import StartupError
-from nereid.model.checkpoint import (
-    Checkpoint,
-    blame,
-    have_same_tokens,
-    open_checkpoint,
-    read_json,
-)
+from nereid.model.checkpoint import Checkpoint, blame, is_gguf, open_folder, open_gguf
 from nereid.model.decoder import Decoder
-from nereid.model.eagle import EagleNetwork
-from nereid.model.hub import fetch
+from nereid.model.eagle import EagleNetwork, eagle_spec
+from nereid.model.files import contents, read_json
+from nereid.model.folder import Folder
+from nereid.model.hub import fetch_gguf
 from nereid.model.network import Network
 from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights import Weights
 
-# The first of these that finds any file is used.
-WEIGHT_FILES = [
-    "medusa_lm_head.safetensors",
-    "medusa_lm_head.pt",
-    "model*.safetensors",
-    "pytorch_model*.bin",
-]
-
-# Takes the model's decoder, and the pages in its pool.
-DrafterMaker = Callable[[Network, int], LevelDrafter]
+KINDS = ("draft", "medusa", "eagle", "redrafter")
+MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
+# Medusa's heads may be saved inside a copy of the whole model.
+MEDUSA_PREFIXES = ("medusa_head.", "medusa_heads.")
 
 
-def open_drafter(name: str, target: Checkpoint, device: Device) -> DrafterMaker:
-    """Refuses what it can before the model's own weights are loaded."""
-    wanted, trusts_code = device.settings.speculation, device.settings.trust_remote_code
+@dataclass(frozen=True)
+class OpenedDrafter:
+    """Checked as far as it can be before the model's own weights are loaded."""
+
+    name: str
+    kind: str
+    footprint: Footprint
+    make: Callable[[Network, int], LevelDrafter]  # takes the pages of its own pool
+
+    def load(self, model: Network, model_pages: int) -> LevelDrafter:
+        tables = len(spec.tables) if (spec := self.footprint.spec) else 0
+        with blame(self.name, "draft model"):
+            return self.make(model, model_pages // len(model.spec.tables) * tables)
+
+
+def open_drafter(name: str, target: Checkpoint, device: Device) -> OpenedDrafter:
     with blame(name, "draft model"):
-        config = read_json(fetch(name, None, ["*.json"]) / "config.json")
-        weights = _open_weights(name)
-        kind = _kind(config, weights)
-        if wanted not in ("auto", "off", "ngram", "jacobi", "lookahead", kind):
-            raise StartupError(f"it is for --speculation {kind}, not {wanted}")
-        if kind != "draft":
-            _check_sizes(config, target.spec)
-    small = open_checkpoint(name, None, trusts_code) if kind == "draft" else None
-    if small and not have_same_tokens(small, target):
-        with blame(name, "draft model"):
-            raise StartupError("its vocabulary is not the model's")
-
-    def make(decoder: Network, pages: int) -> LevelDrafter:
-        with blame(name, "draft model"):
-            if small:
-                pages = draft_pages(device, decoder, pages, small.spec, weights.parameter_count)
-                own = small.build(small.spec, small.weights, Placer(decoder.ops), WHOLE)
-                runner = make_runner(device, own, pages, prompt_tokens=CATCH_UP_TOKENS)
-                return DraftModel(runner, small.spec, target.spec.vocab_size)
-            if not isinstance(decoder, Decoder):
-                raise StartupError(f"{kind} needs a model of one of the built-in families")
-            drafter: LevelDrafter
-            if kind == "eagle":
-                network = EagleNetwork(config, weights, decoder)
-                drafter = Eagle(network, draft_pages(device, decoder, pages, network.spec, 0))
-            else:
-                drafter = (Medusa if kind == "medusa" else ReDrafter)(config, weights, decoder)
-            weights.check_all_taken()
-            return drafter
-
-    return make
+        opened = _open(name, target, device)
+        if (wanted := device.settings.speculation) in KINDS and wanted != opened.kind:
+            raise StartupError(f"it is for --speculation {opened.kind}, not {wanted}")
+        return opened
 
 
-def _open_weights(name: str) -> Weights:
-    files: list[Path] = []
-    for pattern in WEIGHT_FILES:
-        files = files or sorted(fetch(name, None, ["config.json", pattern]).glob(pattern))
-    if not files:
-        raise StartupError(f"it has none of {', '.join(WEIGHT_FILES)}")
-    weights = Weights(files, ignored=("rotary_emb.inv_freq",))
-    # Medusa's heads may be saved inside a copy of the whole model.
-    for prefix in ("medusa_head.", "medusa_heads."):
-        weights.keep_only(prefix)
+def _open(name: str, target: Checkpoint, device: Device) -> OpenedDrafter:
+    if is_gguf(name):
+        return _small_model(name, open_gguf(fetch_gguf(name, None)), target, device)
+    folder = Folder(name, trusts_code=device.settings.trust_remote_code)
+    config, weights = read_json(folder.path / "config.json"), _open_weights(folder)
+    if (kind := _kind(config, weights)) == "draft":
+        return _small_model(name, open_folder(folder), target, device)
+    target.require_family(kind)
+    _check_sizes(config, target.spec)
+
+    def make(model: Network, pages: int) -> LevelDrafter:
+        assert isinstance(model, Decoder)
+        drafter: LevelDrafter
+        if kind == "eagle":
+            drafter = Eagle(EagleNetwork(config, weights, model), pages)
+        else:
+            drafter = (Medusa if kind == "medusa" else ReDrafter)(config, weights, model)
+        weights.check_all_taken()
+        return drafter
+
+    spec = eagle_spec(config, target.spec) if kind == "eagle" else None
+    return OpenedDrafter(name, kind, Footprint(weights.parameter_count, spec), make)
+
+
+def _small_model(name: str, small: Checkpoint, target: Checkpoint, device: Device) -> OpenedDrafter:
+    if not small.has_tokens_of(target):
+        raise StartupError("its vocabulary is not the model's")
+    length = min(small.spec.context_length, target.spec.context_length)
+    spec = replace(small.spec, context_length=length)
+
+    def make(model: Network, pages: int) -> LevelDrafter:
+        network = small.build(spec, small.weights, Placer(model.ops), WHOLE)
+        runner = make_runner(device, network, pages, prompt_tokens=CATCH_UP_TOKENS)
+        return DraftModel(runner, spec, target.spec.vocab_size)
+
+    return OpenedDrafter(name, "draft", Footprint(small.weights.parameter_count, spec), make)
+
+
+def _open_weights(folder: Folder) -> Weights:
+    heads = next((path for name in MEDUSA_FILES for path in folder.download(name)), None)
+    weights = Weights(contents(heads) if heads else folder.tensors, "", ("rotary_emb.inv_freq",))
+    for prefix in MEDUSA_PREFIXES:
+        if own := {name: name.removeprefix(prefix) for name in weights if name.startswith(prefix)}:
+            weights.keep_as(own)
     return weights
 
 

@@ -160,7 +160,6 @@ def _spec(config: Any, attentions: list[Attention], length: int, width: int) -> 
         layers=tuple(LayerSpec(each.scale, each.window) for each in attentions),
         vocab_size=config.vocab_size,
         context_length=length,
-        learned_positions=length,  # for all that is known of them
         hidden_size=width,
         heads=attentions[0].heads,
         kv_heads=attentions[0].kv_heads,

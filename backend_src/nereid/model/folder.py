@@ -1,0 +1,121 @@
+"""A checkpoint in Hugging Face's layout, on disk or on the hub."""
+
+import codecs
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+
+from nereid.errors import StartupError
+from nereid.model.compat import load_tokenizer, make_config, special_tokens
+from nereid.model.families import FAMILIES
+from nereid.model.files import contents, read_json
+from nereid.model.hub import fetch
+from nereid.model.weights import Stored
+from nereid.text.tokenizer import TokenizerData
+
+DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+# In order of preference. Either may be in shards, which `<name>.index.json` lists.
+WEIGHT_FILES = {
+    "model.safetensors": "model*.safetensors",
+    "pytorch_model.bin": "pytorch_model*.bin",
+}
+
+
+class Folder:
+    """Weights are downloaded only when they are asked for."""
+
+    def __init__(self, name: str, revision: str | None = None, trusts_code: bool = False) -> None:
+        self._name, self._revision, self.trusts_code = name, revision, trusts_code
+        self.path = fetch(name, revision, DESCRIPTION_FILES + ["*.py"] * trusts_code)
+
+    def download(self, pattern: str) -> list[Path]:
+        return sorted(fetch(self._name, self._revision, ["config.json", pattern]).glob(pattern))
+
+    @cached_property
+    def tensors(self) -> list[Stored]:
+        for name, pattern in WEIGHT_FILES.items():
+            self.download(pattern)
+            if (self.path / name).exists():
+                return contents(self.path / name)
+            if (index := self.path / f"{name}.index.json").exists():
+                return _sharded_tensors(index)
+        raise StartupError(f"it has no {' or '.join(WEIGHT_FILES)}, nor an index of their shards")
+
+    def read_config(self) -> Any:
+        values = read_json(self.path / "config.json")
+        kind, has_code = values.pop("model_type", None), "AutoConfig" in values.get("auto_map", {})
+        if values.get("quantization_config"):
+            raise StartupError(
+                "config.json has a quantization_config, and only GGUF files may come quantized; "
+                "use one, or the original with --quantize"
+            )
+        if kind not in FAMILIES and has_code and self.trusts_code:
+            with self._clean_copy() as clean:
+                config = transformers.AutoConfig.from_pretrained(clean, trust_remote_code=True)
+            config.name_or_path = self.path  # where the model's code will be looked for
+            return config
+        if kind not in transformers.CONFIG_MAPPING:
+            hint = "; its own code runs only with --trust-remote-code" if has_code else ""
+            raise StartupError(f"transformers lacks the architecture {kind!r} in config.json{hint}")
+        values.pop("auto_map", None)
+        try:
+            return make_config(kind, values)
+        except Exception as cause:
+            raise StartupError(f"config.json is not valid: {cause}") from cause
+
+    def read_tokenizer(self, config: Any, context_length: int) -> TokenizerData | None:
+        if not any((self.path / name).exists() for name in TOKENIZER_FILES):
+            return None
+        with self._clean_copy() as clean:
+            try:
+                if self.trusts_code:
+                    tokenizer = transformers.AutoTokenizer.from_pretrained(
+                        clean, config=config, trust_remote_code=True
+                    )
+                else:
+                    tokenizer = load_tokenizer(clean, config)
+            except Exception as cause:
+                for path in sorted(clean.glob("*.json")):
+                    read_json(path)  # names a damaged one, as transformers does not
+                raise StartupError(f"its tokenizer's files cannot be read: {cause}") from cause
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise StartupError("its tokenizer is written in Python; give it a tokenizer.json")
+        return TokenizerData(
+            definition=tokenizer.backend_tokenizer.to_str(),
+            chat_template=tokenizer.get_chat_template() if tokenizer.chat_template else None,
+            special_tokens=special_tokens(tokenizer),
+            context_length=context_length,
+        )
+
+    @contextmanager
+    def _clean_copy(self) -> Iterator[Path]:
+        """Because transformers fails on a BOM in JSON, and puts a template's in prompts."""
+        with TemporaryDirectory() as clean:
+            for path in chain.from_iterable(map(self.path.glob, [*DESCRIPTION_FILES, "*.py"])):
+                Path(clean, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            yield Path(clean)
+
+
+def _sharded_tensors(index: Path) -> list[Stored]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict):
+        raise StartupError(f"{index.name} has no weight_map")
+    found = []
+    for name in sorted(set(places.values())):
+        if Path(name).name != name or not (index.parent / name).is_file():
+            raise StartupError(f"{index.name} names {name}, which is not in its folder")
+        own = contents(index.parent / name)
+        held, listed = {each.key for each in own}, {k for k, v in places.items() if v == name}
+        for key in sorted(listed - held):
+            raise StartupError(f"{name} lacks {key}, which {index.name} puts there")
+        for key in sorted(held - listed):
+            raise StartupError(f"{name} holds {key}, which {index.name} does not put there")
+        found += own
+    return found
