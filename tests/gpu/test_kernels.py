@@ -9,7 +9,8 @@ import torch
 from nereid.engine.runners.batches import make_batch, pages_read
 from nereid.engine.scheduler import Segment
 from nereid.ops.interface import PAGE_SIZE, Attention, Norm
-from nereid.ops.reference import ReferenceOps, _to_bytes
+from nereid.ops.reference import ReferenceOps
+from nereid.ops.rounding import to_bytes
 from support.tolerances import REFERENCE, check, exact, values
 
 
@@ -99,7 +100,7 @@ def check_step(ops, attention, shapes, pad=False, first_page=0):
         segment.pages.extend(free.pop() for _ in range(pages_read(segment)))
         slots = (torch.tensor(segment.pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).ravel()
         history = values(sides, segment.cached, attention.kv_heads, attention.head_dim)
-        history = _to_bytes(history) if ops.int8_kv else history
+        history = to_bytes(history) if ops.int8_kv else history
         expected_cache.flatten(1, 2)[:, slots[: segment.cached]] = history
     cache = ops.kv_cache(1, first_page + count + 1, attention)[0]
     views = as_reference(ops, cache[:, first_page:], attention)

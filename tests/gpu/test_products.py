@@ -7,7 +7,8 @@ import torch
 
 from nereid.ops.interface import Experts, Routing
 from nereid.ops.quantized import Format, Quantized
-from nereid.ops.reference import ReferenceOps, route
+from nereid.ops.reference import ReferenceOps
+from nereid.ops.routing import route
 from support.tolerances import REFERENCE, check, exact, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold NaN

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nereid.ops.attention import distances_of, joined, rotate, scores, visible, weighted
 from nereid.ops.interface import (
     PAGE_SIZE,
     Activation,
@@ -15,12 +16,10 @@ from nereid.ops.interface import (
     Matrix,
     Norm,
     Ops,
-    Routing,
 )
 from nereid.ops.quantized import Format, Quantized, Weight
-
-INPUT_GROUP = 32
-FP8_MOST = torch.finfo(torch.float8_e4m3fn).max
+from nereid.ops.rounding import fp8_product, from_bytes, through_int8, to_bytes
+from nereid.ops.routing import route
 
 
 class ReferenceOps(Ops):
@@ -79,17 +78,20 @@ class ReferenceOps(Ops):
         values = values + scales[..., 1:] if matrix.format.has_offsets else values
         return values.flatten(1).to(self.dtype)
 
+    def takes_int8(self, matrix: Matrix) -> bool:
+        """Whether a product with it rounds its inputs so."""
+        return bool(self.int8_activations and matrix.format and not matrix.format.is_float)
+
+    def takes_fp8(self, matrix: Matrix) -> bool:
+        """Likewise, but only for `linear`."""
+        is_fp8 = matrix.format is not None and matrix.format.is_float and not matrix.format.group
+        return is_fp8 and self.multiplies_fp8 and matrix.inputs % 16 == matrix.outputs % 16 == 0
+
     def rounded(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """The inputs as a product with this matrix takes them."""
-        if not self.int8_activations or matrix.format is None or matrix.format.is_float:
-            return x
-        width = x.shape[-1]
-        groups = torch.unflatten(F.pad(x.float(), (0, -width % INPUT_GROUP)), -1, (-1, INPUT_GROUP))
-        scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-        return ((groups / scales).round() * scales).flatten(-2)[..., :width].to(x.dtype)
+        return through_int8(x) if self.takes_int8(matrix) else x
 
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
-        """In int8, a head ends with one more byte: see `_to_bytes`."""
+        """In int8, a head ends with one more byte: see `to_bytes`."""
         sides, width = 1 if attention.latent else 2, attention.head_dim + self.int8_kv
         shape = (layers, sides, pages, PAGE_SIZE, attention.kv_heads, width)
         dtype = torch.int8 if self.int8_kv else self.dtype
@@ -98,7 +100,7 @@ class ReferenceOps(Ops):
     def keys_and_values(self, cached: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
         """From a part of a layer's cache that has its first and last axes whole."""
         if self.int8_kv:
-            cached = (cached[..., :-1] * _byte_scales(cached[..., -1:])).to(self.dtype)
+            cached = from_bytes(cached).to(self.dtype)
         return cached[0], cached[0, ..., : attention.latent] if attention.latent else cached[1]
 
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
@@ -124,9 +126,8 @@ class ReferenceOps(Ops):
         return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.gain
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        is_fp8 = matrix.format and matrix.format.is_float and not matrix.format.group
-        if is_fp8 and self.multiplies_fp8 and matrix.inputs % 16 == matrix.outputs % 16 == 0:
-            product = _fp8_product(x, matrix)
+        if self.takes_fp8(matrix):
+            product = fp8_product(x, matrix)
         else:
             product = F.linear(self.rounded(x, matrix), self.unpack(matrix), matrix.bias)
         return product if residual is None else product + residual
@@ -183,7 +184,7 @@ class ReferenceOps(Ops):
             context = cache.index_select(1, pages).flatten(1, 2)[:, :length].transpose(1, 2)
             keys, values = self.keys_and_values(context[:, None], attention)
             parents = batch.parents[first_parent : first_parent + length - trunk].tolist()
-            distances = _distances(cached, trunk, parents).to(self.device)
+            distances = distances_of(cached, trunk, parents).to(self.device)
             own = queries[None, first_row : first_row + rows].transpose(1, 2)
             result = self.mix(own, keys, values, distances[None], attention)
             attended.append(result[0].transpose(0, 1).flatten(1))
@@ -203,9 +204,9 @@ class ReferenceOps(Ops):
             keys = self.norm(keys, attention.key_norm)
         if attention.rotary is not None:
             cos_sin = attention.rotary.index_select(0, batch.positions)[:, None]
-            queries, keys = _rotate(queries, cos_sin), _rotate(keys, cos_sin)
+            queries, keys = rotate(queries, cos_sin), rotate(keys, cos_sin)
         new = torch.stack([keys, *values])
-        new = _to_bytes(new) if self.int8_kv else new
+        new = to_bytes(new) if self.int8_kv else new
         cache.flatten(1, 2).index_copy_(1, batch.slots.long(), new)
         return queries
 
@@ -218,7 +219,7 @@ class ReferenceOps(Ops):
             weights = scores(queries, keys, distances, attention).softmax(-1)
             return weighted(weights, values)
         return self.fused_attention(
-            queries, keys, values, _is_seen(distances, attention)[:, None], attention.scale
+            queries, keys, values, visible(distances, attention)[:, None], attention.scale
         )
 
     def fused_attention(
@@ -227,97 +228,3 @@ class ReferenceOps(Ops):
         return F.scaled_dot_product_attention(
             queries, keys, values, attn_mask=is_seen, scale=scale, enable_gqa=True
         )
-
-
-def joined(qkv: Tensor, latents: Tensor | None) -> Tensor:
-    return qkv if latents is None else torch.cat([qkv, latents], 1)
-
-
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Each row's experts, and their float32 shares: both [rows, chosen]."""
-    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
-    merits = scores if routing.bias is None else scores + routing.bias
-    if routing.chosen_groups < routing.groups:
-        grouped = torch.unflatten(merits, 1, (routing.groups, -1))
-        best = _best(grouped.topk(routing.group_top).values.sum(-1), routing.chosen_groups)
-        is_open = (best[..., None] == torch.arange(routing.groups, device=best.device)).any(1)
-        merits = grouped.masked_fill(~is_open[..., None], -torch.inf).flatten(1)
-    ids = _best(merits, routing.chosen)
-    shares = scores.gather(1, ids)
-    if routing.normalized:
-        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-    return ids, shares * routing.scale
-
-
-def _best(values: Tensor, count: int) -> Tensor:
-    return values.sort(descending=True, stable=True).indices[:, :count]
-
-
-def scores(queries: Tensor, keys: Tensor, distances: Tensor, attention: Attention) -> Tensor:
-    """Float32 [sequences, heads, queries, keys], ready for a softmax.
-
-    `distances` is how many positions each key is behind each query, or negative if it is hidden.
-    """
-    grouped = queries.reshape(len(queries), attention.kv_heads, -1, attention.head_dim)
-    result = (grouped @ keys.transpose(2, 3)).view(*queries.shape[:3], -1).float() * attention.scale
-    if attention.softcap:
-        result = attention.softcap * torch.tanh(result / attention.softcap)
-    if attention.slopes is not None:
-        result = result - attention.slopes[:, None, None] * distances[:, None]
-    return result.masked_fill(~_is_seen(distances, attention)[:, None], -torch.inf)
-
-
-def weighted(weights: Tensor, values: Tensor) -> Tensor:
-    grouped = weights.to(values.dtype).view(*values.shape[:2], -1, values.shape[2])
-    return (grouped @ values).view(*weights.shape[:3], -1)
-
-
-def _is_seen(distances: Tensor, attention: Attention) -> Tensor:
-    return (distances >= 0) & (distances < attention.window) if attention.window else distances >= 0
-
-
-def _distances(cached: int, trunk: int, parents: list[int]) -> Tensor:
-    """[new slots, all slots]"""
-    slots = torch.arange(trunk + len(parents))
-    positions, sees = slots.clone(), slots[cached:, None] >= slots
-    if parents:
-        ancestors = torch.eye(len(parents), dtype=torch.bool)
-        for node, parent in enumerate(parents):
-            if parent >= 0:
-                ancestors[node] |= ancestors[parent]
-        positions[trunk:] = trunk - 1 + ancestors.sum(1)
-        new_nodes = min(len(parents), len(sees))
-        sees[-new_nodes:, trunk:] = ancestors[-new_nodes:]
-    return torch.where(sees, positions[cached:, None] - positions, -1)
-
-
-def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """Rotates the end of each head, as far as the table is wide."""
-    cos, sin = cos_sin.chunk(2, dim=-1)
-    start = x.shape[-1] - cos_sin.shape[-1]
-    low, high = x[..., start:].chunk(2, dim=-1)
-    kept = [x[..., :start]] if start else []
-    return torch.cat([*kept, low * cos - high * sin, high * cos + low * sin], dim=-1)
-
-
-def _to_bytes(heads: Tensor) -> Tensor:
-    """Each head's codes, then the logarithm of a bound on its values, in eighths of an octave."""
-    heads = heads.float()
-    bounds = (heads.abs().amax(-1, keepdim=True).log2() * 8).ceil().clamp(-128, 127)
-    codes = (heads / _byte_scales(bounds)).round().clamp(-127, 127)
-    return torch.cat([codes, bounds], -1).to(torch.int8)
-
-
-def _byte_scales(bounds: Tensor) -> Tensor:
-    return (bounds.float() / 8).exp2() / 127
-
-
-def _fp8_product(x: Tensor, matrix: Matrix) -> Tensor:
-    """The rows' scales are applied afterwards, as not every device with fp8 can take them."""
-    assert matrix.scales is not None
-    scales = x.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / FP8_MOST
-    codes = (x / scales).clamp(-FP8_MOST, FP8_MOST).to(matrix.data.dtype)
-    one = scales.new_ones(())
-    product = torch._scaled_mm(codes, matrix.data.T, one, one, out_dtype=torch.float32)
-    product = product * scales * matrix.scales[:, 0, 0]
-    return (product if matrix.bias is None else product + matrix.bias).to(x.dtype)

@@ -6,8 +6,10 @@ Whole pages are gathered, so every stale slot is replaced, not just given no wei
 import torch
 from torch import Tensor
 
+from nereid.ops.attention import joined, scores, weighted
 from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE, Attention, Batch, Experts, Matrix
-from nereid.ops.reference import ReferenceOps, joined, route, scores, weighted
+from nereid.ops.reference import ReferenceOps
+from nereid.ops.routing import route
 
 BLOCK = BLOCK_PAGES * PAGE_SIZE
 GATHERED_WEIGHTS = 1 << 27  # of experts, at once

@@ -7,10 +7,10 @@ it, and let their right side be narrow.
 import triton
 import triton.language as tl
 
-from nereid.ops import reference
+from nereid.ops import rounding
 from nereid.ops.cuda.codes import from_fp8, from_int8, to_int8
 
-FP8_MOST = tl.constexpr(reference.FP8_MOST)
+FP8_MOST = tl.constexpr(rounding.FP8_MOST)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -68,11 +68,9 @@ class CudaOps(ReferenceOps):
         return result
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        if form := matrix.format:
-            is_even = matrix.inputs % 16 == matrix.outputs % 16 == 0
-            # Where the reference rounds the inputs to fp8 as well.
-            if form.is_float and not form.group and is_even and self.multiplies_fp8:
-                return product(x, matrix, torch.float8_e4m3fn, residual)
+        if self.takes_fp8(matrix):
+            return product(x, matrix, torch.float8_e4m3fn, residual)
+        if matrix.format:
             return product(x, matrix, self._rounding(matrix), residual)
         if residual is None or matrix.bias is not None:
             return super().linear(x, matrix, residual)
@@ -93,8 +91,7 @@ class CudaOps(ReferenceOps):
         return product(x, second, self._rounding(second), residual, choices, gathers=True)
 
     def _rounding(self, matrix: Matrix) -> torch.dtype | None:
-        is_integer = matrix.format and not matrix.format.is_float
-        return torch.int8 if self.int8_activations and is_integer else None
+        return torch.int8 if self.takes_int8(matrix) else None
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         width = x.shape[-1] // (1 + gated)

@@ -10,7 +10,7 @@ from nereid.ops.cuda.launching import clamp, constant
 from nereid.ops.cuda.matmul import add_parts, multiply, round_inputs
 from nereid.ops.cuda.routing import route
 from nereid.ops.interface import Matrix, Routing
-from nereid.ops.reference import INPUT_GROUP
+from nereid.ops.rounding import INPUT_GROUP
 
 # With fewer programs than this the depth is split. Tiles of few rows share a multiprocessor.
 ENOUGH_PROGRAMS, ENOUGH_SMALL_PROGRAMS = 128, 512
