@@ -34,6 +34,7 @@ class Device(ABC):
     prefers_static_shapes = True
     splits_model_itself = False  # tensor parallelism needs no further processes
     has_fp8 = False
+    prefers_bfloat16 = False  # even for a float16 checkpoint
     converts_weights = False  # `prepare` gives them a form that only the vendor knows
 
     def __init__(self, settings: Settings, torch_device: torch.device) -> None:
@@ -69,6 +70,8 @@ class Device(ABC):
 
     def dtype(self, checkpoint_dtype: torch.dtype) -> torch.dtype:
         name = self.settings.dtype
+        if name == "auto" and self.prefers_bfloat16 and checkpoint_dtype == torch.float16:
+            return torch.bfloat16
         return checkpoint_dtype if name == "auto" else getattr(torch, name)
 
     def sibling(self, index: int) -> "Device":
@@ -95,12 +98,14 @@ class Device(ABC):
         # The default limits would run all but the first few buckets uncompiled.
         config = torch._dynamo.config
         config.recompile_limit = config.accumulated_recompile_limit = 1 << 20
+        return torch.compile(function, backend=self._compiler(), dynamic=False)  # type: ignore[return-value]
 
+    def _compiler(self) -> str | Callable[..., Any]:
         def counted(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
             self.graph_count += 1
             return torch._dynamo.lookup_backend(self.compile_backend)(graph, inputs)
 
-        return torch.compile(function, backend=counted, dynamic=False)  # type: ignore[return-value]
+        return counted
 
     def record(self, work: Work, ops: Ops) -> Work:
         """Does the work, perhaps more than once, and gives a faster way to do it again.
@@ -137,3 +142,15 @@ class Device(ABC):
             record_shapes=settings.profile_shapes,
         )
         return profiler
+
+
+def download_behind(source: Tensor, event: Any) -> Callable[[], NDArray[Any]]:
+    """`Device.download`, for a vendor with events."""
+    copy = source.to("cpu", non_blocking=True, copy=True)  # torch pins it
+    event.record()
+
+    def wait() -> NDArray[Any]:
+        event.synchronize()
+        return copy.numpy()
+
+    return wait

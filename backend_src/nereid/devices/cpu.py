@@ -21,6 +21,7 @@ CGROUP = Path("/sys/fs/cgroup")
 
 class Cpu(Device):
     prefers_static_shapes = False
+    prefers_bfloat16 = True
 
     def __init__(self, settings: Settings, sharers: int = 1) -> None:
         """`sharers` counts the replicas and ranks on this host."""
@@ -38,10 +39,6 @@ class Cpu(Device):
 
     def used_bytes(self) -> int:
         return psutil.Process().memory_info().rss
-
-    def dtype(self, checkpoint_dtype: torch.dtype) -> torch.dtype:
-        is_half = checkpoint_dtype == torch.float16
-        return super().dtype(torch.bfloat16 if is_half else checkpoint_dtype)
 
     def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
         dtype, kernels = self.dtype(checkpoint_dtype), self.settings.kernels

@@ -11,7 +11,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nereid.devices.base import Device, Profiler, Work
+from nereid.devices.base import Device, Profiler, Work, download_behind
 from nereid.devices.pieces import capture_in_pieces
 from nereid.errors import StartupError
 from nereid.ops.interface import Ops
@@ -102,15 +102,7 @@ class Streamed(Device):
         target.copy_(self.pinned(torch.from_numpy(values)), non_blocking=True)
 
     def download(self, source: Tensor) -> Callable[[], NDArray[Any]]:
-        copy = source.to("cpu", non_blocking=True, copy=True)  # torch pins it
-        copied = self._vendor.Event()
-        copied.record()
-
-        def wait() -> NDArray[Any]:
-            copied.synchronize()
-            return copy.numpy()
-
-        return wait
+        return download_behind(source, self._vendor.Event())
 
 
 class Cuda(Streamed):

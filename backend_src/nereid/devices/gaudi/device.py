@@ -11,7 +11,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nereid.devices.base import Device, Function, Profiler, Work
+from nereid.devices.base import Device, Function, Profiler, Work, download_behind
 from nereid.devices.gaudi.fp8 import Fp8
 from nereid.devices.gaudi.ops import GaudiOps
 from nereid.devices.gaudi.variables import with_tgi_defaults
@@ -33,6 +33,7 @@ class Gaudi(Device):
     kind = "hpu"  # with no index: a process holds one card
     collectives = "hccl"
     compile_backend = "hpu_backend"
+    prefers_bfloat16 = True
 
     def __init__(self, settings: Settings, index: int) -> None:
         self._hpu, self._core = _vendor("hpu"), _vendor("core")
@@ -81,10 +82,6 @@ class Gaudi(Device):
     def used_bytes(self) -> int:
         return int(self._hpu.memory_allocated())
 
-    def dtype(self, checkpoint_dtype: torch.dtype) -> torch.dtype:
-        is_half = checkpoint_dtype == torch.float16
-        return super().dtype(torch.bfloat16 if is_half else checkpoint_dtype)
-
     def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
         if self.settings.kernels == "auto":
             return GaudiOps(self.torch, self.dtype(checkpoint_dtype))
@@ -105,10 +102,11 @@ class Gaudi(Device):
     def compile(self, function: Function) -> Function:
         if self.graphs != "compile":
             return self._flushed(function)  # so that all layers share one compiled graph
-        config = torch._dynamo.config
-        config.recompile_limit = config.accumulated_recompile_limit = 1 << 20
+        return super().compile(function)
+
+    def _compiler(self) -> str:
         # By name: on a Gaudi host, transformers patches torch.compile to overrule anything else.
-        return torch.compile(function, backend=self.compile_backend, dynamic=False)  # type: ignore[return-value]
+        return self.compile_backend
 
     def record(self, work: Work, ops: Ops) -> Work:
         work = self._flushed(work)
@@ -135,14 +133,7 @@ class Gaudi(Device):
 
     def download(self, source: Tensor) -> Callable[[], NDArray[Any]]:
         self._flush()
-        copy, copied = source.to("cpu", non_blocking=True, copy=True), self._hpu.Event()
-        copied.record()
-
-        def wait() -> NDArray[Any]:
-            copied.synchronize()
-            return copy.numpy()
-
-        return wait
+        return download_behind(source, self._hpu.Event())
 
     def profiler(self, name: str) -> Profiler:
         try:

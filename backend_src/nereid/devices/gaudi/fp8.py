@@ -1,6 +1,5 @@
 """FP8 through Intel's Neural Compressor: one run measures, and later ones convert."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nereid.devices.environment import with_variables
 from nereid.devices.gaudi.ops import ModuleMatrix
 from nereid.errors import StartupError
 from nereid.model.decoder import Decoder, Layer
@@ -40,10 +40,11 @@ class Fp8:
         # In place, so that each weight is freed as it is converted.
         decoder.layers[:] = map(self._with_modules, decoder.layers)
         shard = decoder.layers[0].shard
-        with self._blamed(), _as_rank(shard.rank, shard.count):
-            (self._library.prepare if self.measures else self._library.convert)(
-                self._model, self._config
-            )
+        # With no process group yet, only these give each rank a file of measurements of its own.
+        place = {"LOCAL_RANK": str(shard.rank), "WORLD_SIZE": str(shard.count)}
+        change = self._library.prepare if self.measures else self._library.convert
+        with self._blamed(), with_variables(place if shard.count > 1 else {}):
+            change(self._model, self._config)
         self._model.requires_grad_(False)
         self._core.hpu_initialize(self._model, mark_only_scales_as_const=True)
         return self._without_padding(decoder) if self.measures else decoder
@@ -89,17 +90,3 @@ class Fp8:
             yield
         except Exception as cause:
             raise StartupError(f"QUANT_CONFIG={self._path}: {cause}") from cause
-
-
-@contextmanager
-def _as_rank(rank: int, count: int) -> Iterator[None]:
-    """With no process group yet, only these give each rank a file of measurements of its own."""
-    place = {"LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)} if count > 1 else {}
-    before = {name: os.environ[name] for name in place if name in os.environ}
-    os.environ.update(place)
-    try:
-        yield
-    finally:
-        for name in place:
-            del os.environ[name]
-        os.environ.update(before)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nereid.devices import Device, open_device
+from nereid.devices.environment import with_variables
 from nereid.engine.loading import Loaded
 from nereid.engine.memory import NO_DRAFTER, Footprint
 from nereid.engine.ranks.wire import Wire
@@ -55,8 +56,7 @@ class Group(ABC):
         # Before the process group, which would wait in silence for a rank that could not load.
         loaded.page_count = self.least(loaded.page_count)
         added = {name: value for name, value in self._interfaces() if name not in os.environ}
-        os.environ.update(added)
-        try:
+        with with_variables(added):
             dist.init_process_group(
                 device.collectives,
                 store=self.store(),
@@ -65,9 +65,6 @@ class Group(ABC):
                 timeout=COLLECTIVE_TIMEOUT,
             )
             _all_reduce(torch.zeros(1, device=device.torch))  # some connect only at their first
-        finally:
-            for name in added:
-                del os.environ[name]
         return loaded
 
     def _interfaces(self) -> list[tuple[str, str]]:

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nereid.devices.tenstorrent import BLOCK_SIZE, Tenstorrent, WholeModel
+from nereid.devices.tenstorrent import Tenstorrent
+from nereid.devices.tenstorrent.model import BLOCK_SIZE, WholeModel
 from nereid.engine import scheduler
 from nereid.engine.memory import GIB
 from nereid.engine.runners.base import Runner, Tally, to_host

@@ -1,93 +1,25 @@
-"""Tenstorrent: tt_transformers' whole model on a mesh of chips. Tokens go in and logits come out.
+"""tt_transformers' whole model on a mesh of chips. Tokens go in and logits come out.
 
 It is built from the classes under its vLLM adapter, because that adapter imports vLLM.
 """
 
-import logging
 import os
-import weakref
-from functools import cached_property
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from msgspec import structs
 from torch import Tensor
 
-from nereid.devices.base import Device
+from nereid.devices.tenstorrent.device import Tenstorrent
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint, blame
 from nereid.model.files import read_json
-from nereid.settings import Settings, flag_for
-
-log = logging.getLogger(__name__)
+from nereid.settings import Settings
 
 BLOCK_SIZE = 64
-MAX_ROWS = 32
-MESH_SIZES = (1, 2, 4, 8)
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-TRACE_REGION_BYTES = 50_000_000
-VISIBLE_CARDS = "TT_VISIBLE_DEVICES"
-# The vendor's model decides these, or lacks them.
-UNUSED_SETTINGS = (
-    *("revision", "dtype", "kernels", "threads", "draft_model", "draft_length", "profile_steps"),
-    *("max_buckets", "batch_bucket", "prefill_batch_bucket", "prompt_bucket"),
-    *("quantize", "int8_activations", "kv_precision", "rules", "weights"),
-)
-
-
-class Tenstorrent(Device):
-    kind = "tt"
-    graph_modes = ("replay", "off")  # it calls its graphs traces
-    splits_model_itself = True
-
-    @classmethod
-    def count(cls) -> int:
-        """Cards, not chips: asking ttnn would claim them all before a replica chose its own."""
-        if find_spec("ttnn") is None:
-            raise ModuleNotFoundError("No module named 'ttnn'")
-        return len(_cards())
-
-    def __init__(self, settings: Settings, index: int) -> None:
-        _check_settings(settings)
-        if settings.max_batch_size > MAX_ROWS:
-            log.info("tt runs %d sequences at once, not %d", MAX_ROWS, settings.max_batch_size)
-            settings = structs.replace(settings, max_batch_size=MAX_ROWS)
-        super().__init__(settings, torch.device("cpu"))
-        first = int(settings.device.partition(":")[2] or 0)
-        if first or settings.replicas > 1:
-            cards = _cards()[first:]
-            share = len(cards) // settings.replicas
-            os.environ[VISIBLE_CARDS] = ",".join(cards[(index - first) * share :][:share])
-
-    @cached_property
-    def mesh(self) -> Any:
-        ttnn, chips = import_module("ttnn"), self.settings.tensor_parallel
-        if chips > (seen := ttnn.get_num_devices()):
-            raise StartupError(f"--tensor-parallel {chips}: its cards have {seen} chips")
-        if chips > 1:
-            ttnn.set_fabric_config(
-                ttnn.FabricConfig.FABRIC_1D, ttnn.FabricReliabilityMode.STRICT_INIT
-            )
-        mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, chips), trace_region_size=TRACE_REGION_BYTES)
-        weakref.finalize(self, ttnn.close_mesh_device, mesh)
-        return mesh
-
-    def free_bytes(self) -> int:
-        """On each chip."""
-        dram = self._dram()
-        return int(dram.num_banks * dram.total_bytes_free_per_bank)
-
-    def used_bytes(self) -> int:
-        dram = self._dram()
-        return int(dram.num_banks * dram.total_bytes_allocated_per_bank)
-
-    def _dram(self) -> Any:
-        ttnn = import_module("ttnn")
-        return ttnn.get_memory_view(self.mesh, ttnn.BufferType.DRAM)
 
 
 class WholeModel:
@@ -207,25 +139,8 @@ def _vendor(module: str) -> Any:
         raise StartupError(f"tt needs a checkout of tt-metal on PYTHONPATH ({cause})") from None
 
 
-def _cards() -> list[str]:
-    if visible := os.getenv(VISIBLE_CARDS):
-        return visible.split(",")
-    return sorted((path.name for path in Path("/dev/tenstorrent").glob("[0-9]*")), key=int)
-
-
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-def _check_settings(settings: Settings) -> None:
-    allowed = {name: (getattr(Settings(), name),) for name in UNUSED_SETTINGS}
-    choices = {"speculation": ("auto", "off"), "shapes": ("auto", "static")}
-    for name, values in (allowed | choices).items():
-        if (value := getattr(settings, name)) not in values:
-            raise StartupError(f"{flag_for(name)} {value}: it does not apply to tt")
-    if settings.tensor_parallel not in MESH_SIZES:
-        sizes = ", ".join(map(str, MESH_SIZES))
-        raise StartupError(f"--tensor-parallel {settings.tensor_parallel}: tt has {sizes}")
 
 
 def _check_model(settings: Settings, checkpoint: Checkpoint) -> None:
