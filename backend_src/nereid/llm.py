@@ -159,10 +159,8 @@ class LLM:
     def _completion(self, output: Output, excerpter: Excerpter | None = None) -> Completion:
         text = ""
         if tokenizer := self._engine.tokenizer:
-            excerpter = excerpter or Excerpter(tokenizer)
-            text = excerpter.next(output.ids, output.held, bool(output.finish_reason)).text(
-                tokenizer
-            )
+            excerpter, is_final = excerpter or Excerpter(tokenizer), bool(output.finish_reason)
+            text = excerpter.next(output.ids, output.held, is_final).text(tokenizer)
         scored, tops = output.prompt_log_probs, output.prompt_alternatives
         return Completion(
             text=text,

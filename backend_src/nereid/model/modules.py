@@ -13,7 +13,7 @@ from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE, Shard
 from nereid.model.sources import Source
 from nereid.model.spec import DecoderSpec, Names
-from nereid.model.weights import Stored, Weights
+from nereid.model.weights import Weights
 from nereid.ops.interface import Matrix, Norm
 
 
@@ -129,7 +129,7 @@ class Modules:
         width, (columns,) = Cut.of(inputs)
         stored = self.weights.claim(at + fused, count, size, width)
         stack = [
-            Source.stack([_layer_of(stored, index, rows, columns) for rows in parts])
+            Source.stack([Source.of(stored, rows, columns, expert=index) for rows in parts])
             for index in range(count)
         ]
         return self.placer.matrix((at + fused,), stack)
@@ -140,11 +140,3 @@ def _end_to_end(cuts: list[Cut]) -> Cut:
     return Cut(
         size, [p for cut, start in zip(cuts, starts, strict=True) for p in cut.shifted(start)]
     )
-
-
-def _layer_of(stored: Stored, index: int, rows: range, columns: range) -> Source:
-    def read(start: int, stop: int) -> Tensor:
-        down = slice(rows.start + start, rows.start + stop)
-        return stored.read(slice(index, index + 1), down, slice(columns.start, columns.stop))[0]
-
-    return Source(len(rows), len(columns), None, read)

@@ -23,19 +23,26 @@ class Source:
         rows: range | None = None,
         columns: range | None = None,
         transposed: bool = False,
+        expert: int | None = None,
     ) -> "Source":
-        """A part of a checkpoint's matrix. If transposed, that is stored [inputs, outputs]."""
-        outputs, inputs = stored.shape[::-1] if transposed else stored.shape
+        """A part of a checkpoint's matrix, or of one expert's in a stack of them.
+
+        If transposed, that is stored [inputs, outputs].
+        """
+        outputs, inputs = stored.shape[:-3:-1] if transposed else stored.shape[-2:]
         kept = range(outputs) if rows is None else rows
         across = slice(0, inputs) if columns is None else slice(columns.start, columns.stop)
 
         def read(start: int, stop: int) -> Weight:
             down = slice(kept.start + start, kept.start + stop)
-            return stored.read(across, down).T if transposed else stored.read_packed(down, across)
+            part = (across, down) if transposed else (down, across)
+            if expert is not None:
+                values = stored.read(slice(expert, expert + 1), *part)[0]
+                return values.T if transposed else values
+            return stored.read(*part).T if transposed else stored.read_packed(*part)
 
-        return cls(
-            len(kept), across.stop - across.start, None if transposed else stored.format, read
-        )
+        format = None if transposed else stored.format
+        return cls(len(kept), across.stop - across.start, format, read)
 
     @classmethod
     def stack(cls, parts: list["Source"]) -> "Source":

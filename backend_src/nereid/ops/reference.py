@@ -80,7 +80,7 @@ class ReferenceOps(Ops):
 
     def takes_int8(self, matrix: Matrix) -> bool:
         """Whether a product with it rounds its inputs so."""
-        return bool(self.int8_activations and matrix.format and not matrix.format.is_float)
+        return self.int8_activations and matrix.format is not None and not matrix.format.is_float
 
     def takes_fp8(self, matrix: Matrix) -> bool:
         """Likewise, but only for `linear`."""

@@ -3,11 +3,8 @@
 import itertools
 from collections import Counter, defaultdict
 
-from nereid.engine.speculation.drafter import Ask, Guesses, LevelDrafter, Pick
-from nereid.engine.tree import ROOT
+from nereid.engine.speculation.drafter import GUESSES, Ask, Guesses, LevelDrafter, Pick
 from nereid.training.corpus import Text
-
-GUESSES = 10
 
 
 class Bigram(LevelDrafter):
@@ -23,7 +20,7 @@ class Bigram(LevelDrafter):
 
     def propose(self, asks: list[Ask]) -> None:
         def expand(level: int, picks: list[Pick]) -> list[Guesses]:
-            tokens = (a.branch.tokens[-1] if n == ROOT else a.tree.tokens[n] for a, n in picks)
+            tokens = (ask.token_at(node) for ask, node in picks)
             return [self._guesses.get(token, self._for_unseen) for token in tokens]
 
         self.grow(asks, expand)

@@ -108,14 +108,14 @@ class Columns:
                 self.positions.append(trunk - 1 + paths[node].bit_count())
 
 
-def make_batch(segments: list[Segment], device: torch.device) -> Batch:
+def make_batch(segments: list[Segment], device: torch.device | str) -> Batch:
     """Without padding."""
     longest, batches = max(len(segment.tokens) for segment in segments), []
     for table in range(1 + len(segments[0].more_pages)):
         columns = Columns()
         for segment in segments:
             columns.add(segment, table)
-        if device.type == "cpu":  # NumPy makes views in half the time
+        if str(device) == "cpu":  # NumPy makes views in half the time
             batches.append(columns.batch_in(columns.packed(), torch.from_numpy, longest))
         else:
             buffer = torch.from_numpy(columns.packed()).to(device)

@@ -93,4 +93,4 @@ class DraftModel(LevelDrafter):
             return []
         self.runner.submit(segments)
         logits = self.runner.logits(range(sum(segment.output_rows for segment in segments)))
-        return [likeliest(row[: self._target_vocab_size], 1) for row in logits]
+        return [likeliest(row[: self._target_vocab_size], count=1) for row in logits]

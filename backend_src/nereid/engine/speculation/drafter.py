@@ -16,6 +16,8 @@ from nereid.engine.search.branch import Branch
 from nereid.engine.search.rows import Row, ranked
 from nereid.engine.tree import ROOT, Tree
 
+GUESSES = 10  # children that a network offers for a node
+
 
 @dataclass(eq=False)
 class Ask:
@@ -26,6 +28,9 @@ class Ask:
     depth: int  # no path may be longer
     floor: float = 0  # a node less likely than this is not worth a further level
     tree: Tree = field(default_factory=Tree)
+
+    def token_at(self, node: int) -> int:
+        return self.branch.tokens[-1] if node == ROOT else self.tree.tokens[node]
 
 
 @dataclass(slots=True)
@@ -99,7 +104,9 @@ class LevelDrafter(Drafter):
         return [node for node in best if chances[node] > floor]
 
 
-def likeliest(logits: Row, count: int, token_map: NDArray[np.int64] | None = None) -> Guesses:
+def likeliest(
+    logits: Row, token_map: NDArray[np.int64] | None = None, count: int = GUESSES
+) -> Guesses:
     # The 50 best stand in for the vocabulary, which saves a softmax over all of it.
     ids = ranked(logits, 50)
     if not len(ids) or not np.isfinite(logits[ids[0]]):

@@ -16,8 +16,6 @@ from nereid.engine.tree import ROOT
 from nereid.model.eagle import EagleNetwork
 from nereid.ops.interface import PAGE_SIZE
 
-GUESSES = 10
-
 
 @dataclass
 class Context:
@@ -76,7 +74,7 @@ class Eagle(LevelDrafter):
                 outputs = self._catch_up(contexts)
             features.update(zip(picks, outputs, strict=True))
             logits = to_host(self._network.logits(outputs))
-            return [likeliest(row, GUESSES, self._network.token_map) for row in logits]
+            return [likeliest(row, self._network.token_map) for row in logits]
 
         self.grow(list(contexts), expand)
 

@@ -1,6 +1,5 @@
 """Medusa: head h guesses the token h + 2 places after a state, whatever lies between."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,6 @@ from nereid.errors import StartupError
 from nereid.model.decoder import Decoder
 from nereid.model.weights import Weights
 from nereid.ops.interface import Matrix
-
-GUESSES = 10
 
 Head = tuple[list[Matrix], Matrix]  # its blocks, and its output layer
 
@@ -37,7 +34,7 @@ class Medusa(StateHeads):
         def expand(level: int, picks: list[Pick]) -> list[Guesses]:
             blocks, head = self._heads[level]
             logits = to_host(self.ops.linear(self.through(blocks, states), head))
-            guesses = [likeliest(row, GUESSES, self._token_map) for row in logits]
+            guesses = [likeliest(row, self._token_map) for row in logits]
             by_ask = dict(zip(asks, guesses, strict=True))
             return [by_ask[ask] for ask, _ in picks]
 
@@ -45,14 +42,11 @@ class Medusa(StateHeads):
 
     def _load_original(self, config: dict[str, Any], weights: Weights) -> list[Head]:
         hidden, vocab = self.target.spec.hidden_size, self.target.spec.vocab_size
-        depth, heads = config.get("medusa_num_layers", 1), []
+        depth, heads = config.get("medusa_num_layers", 1), list[Head]()
+        has_outputs = f"0.{depth}.weight" in weights
         # Counted from the tensors, because published configs give too few.
-        for h in itertools.takewhile(
-            lambda h: f"{h}.0.linear.weight" in weights, itertools.count()
-        ):
+        while f"{(h := len(heads))}.0.linear.weight" in weights:
             blocks = [self.load(weights, f"{h}.{i}.linear", hidden, hidden) for i in range(depth)]
-            if h == 0:
-                has_outputs = f"0.{depth}.weight" in weights
             head = self.target.head
             if has_outputs:
                 head = self.load(weights, f"{h}.{depth}", vocab, hidden, biased=False)

@@ -17,9 +17,8 @@ class Ngram(Drafter):
     def propose(self, asks: list[Ask]) -> None:
         for ask in asks:
             text = self._texts.get(ask.branch, "")
-            text = self._texts[ask.branch] = text + "".join(
-                map(chr, ask.branch.tokens[len(text) :])
-            )
+            text += "".join(map(chr, ask.branch.tokens[len(text) :]))
+            self._texts[ask.branch] = text
             matched, after = _longest_match(text)
             node, period = ROOT, len(text) - after
             for depth in range(min(ask.nodes, ask.depth) if matched else 0):

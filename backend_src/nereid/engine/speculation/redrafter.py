@@ -8,11 +8,8 @@ from torch import Tensor
 from nereid.engine.runners.base import to_host
 from nereid.engine.speculation.drafter import Ask, Guesses, Pick, likeliest
 from nereid.engine.speculation.state_heads import StateHeads
-from nereid.engine.tree import ROOT
 from nereid.model.decoder import Decoder
 from nereid.model.weights import Weights
-
-GUESSES = 10
 
 
 class ReDrafter(StateHeads):
@@ -39,7 +36,7 @@ class ReDrafter(StateHeads):
         memories: dict[Pick, Tensor] = {}
 
         def expand(level: int, picks: list[Pick]) -> list[Guesses]:
-            tokens = [a.branch.tokens[-1] if n == ROOT else a.tree.tokens[n] for a, n in picks]
+            tokens = [ask.token_at(node) for ask, node in picks]
             ids = torch.tensor(tokens, dtype=torch.int32, device=ops.device)
             earlier = torch.zeros_like(states)
             if level:
@@ -50,7 +47,7 @@ class ReDrafter(StateHeads):
             if self._projection:
                 x = ops.linear(x, self._projection)
             logits = to_host(ops.linear(self.through(self._blocks, x), self._head))
-            return [likeliest(row, GUESSES) for row in logits]
+            return [likeliest(row) for row in logits]
 
         self.grow(asks, expand)
 

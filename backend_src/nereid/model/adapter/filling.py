@@ -11,7 +11,7 @@ from nereid.model.adapter.operands import Operand, Products
 from nereid.model.adapter.skeleton import Skeleton, Slot
 from nereid.model.placer import Placer
 from nereid.model.sources import Source
-from nereid.model.weights import Stored, Weights
+from nereid.model.weights import Weights
 from nereid.ops.quantized import as_floats
 
 # Of transformers' conversions, those that join each expert's modules into one parameter.
@@ -118,23 +118,12 @@ class Filling:
                 for own in claims
             ]
         stored = self._weights.claim(self._keys.get(name, name), *slot.shape)
-        if len(slot.shape) == 2:
-            return [Source.of(stored, transposed=slot.is_flipped)]
-        return [_expert(stored, index, slot.is_flipped) for index in range(slot.shape[0])]
+        experts = range(slot.shape[0]) if len(slot.shape) == 3 else [None]
+        return [Source.of(stored, transposed=slot.is_flipped, expert=each) for each in experts]
 
 
 def _module(name: str) -> str:
     return name.removesuffix(".weight")
-
-
-def _expert(stored: Stored, index: int, is_flipped: bool) -> Source:
-    def read(start: int, stop: int) -> Tensor:
-        if is_flipped:
-            return stored.read(slice(index, index + 1), slice(None), slice(start, stop))[0].T
-        return stored.read(slice(index, index + 1), slice(start, stop))[0]
-
-    outputs, inputs = stored.shape[:0:-1] if is_flipped else stored.shape[1:]
-    return Source(outputs, inputs, None, read)
 
 
 def _whole(stack: list[Source], slot: Slot) -> Tensor:
