@@ -15,11 +15,14 @@ from nereid.devices import Device
 from nereid.devices.tenstorrent import Tenstorrent
 from nereid.engine.budget import LEAST_WORK, PrefillBudget
 from nereid.engine.core import Engine
+from nereid.engine.defaults import Defaults
 from nereid.engine.loading import Loaded
+from nereid.engine.memory import NO_DRAFTER
 from nereid.engine.pages import PagePool
-from nereid.engine.ranks.group import own_device, within_context
+from nereid.engine.ranks.group import own_device
 from nereid.engine.ranks.leader import Leader, LeadingRunner
-from nereid.engine.rules import Rules, Window, read_defaults
+from nereid.engine.request import Window
+from nereid.engine.rules import Rules
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.runners.tenstorrent import TenstorrentRunner
@@ -28,7 +31,7 @@ from nereid.engine.search.branch import Branch
 from nereid.engine.search.grammar import Grammars
 from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import LevelDrafter
-from nereid.engine.speculation.loading import DrafterMaker, open_drafter
+from nereid.engine.speculation.loading import KINDS, open_drafter
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.updates import NewWeights, Planner
 from nereid.engine.watch import Watch
@@ -36,7 +39,6 @@ from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
-from nereid.options import Options
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 
@@ -46,26 +48,29 @@ log = logging.getLogger(__name__)
 def start_engine(
     settings: Settings,
     checkpoint: Checkpoint,
-    make_drafter: DrafterMaker | None = None,
+    drafter: LevelDrafter | None = None,
     replica: int = 0,
     on_broken: Callable[[str], object] = log.error,
 ) -> Engine:
-    """`on_broken` is called on another thread, with the cause, if a rank dies."""
-    defaults = read_defaults(checkpoint.generation_config)
+    """`drafter` is one that needs no loading.
+
+    `on_broken` is called on another thread, with the cause, if a rank dies.
+    """
+    defaults = Defaults.read(checkpoint.generation_config, settings)
     device = own_device(settings, replica, rank=0)
-    settings, checkpoint = device.settings, within_context(checkpoint, device.settings)
+    settings, checkpoint = device.settings, checkpoint.within_context(device.settings)
     watch, window = Watch(device, replica), _window(settings, checkpoint.spec)
-    runner, drafter, plan_update = _load(device, checkpoint, make_drafter, replica, on_broken)
+    runner, drafter, plan_update = _load(device, checkpoint, drafter, replica, on_broken)
     cost = _warm_up(device, runner, drafter)
     speculator = Speculator(cost, drafter)
-    rules = replace(_rules(settings, checkpoint, defaults, runner, speculator), window=window)
+    rules = _rules(settings, checkpoint, defaults, window, runner, speculator)
     if window and window.size > rules.pool_tokens:
         raise StartupError(f"--attention-window is over the KV pool, {rules.pool_tokens} tokens")
     log.info(
         "context %d tokens, KV pool %d tokens; speculation %s%s",
         rules.context_length,
         runner.page_count * runner.page_size // len(runner.windows),
-        rules.defaults.speculation,
+        rules.defaults.options.speculation,
         f", with {drafter.name} weights" if drafter else "",
     )
     vocab_size = checkpoint.spec.vocab_size
@@ -90,16 +95,17 @@ def start_engine(
 def _load(
     device: Device,
     checkpoint: Checkpoint,
-    make_drafter: DrafterMaker | None,
+    drafter: LevelDrafter | None,
     replica: int,
     on_broken: Callable[[str], object],
 ) -> tuple[Runner, LevelDrafter | None, Planner]:
     settings = device.settings
     if isinstance(device, Tenstorrent):
         return TenstorrentRunner(device, checkpoint), None, _refuse_update
+    opened = None
     if settings.draft_model:
-        make_drafter = open_drafter(settings.draft_model, checkpoint, device)
-    elif settings.speculation in ("draft", "medusa", "eagle", "redrafter") and not make_drafter:
+        opened = open_drafter(settings.draft_model, checkpoint, device)
+    elif settings.speculation in KINDS and not drafter:
         raise StartupError(f"--speculation {settings.speculation} needs a --draft-model")
     leader = None
     if settings.tensor_parallel > 1:
@@ -108,11 +114,12 @@ def _load(
     with ExitStack() as on_failure:
         if leader:
             on_failure.callback(leader.close)
-        loaded = (leader.load if leader else Loaded)(device, checkpoint)
+        load = leader.load if leader else Loaded
+        loaded = load(device, checkpoint, drafter=opened.footprint if opened else NO_DRAFTER)
         decoder, page_count = loaded.network, loaded.page_count
         ops, dtype = decoder.ops, str(decoder.ops.dtype).removeprefix("torch.")
         log.info("loaded %s in %s on %s (%s)", settings.model, dtype, ops.device, ops.description)
-        drafter = make_drafter(decoder, page_count) if make_drafter else None
+        drafter = opened.load(decoder, page_count) if opened else drafter
         runner = make_runner(device, decoder, page_count, drafter.taps if drafter else ())
         on_failure.pop_all()
     if leader:
@@ -127,11 +134,6 @@ def _refuse_update(weights: NewWeights) -> NoReturn:
 def _window(settings: Settings, spec: DecoderSpec) -> Window | None:
     if (size := settings.attention_window) is None:
         return None
-    if spec.learned_positions:
-        raise StartupError(
-            "--attention-window is not for a model with learned positions, "
-            "or one that is not of a built-in family"
-        )
     if size > spec.context_length:
         raise StartupError(f"--attention-window {size} is over the context, {spec.context_length}")
     if 2 * settings.sink_tokens > size:
@@ -155,33 +157,34 @@ def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> St
         return StepCost.assumed()
     # With dynamic shapes this is the whole warm-up: the first steps start threads and touch memory.
     cost = StepCost.measure(runner)
-    log.info("a step takes %.1f ms for one token, and %.1f for eight", *1000 * cost.seconds([1, 8]))
+    one, eight = 1000 * cost.of(1), 1000 * cost.of(8)
+    log.info("a step takes %.1f ms for one token, and %.1f for eight", one, eight)
     return cost
 
 
 def _rules(
     settings: Settings,
     checkpoint: Checkpoint,
-    defaults: Options,
+    defaults: Defaults,
+    window: Window | None,
     runner: Runner,
     speculator: Speculator,
 ) -> Rules:
-    speculations, speculation, lacking = speculator.names, settings.speculation, []
+    speculations, lacking = speculator.names, []
     if not runner.can_move:
         lacking += ["beam_width", "num_return_sequences"]
     if not runner.has_every_row:
         lacking += ["return_prompt_log_probs", "draft_input_ids"]
-        speculations, speculation = ["off"], "off"
+        speculations = ["off"]
+        defaults = replace(defaults, options=structs.replace(defaults.options, speculation="off"))
     return Rules(
         vocab_size=checkpoint.spec.vocab_size,
         context_length=checkpoint.spec.context_length,
         pool_tokens=runner.longest(1 + settings.max_prefill_tokens),
         eos_ids=checkpoint.eos_ids,
-        defaults=structs.replace(
-            defaults, speculation=speculation, draft_length=settings.draft_length
-        ),
-        samples_by_default=bool(checkpoint.generation_config.get("do_sample")),
+        defaults=defaults,
         speculations=speculations,
         tokenizer=Tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None,
         lacking=tuple(lacking),
+        window=window,
     )

@@ -13,7 +13,7 @@ from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE, Shard
 from nereid.model.sources import Source
 from nereid.model.spec import DecoderSpec, Names
-from nereid.model.weights import Stored, Weights
+from nereid.model.weights import Weights
 from nereid.ops.interface import Matrix, Norm
 
 
@@ -35,11 +35,9 @@ def keep_decoder(weights: Weights, names: Names) -> None:
     """Drops other models' tensors, and gives the decoder's their usual names."""
     if not (names.foreign or names.wrapper):
         return
-    unread, wrapper = weights._unread, re.compile(f"^{names.wrapper or ''}")
-    foreign = tuple({m[0] for n in unread if names.foreign and (m := re.match(names.foreign, n))})
-    weights._unread = {
-        wrapper.sub("", n): v for n, v in unread.items() if not n.startswith(foreign)
-    }
+    matches = (re.match(names.foreign, name) for name in weights if names.foreign)
+    foreign, wrapper = tuple({m[0] for m in matches if m}), re.compile(f"^{names.wrapper or ''}")
+    weights.keep_as({n: wrapper.sub("", n) for n in weights if not n.startswith(foreign)})
 
 
 class Modules:
@@ -131,7 +129,7 @@ class Modules:
         width, (columns,) = Cut.of(inputs)
         stored = self.weights.claim(at + fused, count, size, width)
         stack = [
-            Source.stack([_layer_of(stored, index, rows, columns) for rows in parts])
+            Source.stack([Source.of(stored, rows, columns, expert=index) for rows in parts])
             for index in range(count)
         ]
         return self.placer.matrix((at + fused,), stack)
@@ -142,11 +140,3 @@ def _end_to_end(cuts: list[Cut]) -> Cut:
     return Cut(
         size, [p for cut, start in zip(cuts, starts, strict=True) for p in cut.shifted(start)]
     )
-
-
-def _layer_of(stored: Stored, index: int, rows: range, columns: range) -> Source:
-    def read(start: int, stop: int) -> Tensor:
-        down = slice(rows.start + start, rows.start + stop)
-        return stored.read(slice(index, index + 1), down, slice(columns.start, columns.stop))[0]
-
-    return Source(len(rows), len(columns), None, read)
