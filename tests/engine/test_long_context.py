@@ -74,9 +74,14 @@ def test_a_reply_runs_past_the_context_in_constant_memory(windowed, tiny, length
     assert most <= 4
 
 
-@pytest.mark.parametrize("family", ["gpt2", "olmo2"])
-def test_learned_positions_and_other_architectures_run_past_it_too(tmp_path, family):
-    model = save_tiny(tmp_path, family, max_position_embeddings=64)
+def test_learned_positions_are_refused(tmp_path):
+    save_tiny(tmp_path, "gpt2")
+    with pytest.raises(StartupError, match="learned positions"):
+        LLM(str(tmp_path), attention_window=64)
+
+
+def test_an_adapted_architecture_runs_past_it_too(tmp_path):
+    model = save_tiny(tmp_path, "olmo2", max_position_embeddings=64)
     llm = LLM(str(tmp_path), attention_window=64, sink_tokens=6, speculation="lookahead")
     reply = llm.generate(random_ids(50), max_tokens=50, ignore_eos=True)
     assert reply.token_ids == continued_within(model, random_ids(50), 50, 64, 6)

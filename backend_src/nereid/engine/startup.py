@@ -134,6 +134,8 @@ def _refuse_update(weights: NewWeights) -> NoReturn:
 def _window(settings: Settings, spec: DecoderSpec) -> Window | None:
     if (size := settings.attention_window) is None:
         return None
+    if spec.learned_positions:
+        raise StartupError("--attention-window is not for a model with learned positions")
     if size > spec.context_length:
         raise StartupError(f"--attention-window {size} is over the context, {spec.context_length}")
     if 2 * settings.sink_tokens > size:
