@@ -1,9 +1,14 @@
 import socket
+import threading
+from unittest.mock import Mock
 
+import msgspec
 import pytest
 
 from nereid.serving import protocol
 from nereid.serving.channel import Channel
+from nereid.serving.front import Front
+from nereid.text.tokenizer import TokenizerData
 
 
 @pytest.mark.timeout(20)
@@ -23,3 +28,30 @@ def test_a_peer_that_has_gone_is_an_error():
         one.receive()
     with pytest.raises(BrokenPipeError):
         one.send(protocol.Ping())
+
+
+@pytest.mark.timeout(20)
+def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_front(tmp_path):
+    path, pong = str(tmp_path / "socket"), protocol.Pong(is_serving=True)
+    listener = socket.create_server(path, family=socket.AF_UNIX)
+    ends = [socket.socket(socket.AF_UNIX) for _ in range(2)]
+    for end in ends:
+        end.connect(path)
+    worker = Mock(
+        wakeup=None, tokenizer=TokenizerData("", None, {}), is_serving=True, weights_version=0
+    )
+    worker.step.return_value, worker.patience.return_value = [], None
+    front = threading.Thread(target=Front(worker, listener, Mock(), 1).run, daemon=True)
+    front.start()
+    slow, healthy = map(Channel, ends)
+    for channel in (slow, healthy):
+        assert [channel.receive() for _ in range(2)][1] == pong
+
+    body = msgspec.msgpack.encode(protocol.Ping())
+    for byte in len(body).to_bytes(4) + body:
+        ends[0].send(bytes([byte]))
+        healthy.send(protocol.Ping())
+        assert healthy.receive() == pong
+    assert slow.receive() == pong
+    slow.hang_up(), healthy.hang_up()
+    front.join()

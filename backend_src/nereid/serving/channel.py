@@ -12,6 +12,7 @@ import msgspec
 from nereid.serving.protocol import DECODER, Message
 
 LENGTH_BYTES = 4
+PIECE_BYTES = 1 << 18
 
 
 class Channel:
@@ -26,6 +27,7 @@ class Channel:
             raise PermissionError(f"the other end of the engine's socket belongs to user {user}")
         self._sending = threading.Lock()
         self._backlog: deque[bytes] = deque()
+        self._arrived = bytearray()  # of the next frame
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -44,8 +46,16 @@ class Channel:
             if len(self._backlog) == 1:
                 threading.Thread(target=self._send_backlog, daemon=True).start()
 
+    def lose_patience_after(self, microseconds: int) -> None:
+        """`receive` then raises BlockingIOError, and its next call goes on where it stopped."""
+        timeval = struct.pack("ll", 0, microseconds)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+
     def receive(self) -> Message:
-        message: Message = DECODER.decode(self._read(int.from_bytes(self._read(LENGTH_BYTES))))
+        self._read_until(LENGTH_BYTES)
+        self._read_until(LENGTH_BYTES + int.from_bytes(self._arrived[:LENGTH_BYTES]))
+        frame, self._arrived = self._arrived, bytearray()
+        message: Message = DECODER.decode(memoryview(frame)[LENGTH_BYTES:])
         return message
 
     def hang_up(self) -> None:
@@ -66,10 +76,8 @@ class Channel:
                 if not self._backlog:
                     return
 
-    def _read(self, size: int) -> bytearray:
-        missing = memoryview(data := bytearray(size))
-        while missing:
-            if not (count := self._socket.recv_into(missing)):
+    def _read_until(self, size: int) -> None:
+        while (missing := size - len(self._arrived)) > 0:
+            if not (piece := self._socket.recv(min(missing, PIECE_BYTES))):
                 raise EOFError
-            missing = missing[count:]
-        return data
+            self._arrived += piece

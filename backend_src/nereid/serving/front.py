@@ -29,6 +29,8 @@ from nereid.text.tokenizer import TokenizerData
 log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.25
+# For the rest of a message. Its sender may have stalled, which must not stall the engine.
+PATIENCE_MICROSECONDS = 20_000
 
 
 class Worker(ABC):
@@ -104,6 +106,7 @@ class Front:
     def _accept(self) -> None:
         with suppress(OSError):
             channel = Channel(self._listener.accept()[0])
+            channel.lose_patience_after(PATIENCE_MICROSECONDS)
             self._selector.register(channel, selectors.EVENT_READ, partial(self._receive, channel))
             self._attached.append(channel)
             self._owner.note_attached(channel.peer_pid)
@@ -113,6 +116,8 @@ class Front:
     def _receive(self, channel: Channel) -> None:
         try:
             message = channel.receive()
+        except BlockingIOError:
+            pass
         except (OSError, EOFError):
             self._detach(channel)
         else:
