@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from nereid_client import Client, Overloaded, UnknownConversation
-from support.models import PASSAGE, SMOL, user
+from support.models import PASSAGE, SMOL, greedy, user
 from support.server import ENDLESS, RawStream, serving, token_ids_together, wait_until
 
 IDLE_SECONDS = 8
@@ -20,8 +20,11 @@ def server(tmp_path_factory):
         yield started
 
 
-def test_greedy_tokens_equal_transformers_under_preemption(server, mixed):
-    assert token_ids_together(server.url, mixed) == [ids for _, _, ids in mixed]
+def test_greedy_tokens_equal_transformers_under_preemption(server, mixed, smol, smol_tokenizer):
+    # Whether short replies collide depends on timing. Six of these cannot fit together.
+    long = "Once upon a time", 80, greedy(smol, smol_tokenizer.encode("Once upon a time"), 80)
+    cases = [long] * 6 + mixed[:24]
+    assert token_ids_together(server.url, cases) == [ids for _, _, ids in cases]
     server.wait_until_idle()
     assert server.metric("preemptions_total")
 
