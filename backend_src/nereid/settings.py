@@ -49,7 +49,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = 300
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        Meta(description="auto is the checkpoint's, but bfloat16 for float16 on a CPU."),
+        Meta(description="auto is the checkpoint's, but bfloat16 for float16 on a CPU or Gaudi."),
     ] = "auto"
     quantize: (
         Annotated[

@@ -64,7 +64,7 @@ def test_no_sum_overflows_when_the_inputs_are_the_weights(ops, size):
 
 
 @pytest.mark.parametrize("outlier", [1, 30, 3000])
-def test_a_product_is_no_coarser_than_one_in_bfloat16(ops, outlier):
+def test_an_outlier_that_counts_leaves_a_product_finer_than_bfloat16(ops, outlier):
     weight, x = values(64, 1000), torch.randn(8, 1000)
     x[:, 5] *= outlier
     weight[:, 700] *= 32

@@ -185,7 +185,9 @@ def test_https_and_a_key_that_triton_refuses(start, pem):
 def test_without_triton_it_listens_and_says_so(start):
     with start(f"--triton=127.0.0.1:{free_ports(1)[0]}") as gateway:
         assert gateway.ask("/health").status == 503
-        assert gateway.ask("/v1/completions", ENDLESS | {"stream": True}).status == 503
+        refusal = gateway.ask("/v1/completions", ENDLESS | {"stream": True})
+        assert refusal.status == 503
+        assert "Triton, which may be starting" in refusal.text
 
 
 @pytest.mark.parametrize("cue", ["<mistral>", "<hermes>"])

@@ -24,9 +24,8 @@ class Footprint(NamedTuple):
     """What a drafter will put on the device."""
 
     parameters: int = 0
-    spec: DecoderSpec | None = (
-        None  # if it has a KV pool, which holds as many tokens as the model's
-    )
+    # If it has a KV pool, which holds as many tokens as the model's.
+    spec: DecoderSpec | None = None
 
 
 NO_DRAFTER = Footprint()

@@ -33,6 +33,8 @@ class Failure(Exception):
     def of(cls, error: Exception, request_id: str) -> "Failure":
         if isinstance(error, Failure):
             return error
+        if isinstance(error, client.Unavailable) and str(error).startswith("no connection"):
+            return cls("no connection to Triton, which may be starting", *_STATUSES[type(error)])
         if isinstance(error, client.NereidError):
             return cls(str(error), *_STATUSES.get(type(error), (500, "internal")))
         log.error("request %s failed in the gateway: %s", request_id, without_message(error))

@@ -41,7 +41,9 @@ def as_shorts(block: Tensor) -> Quantized:
 def pack_codes(strips: Tensor, block: Quantized) -> None:
     format, codes = block.format, _padded(block.codes, CHUNK)
     if format.bits == 16:
-        codes = codes.view(-1, 2, 2).mT.reshape(codes.shape)
+        # Many times faster than transposing each two by two.
+        fours, codes = codes.view(-1, 4), codes.clone()
+        codes.view(-1, 4)[:, 1], codes.view(-1, 4)[:, 2] = fours[:, 2], fours[:, 1]
     words = codes.view(torch.int32) if format.bits >= 8 else _planes(codes, format.bits)
     strips[:, -words.shape[1] :] = _as_strips(words)
 

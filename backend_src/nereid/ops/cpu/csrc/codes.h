@@ -141,9 +141,9 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
     UNROLL for (int s = 0; s < S; s++) strips[s] = p->strips[strip + s];
 #define SUMMARY(r) ((const Summary *)(p->summaries + (row + (r)) * x_stride))[segment]
 #define CODES(v) join_planes(strips[(v) / STRIP_VECTORS] + at + (v) % STRIP_VECTORS * 4 * LANES, field, bits)
-#define ADD_WORDS(WEIGHTS) { \
+#define ADD_CODES(k) { \
         READ_AGAIN(); \
-        EACH_VECTOR weights[v] = WEIGHTS; \
+        EACH_VECTOR weights[v] = weight_words(CODES(v), k, operand); \
         EACH_ROW { \
             const Words value = splat_word(X(r)); \
             EACH_VECTOR ADD_WORD(sums[r][v], value, weights[v]); \
@@ -172,8 +172,7 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
                     }
                     x += 8, x3 += 8, at += LINE_BYTES, ahead += ahead_step;
                     FETCH_AHEAD();
-                }
-                UNROLL for (int field = 0; field < 8 / bits; field++) {
+                } else UNROLL for (int field = 0; field < 8 / bits; field++) {
                     if (operand == INT8) {
                         EACH_VECTOR {
                             const Words codes = CODES(v);
@@ -193,7 +192,6 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
                         }
                         x += 4 * type_bytes(operand);
                     } else {
-#define ADD_CODES(k) ADD_WORDS(weight_words(CODES(v), k, operand))
                         if (operand == INT16) { ADD_CODES(0) ADD_CODES(1) }
                         else _Pragma("GCC unroll 1") for (size_t k = 0; k < type_bytes(operand); k++) ADD_CODES(k)
                     }

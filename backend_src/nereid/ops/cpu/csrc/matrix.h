@@ -6,7 +6,8 @@ INLINE size_t strip_bytes(Type type, int depth) {
 }
 
 /* Inputs that share a scale as 16-bit integers, so an outlier coarsens only these. Their length as a
- * vector is under 2^15, and packing.py keeps their weights' under 2^16, so no dot product overflows. */
+ * vector is under 2^15, and packing.py keeps their weights' under 2^16, so no dot product overflows.
+ * Inputs over about 1e19 overflow that length, and give NaN. */
 #define SHORT_SEGMENT 256
 #define SHORT_LENGTH 32700
 
