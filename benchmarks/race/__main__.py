@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -25,6 +26,7 @@ OWN = {
     "int8": ["--quantize=int8"],
     "W8A8": ["--quantize=int8", "--int8-activations"],
 }
+SETTLE_SECONDS = 1.5
 Runner = Callable[[Workload, object], Awaitable[float]]
 Table = dict[str, dict[str, float]]  # by row, then by column
 
@@ -69,6 +71,13 @@ async def in_process(model: str, workload: Workload, seed: object) -> float:
     return workload.rate_in_process(engine(model, workload.streams), seed)
 
 
+async def turn(runner: Runner, workload: Workload, seed: object) -> float:
+    """The last server may still spin a core, and this one's pages may have gone cold."""
+    await asyncio.sleep(SETTLE_SECONDS)
+    await runner(replace(workload, requests=1, prompt=(32, 32), reply=(8, 8), shared=0), "warm")
+    return await runner(workload, seed)
+
+
 async def race(arguments: argparse.Namespace) -> None:
     spec, run = open_checkpoint(arguments.model).spec, time.time_ns()
     runners: dict[str, Runner] = {}
@@ -98,9 +107,8 @@ async def race(arguments: argparse.Namespace) -> None:
             workload, rounds = WORKLOADS[title].within(spec.context_length), []
             for index in range(arguments.long_rounds if workload.streams > 1 else arguments.rounds):
                 # In turns, since a shared machine's speed drifts.
-                rounds.append(
-                    {n: await rate(workload, (run, title, index, n)) for n, rate in runners.items()}
-                )
+                seed = run, title, index
+                rounds.append({n: await turn(r, workload, (seed, n)) for n, r in runners.items()})
             rates[title] = {name: statistics.median(r[name] for r in rounds) for name in runners}
             print(title, rates[title], file=sys.stderr, flush=True)
             rates[title] |= {f"limit, {n} bits": limits.rate(spec, workload, n) for n in (16, 8)}
