@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nereid import LLM
+from nereid.model.families import FAMILIES
 from support.models import random_ids, save_tiny
 
 PRECISIONS = {
@@ -19,6 +20,10 @@ REQUESTS = [
     ((random_ids(7, seed % 3) * 20)[: 5 + 17 * seed], {"temperature": seed % 2, "seed": seed})
     for seed in range(7)
 ]
+FORKING = [
+    (REQUESTS[2][0], {"beam_width": 3, "num_return_sequences": 3}),
+    (REQUESTS[3][0], {"temperature": 1, "seed": 5, "num_return_sequences": 3}),
+]
 
 
 @pytest.fixture(scope="module")
@@ -28,29 +33,43 @@ def folder(tmp_path_factory):
 
 
 def bits(replies):
-    return [(reply.token_ids, reply.log_probs, reply.top_log_probs) for reply in replies]
+    sequences = [each for reply in replies for each in (reply, *reply.others)]
+    return [(each.token_ids, each.log_probs, each.top_log_probs) for each in sequences]
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_alone_in_a_crowd_and_with_drafts(folder, precision, kernels, request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    settings = {"dtype": "bfloat16", "kernels": kernels, **PRECISIONS[precision]}
+def check_same_bits(folder, requests, **settings):
     quiet = LLM(folder, speculation="off", threads=1, **settings)
     alone = [
         quiet.generate(prompt, cache_salt=str(index), **SHARED | options)
-        for index, (prompt, options) in enumerate(REQUESTS)
+        for index, (prompt, options) in enumerate(requests)
     ]
-    assert bits(quiet.generate_many(REQUESTS, **SHARED)) == bits(alone)
+    assert bits(quiet.generate_many(requests, **SHARED)) == bits(alone)
 
     cramped = LLM(folder, kv_cache_tokens=208, max_prefill_tokens=11, threads=3, **settings)
-    for speculation in ("off", "auto", "ngram", "jacobi"):
-        assert bits(cramped.generate_many(REQUESTS, speculation=speculation, **SHARED)) == bits(
+    for speculation in ("off", "auto", "ngram", "jacobi", "lookahead"):
+        assert bits(cramped.generate_many(requests, speculation=speculation, **SHARED)) == bits(
             alone
         )
     guessed = [
         (prompt, options | {"draft_input_ids": reply.token_ids[:19]})
-        for (prompt, options), reply in zip(REQUESTS, alone, strict=True)
+        for (prompt, options), reply in zip(requests, alone, strict=True)
     ]
     assert bits(cramped.generate_many(guessed, **SHARED)) == bits(alone)
     stats = cramped._engine.stats()
     assert min(stats.preemptions_total, stats.cached_tokens_total, stats.accepted_tokens_total) > 0
+
+
+@pytest.fixture(autouse=True)
+def _keep_threads(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_in_each_precision(folder, precision, kernels):
+    check_same_bits(folder, REQUESTS, dtype="bfloat16", kernels=kernels, **PRECISIONS[precision])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_in_each_family_with_beams_and_samples(family, tmp_path):
+    save_tiny(tmp_path, family)
+    check_same_bits(str(tmp_path), [*FORKING, *REQUESTS], dtype="bfloat16")
