@@ -20,7 +20,7 @@ from nereid.model.checkpoint import Checkpoint
 from nereid.model.decoder import Decoder
 from nereid.model.families import llama
 from nereid.model.loader import build_decoder
-from nereid.model.weights import Stored, Weights
+from nereid.model.weights.source import Stored, Weights
 from nereid.ops.quantize import Precision
 from nereid.options import Options
 from nereid.settings import Settings

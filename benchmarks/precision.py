@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nereid.devices import open_device
-from nereid.engine.loading import Loaded
+from nereid.engine.loading import LoadedModel
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.dynamic import DynamicRunner
 from nereid.engine.scheduler import Segment
@@ -52,7 +52,7 @@ def load(model: str, dtype: str, **options: Any) -> tuple[Runner, int]:
     settings = Settings.from_environment(
         model=model, device="cpu", dtype=dtype, kv_cache_tokens=1024, weight_cache="off", **options
     )
-    loaded = Loaded(open_device(settings), open_checkpoint(model))
+    loaded = LoadedModel(open_device(settings), open_checkpoint(model))
     sizes = {tensor.data_ptr(): tensor.nbytes for tensor in weights_in(loaded.network)}
     return DynamicRunner(loaded.network, loaded.page_count), sum(sizes.values())
 

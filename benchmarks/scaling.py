@@ -44,7 +44,7 @@ def idle_engine(model: str, scale: int) -> Engine:
 
 def run(engine: Engine, scale: int) -> int:
     """Gives the tokens made."""
-    longest = min(scale * USUAL_PROMPT, engine.rules.context_length - REPLY)
+    longest = min(scale * USUAL_PROMPT, engine.validator.context_length - REPLY)
     lengths = [longest] + [128] * (scale * (USUAL_STREAMS + USUAL_QUEUE) - 1)
     options, made = Options(max_tokens=REPLY, ignore_eos=True, speculation="off"), 0
     for index, length in enumerate(lengths):

@@ -23,7 +23,7 @@ def main() -> None:
     runner.cache.normal_()  # type: ignore[attr-defined]
     print("sequences  new  cached   best ms  median ms  tokens/s")
     for sequences, new, cached in SHAPES:
-        if cached + new > engine.rules.context_length:
+        if cached + new > engine.validator.context_length:
             continue
         pages = -(-(cached + new) // PAGE_SIZE)
         segments = [

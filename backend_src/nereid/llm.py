@@ -122,11 +122,13 @@ class LLM:
         else:
             raise InvalidRequest("the model has no tokenizer, so a prompt must be token ids")
         # Now, so that a bad prompt is refused before work is spent on the others.
-        rules = self._engine.rules
+        validator = self._engine.validator
         if embeds:
-            request = rules.apply_to_embedding(ids, build(EmbeddingOptions, values, InvalidRequest))
+            request = validator.apply_to_embedding(
+                ids, build(EmbeddingOptions, values, InvalidRequest)
+            )
         else:
-            request = rules.apply(ids, build(Options, values, InvalidRequest))
+            request = validator.apply(ids, build(Options, values, InvalidRequest))
         return Job(partial(self._engine.accept, request=request), request.options.priority)
 
     def _run(self, jobs: list[Job]) -> Generator[tuple[int, Output], None, None]:

@@ -64,7 +64,7 @@ class Limits:
         rows = workload.shared + sum(end - workload.shared for end in ends)
         pairs = (sum(end**2 for end in ends) - (len(ends) - 1) * workload.shared**2) / 2
         in_matrices = rows * layers * spec.layer_products + new * spec.hidden_size * spec.vocab_size
-        in_attention = pairs * layers * spec.layer_products / spec.doubling_context
+        in_attention = pairs * layers * spec.layer_products / spec.attention_cost_position
         multiplying = in_matrices / self.products[bits] + in_attention / self.float_products
         cached = sum(made * (own + made / 2) for own, made in shapes) * spec.kv_values_per_token
         read = new / workload.streams * _weights(spec) * bits / 8 + 2 * cached

@@ -17,7 +17,7 @@ from nereid.engine.runners.choice import make_runner
 from nereid.engine.scheduler import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import Shard
-from nereid.model.weights import Stored, Weights
+from nereid.model.weights.source import Stored, Weights
 from nereid.ops.quantize import quantize
 from nereid.ops.quantized import Format, Quantized
 from nereid.ops.reference import ReferenceOps

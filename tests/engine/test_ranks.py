@@ -13,7 +13,7 @@ from nereid.engine.scheduler import Segment
 from nereid.errors import Unavailable
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import Shard
-from nereid.model.weights import Stored
+from nereid.model.weights.source import Stored
 from nereid.ops.reference import ReferenceOps
 from support.logits import load_decoder
 from support.models import random_ids, save_tiny

@@ -1,7 +1,5 @@
 """On the CPU kernels, nothing about the load changes a bit of a reply, in any precision."""
 
-from functools import partial
-
 import pytest
 import torch
 
@@ -60,8 +58,10 @@ def check_same_bits(folder, requests, **settings):
 
 
 @pytest.fixture(autouse=True)
-def _keep_threads(request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def _keep_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

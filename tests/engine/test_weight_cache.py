@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nereid.model import cache
-from nereid.model.cache import CacheEntry
-from nereid.model.holdings import Holdings
 from nereid.model.shard import Shard
+from nereid.model.weights import weight_cache as cache
+from nereid.model.weights.fill import WeightBuffers
+from nereid.model.weights.weight_cache import CacheEntry
 from support.loading import load, write_rules
 from support.models import edit_json, save_tiny
 
@@ -30,15 +30,15 @@ def model(tiny, tmp_path):
 @pytest.fixture
 def is_hit(model, folder, monkeypatch):
     """Loads with the cache, and checks that it gives what a load without it gives."""
-    fills, usual = [], Holdings.write_matrices
-    monkeypatch.setattr(Holdings, "write_matrices", lambda *a: fills.append(1) or usual(*a))
+    fills, usual = [], WeightBuffers.write_matrices
+    monkeypatch.setattr(WeightBuffers, "write_matrices", lambda *a: fills.append(1) or usual(*a))
 
     def is_hit(**settings):
         fills.clear()
         settings = {"quantize": "int8", "weight_cache": str(folder)} | settings
         actual, was_read = load(model, **settings), not fills
         expected = load(model, **settings | {"weight_cache": "off"})
-        pairs = zip(actual._holdings.buffers(), expected._holdings.buffers(), strict=True)
+        pairs = zip(actual._buffers.buffers(), expected._buffers.buffers(), strict=True)
         assert all(one.equal(other) for one, other in pairs)
         return was_read
 

@@ -15,9 +15,9 @@ from nereid.devices.streamed import Cuda
 from nereid.engine import loading
 from nereid.engine.runners.batches import make_batch
 from nereid.engine.scheduler import Segment
-from nereid.model.holdings import Holdings
-from nereid.model.rules import read_rules
 from nereid.model.shard import Shard
+from nereid.model.weights.fill import WeightBuffers
+from nereid.model.weights.rules import read_rules
 from nereid.ops.cpu import CpuOps
 from nereid.ops.quantize import format_for, quantize
 from standins.streamed import install
@@ -112,8 +112,8 @@ def test_the_pool_is_sized_beside_the_true_bytes_on_the_main_device(tmp_path, mo
     told = []
     monkeypatch.setattr(loading, "pool_pages", lambda *arguments: told.append(arguments[3]))
     settings = {"quantize": "int4", "kernels": kernels}
-    holdings = load(tmp_path, device="cpu", **settings)._holdings
-    assert told == [sum(t.nbytes for t in [*holdings.buffers(), *holdings._constants.values()])]
+    buffers = load(tmp_path, device="cpu", **settings)._buffers
+    assert told == [sum(t.nbytes for t in [*buffers.buffers(), *buffers._constants.values()])]
     install(monkeypatch, "cuda")
     load(tmp_path, **settings)
     load(tmp_path, rules=write_rules(tmp_path, ON_HOST), **settings)
@@ -124,7 +124,7 @@ def test_a_bad_tensor_is_named_before_any_matrix_is_placed(tmp_path, monkeypatch
     save_tiny(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     save_file(tensors | {"model.norm.weight": torch.ones(3)}, tmp_path / "model.safetensors")
-    monkeypatch.setattr(Holdings, "matrix", None)
+    monkeypatch.setattr(WeightBuffers, "matrix", None)
     with pytest.raises(StartupError, match=r"model\.norm\.weight in model\.safetensors has shape"):
         load(tmp_path)
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from nereid.devices import open_device
-from nereid.engine.loading import Loaded
+from nereid.engine.loading import LoadedModel
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import WHOLE
 from nereid.settings import Settings
@@ -17,7 +17,7 @@ def opened(**settings):
 
 
 def load(model, shard=WHOLE, **settings):
-    return Loaded(opened(**settings), open_checkpoint(str(model)), shard)
+    return LoadedModel(opened(**settings), open_checkpoint(str(model)), shard)
 
 
 def write_rules(folder, *rules):
@@ -35,6 +35,6 @@ if __name__ == "__main__":
     settings = Settings(model=sys.argv[1], **json.loads(sys.argv[2]))
     device, checkpoint = open_device(settings), open_checkpoint(settings.model)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    idle, loaded = _status("VmRSS"), Loaded(device, checkpoint)
-    final = sum(buffer.nbytes for buffer in loaded._holdings.buffers())
+    idle, loaded = _status("VmRSS"), LoadedModel(device, checkpoint)
+    final = sum(buffer.nbytes for buffer in loaded._buffers.buffers())
     print(json.dumps({"final": final, "peak": _status("VmHWM") - idle}))

@@ -9,14 +9,14 @@ from nereid.engine.scheduler import Segment
 from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.loader import build_decoder
-from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE
+from nereid.model.weights.fill import DirectFill
 from nereid.ops.interface import PAGE_SIZE
 from nereid.settings import Settings
 
 
 def load_decoder(spec, weights, ops, shard=WHOLE):
-    return build_decoder(spec, weights, Placer(ops), shard)
+    return build_decoder(spec, weights, DirectFill(ops), shard)
 
 
 def make_engine(model, **settings):

@@ -6,9 +6,9 @@ from msgspec import structs
 
 from nereid.engine.budget import PrefillBudget
 from nereid.engine.deadlines import Deadlines
+from nereid.engine.monitor import StepMonitor
 from nereid.engine.outputs import Output, Stats
 from nereid.engine.request import Request
-from nereid.engine.rules import Rules
 from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.beams import Beams
@@ -20,7 +20,7 @@ from nereid.engine.search.samples import Samples
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.steps import Stepper
 from nereid.engine.updates import NewWeights, Planner, Updates
-from nereid.engine.watch import Watch
+from nereid.engine.validator import RequestValidator
 from nereid.errors import NereidError, Overloaded
 from nereid.options import EmbeddingOptions, Options
 from nereid.settings import Settings
@@ -35,26 +35,26 @@ class Engine:
         runner: Runner,
         scheduler: Scheduler[Branch],
         budget: PrefillBudget,
-        rules: Rules,
+        validator: RequestValidator,
         grammars: Grammars,
         speculator: Speculator,
-        watch: Watch,
+        monitor: StepMonitor,
         plan_update: Planner,
     ) -> None:
-        self.runner, self.rules, self.tokenizer = runner, rules, rules.tokenizer
-        self._grammars, self._speculator, self._watch = grammars, speculator, watch
+        self.runner, self.validator, self.tokenizer = runner, validator, validator.tokenizer
+        self._grammars, self._speculator, self._monitor = grammars, speculator, monitor
         self._scheduler = scheduler
         self._capacity = settings.max_batch_size + settings.max_queue
         self._guided: dict[Generation, None] = {}  # whose grammar may be at work
         self._deadlines = Deadlines()
         self._displaced: dict[str, Output] = {}  # for the next step to report
-        self._stepper = Stepper(runner, scheduler, speculator, budget, watch)
-        self._roster = self._stepper.roster
+        self._stepper = Stepper(runner, scheduler, speculator, budget, monitor)
+        self._active = self._stepper.active
         self._updates = Updates(settings, scheduler, plan_update)
 
     @property
     def busy(self) -> bool:
-        return bool(self._roster or self._displaced) or self._updates.request_id is not None
+        return bool(self._active or self._displaced) or self._updates.request_id is not None
 
     @property
     def has_begun_any(self) -> bool:
@@ -71,25 +71,25 @@ class Engine:
 
     @property
     def full(self) -> bool:
-        return len(self._roster) >= self._capacity
+        return len(self._active) >= self._capacity
 
     def submit(self, request_id: str, prompt: list[int], options: Options) -> None:
-        self.accept(request_id, self.rules.apply(prompt, options))
+        self.accept(request_id, self.validator.apply(prompt, options))
 
     def embed(self, request_id: str, prompt: list[int], how: EmbeddingOptions) -> None:
-        self.accept(request_id, self.rules.apply_to_embedding(prompt, how))
+        self.accept(request_id, self.validator.apply_to_embedding(prompt, how))
 
     def accept(self, request_id: str, request: Request) -> None:
-        """For one that the rules have already made."""
+        """As `submit`, for a request that the validator has already checked."""
         displaced = self._least_urgent(request) if self.full else None
         constraint = self._grammars.start(request.options)
         if displaced:
             error = Overloaded("the queue is full, and a more urgent request took this one's place")
-            self._displaced[displaced.request_id] = self._roster.fail(displaced, error)
+            self._displaced[displaced.request_id] = self._active.fail(displaced, error)
             self._deadlines.discard(displaced.request_id)
         root = Branch(request_id, request, self.tokenizer, constraint)
         search = Embedding if request.embedding else Beams if request.beam_width > 1 else Samples
-        generation = self._roster[request_id] = search(root, self._scheduler)
+        generation = self._active[request_id] = search(root, self._scheduler)
         self._speculator.admit(root)
         self._deadlines.add(request_id, request.received, request.options.deadline_ms)
         if constraint:
@@ -107,15 +107,15 @@ class Engine:
         self._updates.cancel(request_id)
         self._deadlines.discard(request_id)
         self._displaced.pop(request_id, None)
-        if generation := self._roster.get(request_id):
-            self._roster.end(generation)
+        if generation := self._active.get(request_id):
+            self._active.end(generation)
             self._stepper.rest_if_idle()
 
     def step(self) -> list[Output]:
         outputs, self._displaced = list(self._displaced.values()), {}
         for request_id, error in self._deadlines.take_passed(time.monotonic()):
-            if late := self._roster.get(request_id):
-                outputs.append(self._roster.fail(late, error))
+            if late := self._active.get(request_id):
+                outputs.append(self._active.fail(late, error))
         outputs += self._updates.advance() + self._wake_guided()
         if (made := self._stepper.step()) is not None:
             self._grammars.renew_patience(self._stepper.seconds)
@@ -136,13 +136,13 @@ class Engine:
         scheduler, pool = self._scheduler, self._scheduler.pool
         running = len({branch.request_id for branch in scheduler.running})
         return structs.replace(
-            self._roster.totals,
+            self._active.totals,
             prompt_tokens_total=scheduler.prompt_tokens,
             cached_tokens_total=scheduler.cached_tokens,
             preemptions_total=scheduler.preemptions,
-            late_shapes_total=self.runner.tally.late_shapes + self._speculator.late_shapes,
+            late_shapes_total=self.runner.shape_stats.late_shapes + self._speculator.late_shapes,
             requests_running=running,
-            requests_waiting=len(self._roster) - running,
+            requests_waiting=len(self._active) - running,
             kv_pages_used=pool.page_count - pool.available,
             kv_pages=pool.page_count,
         )
@@ -152,7 +152,7 @@ class Engine:
         last = self._scheduler.waiting.last_new()
         if last is None or last.priority <= newcomer.options.priority:
             raise Overloaded(f"the queue is full: {self._capacity} requests are running or waiting")
-        return self._roster[last.request_id]
+        return self._active[last.request_id]
 
     def _wake_guided(self) -> list[Output]:
         failures = []
@@ -160,7 +160,7 @@ class Engine:
             try:
                 generation.wake()
             except NereidError as error:
-                failures.append(self._roster.fail(generation, error))
+                failures.append(self._active.fail(generation, error))
             # Once compiled, a grammar has nothing to do until its request leaves the queue.
             if all(branch.is_new and not branch.paused for branch in generation.branches):
                 del self._guided[generation]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from nereid.engine.pages import PagePool, page_key, salt_key
-from nereid.engine.tables import TableKeeper, Tables
+from nereid.engine.tables import PageTables, Tables
 from nereid.engine.waiting import Waiting
 from nereid.options import MAX_SEQUENCES
 
@@ -21,7 +21,7 @@ class Sequence:
         self.priority = priority  # lower is more urgent
         self.salt = salt  # it shares pages only with those that have the same
         self.paused = False  # it keeps its place, and is not computed
-        self.seats = 1  # its share of the batch: more if it is going to fork
+        self.batch_slots = 1  # its share of the batch: more if it is going to fork
         self.outputs_from = sys.maxsize  # tokens from here on need states, as the last always does
         self.needs_all_outputs = False  # even of tokens that are in the prefix cache
         self.computed = 0
@@ -70,30 +70,30 @@ class Scheduler(Generic[S]):
         self,
         pool: PagePool,
         page_size: int,
-        seats: int,
+        max_sequences: int,
         chunks: bool = True,
         windows: tuple[int | None, ...] = (None,),
-        doubling: float = math.inf,
+        attention_cost_position: float = math.inf,
     ) -> None:
-        """A token at the position `doubling` is twice as much work as the first."""
+        """A token at the position `attention_cost_position` is twice as much work as the first."""
         self.pool = pool
         self.running: list[S] = []  # most urgent first, then oldest first
         self.waiting = Waiting[S]()
         self.preemptions = 0
         self.prompt_tokens = self.cached_tokens = 0
         self.admits_new = True  # or only those that have run before
-        self._keeper = TableKeeper(pool, page_size, windows)
+        self._page_tables = PageTables(pool, page_size, windows)
         self._page_size = page_size
-        self._seats = seats
+        self._max_sequences = max_sequences
         self._chunks = chunks
-        self._doubling = doubling
+        self._attention_cost_position = attention_cost_position
 
     @property
     def streams(self) -> int:
         return sum(len(each.tokens) - each.computed <= 1 for each in self.running)
 
     def work_of(self, position: int) -> float:
-        return 1 + position / self._doubling
+        return 1 + position / self._attention_cost_position
 
     def add(self, sequence: S) -> None:
         """The sequence must never outgrow the whole pool, or it would block the queue."""
@@ -104,7 +104,7 @@ class Scheduler(Generic[S]):
         child.computed, child.page_keys = parent.computed, list(parent.page_keys)
         child.tables = [list(table) for table in parent.tables]
         if child.tables:
-            self._keeper.extend(child.tables, 0, 0, is_new=True)
+            self._page_tables.extend(child.tables, 0, 0, is_new=True)
         child.cached_tokens = parent.cached_tokens
         if parent in self.waiting:
             self.waiting.add(child, first=True)
@@ -117,7 +117,7 @@ class Scheduler(Generic[S]):
             return
         self.running.remove(sequence)
         self._mark_computed(sequence, sequence.computed)
-        self._keeper.shorten(sequence.tables, 0)
+        self._page_tables.shorten(sequence.tables, 0)
         sequence.tables, sequence.computed = [], 0
 
     def restart(self, sequence: S) -> None:
@@ -139,12 +139,12 @@ class Scheduler(Generic[S]):
     def reserve(self, sequence: S, slots: int) -> bool:
         """Makes room past a scheduled sequence's known tokens, if that costs nobody their pages."""
         end = len(sequence.tokens) + slots
-        return self._keeper.extend(sequence.tables, end, end)
+        return self._page_tables.extend(sequence.tables, end, end)
 
     def settle(self, sequence: S, computed: int) -> None:
         """Keeps the reserved slots that turned out to hold its tokens, and frees the rest."""
         self._mark_computed(sequence, computed)
-        self._keeper.shorten(sequence.tables, len(sequence.tokens))
+        self._page_tables.shorten(sequence.tables, len(sequence.tokens))
 
     def start_over(self) -> None:
         """Stops trusting every page. Sequences keep their tokens and their order."""
@@ -159,18 +159,20 @@ class Scheduler(Generic[S]):
         """
         step: dict[S, Segment] = {}
         index = 0
-        while index < len(self.running) or (budget > 0 and self._admit(self._most(budget))):
+        while index < len(self.running) or (
+            budget > 0 and self._admit(self._max_chunk_tokens(budget))
+        ):
             if budget > 0:
-                self._admit_urgent(index, self._most(budget))
+                self._admit_urgent(index, self._max_chunk_tokens(budget))
                 if index == len(self.running):
                     break
             sequence = self.running[index]
             price = self.work_of(sequence.computed)
             extra = int(max(0, min(budget, work / price)))
             # A search that had few beams for a while can grow beyond the seats that are left.
-            if sequence.paused or len(step) >= max(self._seats, MAX_SEQUENCES):
+            if sequence.paused or len(step) >= max(self._max_sequences, MAX_SEQUENCES):
                 index += 1
-            elif segment := self._advance(sequence, self._most(extra)):
+            elif segment := self._advance(sequence, self._max_chunk_tokens(extra)):
                 step[sequence] = segment
                 spent = len(segment.tokens) - 1
                 budget = budget - spent if sequence.computed == len(sequence.tokens) else 0
@@ -183,7 +185,7 @@ class Scheduler(Generic[S]):
     def _next_waiting(self) -> S | None:
         return self.waiting.first_ready(may_be_new=self.admits_new)
 
-    def _most(self, budget: int) -> int:
+    def _max_chunk_tokens(self, budget: int) -> int:
         return 1 + budget if self._chunks else sys.maxsize
 
     def _admit_urgent(self, index: int, most: int) -> None:
@@ -203,14 +205,17 @@ class Scheduler(Generic[S]):
         sequence = self._next_waiting()
         if sequence is None:
             return False
-        if self.running and sum(s.seats for s in [*self.running, sequence]) > self._seats:
+        if (
+            self.running
+            and sum(s.batch_slots for s in [*self.running, sequence]) > self._max_sequences
+        ):
             return False
         skippable = (
             sequence.first_output if sequence.needs_all_outputs else len(sequence.tokens) - 1
         )
-        tables = self._keeper.cached(self._keys(sequence, skippable // self._page_size))
+        tables = self._page_tables.cached(self._keys(sequence, skippable // self._page_size))
         cached, known = len(tables[0]) * self._page_size, len(sequence.tokens)
-        if not self._keeper.extend(tables, known, min(known, cached + most), is_new=True):
+        if not self._page_tables.extend(tables, known, min(known, cached + most), is_new=True):
             return False
         self.waiting.remove(sequence)
         self.running.append(sequence)
@@ -225,10 +230,10 @@ class Scheduler(Generic[S]):
         """None if there are too few pages."""
         tables, start = sequence.tables, sequence.computed
         end = min(len(sequence.tokens), start + most)
-        self._keeper.slide(tables, start)
-        if not self._keeper.extend(tables, len(sequence.tokens), end):
+        self._page_tables.slide(tables, start)
+        if not self._page_tables.extend(tables, len(sequence.tokens), end):
             return None
-        if (copies := self._keeper.unshare(tables, start)) is None:
+        if (copies := self._page_tables.unshare(tables, start)) is None:
             return None
         # Before they really are, so that requests which arrive together share their pages.
         self._mark_computed(sequence, end)
@@ -241,11 +246,13 @@ class Scheduler(Generic[S]):
         first = max(0, sequence.computed - 1) // self._page_size
         known = min(end, len(sequence.tokens) - (sequence.tokens[-1] < 0))
         for index in range(first, known // self._page_size):
-            self._keeper.publish(sequence.tables, index, self._keys(sequence, index + 1)[index])
+            self._page_tables.publish(
+                sequence.tables, index, self._keys(sequence, index + 1)[index]
+            )
         sequence.computed = end
 
     def _preempt_newest(self) -> None:
-        """Of the least urgent."""
+        """Preempts the newest of the lowest-priority sequences, and requeues it first."""
         sequence = self.running[-1]
         self.remove(sequence)
         self.waiting.add(sequence, first=True)

@@ -16,13 +16,13 @@ from nereid.devices.tenstorrent import Tenstorrent
 from nereid.engine.budget import LEAST_WORK, PrefillBudget
 from nereid.engine.core import Engine
 from nereid.engine.defaults import Defaults
-from nereid.engine.loading import Loaded
+from nereid.engine.loading import LoadedModel
 from nereid.engine.memory import NO_DRAFTER
+from nereid.engine.monitor import StepMonitor
 from nereid.engine.pages import PagePool
 from nereid.engine.ranks.group import own_device
 from nereid.engine.ranks.leader import Leader, LeadingRunner
 from nereid.engine.request import Window
-from nereid.engine.rules import Rules
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.runners.tenstorrent import TenstorrentRunner
@@ -34,7 +34,7 @@ from nereid.engine.speculation.drafter import LevelDrafter
 from nereid.engine.speculation.loading import KINDS, open_drafter
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.updates import NewWeights, Planner
-from nereid.engine.watch import Watch
+from nereid.engine.validator import RequestValidator
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.shard import Shard
@@ -59,18 +59,20 @@ def start_engine(
     defaults = Defaults.read(checkpoint.generation_config, settings)
     device = own_device(settings, replica, rank=0)
     settings, checkpoint = device.settings, checkpoint.within_context(device.settings)
-    watch, window = Watch(device, replica), _window(settings, checkpoint.spec)
+    monitor, window = StepMonitor(device, replica), _window(settings, checkpoint.spec)
     runner, drafter, plan_update = _load(device, checkpoint, drafter, replica, on_broken)
     cost = _warm_up(device, runner, drafter)
     speculator = Speculator(cost, drafter)
-    rules = _rules(settings, checkpoint, defaults, window, runner, speculator)
-    if window and window.size > rules.pool_tokens:
-        raise StartupError(f"--attention-window is over the KV pool, {rules.pool_tokens} tokens")
+    validator = _validator(settings, checkpoint, defaults, window, runner, speculator)
+    if window and window.size > validator.pool_tokens:
+        raise StartupError(
+            f"--attention-window is over the KV pool, {validator.pool_tokens} tokens"
+        )
     log.info(
         "context %d tokens, KV pool %d tokens; speculation %s%s",
-        rules.context_length,
+        validator.context_length,
         runner.page_count * runner.page_size // len(runner.windows),
-        rules.defaults.options.speculation,
+        validator.defaults.options.speculation,
         f", with {drafter.name} weights" if drafter else "",
     )
     vocab_size = checkpoint.spec.vocab_size
@@ -82,13 +84,13 @@ def start_engine(
         settings.max_batch_size,
         runner.can_chunk,
         runner.windows,
-        checkpoint.spec.doubling_context,
+        checkpoint.spec.attention_cost_position,
     )
     # A static step costs a whole bucket, however few tokens it has.
     least = 2 * settings.prompt_bucket if device.is_static else LEAST_WORK
     budget = PrefillBudget(settings.max_prefill_tokens, cost.of, least)
     return Engine(
-        settings, runner, scheduler, budget, rules, grammars, speculator, watch, plan_update
+        settings, runner, scheduler, budget, validator, grammars, speculator, monitor, plan_update
     )
 
 
@@ -114,7 +116,7 @@ def _load(
     with ExitStack() as on_failure:
         if leader:
             on_failure.callback(leader.close)
-        load = leader.load if leader else Loaded
+        load = leader.load if leader else LoadedModel
         loaded = load(device, checkpoint, drafter=opened.footprint if opened else NO_DRAFTER)
         decoder, page_count = loaded.network, loaded.page_count
         ops, dtype = decoder.ops, str(decoder.ops.dtype).removeprefix("torch.")
@@ -164,14 +166,14 @@ def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> St
     return cost
 
 
-def _rules(
+def _validator(
     settings: Settings,
     checkpoint: Checkpoint,
     defaults: Defaults,
     window: Window | None,
     runner: Runner,
     speculator: Speculator,
-) -> Rules:
+) -> RequestValidator:
     speculations, lacking = speculator.names, []
     if not runner.can_move:
         lacking += ["beam_width", "num_return_sequences"]
@@ -179,7 +181,7 @@ def _rules(
         lacking += ["return_prompt_log_probs", "draft_input_ids"]
         speculations = ["off"]
         defaults = replace(defaults, options=structs.replace(defaults.options, speculation="off"))
-    return Rules(
+    return RequestValidator(
         vocab_size=checkpoint.spec.vocab_size,
         context_length=checkpoint.spec.context_length,
         pool_tokens=runner.longest(1 + settings.max_prefill_tokens),

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from nereid.engine.active import ActiveRequests, BranchRows
 from nereid.engine.budget import PrefillBudget
+from nereid.engine.monitor import StepMonitor
 from nereid.engine.outputs import Output
-from nereid.engine.roster import Roster, Share
 from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Scheduler, Segment
 from nereid.engine.search.branch import Branch
@@ -16,19 +17,18 @@ from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.search.generation import Generation
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.tree import Tree
-from nereid.engine.watch import Watch
 
 NO_DRAFT = Tree()
 
 
 @dataclass(slots=True)
-class Flight:
+class InFlightStep:
     """A step that has been launched, and whose results have not been read."""
 
     started: float
     rows: int  # of decoding and drafts
     work: float  # on prompts
-    shares: list[Share]
+    shares: list[BranchRows]
     states: list[Tensor]
     drawn: Callable[[], list[Drawn]]
 
@@ -40,14 +40,14 @@ class Stepper:
         scheduler: Scheduler[Branch],
         speculator: Speculator,
         budget: PrefillBudget,
-        watch: Watch,
+        monitor: StepMonitor,
     ) -> None:
         self.runner, self._scheduler, self._speculator = runner, scheduler, speculator
-        self._budget, self._watch = budget, watch
-        self.roster = Roster(runner, scheduler, speculator)
+        self._budget, self._monitor = budget, monitor
+        self.active = ActiveRequests(runner, scheduler, speculator)
         self.seconds = 0.0  # that the last step took
         self.begun: list[Generation] = []  # whose first step the last call launched
-        self._ahead: Flight | None = None
+        self._ahead: InFlightStep | None = None
         self._is_working = False
         self._collected_at = 0.0
 
@@ -69,22 +69,22 @@ class Stepper:
 
     def rest_if_idle(self) -> None:
         """To be called after requests have ended."""
-        if self._is_working and not self.roster:
+        if self._is_working and not self.active:
             self._ahead, self._is_working = None, False
             self.runner.rest()
-            self._watch.note_idle()
+            self._monitor.note_idle()
 
     def _limits(self) -> tuple[int, float]:
         return self._budget.tokens, self._budget.work(self._scheduler.streams)
 
-    def _launch(self, step: dict[Branch, Segment]) -> Flight | None:
+    def _launch(self, step: dict[Branch, Segment]) -> InFlightStep | None:
         if not step:
             return None
         started, segments = time.perf_counter(), list(step.values())
         self._is_working = True
-        self._watch.before_step()
+        self._monitor.before_step()
         for branch in step:
-            if (generation := self.roster[branch.request_id]).note_scheduled(branch):
+            if (generation := self.active[branch.request_id]).note_scheduled(branch):
                 self.begun.append(generation)
         chunks = [segment for segment in segments if len(segment.tokens) > 1]
         work = sum(len(chunk.tokens) * self._scheduler.work_of(chunk.cached) for chunk in chunks)
@@ -92,10 +92,10 @@ class Stepper:
         rows = len(segments) - len(chunks) + sum(len(share.draft) for share in shares)
         states = self.runner.submit(segments)
         drawn = self.runner.draw(self._draws(shares)) if self.runner.draws else list
-        self._watch.after_step(segments, self.runner.tally)
-        return Flight(started, rows, work, shares, states, drawn)
+        self._monitor.after_step(segments, self.runner.shape_stats)
+        return InFlightStep(started, rows, work, shares, states, drawn)
 
-    def _launch_ahead(self, flight: Flight) -> Flight | None:
+    def _launch_ahead(self, flight: InFlightStep) -> InFlightStep | None:
         """Starts the next step on tokens that are still on the device, if nothing needs them."""
         branches = [share.branch for share in flight.shares if not share.branch.has_ended]
         if not (
@@ -116,7 +116,7 @@ class Stepper:
                 branch.tokens.pop()
                 branch.paused = paused
 
-    def _is_self_contained(self, share: Share) -> bool:
+    def _is_self_contained(self, share: BranchRows) -> bool:
         """Whether it needs nothing of the step but its token, and that only to pass it on."""
         branch = share.branch
         if share.draft:  # even a cancelled one's draws may push the others' off the device
@@ -125,7 +125,7 @@ class Stepper:
             share.first_draw is not None and len(share.rows) == 1 and not branch.follows_tokens
         )
 
-    def _add_drafts(self, step: dict[Branch, Segment]) -> list[Share]:
+    def _add_drafts(self, step: dict[Branch, Segment]) -> list[BranchRows]:
         drafts, shares, first_row = self._speculator.propose(step), [], 0
         for branch, segment in step.items():
             draft = drafts.get(branch)
@@ -136,16 +136,16 @@ class Stepper:
             caught_up = branch.computed == len(branch.tokens) and not branch.request.embedding
             if rows:
                 logit_rows = range(rows.stop - caught_up, first_row)
-                shares.append(Share(branch, branch.computed, draft, rows, logit_rows))
+                shares.append(BranchRows(branch, branch.computed, draft, rows, logit_rows))
             segment.tokens += draft.tokens
             segment.parents = draft.parents
             segment.output_rows += len(draft)
         return shares
 
-    def _draws(self, shares: list[Share]) -> list[Draw]:
+    def _draws(self, shares: list[BranchRows]) -> list[Draw]:
         draws: list[Draw] = []
         for share in shares:
-            branch, generation = share.branch, self.roster[share.branch.request_id]
+            branch, generation = share.branch, self.active[share.branch.request_id]
             if (
                 share.logit_rows
                 and not (self._speculator.reads_logits(branch) or generation.scores_prompt)
@@ -155,14 +155,14 @@ class Stepper:
                 draws += own
         return draws
 
-    def _collect(self, flight: Flight) -> list[Output]:
+    def _collect(self, flight: InFlightStep) -> list[Output]:
         shares = [share for share in flight.shares if not share.branch.has_ended]
         on_host = [share for share in shares if share.first_draw is None]
         if wanted := [row for share in on_host for row in share.logit_rows]:
             logits = iter(self.runner.logits(wanted))
             for share in on_host:
                 share.logits = [next(logits) for _ in share.logit_rows]
-        outputs = self.roster.advance(shares, flight.states, flight.drawn())
+        outputs = self.active.advance(shares, flight.states, flight.drawn())
         # A step that was launched ahead began when the one before it ended.
         started, self._collected_at = max(flight.started, self._collected_at), time.perf_counter()
         self.seconds = self._collected_at - started

@@ -24,7 +24,7 @@ def longest(pages: int, page_size: int, windows: Sequence[int | None], chunk: in
     return page_size * (bisect_right(range(1 << 27), pages, key=needed) - 1)
 
 
-class TableKeeper:
+class PageTables:
     def __init__(self, pool: PagePool, page_size: int, windows: Sequence[int | None]) -> None:
         self._pool, self._size, self.windows = pool, page_size, windows
         self._sliding = [(number, window) for number, window in enumerate(windows) if window]

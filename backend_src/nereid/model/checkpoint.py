@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from nereid.errors import StartupError
 from nereid.model.adapter.network import Adapted, adapting
 from nereid.model.adapter.survey import survey
 from nereid.model.compat import make_config
+from nereid.model.differences import config_differences, spec_differences
 from nereid.model.families import FAMILIES, family_spec
 from nereid.model.files import contents, read_json
 from nereid.model.folder import Folder
@@ -24,13 +26,14 @@ from nereid.model.gguf.header import Header, read_header
 from nereid.model.gguf.tensors import list_tensors, main_dtype, rope_factors
 from nereid.model.gguf.vocabulary import read_vocabulary
 from nereid.model.hub import fetch_gguf
-from nereid.model.likeness import config_differences, spec_differences
 from nereid.model.loader import build_decoder
 from nereid.model.network import Network
-from nereid.model.placer import Placer
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
-from nereid.model.weights import FLOATS, Stored, Weights
+from nereid.model.weights.plan import LoadPlan, Placer
+from nereid.model.weights.policy import PlacementPolicy
+from nereid.model.weights.source import FLOATS, Stored, Weights
+from nereid.ops.interface import Ops
 from nereid.settings import Settings
 from nereid.text.tokenizer import TokenizerData
 
@@ -49,6 +52,12 @@ class Checkpoint:
     build: Build = build_decoder
     # Its config.json, if it is of no family. The spec then gives only its sizes.
     adapted_config: dict[str, Any] | None = None
+
+    def plan(self, ops: Ops, policy: PlacementPolicy, shard: Shard) -> LoadPlan:
+        """Checks every tensor, and leaves them all unclaimed."""
+        plan = LoadPlan(ops, policy)
+        self.build(self.spec, copy(self.weights), plan, shard)
+        return plan
 
     def require_family(self, asker: str) -> None:
         if self.adapted_config:

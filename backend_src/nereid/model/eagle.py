@@ -13,9 +13,9 @@ from nereid.model.compat import make_config
 from nereid.model.decoder import Decoder
 from nereid.model.families import llama
 from nereid.model.loader import Loader
-from nereid.model.placer import Placer
 from nereid.model.spec import DecoderSpec
-from nereid.model.weights import Weights
+from nereid.model.weights.fill import DirectFill
+from nereid.model.weights.source import Weights
 from nereid.ops.interface import Batch, Matrix
 
 UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
@@ -36,7 +36,7 @@ class EagleNetwork:
 
     def __init__(self, config: dict[str, Any], weights: Weights, target: Decoder) -> None:
         self.spec = spec = eagle_spec(config, target.spec)
-        self._ops, loader = target.ops, Loader(spec, weights, Placer(target.ops))
+        self._ops, loader = target.ops, Loader(spec, weights, DirectFill(target.ops))
         self._embedding, self._head = target.embedding, target.head
         if "embed_tokens.weight" in weights or spec.hidden_size != target.spec.hidden_size:
             self._embedding = _table(loader, "embed_tokens", spec.vocab_size)

@@ -1,6 +1,7 @@
-"""Reads parts of a checkpoint file, and leaves none of its pages mapped."""
+"""Reads parts of a checkpoint file, leaves none of its pages mapped, and notices if it changes."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,3 +44,24 @@ class Extent:
             if stamp_of(os.fstat(file.fileno())) != self.stamp:
                 raise StartupError(f"{self.path.name} changed while it was being read")
         return data
+
+
+class FileStamps:
+    """Remembers files as they are now, so that `check` can tell if one was replaced."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.marks = {path.absolute(): _mark(path) for path in sorted(paths)}
+
+    def check(self) -> None:
+        for path, mark in self.marks.items():
+            if _mark(path) != mark:
+                raise StartupError(f"{path.name} changed while it was being read")
+
+
+def _mark(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # A copy can be given another file's mtime, but not its ctime.
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

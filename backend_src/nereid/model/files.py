@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from nereid.errors import StartupError
 from nereid.model.extents import Extent, stamp_of
-from nereid.model.weights import FLOATS, Stored
+from nereid.model.weights.source import FLOATS, Stored
 
 DTYPES = FLOATS | {
     "I64": torch.int64,

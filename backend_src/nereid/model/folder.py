@@ -16,7 +16,7 @@ from nereid.model.compat import load_tokenizer, make_config, special_tokens
 from nereid.model.families import FAMILIES
 from nereid.model.files import contents, read_json
 from nereid.model.hub import fetch
-from nereid.model.weights import Stored
+from nereid.model.weights.source import Stored
 from nereid.text.tokenizer import TokenizerData
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]

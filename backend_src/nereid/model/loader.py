@@ -9,11 +9,10 @@ from tqdm import tqdm
 
 from nereid.model.decoder import Decoder, Latent, Layer, Mixture
 from nereid.model.modules import Cut, Modules
-from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE, Shard, scaled
-from nereid.model.sources import Source
 from nereid.model.spec import DecoderSpec, LatentSpec, LayerSpec, MixtureSpec, Rope
-from nereid.model.weights import Weights
+from nereid.model.weights.plan import Placer
+from nereid.model.weights.source import Source, Weights
 from nereid.ops.interface import Attention, Experts, Matrix
 
 
@@ -175,16 +174,20 @@ class Loader(Modules):
 
     def _mixture(self, at: str, mixture: MixtureSpec) -> Mixture:
         # transformers' fused layout has one name for every family.
+        key = f"{at}{self.names.mixture}."
         at += "mlp." if f"{at}mlp.gate.weight" in self.weights else f"{self.names.mixture}."
         count, hidden, inner = mixture.count, self.spec.hidden_size, self.columns(mixture.size)
-        router, routing = self.linear(at, ("gate",), [count], hidden, False), mixture.routing
+        source, routing = self.stacked((f"{at}gate",), [count], hidden)[0], mixture.routing
+        router = self.placer.matrix((f"{at}gate",), [source], key=f"{key}gate")
         if mixture.biased:
             name = f"{at}gate.e_score_correction_bias"
             bias = self.placer.constant(name, self.weights.claim(name, count).read, exact=True)
             routing = replace(routing, bias=bias)
         at, modules = f"{at}experts.", self.names.expert
-        first = self.experts(at, modules[:2], "gate_up_proj", count, [inner, inner], hidden)
-        second = self.experts(at, modules[2:], "down_proj", count, [hidden], inner)
+        first = self.experts(
+            at, modules[:2], "gate_up_proj", count, [inner, inner], hidden, key + "in"
+        )
+        second = self.experts(at, modules[2:], "down_proj", count, [hidden], inner, key + "out")
         return Mixture(router, Experts(routing, first, self.spec.activation, second))
 
 

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE, Shard
-from nereid.model.sources import Source
 from nereid.model.spec import DecoderSpec, Names
-from nereid.model.weights import Weights
+from nereid.model.weights.plan import Placer
+from nereid.model.weights.source import Source, Weights
 from nereid.ops.interface import Matrix, Norm
 
 
@@ -119,12 +118,13 @@ class Modules:
         count: int,
         outputs: Sequence[int | Cut],
         inputs: int | Cut,
+        key: str,
     ) -> Matrix:
         """From each expert's modules, or from the one tensor for all that transformers can save."""
         if at + fused not in self.weights:
             each = (tuple(f"{at}{index}.{module}" for module in modules) for index in range(count))
             stack = [self.stacked(own, outputs, inputs)[0] for own in each]
-            return self.placer.matrix(tuple(at + module for module in modules), stack)
+            return self.placer.matrix(tuple(at + module for module in modules), stack, key=key)
         size, parts = _end_to_end(list(map(Cut.of, outputs)))
         width, (columns,) = Cut.of(inputs)
         stored = self.weights.claim(at + fused, count, size, width)
@@ -132,7 +132,7 @@ class Modules:
             Source.stack([Source.of(stored, rows, columns, expert=index) for rows in parts])
             for index in range(count)
         ]
-        return self.placer.matrix((at + fused,), stack)
+        return self.placer.matrix((at + fused,), stack, key=key)
 
 
 def _end_to_end(cuts: list[Cut]) -> Cut:

@@ -155,7 +155,7 @@ class DecoderSpec:
         return self.hidden_size * (attention + (3 if self.gated_mlp else 2) * mlp)
 
     @property
-    def doubling_context(self) -> float:
+    def attention_cost_position(self) -> float:
         """The length at which a token's attention takes as many as that."""
         return self.layer_products / (2 * self.heads * self.head_dim)
 

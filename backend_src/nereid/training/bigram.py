@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 
-from nereid.engine.speculation.drafter import GUESSES, Ask, Guesses, LevelDrafter, Pick
+from nereid.engine.speculation.drafter import GUESSES, DraftRequest, Guesses, LevelDrafter, Pick
 from nereid.training.corpus import Text
 
 
@@ -18,7 +18,7 @@ class Bigram(LevelDrafter):
         self._guesses = {token: _guesses(counts) for token, counts in followers.items()}
         self._for_unseen = _guesses(Counter(t for c in followers.values() for t in c.elements()))
 
-    def propose(self, asks: list[Ask]) -> None:
+    def propose(self, asks: list[DraftRequest]) -> None:
         def expand(level: int, picks: list[Pick]) -> list[Guesses]:
             tokens = (ask.token_at(node) for ask, node in picks)
             return [self._guesses.get(token, self._for_unseen) for token in tokens]

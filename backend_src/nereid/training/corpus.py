@@ -13,7 +13,7 @@ from tqdm import tqdm
 from nereid.engine.core import Engine
 from nereid.engine.outputs import Output
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import Ask, LevelDrafter, Outcome
+from nereid.engine.speculation.drafter import DraftRequest, LevelDrafter, Outcome
 from nereid.errors import NereidError
 from nereid.options import Options
 
@@ -41,7 +41,7 @@ class Recorder(LevelDrafter):
         self.texts: list[Text] = []
         self._states: dict[Branch, list[Tensor]] = defaultdict(list)
 
-    def propose(self, asks: list[Ask]) -> None:
+    def propose(self, asks: list[DraftRequest]) -> None:
         pass
 
     def observe(self, branch: Branch, outcome: Outcome) -> None:

@@ -11,12 +11,12 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from nereid.engine.monitor import StepMonitor
 from nereid.engine.ranks import wire
 from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group, own_device
 from nereid.engine.ranks.wire import Wire
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.scheduler import Segment
-from nereid.engine.watch import Watch
 from nereid.errors import InvalidRequest, StartupError, Unavailable
 from nereid.logs import log_to_stderr
 from nereid.model.checkpoint import open_model
@@ -46,7 +46,7 @@ class Follower(Group):
         settings, replica = self._hello.settings, self._hello.replica
         try:
             device = own_device(settings, replica, self.rank)
-            watch = Watch(device, replica, self.rank)
+            monitor = StepMonitor(device, replica, self.rank)
             loaded = self.load(device, open_model(settings).within_context(settings))
         except StartupError as error:
             self._leader.send(wire.Failed(str(error)))
@@ -56,9 +56,9 @@ class Follower(Group):
             match self._leader.receive():
                 case wire.Step(shapes):
                     step = [Segment(s[0], s[1], [0] * s[2], *s[3:]) for s in shapes]
-                    watch.before_step()
+                    monitor.before_step()
                     runner.submit(step)
-                    watch.after_step(step, runner.tally)
+                    monitor.after_step(step, runner.shape_stats)
                 case wire.Move(moves):
                     runner.move(moves)
                 case wire.Warm(shape):
@@ -74,7 +74,7 @@ class Follower(Group):
                 case wire.Write():
                     list(writes)
                 case wire.Idle():
-                    watch.note_idle()
+                    monitor.note_idle()
 
 
 def _connect(host: str, port: int) -> Wire:

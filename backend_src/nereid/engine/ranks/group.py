@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nereid.devices import Device, open_device
 from nereid.devices.environment import with_variables
-from nereid.engine.loading import Loaded
+from nereid.engine.loading import LoadedModel
 from nereid.engine.memory import NO_DRAFTER, Footprint
 from nereid.engine.ranks.wire import Wire
 from nereid.errors import Unavailable
@@ -39,7 +39,7 @@ class Group(ABC):
 
     def load(
         self, device: Device, checkpoint: Checkpoint, drafter: Footprint = NO_DRAFTER
-    ) -> Loaded:
+    ) -> LoadedModel:
         exchange = Exchange(device.torch)
 
         def add_up(ops: Ops, x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Group(ABC):
             return x.copy_(ops.on_host(_all_reduce, held.copy_(x)))
 
         shard = Shard(self.rank, device.settings.tensor_parallel, add_up)
-        loaded = Loaded(device, checkpoint, shard, drafter)
+        loaded = LoadedModel(device, checkpoint, shard, drafter)
         # Before the process group, which would wait in silence for a rank that could not load.
         loaded.page_count = self.least(loaded.page_count)
         added = {name: value for name, value in self._interfaces() if name not in os.environ}

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.devices import Device
-from nereid.engine.loading import Loaded
+from nereid.engine.loading import LoadedModel
 from nereid.engine.ranks import wire
 from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group
 from nereid.engine.ranks.wire import Message, Wire
@@ -70,7 +70,7 @@ class Leader(Group):
         self.tell(wire.Number(value))
         return value
 
-    def plan_update(self, own: Loaded, weights: NewWeights) -> Iterator[None]:
+    def plan_update(self, own: LoadedModel, weights: NewWeights) -> Iterator[None]:
         if not isinstance(weights, str):
             raise InvalidRequest("with tensor parallelism, new weights must come from files")
         writes = own.plan_update(weights)
@@ -138,7 +138,7 @@ class LeadingRunner(Runner):
     def __init__(self, own: Runner, leader: Leader) -> None:
         super().__init__(own.page_count)
         self._own, self._leader = own, leader
-        self.draws, self.shape_count, self.tally = own.draws, own.shape_count, own.tally
+        self.draws, self.shape_count, self.shape_stats = own.draws, own.shape_count, own.shape_stats
         self.windows = own.windows
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:

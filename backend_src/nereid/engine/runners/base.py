@@ -16,7 +16,7 @@ from nereid.ops.interface import PAGE_SIZE
 
 
 @dataclass
-class Tally:
+class ShapeStats:
     """How steps were shaped."""
 
     # Of the last: the sequences, queries and pages of each pass, and its rows of padding.
@@ -40,7 +40,7 @@ class Runner(ABC):
     def __init__(self, page_count: int) -> None:
         """The pool gets pages 0 to `page_count` - 1. Page `page_count` is the runner's spare."""
         self.page_count = page_count
-        self.tally = Tally()
+        self.shape_stats = ShapeStats()
 
     @abstractmethod
     def submit(self, segments: list[Segment]) -> list[Tensor]:

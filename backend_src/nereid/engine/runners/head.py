@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nereid.devices.base import Device, Work
 from nereid.engine.runners import sampler
-from nereid.engine.runners.base import Tally
+from nereid.engine.runners.base import ShapeStats
 from nereid.engine.runners.buckets import fit, ladder
 from nereid.engine.runners.shapes import Shapes
 from nereid.engine.search.draws import Cutoffs, Draw, Drawn, Edit
@@ -34,12 +34,17 @@ STAGES += [sampler.choose_best, sampler.choose_at_random, sampler.describe]
 
 class Head:
     def __init__(
-        self, device: Device, decoder: Decoder, states: Tensor, most_rows: int, tally: Tally
+        self,
+        device: Device,
+        decoder: Decoder,
+        states: Tensor,
+        most_rows: int,
+        shape_stats: ShapeStats,
     ) -> None:
         self._device, self._decoder, self._states = device, decoder, states
         self._vocab_size = decoder.head.outputs
         self._sizes = ladder(1, most_rows, 4)
-        self.shapes = Shapes("rows of logits:", self._sizes[::-1], self._prepare, tally)
+        self.shapes = Shapes("rows of logits:", self._sizes[::-1], self._prepare, shape_stats)
         self._compiled = {stage: device.compile(stage) for stage in STAGES}
         floats = partial(torch.zeros, dtype=torch.float32, device=states.device)
         integers = partial(torch.zeros, dtype=torch.int32, device=states.device)

@@ -47,12 +47,12 @@ class StaticRunner(Runner):
         # The last row takes every state that is not wanted.
         shape = (1 + len(taps), capacity.rows + 1, decoder.spec.hidden_size)
         self._states = list(torch.zeros(shape, dtype=ops.dtype, device=ops.device))
-        self._head = Head(device, decoder, self._states[0], capacity.sequences, self.tally)
+        self._head = Head(device, decoder, self._states[0], capacity.sequences, self.shape_stats)
 
         # Largest first, so that the others' graphs fit in the memory that it takes.
         by_size = sorted(self.buckets.all, key=lambda bucket: (-bucket.rows, -bucket.pages))
-        self._passes = Shapes("a step of", by_size, self._record, self.tally)
-        self._moves = Shapes("moves of slots:", MOVES, self._prepare_moves, self.tally)
+        self._passes = Shapes("a step of", by_size, self._record, self.shape_stats)
+        self._moves = Shapes("moves of slots:", MOVES, self._prepare_moves, self.shape_stats)
         kinds: list[Shapes[Any, Any]] = [self._head.shapes, self._moves, self._passes]
         self._shapes = [(kind, key) for kind in kinds for key in kind.keys]
         self.shape_count = len(self._shapes)
@@ -73,7 +73,10 @@ class StaticRunner(Runner):
                 self._upload(table, self._padded(run.bucket, table, members, rows))
             replay()
         padding = sum(run.bucket.rows for run in passes) - sum(len(s.tokens) for s in segments)
-        self.tally.buckets, self.tally.padding = [run.bucket[:3] for run in passes], padding
+        self.shape_stats.buckets, self.shape_stats.padding = (
+            [run.bucket[:3] for run in passes],
+            padding,
+        )
         return self._states
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:

@@ -12,7 +12,7 @@ from nereid.devices.tenstorrent import Tenstorrent
 from nereid.devices.tenstorrent.model import BLOCK_SIZE, WholeModel
 from nereid.engine import scheduler
 from nereid.engine.memory import GIB
-from nereid.engine.runners.base import Runner, Tally, to_host
+from nereid.engine.runners.base import Runner, ShapeStats, to_host
 from nereid.engine.scheduler import Segment
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint
@@ -46,7 +46,7 @@ class TenstorrentRunner(Runner):
     def submit(self, segments: list[Segment]) -> list[Tensor]:
         # The scheduler drops that list when the sequence ends or is preempted, not when it pauses.
         self._seats = {each: seat for each, seat in self._seats.items() if each.pages is seat[1]}
-        self.tally = Tally()
+        self.shape_stats = ShapeStats()
         step = {segment.sequence: segment for segment in segments if segment.sequence}
         # A prompt may share a page that this step fills: by decoding, or for an earlier prompt.
         logits = self._decode({each: step[each] for each in step if each in self._seats})
@@ -72,7 +72,7 @@ class TenstorrentRunner(Runner):
         for sequence, segment in step.items():
             row, (token,) = rows[sequence], segment.tokens
             tokens[row], positions[row], tables[row] = token, segment.cached, self._table(segment)
-        self.tally = Tally([(count, 1, self._width)], padding=count - len(step))
+        self.shape_stats = ShapeStats([(count, 1, self._width)], padding=count - len(step))
         # A copy, because a trace may use its output's buffer again.
         logits = self._model.decode(tokens, positions, tables).clone()
         return {sequence: logits[row] for sequence, row in rows.items()}

@@ -11,7 +11,7 @@ import numpy as np
 
 from nereid.engine.outputs import Output
 from nereid.engine.scheduler import Scheduler
-from nereid.engine.search.branch import Branch, Choice
+from nereid.engine.search.branch import Branch, TokenChoice
 from nereid.engine.search.generation import Generation, dead_end
 from nereid.engine.search.rows import Row, log_softmax, ranked
 from nereid.engine.tree import Tree
@@ -19,7 +19,7 @@ from nereid.engine.tree import Tree
 
 @dataclass(frozen=True)
 class Hypothesis:
-    choices: list[Choice]
+    choices: list[TokenChoice]
     total: float
     score: float
 
@@ -109,7 +109,7 @@ class Beams(Generation):
             children[parent] -= 1
             branch = self._fork(parent) if children[parent] else parent
             branch.take(hypothesis.choices[-1], is_forked[parent])
-            branch.paused, branch.seats = False, 1
+            branch.paused, branch.batch_slots = False, 1
             self._live[branch] = hypothesis
 
     def _agreed(self) -> list[Output]:

@@ -16,7 +16,7 @@ from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer
 
 
-class Choice(NamedTuple):
+class TokenChoice(NamedTuple):
     token: int
     finish_reason: FinishReason
     held: int  # bytes at the end of the text that may not be shown
@@ -111,21 +111,21 @@ class Branch(Sequence):
             edits.shifts.append(Edit(np.array(self._end_ids, np.intp), -np.inf))
         return edits
 
-    def consider(self, token: int) -> Choice:
+    def consider(self, token: int) -> TokenChoice:
         """What would follow from this token. Nothing changes until `take`."""
         request, made = self.request, self.made + 1
         if token in request.eos_ids or (self.constraint and self.constraint.mask.must_end):
-            return Choice(token, "eos", len(self._text_of(token)), None)
+            return TokenChoice(token, "eos", len(self._text_of(token)), None)
         if token in request.stop_ids:
-            return Choice(token, "stop", len(self._text_of(token)), None)
+            return TokenChoice(token, "stop", len(self._text_of(token)), None)
         stops = copy.copy(self._stops) if self._stops else None
         if stops and stops.add(self._text_of(token), made >= request.min_tokens):
-            return Choice(token, "stop", stops.held, None)
+            return TokenChoice(token, "stop", stops.held, None)
         if made == request.max_tokens:
-            return Choice(token, "length", 0, None)
-        return Choice(token, "", stops.held if stops else 0, stops)
+            return TokenChoice(token, "length", 0, None)
+        return TokenChoice(token, "", stops.held if stops else 0, stops)
 
-    def take(self, choice: Choice, is_forked: bool) -> None:
+    def take(self, choice: TokenChoice, is_forked: bool) -> None:
         self.tokens.append(choice.token)
         self._penalties.keep(choice.token)
         self._stops = choice.stops

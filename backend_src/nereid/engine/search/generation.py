@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nereid.engine.outputs import Alternatives, Details, Output
 from nereid.engine.scheduler import Scheduler
-from nereid.engine.search.branch import Branch, Choice
+from nereid.engine.search.branch import Branch, TokenChoice
 from nereid.engine.search.draws import NOT_FINITE, Draw, Drawn
 from nereid.engine.search.rows import Row, log_softmax, ranked
 from nereid.engine.tree import Tree
@@ -26,7 +26,7 @@ class Generation:
         self._prompt_alternatives: list[Alternatives] = []
         if self.request.options.return_prompt_log_probs:
             self._prompt_log_probs, root.outputs_from, root.needs_all_outputs = [], 0, True
-        root.seats = max(self.request.beam_width, self.request.options.num_return_sequences)
+        root.batch_slots = max(self.request.beam_width, self.request.options.num_return_sequences)
         root.paused = root.constraint is not None
         scheduler.add(root)
 
@@ -97,12 +97,12 @@ class Generation:
 
     def _fork(self, parent: Branch) -> Branch:
         child = parent.fork()
-        parent.seats = child.seats = 1
+        parent.batch_slots = child.batch_slots = 1
         self._scheduler.fork(parent, child)
         self.branches.append(child)
         return child
 
-    def _described(self, choice: Choice, log_probs: Row) -> Choice:
+    def _described(self, choice: TokenChoice, log_probs: Row) -> TokenChoice:
         alternatives = self._likeliest(log_probs)
         return choice._replace(log_prob=float(log_probs[choice.token]), alternatives=alternatives)
 
@@ -111,7 +111,7 @@ class Generation:
         ids = ranked(log_probs, count).tolist() if count else []
         return [(token, float(log_probs[token])) for token in ids]
 
-    def _output(self, index: int, choices: list[Choice]) -> Output:
+    def _output(self, index: int, choices: list[TokenChoice]) -> Output:
         options, last = self.request.options, choices[-1]
         output = Output(self.request_id, index, [choice.token for choice in choices])
         output.held, output.finish_reason = last.held, last.finish_reason

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from nereid.engine.outputs import Output
 from nereid.engine.scheduler import Scheduler
-from nereid.engine.search.branch import Branch, Choice
+from nereid.engine.search.branch import Branch, TokenChoice
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.search.generation import Generation, dead_end
 from nereid.engine.search.rows import Row, log_softmax
@@ -26,7 +26,7 @@ class Samples(Generation):
 
     def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
         # Forking waits until now, so that the prompt is computed once and its pages are shared.
-        siblings = [branch, *(self._fork(branch) for _ in range(branch.seats - 1))]
+        siblings = [branch, *(self._fork(branch) for _ in range(branch.batch_slots - 1))]
         for index, sibling in enumerate(siblings[1:], 1):
             sibling.index = index
         return [
@@ -35,7 +35,9 @@ class Samples(Generation):
         ]
 
     def draws(self, branch: Branch, first_row: int, draft: Tree) -> list[Draw] | None:
-        is_special = branch.seats > 1 or branch.constraint or self.request.draft_logits is not None
+        is_special = (
+            branch.batch_slots > 1 or branch.constraint or self.request.draft_logits is not None
+        )
         if is_special or (draft and branch.follows_tokens):
             return None
         depths, sampler = [0], self._sampler
@@ -56,9 +58,13 @@ class Samples(Generation):
         return [self._extend(branch, lambda b, row: self._accept(b, drawn[row]), draft, 1)]
 
     def _extend(
-        self, branch: Branch, choose: Callable[[Branch, int], Choice], draft: Tree, siblings: int
+        self,
+        branch: Branch,
+        choose: Callable[[Branch, int], TokenChoice],
+        draft: Tree,
+        siblings: int,
     ) -> Output:
-        choices: list[Choice] = []
+        choices: list[TokenChoice] = []
         node: int | None = ROOT
         while node is not None and not branch.has_ended and branch.is_ready:
             choice = choose(branch, node + 1)
@@ -68,7 +74,7 @@ class Samples(Generation):
             node = draft.child(node, choice.token)
         return self._output(branch.index, choices)
 
-    def _accept(self, branch: Branch, drawn: Drawn) -> Choice:
+    def _accept(self, branch: Branch, drawn: Drawn) -> TokenChoice:
         if drawn.token < 0:
             raise dead_end(drawn)
         choice = branch.consider(drawn.token)
@@ -77,7 +83,7 @@ class Samples(Generation):
         tops = (drawn.alternatives or [])[: self.request.options.num_top_log_probs]
         return choice._replace(log_prob=drawn.log_prob, alternatives=tops)
 
-    def _choose(self, branch: Branch, logits: Row) -> Choice:
+    def _choose(self, branch: Branch, logits: Row) -> TokenChoice:
         proposal, drawn_from = None, self.request.draft_logits
         if drawn_from is not None and (supplied := branch.supplied_draft()):
             proposal = supplied[0], drawn_from[branch.made]

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from nereid.engine.search.branch import Branch
 from nereid.engine.speculation.cost import StepCost
-from nereid.engine.speculation.drafter import Ask, Drafter, LevelDrafter
+from nereid.engine.speculation.drafter import Drafter, DraftRequest, LevelDrafter
 from nereid.engine.tree import ROOT, Tree
 
 NODES = 23
@@ -52,7 +52,7 @@ class Acceptance:
 
 
 @dataclass
-class Record:
+class DraftRecord:
     look_up: Acceptance = field(default_factory=Acceptance)
     network: Acceptance = field(default_factory=Acceptance)
     credit: float = FIRST_CREDIT  # steps that the network has saved, less what it has cost
@@ -64,9 +64,9 @@ class Record:
 class Auto:
     def __init__(self, cost: StepCost, ngram: Drafter, network: LevelDrafter | None) -> None:
         self.cost, self._ngram, self._network = cost, ngram, network
-        self._records: dict[Branch, Record] = defaultdict(Record)
+        self._records: dict[Branch, DraftRecord] = defaultdict(DraftRecord)
 
-    def propose(self, asks: list[Ask], rows: int) -> dict[Branch, Tree]:
+    def propose(self, asks: list[DraftRequest], rows: int) -> dict[Branch, Tree]:
         """`rows` is what the step holds without these drafts."""
         if self._is_busy(rows):
             return {}
@@ -99,7 +99,7 @@ class Auto:
         if not branches or self._is_busy(rows):
             return False
         # In a large batch a few stand for all, since each look-up takes the host's time.
-        asks = [Ask(branch, 4, 4) for branch in branches[:: -(-len(branches) // SAMPLED)]]
+        asks = [DraftRequest(branch, 4, 4) for branch in branches[:: -(-len(branches) // SAMPLED)]]
         self._ngram.propose(asks)
         trees = [self._records[a.branch].look_up.calibrated(a.tree) for a in asks]
         gain = sum(sum(tree.chances) for tree in trees) / len(asks) * len(branches)
@@ -122,7 +122,7 @@ class Auto:
         return (fuller - plain) / 4 > BUSY * plain / rows
 
     def _ask_network(
-        self, asks: list[Ask], trees: dict[Branch, Tree], step_seconds: float
+        self, asks: list[DraftRequest], trees: dict[Branch, Tree], step_seconds: float
     ) -> list[Branch]:
         if not (self._network and asks):
             return []

@@ -4,7 +4,7 @@ from nereid.engine.pages import PagePool
 from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Scheduler, Segment, Sequence
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import Ask, Guesses, LevelDrafter, Pick, likeliest
+from nereid.engine.speculation.drafter import DraftRequest, Guesses, LevelDrafter, Pick, likeliest
 from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import PAGE_SIZE
 from nereid.options import MAX_DRAFT_LENGTH
@@ -13,7 +13,7 @@ from nereid.options import MAX_DRAFT_LENGTH
 CATCH_UP_TOKENS = 256
 
 
-class Shadow(Sequence):
+class DraftSequence(Sequence):
     """A branch as the drafter has read it."""
 
     def __init__(self, salt: str) -> None:
@@ -31,62 +31,65 @@ class DraftModel(LevelDrafter):
     def __init__(self, runner: Runner, spec: DecoderSpec, target_vocab_size: int) -> None:
         self.runner, self._spec, self._target_vocab_size = runner, spec, target_vocab_size
         pool = PagePool(runner.page_count)
-        self._scheduler = Scheduler[Shadow](
+        self._scheduler = Scheduler[DraftSequence](
             pool, PAGE_SIZE, runner.page_count, windows=runner.windows
         )
         self._longest = min(spec.context_length, runner.longest(1 + CATCH_UP_TOKENS))
-        self._shadows: dict[Branch, Shadow] = {}
+        self._sequences: dict[Branch, DraftSequence] = {}
 
-    def propose(self, asks: list[Ask]) -> None:
-        for shadow in self._shadows.values():
-            shadow.paused = True
+    def propose(self, asks: list[DraftRequest]) -> None:
+        for sequence in self._sequences.values():
+            sequence.paused = True
         asks = [a for a in asks if len(a.branch.tokens) + min(a.nodes, a.depth) <= self._longest]
-        shadows = {ask: self._follow(ask.branch) for ask in asks}
+        sequences = {ask: self._follow(ask.branch) for ask in asks}
         step = self._scheduler.schedule(CATCH_UP_TOKENS)
-        ready = [shadow for shadow, segment in step.items() if segment.output_rows]
+        ready = [sequence for sequence, segment in step.items() if segment.output_rows]
         first = dict(zip(ready, self._guess(list(step.values())), strict=True))
 
         def expand(level: int, picks: list[Pick]) -> list[Guesses]:
             if not level:
-                return [first[shadows[ask]] for ask, _ in picks]
+                return [first[sequences[ask]] for ask, _ in picks]
             segments = []
             for ask, node in picks:
-                shadow, token = shadows[ask], ask.tree.tokens[node]
-                pages, *more = shadow.tables
-                segments.append(Segment(pages, shadow.computed + node, [token], 1, more_pages=more))
-                shadow.drafted.append(token)
+                sequence, token = sequences[ask], ask.tree.tokens[node]
+                pages, *more = sequence.tables
+                segments.append(
+                    Segment(pages, sequence.computed + node, [token], 1, more_pages=more)
+                )
+                sequence.drafted.append(token)
             return self._guess(segments)
 
         self.grow(
             [
                 ask
-                for ask, shadow in shadows.items()
-                if shadow in first and self._scheduler.reserve(shadow, min(ask.nodes, ask.depth))
+                for ask, sequence in sequences.items()
+                if sequence in first
+                and self._scheduler.reserve(sequence, min(ask.nodes, ask.depth))
             ],
             expand,
         )
 
     def forget(self, branch: Branch) -> None:
-        if shadow := self._shadows.pop(branch, None):
-            self._scheduler.remove(shadow)
+        if sequence := self._sequences.pop(branch, None):
+            self._scheduler.remove(sequence)
 
     def start_over(self) -> None:
         self._scheduler.start_over()
 
-    def _follow(self, branch: Branch) -> Shadow:
-        if branch not in self._shadows:
-            self._shadows[branch] = Shadow(branch.salt)
-            self._scheduler.add(self._shadows[branch])
-        shadow = self._shadows[branch]
-        known, last_id = len(shadow.tokens), self._spec.vocab_size - 1
+    def _follow(self, branch: Branch) -> DraftSequence:
+        if branch not in self._sequences:
+            self._sequences[branch] = DraftSequence(branch.salt)
+            self._scheduler.add(self._sequences[branch])
+        sequence = self._sequences[branch]
+        known, last_id = len(sequence.tokens), self._spec.vocab_size - 1
         # Two models may pad one tokenizer's vocabulary to different sizes.
-        shadow.tokens += [min(token, last_id) for token in branch.tokens[known:]]
-        if shadow.computed == known > 0:
-            pairs = zip(shadow.drafted, shadow.tokens[known:-1], strict=False)
+        sequence.tokens += [min(token, last_id) for token in branch.tokens[known:]]
+        if sequence.computed == known > 0:
+            pairs = zip(sequence.drafted, sequence.tokens[known:-1], strict=False)
             right = [guess == token for guess, token in pairs]
-            self._scheduler.settle(shadow, known + [*right, False].index(False))
-        shadow.drafted, shadow.paused = [], False
-        return shadow
+            self._scheduler.settle(sequence, known + [*right, False].index(False))
+        sequence.drafted, sequence.paused = [], False
+        return sequence
 
     def _guess(self, segments: list[Segment]) -> list[Guesses]:
         if not segments:

@@ -20,7 +20,7 @@ GUESSES = 10  # children that a network offers for a node
 
 
 @dataclass(eq=False)
-class Ask:
+class DraftRequest:
     """For a drafter to fill in. Beyond `nodes`, the least likely are dropped afterwards."""
 
     branch: Branch
@@ -53,7 +53,7 @@ class Drafter(ABC):
     reads_logits = False  # so they must come to the host
 
     @abstractmethod
-    def propose(self, asks: list[Ask]) -> None: ...
+    def propose(self, asks: list[DraftRequest]) -> None: ...
 
     def observe(self, branch: Branch, outcome: Outcome) -> None:  # noqa: B027
         pass
@@ -65,7 +65,7 @@ class Drafter(ABC):
         """A step was interrupted, so no cache can be trusted."""
 
 
-Pick = tuple[Ask, int]  # a node whose children are wanted
+Pick = tuple[DraftRequest, int]  # a node whose children are wanted
 Guesses = tuple[list[int], list[float]]  # tokens and their probabilities, likeliest first
 
 
@@ -77,13 +77,15 @@ class LevelDrafter(Drafter):
     level_seconds = 0.0
     runner: Runner | None = None  # if its network has one
 
-    def grow(self, asks: list[Ask], expand: Callable[[int, list[Pick]], list[Guesses]]) -> None:
+    def grow(
+        self, asks: list[DraftRequest], expand: Callable[[int, list[Pick]], list[Guesses]]
+    ) -> None:
         picks = [(ask, ROOT) for ask in asks]
         for level in range(self.levels):
             if not picks:
                 break
             started = time.perf_counter()
-            fresh: dict[Ask, list[int]] = defaultdict(list)
+            fresh: dict[DraftRequest, list[int]] = defaultdict(list)
             for (ask, parent), guesses in zip(picks, expand(level, picks), strict=True):
                 fresh[ask] += [ask.tree.add(parent, *guess) for guess in zip(*guesses, strict=True)]
             if level or not self.level_seconds:  # the first may also catch up with a prompt
@@ -96,7 +98,7 @@ class LevelDrafter(Drafter):
                 for node in self._promising(ask, nodes)
             ]
 
-    def _promising(self, ask: Ask, nodes: list[int]) -> list[int]:
+    def _promising(self, ask: DraftRequest, nodes: list[int]) -> list[int]:
         chances, floor = ask.tree.chances, ask.floor
         if len(chances) >= ask.nodes:  # a child must beat one of the nodes that would be kept
             floor = max(floor, heapq.nlargest(ask.nodes, chances)[-1])

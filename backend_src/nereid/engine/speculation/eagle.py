@@ -11,7 +11,14 @@ from nereid.engine.runners.base import to_host
 from nereid.engine.runners.batches import make_batch
 from nereid.engine.scheduler import Segment
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import Ask, Guesses, LevelDrafter, Outcome, Pick, likeliest
+from nereid.engine.speculation.drafter import (
+    DraftRequest,
+    Guesses,
+    LevelDrafter,
+    Outcome,
+    Pick,
+    likeliest,
+)
 from nereid.engine.tree import ROOT
 from nereid.model.eagle import EagleNetwork
 from nereid.ops.interface import PAGE_SIZE
@@ -51,16 +58,16 @@ class Eagle(LevelDrafter):
             context.unread = context.unread[-self.context :]
             self._empty(context)
 
-    def propose(self, asks: list[Ask]) -> None:
+    def propose(self, asks: list[DraftRequest]) -> None:
         contexts = {ask: context for ask in asks if (context := self._prepare(ask.branch))}
         features: dict[Pick, Tensor] = {}
         # The nodes in the drafter's pages: where each is, and its parent's place.
         places: dict[Pick, int] = {(ask, ROOT): ROOT for ask in contexts}
-        parents: dict[Ask, list[int]] = defaultdict(list)
+        parents: dict[DraftRequest, list[int]] = defaultdict(list)
 
         def expand(level: int, picks: list[Pick]) -> list[Guesses]:
             if level:
-                segments: dict[Ask, Segment] = {}
+                segments: dict[DraftRequest, Segment] = {}
                 for ask, node in picks:
                     pages, cached = contexts[ask].pages, contexts[ask].cached + len(parents[ask])
                     segment = segments.setdefault(ask, Segment(pages, cached, [], 0, parents[ask]))
@@ -98,7 +105,7 @@ class Eagle(LevelDrafter):
         context.pages += pages
         return context
 
-    def _catch_up(self, contexts: dict[Ask, Context]) -> Tensor:
+    def _catch_up(self, contexts: dict[DraftRequest, Context]) -> Tensor:
         segments, unread = [], []
         for ask, context in contexts.items():
             tokens = ask.branch.tokens[-len(context.unread) :]

@@ -1,7 +1,7 @@
 """Fixed-point iteration: what the model made of the last window is the guess for the next."""
 
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import Ask, Drafter, Outcome
+from nereid.engine.speculation.drafter import Drafter, DraftRequest, Outcome
 
 
 class Jacobi(Drafter):
@@ -11,7 +11,7 @@ class Jacobi(Drafter):
     def __init__(self) -> None:
         self._guesses: dict[Branch, list[int]] = {}
 
-    def propose(self, asks: list[Ask]) -> None:
+    def propose(self, asks: list[DraftRequest]) -> None:
         for ask in asks:
             size = min(ask.nodes, ask.depth)
             window = self._guesses.get(ask.branch, []) + filler(ask.branch, size)

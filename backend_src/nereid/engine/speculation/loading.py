@@ -20,10 +20,10 @@ from nereid.model.files import contents, read_json
 from nereid.model.folder import Folder
 from nereid.model.hub import fetch_gguf
 from nereid.model.network import Network
-from nereid.model.placer import Placer
 from nereid.model.shard import WHOLE
 from nereid.model.spec import DecoderSpec
-from nereid.model.weights import Weights
+from nereid.model.weights.fill import DirectFill
+from nereid.model.weights.source import Weights
 
 KINDS = ("draft", "medusa", "eagle", "redrafter")
 MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
@@ -85,7 +85,7 @@ def _small_model(name: str, small: Checkpoint, target: Checkpoint, device: Devic
     spec = replace(small.spec, context_length=length)
 
     def make(model: Network, pages: int) -> LevelDrafter:
-        network = small.build(spec, small.weights, Placer(model.ops), WHOLE)
+        network = small.build(spec, small.weights, DirectFill(model.ops), WHOLE)
         runner = make_runner(device, network, pages, prompt_tokens=CATCH_UP_TOKENS)
         return DraftModel(runner, spec, target.spec.vocab_size)
 

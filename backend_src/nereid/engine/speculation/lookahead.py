@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import Ask, Drafter, Outcome
+from nereid.engine.speculation.drafter import Drafter, DraftRequest, Outcome
 from nereid.engine.speculation.jacobi import filler
 from nereid.engine.tree import ROOT, Tree
 
@@ -38,7 +38,7 @@ class Lookahead(Drafter):
     def __init__(self) -> None:
         self._windows: dict[Branch, Window] = {}
 
-    def propose(self, asks: list[Ask]) -> None:
+    def propose(self, asks: list[DraftRequest]) -> None:
         for ask in asks:
             window, tree = self._window(ask.branch), ask.tree
             # Half of the nodes look ahead, and the rest verify.

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.engine.runners.base import to_host
-from nereid.engine.speculation.drafter import Ask, Guesses, Pick, likeliest
+from nereid.engine.speculation.drafter import DraftRequest, Guesses, Pick, likeliest
 from nereid.engine.speculation.state_heads import StateHeads
 from nereid.errors import StartupError
 from nereid.model.decoder import Decoder
-from nereid.model.weights import Weights
+from nereid.model.weights.source import Weights
 from nereid.ops.interface import Matrix
 
 Head = tuple[list[Matrix], Matrix]  # its blocks, and its output layer
@@ -30,7 +30,7 @@ class Medusa(StateHeads):
             raise StartupError("it has no tensor 0.0.linear.weight or blocks.0.layers.0.weight")
         self.levels = len(self._heads)
 
-    def propose_from(self, asks: list[Ask], states: Tensor) -> None:
+    def propose_from(self, asks: list[DraftRequest], states: Tensor) -> None:
         def expand(level: int, picks: list[Pick]) -> list[Guesses]:
             blocks, head = self._heads[level]
             logits = to_host(self.ops.linear(self.through(blocks, states), head))

@@ -1,7 +1,7 @@
 """Guesses that the text goes on as it did when its ending last appeared."""
 
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import Ask, Drafter
+from nereid.engine.speculation.drafter import Drafter, DraftRequest
 from nereid.engine.tree import ROOT
 
 MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -14,7 +14,7 @@ class Ngram(Drafter):
         # A character for each token, so that `rfind` does the searching and no index is kept.
         self._texts: dict[Branch, str] = {}
 
-    def propose(self, asks: list[Ask]) -> None:
+    def propose(self, asks: list[DraftRequest]) -> None:
         for ask in asks:
             text = self._texts.get(ask.branch, "")
             text += "".join(map(chr, ask.branch.tokens[len(text) :]))

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from nereid.engine.runners.base import to_host
-from nereid.engine.speculation.drafter import Ask, Guesses, Pick, likeliest
+from nereid.engine.speculation.drafter import DraftRequest, Guesses, Pick, likeliest
 from nereid.engine.speculation.state_heads import StateHeads
 from nereid.model.decoder import Decoder
-from nereid.model.weights import Weights
+from nereid.model.weights.source import Weights
 
 
 class ReDrafter(StateHeads):
@@ -31,7 +31,7 @@ class ReDrafter(StateHeads):
         self._blocks = [self.load(weights, f"lm_head.{i}.linear", size, size) for i in range(depth)]
         self._head = self.load(weights, f"lm_head.{depth}", vocab, size, biased=False)
 
-    def propose_from(self, asks: list[Ask], states: Tensor) -> None:
+    def propose_from(self, asks: list[DraftRequest], states: Tensor) -> None:
         ops, row_of = self.ops, {ask: row for row, ask in enumerate(asks)}
         memories: dict[Pick, Tensor] = {}
 

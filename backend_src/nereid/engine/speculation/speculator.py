@@ -7,7 +7,7 @@ from nereid.engine.scheduler import Segment
 from nereid.engine.search.branch import Branch
 from nereid.engine.speculation import auto
 from nereid.engine.speculation.cost import StepCost
-from nereid.engine.speculation.drafter import Ask, Drafter, LevelDrafter, Outcome
+from nereid.engine.speculation.drafter import Drafter, DraftRequest, LevelDrafter, Outcome
 from nereid.engine.speculation.jacobi import Jacobi
 from nereid.engine.speculation.lookahead import Lookahead
 from nereid.engine.speculation.ngram import Ngram
@@ -31,7 +31,7 @@ class Speculator:
 
     @property
     def late_shapes(self) -> int:
-        return self._runner.tally.late_shapes if self._runner else 0
+        return self._runner.shape_stats.late_shapes if self._runner else 0
 
     def admit(self, root: Branch) -> None:
         for drafter in self._observers[root.request.speculation]:
@@ -43,10 +43,10 @@ class Speculator:
 
     def propose(self, step: dict[Branch, Segment]) -> dict[Branch, Tree]:
         drafts: dict[Branch, Tree] = {}
-        asks: dict[str, list[Ask]] = defaultdict(list)
+        asks: dict[str, list[DraftRequest]] = defaultdict(list)
         for branch in step:
             request, depth = branch.request, branch.room
-            if branch.computed < len(branch.tokens) or branch.seats > 1 or depth < 1:
+            if branch.computed < len(branch.tokens) or branch.batch_slots > 1 or depth < 1:
                 continue
             if branch.tokens[-1] < 0:  # the step is running ahead
                 continue
@@ -57,7 +57,7 @@ class Speculator:
             elif request.speculation != "off":
                 drafter = self._drafters.get(request.speculation)
                 length = length or (drafter.default_nodes if drafter else auto.NODES)
-                asks[request.speculation].append(Ask(branch, min(length, most), depth))
+                asks[request.speculation].append(DraftRequest(branch, min(length, most), depth))
         adaptive = asks.pop("auto", [])
         for name, own in asks.items():
             self._drafters[name].propose(own)

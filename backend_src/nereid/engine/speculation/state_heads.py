@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import Ask, LevelDrafter, Outcome
+from nereid.engine.speculation.drafter import DraftRequest, LevelDrafter, Outcome
 from nereid.model.decoder import Decoder
-from nereid.model.weights import Weights
+from nereid.model.weights.source import Weights
 from nereid.ops.interface import Matrix
 
 
@@ -18,10 +18,10 @@ class StateHeads(LevelDrafter):
         self._latest: dict[Branch, tuple[int, Tensor]] = {}
 
     @abstractmethod
-    def propose_from(self, asks: list[Ask], states: Tensor) -> None:
+    def propose_from(self, asks: list[DraftRequest], states: Tensor) -> None:
         """Each state is the one from which its branch's last token was chosen."""
 
-    def propose(self, asks: list[Ask]) -> None:
+    def propose(self, asks: list[DraftRequest]) -> None:
         states = {}
         for ask in asks:
             position, state = self._latest.get(ask.branch, (None, None))

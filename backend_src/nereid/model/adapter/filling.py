@@ -9,9 +9,8 @@ from torch import Tensor
 from nereid.errors import StartupError
 from nereid.model.adapter.operands import Operand, Products
 from nereid.model.adapter.skeleton import Skeleton, Slot
-from nereid.model.placer import Placer
-from nereid.model.sources import Source
-from nereid.model.weights import Weights
+from nereid.model.weights.plan import Placer
+from nereid.model.weights.source import Source, Weights
 from nereid.ops.quantized import as_floats
 
 # Of transformers' conversions, those that join each expert's modules into one parameter.
@@ -89,8 +88,8 @@ class Filling:
                 parts = self._stacks.get(name, [name + ".{}"])
                 modules = [tuple(_module(p.format(n)) for p in parts) for n in range(len(stack))]
             products.matrices[name] = [
-                self._placer.matrix(own, [source])
-                for own, source in zip(modules, stack, strict=True)
+                self._placer.matrix(own, [source], key=_module(name) + f".{n}" * bool(stack[1:]))
+                for n, (own, source) in enumerate(zip(modules, stack, strict=True))
             ]
         return {name: Operand(name, slot.shape, slot.is_flipped, products) for name in sources}
 

@@ -13,10 +13,10 @@ from nereid.model.adapter.filling import Filling
 from nereid.model.adapter.skeleton import Skeleton
 from nereid.model.adapter.survey import Survey
 from nereid.model.network import Network
-from nereid.model.placer import Placer
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
-from nereid.model.weights import Weights
+from nereid.model.weights.plan import Placer
+from nereid.model.weights.source import Weights
 from nereid.ops.interface import Attention, Batch
 
 

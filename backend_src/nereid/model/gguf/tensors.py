@@ -12,7 +12,7 @@ from nereid.errors import StartupError
 from nereid.model.gguf.blocks import QUANTIZED, unpack
 from nereid.model.gguf.config import architecture_of
 from nereid.model.gguf.header import Entry, Header, Section
-from nereid.model.weights import Stored
+from nereid.model.weights.source import Stored
 from nereid.ops.quantized import Quantized, Weight, as_floats, pick_rows
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint, open_weights
-from nereid.model.weights import FLOATS, Stored, Weights
+from nereid.model.weights.source import FLOATS, Stored, Weights
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Given(Stored):
         return super().read(*part).cpu()
 
 
-class Successors:
+class ReplacementWeights:
     def __init__(self, served: Checkpoint) -> None:
         """To be made before loading claims the served weights."""
         self._served = replace(served, weights=Weights([]))

@@ -20,7 +20,7 @@ from nereid.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Rules:
+class RequestValidator:
     vocab_size: int
     context_length: int
     pool_tokens: int

@@ -23,7 +23,7 @@ SCORED_AT_ONCE = 48
 
 
 @dataclass(slots=True)
-class Share:
+class BranchRows:
     """One branch's part of a step's results."""
 
     branch: Branch
@@ -35,7 +35,7 @@ class Share:
     logits: list[Row] = field(default_factory=list)  # or else these come back
 
 
-class Roster(dict[str, Generation]):
+class ActiveRequests(dict[str, Generation]):
     """By request id."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Roster(dict[str, Generation]):
         self._moves: list[tuple[int, int]] = []
 
     def advance(
-        self, shares: list[Share], states: list[Tensor], drawn: list[Drawn]
+        self, shares: list[BranchRows], states: list[Tensor], drawn: list[Drawn]
     ) -> list[Output]:
         outputs, self._moves = [], []
         for share in shares:
@@ -69,7 +69,7 @@ class Roster(dict[str, Generation]):
         return Output.failure(generation.request_id, error)
 
     def _advance(
-        self, generation: Generation, share: Share, states: list[Tensor], drawn: list[Drawn]
+        self, generation: Generation, share: BranchRows, states: list[Tensor], drawn: list[Drawn]
     ) -> list[Output]:
         branch, known, draft, rows = share.branch, share.known, share.draft, share.rows
         branch.outputs_from = known

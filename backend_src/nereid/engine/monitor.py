@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 
 from nereid.devices.base import Device
-from nereid.engine.runners.base import Tally
+from nereid.engine.runners.base import ShapeStats
 from nereid.engine.scheduler import Segment
 from nereid.errors import StartupError
 
 
-class Watch:
+class StepMonitor:
     def __init__(self, device: Device, replica: int = 0, rank: int = 0) -> None:
         self._device, settings = device, device.settings
         self._who = {"replica": replica, "rank": rank}
@@ -35,7 +35,7 @@ class Watch:
     def note_idle(self) -> None:
         self._device.finish()
 
-    def after_step(self, segments: list[Segment], tally: Tally) -> None:
+    def after_step(self, segments: list[Segment], shape_stats: ShapeStats) -> None:
         """The step has been launched, and may still be running."""
         self._steps += 1
         if self._profiler:
@@ -52,8 +52,8 @@ class Watch:
                 "sequences": len(segments),
                 "tokens": sum(len(segment.tokens) for segment in segments),
                 "ahead": any(segment.tokens[-1] < 0 for segment in segments),
-                "buckets": tally.buckets,
-                "padding": tally.padding,
+                "buckets": shape_stats.buckets,
+                "padding": shape_stats.padding,
                 "memory_bytes": self._device.used_bytes(),
                 "graphs": self._device.graph_count,
             }

@@ -1,7 +1,10 @@
-"""Strict access to a checkpoint's tensors: a missing, misshapen or unused one is an error."""
+"""The first step of loading: a checkpoint's named tensors, in their stored encoding.
+
+A format's reader lists them as `Stored`. No value is read until a block of rows is wanted.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,13 +15,18 @@ from torch import Tensor
 
 from nereid.errors import StartupError
 from nereid.model.extents import Extent
-from nereid.ops.quantized import Format, Weight
+from nereid.ops.interface import ROW_UNIT
+from nereid.ops.quantize import quantize
+from nereid.ops.quantized import Format, Weight, as_floats, common_format, join_rows, pick_rows
 
+BLOCK_VALUES = 1 << 18
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
 class Stored:
+    """One tensor of a checkpoint. A format that must decode it overrides `read`."""
+
     path: Path
     key: str
     shape: tuple[int, ...]
@@ -54,6 +62,8 @@ class Stored:
 
 
 class Weights:
+    """A checkpoint's tensors by name. A missing, misshapen or unclaimed one is an error."""
+
     def __init__(
         self, tensors: Iterable[Stored], prefix: str = "", ignored: tuple[str, ...] = ()
     ) -> None:
@@ -84,11 +94,15 @@ class Weights:
     def parameter_count(self) -> int:
         return sum(math.prod(stored.shape) for stored in self._unread.values())
 
+    @property
+    def paths(self) -> set[Path]:
+        return {stored.path for stored in self._unread.values()}
+
     def unclaimed(self) -> list[Stored]:
         return list(self._unread.values())
 
     def keep_as(self, new_names: Mapping[str, str]) -> None:
-        """Renames these, and drops the rest."""
+        """Renames the tensors in `new_names`, and drops all others."""
         self._unread = {new: self._unread[old] for old, new in new_names.items()}
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -124,3 +138,83 @@ class Weights:
             raise StartupError(
                 f"{stored.path.name} holds {stored.key}, for which the config has no place"
             )
+
+
+@dataclass(frozen=True)
+class Source:
+    """A matrix to be loaded: parts of stored tensors, which are read a block of rows at a time."""
+
+    outputs: int
+    inputs: int
+    format: Format | None
+    rows: Callable[[int, int], Weight]  # from, up to
+
+    @classmethod
+    def of(
+        cls,
+        stored: Stored,
+        rows: range | None = None,
+        columns: range | None = None,
+        transposed: bool = False,
+        expert: int | None = None,
+    ) -> "Source":
+        """A part of a checkpoint's matrix, or of one expert's in a stack of them.
+
+        If transposed, that is stored [inputs, outputs].
+        """
+        outputs, inputs = stored.shape[:-3:-1] if transposed else stored.shape[-2:]
+        kept = range(outputs) if rows is None else rows
+        across = slice(0, inputs) if columns is None else slice(columns.start, columns.stop)
+
+        def read(start: int, stop: int) -> Weight:
+            down = slice(kept.start + start, kept.start + stop)
+            part = (across, down) if transposed else (down, across)
+            if expert is not None:
+                values = stored.read(slice(expert, expert + 1), *part)[0]
+                return values.T if transposed else values
+            return stored.read(*part).T if transposed else stored.read_packed(*part)
+
+        format = None if transposed else stored.format
+        return cls(len(kept), across.stop - across.start, format, read)
+
+    @classmethod
+    def stack(cls, parts: list["Source"]) -> "Source":
+        joined = common_format([part.format for part in parts])
+
+        def read(start: int, stop: int) -> Weight:
+            pieces = []
+            for part in parts:
+                if start < part.outputs and stop > 0:
+                    pieces.append(part.rows(max(start, 0), min(stop, part.outputs)))
+                start, stop = start - part.outputs, stop - part.outputs
+            return join_rows(pieces, joined)
+
+        return cls(sum(part.outputs for part in parts), parts[0].inputs, joined, read)
+
+    @classmethod
+    def computed(cls, outputs: int, inputs: int, make: Callable[[], Weight]) -> "Source":
+        """For a small matrix that is computed whole, not read from a file."""
+        return cls(outputs, inputs, None, lambda start, stop: as_floats(make())[start:stop])
+
+    def blocks(self, to: Format | None) -> Iterator[tuple[int, Weight]]:
+        """Each block's first row, and its rows in the format `to`."""
+        rows = max(1, BLOCK_VALUES // self.inputs // ROW_UNIT) * ROW_UNIT
+        for start in range(0, self.outputs, rows):
+            block = self.rows(start, min(start + rows, self.outputs))
+            if to != self.format:
+                block = quantize(as_floats(block), to) if to else as_floats(block)
+            yield start, block
+
+    def equals(self, other: "Source") -> bool:
+        pairs = zip(self.blocks(None), other.blocks(None), strict=True)
+        return all(as_floats(a).equal(as_floats(b)) for (_, a), (_, b) in pairs)
+
+    def reordered(self, order: list[int]) -> "Source":
+        """Row n becomes this one's row `order[n]`. Rows should not move far."""
+
+        def read(start: int, stop: int) -> Weight:
+            wanted = torch.tensor(order[start:stop])
+            first = int(wanted.min())
+            return pick_rows(self.rows(first, int(wanted.max()) + 1), wanted - first)
+
+        return Source(len(order), self.inputs, self.format, read)

@@ -15,7 +15,7 @@ Precision = Literal["full", "int8", "int4", "fp8"]
 Pattern = Annotated[str, Meta(min_length=1)]
 
 
-class Written(Struct, forbid_unknown_fields=True):
+class RuleTable(Struct, forbid_unknown_fields=True):
     modules: Pattern | Annotated[list[Pattern], Meta(min_length=1)]
     layers: int | str | Annotated[list[int | str], Meta(min_length=1)] | None = None
     precision: Precision | None = None
@@ -24,12 +24,12 @@ class Written(Struct, forbid_unknown_fields=True):
     decode_device: str | None = None
 
 
-class File(Struct, forbid_unknown_fields=True):
+class RulesFile(Struct, forbid_unknown_fields=True):
     rule: list[dict[str, object]]
 
 
 @dataclass(frozen=True)
-class Rule:
+class PlacementRule:
     title: str  # for errors
     patterns: tuple[str, ...]
     layers: tuple[range, ...]  # none for all
@@ -49,14 +49,14 @@ def layer_of(module: str) -> int | None:
     return next((int(part) for part in module.split(".") if part.isdigit()), None)
 
 
-def read_rules(path: str) -> list[Rule]:
+def read_rules(path: str) -> list[PlacementRule]:
     title = f"--rules {path}"
     try:
         text = Path(path).expanduser().read_text("utf-8-sig")
-        tables, rules = msgspec.convert(tomllib.loads(text), File).rule, []
+        tables, rules = msgspec.convert(tomllib.loads(text), RulesFile).rule, []
         for number, table in enumerate(tables, 1):
             title = f"--rules {path}, rule {number}"
-            rules.append(_rule(title, msgspec.convert(table, Written)))
+            rules.append(_rule(title, msgspec.convert(table, RuleTable)))
     except OSError as cause:
         raise StartupError(f"{title}: {cause.strerror}") from None
     except UnicodeError:
@@ -66,7 +66,7 @@ def read_rules(path: str) -> list[Rule]:
     return rules
 
 
-def _rule(title: str, written: Written) -> Rule:
+def _rule(title: str, written: RuleTable) -> PlacementRule:
     prefill, decode = written.prefill_device, written.decode_device
     if written.device is not None and prefill is decode is None:
         prefill = decode = written.device
@@ -76,7 +76,9 @@ def _rule(title: str, written: Written) -> Rule:
     if not (devices or written.precision):
         raise ValueError("it has neither a precision nor a device")
     patterns = [written.modules] if isinstance(written.modules, str) else written.modules
-    return Rule(title, tuple(patterns), _ranges(written.layers), written.precision, devices)
+    return PlacementRule(
+        title, tuple(patterns), _ranges(written.layers), written.precision, devices
+    )
 
 
 def _ranges(layers: int | str | list[int | str] | None) -> tuple[range, ...]:

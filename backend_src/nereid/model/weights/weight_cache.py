@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from nereid.model.holdings import Holdings
-from nereid.model.identity import Identity
-from nereid.model.inventory import Inventory
+from nereid.model.extents import FileStamps
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
-from nereid.model.weights import Weights
+from nereid.model.weights.fill import WeightBuffers
+from nereid.model.weights.plan import LoadPlan
+from nereid.model.weights.source import Weights
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ ABANDONED_SECONDS = 3600
 OURS = "[0-9a-f]" * 64  # the folder may hold other people's files
 
 
-def cache_folder(setting: str, inventory: Inventory, weights: Weights) -> Path | None:
+def cache_folder(setting: str, plan: LoadPlan, weights: Weights) -> Path | None:
     """Where `--weight-cache` keeps these weights, if it does. They must be unclaimed."""
-    rounded = sum(item.values for item in inventory.matrices.values() if item.choice.format)
+    rounded = sum(item.values for item in plan.matrices.values() if item.placement.format)
     if setting == "off" or (setting == "auto" and rounded < FEWEST_CACHED_VALUES):
         return None
     if any(stored.extent is None for stored in weights.unclaimed()):
@@ -60,12 +60,17 @@ class CacheEntry:
 
     @classmethod
     def of(
-        cls, folder: Path, files: Identity, spec: DecoderSpec, shard: Shard, holdings: Holdings
+        cls,
+        folder: Path,
+        files: FileStamps,
+        spec: DecoderSpec,
+        shard: Shard,
+        buffers: WeightBuffers,
     ) -> "CacheEntry":
         # The config says how tensors are cut and ordered.
         config = replace(spec, context_length=0, rope=None, local_rope=None)
-        shaped_by = files.marks, config, shard.rank, shard.count, holdings.layout()
-        return cls(folder, shaped_by, holdings.buffers())
+        shaped_by = files.marks, config, shard.rank, shard.count, buffers.layout()
+        return cls(folder, shaped_by, buffers.buffers())
 
     def read(self) -> bool:
         """Whether it has filled the buffers."""
@@ -158,7 +163,7 @@ def _bytes_of(values: Tensor) -> memoryview:
 @cache
 def _code() -> list[str]:
     """All that reads, rounds or packs a weight, so that no version number can be forgotten."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
     for path in sorted(path for name in ("model", "ops") for path in (package / name).rglob("*")):
         if path.suffix in (".py", ".so"):
             digest.update(path.read_bytes())

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nereid.errors import StartupError
-from nereid.model.rules import Precision, Rule, layer_of
-from nereid.model.sources import Source
+from nereid.model.weights.rules import PlacementRule, Precision, layer_of
+from nereid.model.weights.source import Source
 from nereid.ops.interface import Ops
 from nereid.ops.quantize import format_for
 from nereid.ops.quantized import Format
@@ -16,7 +16,7 @@ from nereid.ops.quantized import Format
 SENSITIVE = re.compile(r"(^|\.)(gate(\.wg)?|shared_expert_gate|router(\..*)?|wpe|embed_positions)$")
 
 
-class Choice(NamedTuple):
+class Placement(NamedTuple):
     format: Format | None
     prefill: Ops
     decode: Ops
@@ -26,19 +26,19 @@ class Choice(NamedTuple):
         return list(dict.fromkeys([self.prefill, self.decode]))
 
 
-class Policy:
+class PlacementPolicy:
     def __init__(
         self,
         main: Ops,
         precision: Precision | None = None,
-        rules: Sequence[Rule] = (),
+        rules: Sequence[PlacementRule] = (),
         ops_on: Callable[[str], Ops] | None = None,
         prefix: str = "",
     ) -> None:
         """`prefix` is what the loader has taken off the checkpoint's names."""
         self._main, self._precision, self._rules, self._prefix = main, precision, rules, prefix
-        self._places: dict[Rule, list[Ops]] = {}
-        self._used: set[Rule] = set()
+        self._places: dict[PlacementRule, list[Ops]] = {}
+        self._used: set[PlacementRule] = set()
         for rule in rules:
             try:
                 self._places[rule] = (
@@ -47,7 +47,7 @@ class Policy:
             except StartupError as cause:
                 raise StartupError(f"{rule.title}: {cause}") from None
 
-    def choose(self, modules: tuple[str, ...], stack: list[Source]) -> Choice:
+    def choose(self, modules: tuple[str, ...], stack: list[Source]) -> Placement:
         first, *others = (self._choose(module, stack) for module in modules)
         if any(other != first for other in others):
             rule = next(r for r in self._rules if len({self._fits(r, m) for m in modules}) > 1)
@@ -72,15 +72,15 @@ class Policy:
                     "rules, or is never rounded"
                 )
 
-    def check_together(self, modules: tuple[str, ...], one: Choice, other: Choice) -> None:
+    def check_together(self, modules: tuple[str, ...], one: Placement, other: Placement) -> None:
         if (one.prefill, one.decode) != (other.prefill, other.decode):
             rule = next(r for r in self._rules if len({self._fits(r, m) for m in modules}) > 1)
             raise StartupError(f"{rule.title}: {' and '.join(modules)} must be on the same device")
 
-    def _fits(self, rule: Rule, module: str) -> bool:
+    def _fits(self, rule: PlacementRule, module: str) -> bool:
         return rule.matches(module if module == "lm_head" else self._prefix + module)
 
-    def _choose(self, module: str, stack: list[Source]) -> Choice:
+    def _choose(self, module: str, stack: list[Source]) -> Placement:
         rules = [rule for rule in self._rules if self._fits(rule, module)]
         rounding = next((rule for rule in rules if rule.precision), None)
         placing = next((rule for rule in rules if rule.devices), None)
@@ -99,7 +99,7 @@ class Policy:
         if precision:
             stored = None if precision == "full" else format_for(precision, stack[0].inputs)
         # The head runs apart from the steps, so it has no phase.
-        return Choice(stored, decode if is_table else prefill, decode)
+        return Placement(stored, decode if is_table else prefill, decode)
 
 
 def is_experts(module: str) -> bool:
