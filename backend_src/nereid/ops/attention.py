@@ -24,6 +24,13 @@ def scores(queries: Tensor, keys: Tensor, distances: Tensor, attention: Attentio
     return result.masked_fill(~visible(distances, attention)[:, None], -torch.inf)
 
 
+def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(-1)
+    extra = sinks[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, extra], -1).softmax(-1)[..., :-1].contiguous()
+
+
 def weighted(weights: Tensor, values: Tensor) -> Tensor:
     grouped = weights.to(values.dtype).view(*values.shape[:2], -1, values.shape[2])
     return (grouped @ values).view(*weights.shape[:3], -1)
@@ -48,10 +55,10 @@ def distances_of(cached: int, trunk: int, parents: list[int]) -> Tensor:
     return torch.where(sees, positions[cached:, None] - positions, -1)
 
 
-def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """Rotates the end of each head, as far as the table is wide."""
+def rotate(x: Tensor, cos_sin: Tensor, start: int) -> Tensor:
+    """Rotates each head from `start` on, as far as the table is wide."""
     cos, sin = cos_sin.chunk(2, dim=-1)
-    start = x.shape[-1] - cos_sin.shape[-1]
-    low, high = x[..., start:].chunk(2, dim=-1)
-    kept = [x[..., :start]] if start else []
-    return torch.cat([*kept, low * cos - high * sin, high * cos + low * sin], dim=-1)
+    stop = start + cos_sin.shape[-1]
+    low, high = x[..., start:stop].chunk(2, dim=-1)
+    parts = x[..., :start], low * cos - high * sin, high * cos + low * sin, x[..., stop:]
+    return torch.cat([part for part in parts if part.shape[-1]], dim=-1)

@@ -15,7 +15,20 @@ from nereid.ops.quantized import Format, Weight
 PAGE_SIZE = 16
 ROW_UNIT = 16  # a block of a weight begins at a multiple of this
 
-Activation = Literal["silu", "gelu_tanh", "gelu"]
+# In `Batch.state_slots`, in place of a slot.
+NO_SLOT = -1
+ZERO_STATE = -2
+MAX_STATE_WRITES = 16  # by one sequence in one step
+
+
+class ClampedSwiglu(NamedTuple):
+    """g * sigmoid(alpha * g) * (up + 1), with g at most `limit` and up within it. Always gated."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu2", "sigmoid", "identity"] | ClampedSwiglu
 
 
 class Batch(NamedTuple):
@@ -38,6 +51,11 @@ class Batch(NamedTuple):
     parents: Tensor  # every tree's parents, end to end, with -1 for the trunk
     ancestors: Tensor  # [tokens, 2]: 64 bits, low word first, for the nodes that a row sees
     longest: int = 0  # no span has more rows
+    # [tokens, 2], for a model with recurrent layers: the slot of the state that a row starts from,
+    # and the slot that gets the state after it. A row that reads NO_SLOT goes on from the row
+    # before. A slot that one sequence writes, no other touches in that step. A sequence with a
+    # tree has at most one row before it, and a padding row has NO_SLOT twice.
+    state_slots: Tensor | None = None
     is_grid: bool = False
     # The same step, for layers that have page tables of their own. A window's table leaves out the
     # pages behind it, and its spans count from the first that it has.
@@ -75,6 +93,7 @@ class Norm:
     bias: Tensor | None
     eps: float
     centered: bool  # LayerNorm if so, else RMSNorm
+    groups: int = 1  # equal parts of a row, each normed alone. The gain spans them all.
 
 
 @dataclass(frozen=True)
@@ -84,7 +103,7 @@ class Attention:
     head_dim: int
     scale: float
     window: int | None
-    rotary: Tensor | None  # [positions, head_dim]: cosines, then sines
+    rotary: Tensor | None  # [positions, width]: cosines, then sines. It turns a head's start.
     query_norm: Norm | None
     key_norm: Norm | None
     softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
@@ -92,6 +111,39 @@ class Attention:
     # Latent attention: the one KV head's values are the first `latent` numbers of its keys, and are
     # not stored again. `key_norm` covers those, and `rotary` the rest of each query and key.
     latent: int | None = None
+    value_norm: Norm | None = None
+    sinks: Tensor | None = None  # float32 [heads]: the score of one more key, which has no value
+    query_scales: Tensor | None = None  # float32 [positions], which multiply the rotated queries
+    shares_kv: bool = False  # it has only queries, and reads what an earlier layer has cached
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution of each channel over time. Its state is its last inputs."""
+
+    weight: Tensor  # float32 [taps, channels]; the last tap takes the row itself
+    bias: Tensor | None  # float32
+    silu: bool  # of the result
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Linear attention. Each head has a float32 state S of [key_dim, value_dim].
+
+    With dt = softplus(step + step_bias), a row first decays S by exp(rate * dt), and then:
+
+    - Mamba2 (its C, B and x are q, k and v): S += outer(k, dt * v); out = q S + skip * v.
+    - The gated delta rule: q and k get unit length, and q is divided by sqrt(key_dim);
+      S += outer(k, sigmoid(beta) * (v - k S)); out = q S.
+    """
+
+    heads: int
+    key_heads: int  # neighbouring heads share their q and k
+    key_dim: int
+    value_dim: int
+    rates: Tensor  # float32 [heads], negative
+    step_bias: Tensor  # float32 [heads]
+    skip: Tensor | None  # float32 [heads] for Mamba2, and None for the delta rule
 
 
 @dataclass(frozen=True)
@@ -106,20 +158,26 @@ class Routing:
     group_top: int = 1  # a group's score is the sum of this many of its best
     normalized: bool = True  # the chosen scores are divided by their sum
     scale: float = 1  # and then multiplied by this
+    expert_scales: Tensor | None = None  # float32 [experts], and by these
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Gated MLPs."""
+    """A stack of MLPs. A matrix's bias has every expert's, end to end."""
 
     routing: Routing
     mlp_in: Matrix
     activation: Activation
     mlp_out: Matrix
 
+    @property
+    def gated(self) -> bool:
+        return self.mlp_in.outputs > self.mlp_out.inputs
+
 
 class Ops(ABC):
     layout: Layout | None = None  # set by ops that never read a tensor's values on the host
+    page_axis = 2  # of a `kv_cache`
     # Both are set before any weight is placed.
     int8_kv = False  # with a scale for each token's key or value in each head
     int8_activations = False  # for products with integer weights, with a scale for each 32 inputs
@@ -161,6 +219,28 @@ class Ops(ABC):
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         """[layers, 2 for keys and values or 1 if latent, ...]. Stale contents affect nothing."""
 
+    def kv_caches(self, tables: list[tuple[int, Attention]], pages: int) -> list[Tensor]:
+        """A `kv_cache` for each page table, given its count of layers and their attention.
+
+        All are views of one pool, in which a page belongs to one table at a time. Where the tables'
+        heads differ, each page is one run of memory, so the ops must follow a cache's strides.
+        """
+        samples = [self.kv_cache(layers, 1, attention) for layers, attention in tables]
+        layers, attention = tables[max(range(len(tables)), key=lambda n: samples[n].numel())]
+        pool = self.kv_cache(layers, pages, attention)
+        if len({sample.shape[1:] for sample in samples}) == 1:
+            return [pool[: len(sample)] for sample in samples]
+        return [
+            pool.view(pages, -1)[:, : sample.numel()]
+            .view(pages, *sample.squeeze(self.page_axis).shape)
+            .movedim(0, self.page_axis)
+            for sample in samples
+        ]
+
+    @abstractmethod
+    def state_cache(self, slots: int, owner: Convolution | Recurrence) -> Tensor:
+        """[slots, ...], in float32. Stale contents affect nothing."""
+
     @abstractmethod
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
         """Copies (from, to) slots in every layer. None may read what an earlier one wrote."""
@@ -173,6 +253,18 @@ class Ops(ABC):
 
     @abstractmethod
     def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """Those that lie outside `x`, before or after, are zeros."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: Tensor, residual: Tensor | None = None) -> Tensor:
+        """`x` times a constant of one number, plus the residual."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        """`x` times the activated gates: one for each column, or one for the whole row."""
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -213,6 +305,19 @@ class Ops(ABC):
 
         The whole batch is cached before any of it attends, so one sequence can read pages that
         another fills in the same step.
+        """
+
+    @abstractmethod
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        """Reads and writes `states` as `batch.state_slots` says."""
+
+    @abstractmethod
+    def recur(
+        self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, states: Tensor, batch: Batch
+    ) -> Tensor:
+        """Gives [rows, heads * value_dim], and uses `states` as `batch.state_slots` says.
+
+        A row of `steps` has each head's step and then, for the delta rule, each head's beta.
         """
 
     def on_host(self, change: Change, x: Tensor) -> Tensor:

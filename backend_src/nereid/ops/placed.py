@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +14,13 @@ from nereid.ops.interface import (
     Attention,
     Batch,
     Change,
+    Convolution,
     Experts,
     Interrupt,
     Matrix,
     Norm,
     Ops,
+    Recurrence,
 )
 from nereid.ops.quantized import Format, Weight
 
@@ -41,7 +44,7 @@ class PlacedOps(Ops):
     def __init__(self, main: Ops, others: list[Ops]) -> None:
         beside = "".join(f"; {ops.device} with {ops.description}" for ops in others)
         super().__init__(main.description + beside, main.device, main.dtype)
-        self.layout, self._main = main.layout, main
+        self.layout, self.page_axis, self._main = main.layout, main.page_axis, main
         self.int8_kv, self.int8_activations = main.int8_kv, main.int8_activations
         # Activations have the type of the gains that multiply them.
         self._types = {ops: ops.constant(torch.zeros(1)).dtype for ops in others}
@@ -85,15 +88,14 @@ class PlacedOps(Ops):
         self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
         (ops, first), (_, second) = self._find(experts.mlp_in), self._find(experts.mlp_out)
-        own, bias = (
-            Experts(experts.routing, first, experts.activation, second),
-            experts.routing.bias,
-        )
+        own = replace(experts, mlp_in=first, mlp_out=second)
         if ops is self._main:
             return ops.experts(x, logits, own, residual)
 
         def run(x: Tensor, logits: Tensor) -> Tensor:
-            routing = replace(own.routing, bias=None if bias is None else bias.to(ops.device))
+            held = vars(own.routing).items()
+            moved: dict[str, Any] = {k: v.to(ops.device) for k, v in held if isinstance(v, Tensor)}
+            routing = replace(own.routing, **moved)
             # A padding row's logits may be NaN.
             return ops.experts(x, logits.nan_to_num(), replace(own, routing=routing))
 
@@ -144,11 +146,23 @@ class PlacedOps(Ops):
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         return self._main.kv_cache(layers, pages, attention)
 
+    def state_cache(self, slots: int, owner: Convolution | Recurrence) -> Tensor:
+        return self._main.state_cache(slots, owner)
+
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
         self._main.move(cache, attention, moves)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._main.select(x, rows)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return self._main.columns(x, start, stop)
+
+    def scale(self, x: Tensor, factor: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._main.scale(x, factor, residual)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return self._main.gate(x, gates, activation)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return self._main.norm(x, norm, residual)
@@ -165,6 +179,14 @@ class PlacedOps(Ops):
         latents: Tensor | None = None,
     ) -> Tensor:
         return self._main.attend(qkv, attention, cache, batch, latents)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        return self._main.convolve(x, convolution, states, batch)
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._main.recur(qkv, steps, recurrence, states, batch)
 
     def on_host(self, change: Change, x: Tensor) -> Tensor:
         return self._main.on_host(change, x)

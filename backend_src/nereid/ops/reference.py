@@ -1,25 +1,39 @@
 """The ops in plain torch. They run on any torch device and define what the tuned ones must do."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nereid.ops.attention import distances_of, joined, rotate, scores, visible, weighted
+from nereid.ops.attention import distances_of, joined, rotate, scores, softmax, visible, weighted
 from nereid.ops.interface import (
     PAGE_SIZE,
     Activation,
     Attention,
     Batch,
+    ClampedSwiglu,
+    Convolution,
     Experts,
     Matrix,
     Norm,
     Ops,
+    Recurrence,
 )
 from nereid.ops.quantized import Format, Quantized, Weight
+from nereid.ops.recurrence import Terms, convolved, recur_once, scan, terms_of
 from nereid.ops.rounding import fp8_product, from_bytes, through_int8, to_bytes
 from nereid.ops.routing import route
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
+    "identity": lambda x: x,
+}
 
 
 class ReferenceOps(Ops):
@@ -97,6 +111,13 @@ class ReferenceOps(Ops):
         dtype = torch.int8 if self.int8_kv else self.dtype
         return torch.empty(shape, device=self.device, dtype=dtype)
 
+    def state_cache(self, slots: int, owner: Convolution | Recurrence) -> Tensor:
+        if isinstance(owner, Convolution):
+            shape = len(owner.weight) - 1, *owner.weight.shape[1:]
+        else:
+            shape = owner.heads, owner.key_dim, owner.value_dim
+        return torch.empty(slots, *shape, device=self.device, dtype=torch.float32)
+
     def keys_and_values(self, cached: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
         """From a part of a layer's cache that has its first and last axes whole."""
         if self.int8_kv:
@@ -104,9 +125,9 @@ class ReferenceOps(Ops):
         return cached[0], cached[0, ..., : attention.latent] if attention.latent else cached[1]
 
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
-        sources, targets = torch.tensor(moves).to(self.device, non_blocking=True).T
-        slots = cache.flatten(2, 3)
-        slots.index_copy_(2, targets, slots.index_select(2, sources))
+        slots = torch.tensor(moves).to(self.device, non_blocking=True).T
+        pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
+        cache[:, :, pages[1], offsets[1]] = cache[:, :, pages[0], offsets[0]]
 
     def lookup(
         self, table: Matrix, ids: Tensor, residual: Tensor | None = None, scale: float = 1
@@ -118,12 +139,24 @@ class ReferenceOps(Ops):
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return F.pad(x, (-start, stop - x.shape[1]))
+
+    def scale(self, x: Tensor, factor: Tensor, residual: Tensor | None = None) -> Tensor:
+        scaled = (x * factor).to(x.dtype)
+        return scaled if residual is None else residual + scaled
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return x * self.activate(gates, activation, gated=False)
+
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         if residual is not None:
             return residual + self.norm(x, norm)
         if norm.centered:
             return F.layer_norm(x, x.shape[-1:], norm.gain, norm.bias, norm.eps)
-        return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.gain
+        groups = torch.unflatten(x.float(), -1, (norm.groups, -1))
+        normed = F.rms_norm(groups, groups.shape[-1:], eps=norm.eps).flatten(-2)
+        return normed.to(x.dtype) * norm.gain
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         if self.takes_fp8(matrix):
@@ -146,27 +179,53 @@ class ReferenceOps(Ops):
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(ids.flatten().tolist())):
             rows, places = torch.where(ids == expert)
-            first, second = (
-                self.unpack(each, slice(expert * each.outputs, (expert + 1) * each.outputs))
-                for each in (experts.mlp_in, experts.mlp_out)
-            )
-            result = self.expert_mlp(x[rows], first, second, experts)
+            result = self.expert_mlp(x[rows], experts, expert)
             total.index_add_(0, rows, result * shares[rows, places, None])
         return total.to(x.dtype) if residual is None else residual + total.to(x.dtype)
 
-    def expert_mlp(self, x: Tensor, first: Tensor, second: Tensor, experts: Experts) -> Tensor:
-        """With one expert's unpacked weights, or with a stack of them and of `x`."""
-        x = self.rounded(x, experts.mlp_in) @ first.mT
-        x = self.activate(x, experts.activation, gated=True)
-        return self.rounded(x, experts.mlp_out) @ second.mT
+    def expert_mlp(self, x: Tensor, experts: Experts, chosen: int | Tensor) -> Tensor:
+        """Takes rows through one expert, or each of a stack of tiles through its own."""
+        x = self._expert_product(x, experts.mlp_in, chosen)
+        x = self.activate(x, experts.activation, experts.gated)
+        return self._expert_product(x, experts.mlp_out, chosen)
+
+    def _expert_product(self, x: Tensor, matrix: Matrix, chosen: int | Tensor) -> Tensor:
+        size, stack = matrix.outputs, x.shape[:-2]
+        rows: Tensor | slice
+        if isinstance(chosen, int):
+            rows = slice(chosen * size, (chosen + 1) * size)
+        else:
+            rows = (chosen[:, None] * size + torch.arange(size, device=self.device)).flatten()
+        product = self.rounded(x, matrix) @ self.unpack(matrix, rows).view(*stack, size, -1).mT
+        return product if matrix.bias is None else product + matrix.bias[rows].view(*stack, 1, -1)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if isinstance(activation, ClampedSwiglu):
+            (gate, up), (alpha, limit) = x.chunk(2, dim=-1), activation
+            gate = gate.clamp(max=limit)
+            return (up.clamp(-limit, limit) + 1) * (gate * (gate * alpha).sigmoid())
         if gated:
             gate, up = x.chunk(2, dim=-1)
             return self.activate(gate, activation, gated=False) * up
-        if activation == "silu":
-            return F.silu(x)
-        return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+        return ACTIVATIONS[activation](x)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        def advance(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
+            window = torch.cat([state, x[row, None].float()])
+            return window[1:], convolved(window, convolution)
+
+        assert batch.state_slots is not None
+        return scan(states, batch.state_slots, advance).to(x.dtype)
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, states: Tensor, batch: Batch
+    ) -> Tensor:
+        def advance(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
+            return recur_once(state, Terms(*(term[row] for term in terms)), recurrence)
+
+        assert batch.state_slots is not None
+        terms = terms_of(qkv, steps, recurrence)
+        return scan(states, batch.state_slots, advance).flatten(1).to(qkv.dtype)
 
     def attend(
         self,
@@ -181,7 +240,7 @@ class ReferenceOps(Ops):
         for first_row, rows, cached, first_page, trunk, first_parent in batch.spans.tolist():
             length = cached + rows
             pages = batch.pages[first_page : first_page + -(-length // PAGE_SIZE)]
-            context = cache.index_select(1, pages).flatten(1, 2)[:, :length].transpose(1, 2)
+            context = cache[:, pages].flatten(1, 2)[:, :length].transpose(1, 2)
             keys, values = self.keys_and_values(context[:, None], attention)
             parents = batch.parents[first_parent : first_parent + length - trunk].tolist()
             distances = distances_of(cached, trunk, parents).to(self.device)
@@ -193,30 +252,44 @@ class ReferenceOps(Ops):
     def store(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         """Caches the keys and values, and gives the queries: [rows, heads, head_dim]."""
         heads = qkv.view(len(qkv), -1, attention.head_dim)
-        sizes = [attention.heads, *[attention.kv_heads] * len(cache)]
-        queries, keys, *values = torch.split(heads, sizes, 1)
-        if attention.query_norm:
-            queries = self.norm(queries, attention.query_norm)
-        if attention.key_norm and attention.latent:
-            normed = self.norm(keys[..., : attention.latent], attention.key_norm)
-            keys = torch.cat([normed, keys[..., attention.latent :]], -1)
-        elif attention.key_norm:
-            keys = self.norm(keys, attention.key_norm)
-        if attention.rotary is not None:
-            cos_sin = attention.rotary.index_select(0, batch.positions)[:, None]
-            queries, keys = rotate(queries, cos_sin), rotate(keys, cos_sin)
+        queries = self._position(
+            heads[:, : attention.heads], attention.query_norm, attention, batch
+        )
+        if attention.query_scales is not None:
+            scales = attention.query_scales.index_select(0, batch.positions)
+            queries = (queries * scales[:, None, None]).to(queries.dtype)
+        if attention.shares_kv:
+            return queries
+        keys, *values = torch.split(heads[:, attention.heads :], attention.kv_heads, 1)
+        keys = self._position(keys, attention.key_norm, attention, batch)
+        if attention.value_norm:
+            values = [self.norm(values[0], attention.value_norm)]
         new = torch.stack([keys, *values])
-        new = to_bytes(new) if self.int8_kv else new
-        cache.flatten(1, 2).index_copy_(1, batch.slots.long(), new)
+        pages, offsets = batch.slots // PAGE_SIZE, batch.slots % PAGE_SIZE
+        cache[:, pages, offsets] = to_bytes(new) if self.int8_kv else new
         return queries
+
+    def _position(
+        self, heads: Tensor, norm: Norm | None, attention: Attention, batch: Batch
+    ) -> Tensor:
+        """Norms queries or keys, and rotates them to their positions."""
+        if norm and (latent := attention.latent):
+            heads = torch.cat([self.norm(heads[..., :latent], norm), heads[..., latent:]], -1)
+        elif norm:
+            heads = self.norm(heads, norm)
+        if attention.rotary is None:
+            return heads
+        cos_sin = attention.rotary.index_select(0, batch.positions)[:, None]
+        return rotate(heads, cos_sin, attention.latent or 0)
 
     def mix(
         self, queries: Tensor, keys: Tensor, values: Tensor, distances: Tensor, attention: Attention
     ) -> Tensor:
         """Attention over [sequences, heads, tokens, head_dim]. `scores` explains `distances`."""
         # Fused kernels would copy a latent for each head, if they took it at all.
-        if attention.softcap or attention.slopes is not None or attention.latent:
-            weights = scores(queries, keys, distances, attention).softmax(-1)
+        has_terms = attention.slopes is not None or attention.sinks is not None
+        if attention.softcap or has_terms or attention.latent:
+            weights = softmax(scores(queries, keys, distances, attention), attention.sinks)
             return weighted(weights, values)
         return self.fused_attention(
             queries, keys, values, visible(distances, attention)[:, None], attention.scale

@@ -19,6 +19,8 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     shares = scores.gather(1, ids)
     if routing.normalized:
         shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+    if routing.expert_scales is not None:
+        shares = shares * routing.expert_scales[ids]
     return ids, shares * routing.scale
 
 

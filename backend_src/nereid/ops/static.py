@@ -6,8 +6,17 @@ Whole pages are gathered, so every stale slot is replaced, not just given no wei
 import torch
 from torch import Tensor
 
+from nereid.ops import static_recurrence
 from nereid.ops.attention import joined, scores, weighted
-from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE, Attention, Batch, Experts, Matrix
+from nereid.ops.interface import (
+    BLOCK_PAGES,
+    PAGE_SIZE,
+    Attention,
+    Batch,
+    Convolution,
+    Experts,
+    Recurrence,
+)
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.routing import route
 
@@ -27,20 +36,16 @@ class StaticOps(ReferenceOps):
         if not len(x):
             return x
         ids, shares = route(logits, experts.routing)
-        first, second = experts.mlp_in, experts.mlp_out
+        first = experts.mlp_in
         size = -(-ids.numel() // first.count)
         seats, owners = self._seat(ids.flatten(), first.count, size)
         tiles = x.new_zeros(len(owners) * size, x.shape[1])
         tiles.index_copy_(0, seats, x[:, None].expand(*ids.shape, -1).flatten(0, 1))
         tiles = tiles.view(len(owners), size, -1)
 
-        def weights(matrix: Matrix, own: Tensor) -> Tensor:
-            rows = own[:, None] * matrix.outputs + self._range(matrix.outputs)
-            return self.unpack(matrix, rows.flatten()).view(len(own), -1, matrix.inputs)
-
         step = max(1, GATHERED_WEIGHTS // (first.outputs * first.inputs))
         results = [
-            self.expert_mlp(rows, weights(first, own), weights(second, own), experts)
+            self.expert_mlp(rows, experts, own)
             for rows, own in zip(torch.split(tiles, step), torch.split(owners, step), strict=True)
         ]
         chosen = torch.cat(results).flatten(0, 1).index_select(0, seats).view(*ids.shape, -1)
@@ -55,6 +60,20 @@ class StaticOps(ReferenceOps):
         seats = ((ends - needed) * size + so_far - 1).gather(1, ids[:, None])[:, 0]
         most = (len(ids) + count * (size - 1)) // size
         return seats.long(), (ends <= self._range(most)[:, None]).sum(1).clamp(max=count - 1)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        if not batch.is_grid:
+            return super().convolve(x, convolution, states, batch)
+        grid = static_recurrence.GridStates(states, batch)
+        return static_recurrence.convolve(x, convolution, grid).to(x.dtype)
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, states: Tensor, batch: Batch
+    ) -> Tensor:
+        if not batch.is_grid:
+            return super().recur(qkv, steps, recurrence, states, batch)
+        grid = static_recurrence.GridStates(states, batch)
+        return static_recurrence.recur(qkv, steps, recurrence, grid).to(qkv.dtype)
 
     def attend(
         self,
@@ -122,7 +141,10 @@ class StaticOps(ReferenceOps):
         parts = torch.cat([weighted(weights, values).float(), weights.sum(-1, keepdim=True)], -1)
         sums = parts.new_zeros(len(queries), *parts.shape[1:]).index_add_(0, owners, parts)
         # The peak's own weight is 1, so only a padding row's total is less.
-        return (sums[..., :-1] / sums[..., -1:].clamp(min=1)).to(self.dtype)
+        totals = sums[..., -1:].clamp(min=1)
+        if attention.sinks is not None:
+            totals = totals + (attention.sinks - peaks).exp()[..., None, None]
+        return (sums[..., :-1] / totals).to(self.dtype)
 
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, dtype=torch.int32, device=self.device)
@@ -131,6 +153,6 @@ class StaticOps(ReferenceOps):
         self, cache: Tensor, attention: Attention, pages: Tensor, is_filled: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Keys and values as [groups, kv heads, slots, width], for `is_filled` [groups, slots]."""
-        gathered = cache.index_select(1, pages).view(-1, *is_filled.shape, *cache.shape[-2:])
+        gathered = cache[:, pages].reshape(-1, *is_filled.shape, *cache.shape[-2:])
         gathered = gathered.masked_fill(~is_filled[..., None, None], 0)
         return self.keys_and_values(gathered.transpose(2, 3), attention)

@@ -27,7 +27,7 @@ class GaudiOps(StaticOps):
         self._rms_norm = import_module("habana_frameworks.torch.hpex.normalization").FusedRMSNorm
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        if norm.centered or residual is not None:
+        if norm.centered or norm.groups > 1 or residual is not None:
             return super().norm(x, norm, residual)
         normed: Tensor = self._rms_norm.apply(x, norm.gain, norm.eps)
         return normed

@@ -1,4 +1,4 @@
-"""Kernel calls as the C side reads them. This mirrors csrc/call.h."""
+"""Kernel calls as the C side reads them. The constants mirror those in csrc/."""
 
 import struct
 from enum import IntEnum
@@ -8,28 +8,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Op = IntEnum("Op", "LOOKUP SELECT NORM LINEAR ACTIVATE STORE ATTEND MOVE ROUTE COMBINE", start=0)
+try:
+    from nereid.ops.cpu import _kernels
+except ImportError:
+    _LAYOUT = []
+else:
+    _LAYOUT = _kernels.call_fields()
+
+Op = IntEnum(
+    "Op",
+    "LOOKUP SELECT NORM LINEAR ACTIVATE STORE ATTEND MOVE ROUTE COMBINE "
+    "COLUMNS SCALE GATE CONVOLVE RECUR",
+    start=0,
+)
 TYPES = {torch.float32: 0, torch.bfloat16: 1}
-ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "gelu": 2}
+ACTIVATIONS = ["silu", "gelu_tanh", "gelu", "relu2", "sigmoid", "identity", "clamped_swiglu"]
 STRIP = 16
+STATE_BLOCK = 32
+CHANNELS_PER_TASK = 512
 INT8 = 2  # the type of a cache of bytes
 
-POINTERS = (
-    *("x", "residual", "bias", "out", "weight", "indices", "choices"),
-    *("keys", "values", "latents", "rotary", "query_norm", "key_norm", "slopes"),
-    *("slots", "pages", "parents", "spans"),
-)
-_INTEGERS = (
-    *("op", "type", "rows", "width", "out_width", "centered", "activation"),
-    *("parts", "part_step", "matrices", "outputs", "inputs", "int8_activations"),
-    *("bits", "group", "has_offsets", "wide_scales"),
-    *("sigmoid", "groups", "chosen_groups", "group_top", "normalized"),
-    *("heads", "kv_heads", "head_dim", "page_count", "window", "latent", "rotated"),
-)
-_FIELDS = {"P": POINTERS, "i": _INTEGERS, "f": ("eps", "scale", "softcap")}
-_KINDS = {name: kind for kind, names in _FIELDS.items() for name in names}
+_KINDS = {name.rpartition(".")[2]: kind for name, _, kind in _LAYOUT}
+POINTERS = [name for name, kind in _KINDS.items() if kind == "P"]  # a call begins with them
 _ZEROS = dict.fromkeys(_KINDS, 0)
 _CALL = struct.Struct("".join(_KINDS.values()) + "0P")
+_RECORD = np.dtype(list(_KINDS.items()), align=True)
+assert all(_RECORD.fields[n.rpartition(".")[2]][1] == at for n, at, _ in _LAYOUT)  # type: ignore[index]
 
 Argument = Tensor | float | None
 Calls = NDArray[np.void]
@@ -49,4 +53,4 @@ def make_call(arguments: dict[str, Argument]) -> bytes:
 
 def join_calls(calls: list[bytes]) -> Calls:
     """As an array whose fields can be changed."""
-    return np.frombuffer(bytearray().join(calls), np.dtype(list(_KINDS.items()), align=True))
+    return np.frombuffer(bytearray().join(calls), _RECORD)

@@ -6,7 +6,9 @@ from torch import Tensor
 from nereid.errors import StartupError
 from nereid.ops.cpu.calls import (
     ACTIVATIONS,
+    CHANNELS_PER_TASK,
     INT8,
+    STATE_BLOCK,
     STRIP,
     TYPES,
     Argument,
@@ -23,11 +25,14 @@ from nereid.ops.interface import (
     Attention,
     Batch,
     Change,
+    ClampedSwiglu,
+    Convolution,
     Experts,
     Forward,
     Matrix,
     Norm,
     Ops,
+    Recurrence,
 )
 from nereid.ops.quantized import Format, Weight
 
@@ -58,6 +63,8 @@ def obstacle(dtype: torch.dtype, instruction_set: str) -> str | None:
 
 
 class CpuOps(Ops):
+    page_axis = 3
+
     def __init__(self, dtype: torch.dtype, instruction_set: str, threads: int) -> None:
         if instruction_set == "auto":
             instruction_set = instruction_sets()[0]
@@ -98,22 +105,25 @@ class CpuOps(Ops):
         shape = layers, 1 if attention.latent else 2, attention.kv_heads, pages, page
         return self._arena.empty(shape, torch.int8 if self.int8_kv else self.dtype)
 
+    def state_cache(self, slots: int, owner: Convolution | Recurrence) -> Tensor:
+        if isinstance(owner, Convolution):
+            taps, channels = owner.weight.shape
+            size = (taps - 1) * (channels + -channels % CHANNELS_PER_TASK)
+        else:
+            size = owner.heads * owner.key_dim * (owner.value_dim + -owner.value_dim % STATE_BLOCK)
+        return self._arena.empty((slots, size), torch.float32)
+
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
         sources, targets = torch.tensor(list(zip(*moves, strict=True)), dtype=torch.int32)
         self._call(
             Op.MOVE,
             None,
-            cache,
-            rows=len(moves),
+            self._empty(len(moves), 0),
             width=len(cache),
-            type=self._cache_type,
-            keys=cache,
             indices=sources,
             slots=targets,
-            page_count=cache.shape[3],
-            kv_heads=attention.kv_heads,
-            head_dim=attention.head_dim,
-            latent=attention.latent,
+            layer_stride=cache.stride(0) * cache.itemsize,
+            **self._about_cache(cache[0], attention),
         )
 
     def lookup(
@@ -127,6 +137,16 @@ class CpuOps(Ops):
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._call(Op.SELECT, x, self._empty(len(rows), x.shape[1]), indices=rows)
 
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return self._call(Op.COLUMNS, x, self._empty(len(x), stop - start), first_column=start)
+
+    def scale(self, x: Tensor, factor: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._call(Op.SCALE, x, self._empty(*x.shape), weight=factor, residual=residual)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        out, how = self._empty(*x.shape), _about_activation(activation)
+        return self._call(Op.GATE, x, out, gates=gates, gate_width=gates.shape[1], **how)
+
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return self._call(
             Op.NORM,
@@ -136,11 +156,12 @@ class CpuOps(Ops):
             bias=norm.bias,
             eps=norm.eps,
             centered=norm.centered,
+            parts=norm.groups,
             residual=residual,
         )
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        return self._multiply(x, matrix, 1, 0, bias=matrix.bias, residual=residual)
+        return self._multiply(x, matrix, 1, 0, residual=residual)
 
     def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply(x, matrix, matrix.count, x.shape[1] // matrix.count)
@@ -153,7 +174,7 @@ class CpuOps(Ops):
         choices, shares = self._empty(rows, parts), self._empty(rows, parts)
         self._call(Op.ROUTE, logits, shares, parts=parts, choices=choices, **rules)
         x = self._multiply(x, experts.mlp_in, parts, 0, choices=choices)
-        x = self._activate(x, experts.activation, x.shape[1] // 2, parts)
+        x = self._activate(x, experts.activation, parts * experts.mlp_out.inputs, parts)
         x = self._multiply(x, experts.mlp_out, parts, experts.mlp_out.inputs, choices=choices)
         out = self._empty(rows, width)
         return self._call(Op.COMBINE, x, out, parts=parts, weight=shares, residual=residual)
@@ -169,25 +190,21 @@ class CpuOps(Ops):
         batch: Batch,
         latents: Tensor | None = None,
     ) -> Tensor:
-        layer: dict[str, Argument] = {
-            "type": self._cache_type,
-            "keys": cache[0],
-            "values": cache[-1],
+        layer = self._about_cache(cache, attention) | {
             "latents": latents,
-            "page_count": cache.shape[2],
             "heads": attention.heads,
-            "kv_heads": attention.kv_heads,
-            "head_dim": attention.head_dim,
             "rotary": attention.rotary,
             "rotated": None if attention.rotary is None else attention.rotary.shape[1],
             "scale": attention.scale,
             "window": attention.window,
             "softcap": attention.softcap,
             "slopes": attention.slopes,
-            "latent": attention.latent,
+            "sinks": attention.sinks,
+            "query_scales": attention.query_scales,
+            "shares_kv": attention.shares_kv,
         }
-        for name, norm in [("query_norm", attention.query_norm), ("key_norm", attention.key_norm)]:
-            if norm:
+        for name in ("query_norm", "key_norm", "value_norm"):
+            if norm := getattr(attention, name):
                 layer |= {name: norm.gain, "eps": norm.eps}
         self._call(Op.STORE, qkv, qkv, indices=batch.positions, slots=batch.slots, **layer)
         out = self._empty(len(qkv), attention.heads * (attention.latent or attention.head_dim))
@@ -200,6 +217,37 @@ class CpuOps(Ops):
             pages=batch.pages,
             parents=batch.parents,
             **layer,
+        )
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        return self._call(
+            Op.CONVOLVE,
+            x,
+            self._empty(*x.shape),
+            weight=convolution.weight,
+            bias=convolution.bias,
+            taps=len(convolution.weight),
+            **_about_activation("silu" if convolution.silu else "identity"),
+            **_about_states(states, batch),
+        )
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._call(
+            Op.RECUR,
+            qkv,
+            self._empty(len(qkv), recurrence.heads * recurrence.value_dim),
+            gates=steps,
+            gate_width=steps.shape[1],
+            heads=recurrence.heads,
+            kv_heads=recurrence.key_heads,
+            head_dim=recurrence.key_dim,
+            value_dim=recurrence.value_dim,
+            rates=recurrence.rates,
+            bias=recurrence.step_bias,
+            skip=recurrence.skip,
+            **_about_states(states, batch),
         )
 
     def on_host(self, change: Change, x: Tensor) -> Tensor:
@@ -225,13 +273,24 @@ class CpuOps(Ops):
     def _record(self, forward: Forward, recorder: Recorder) -> Recording:
         self._recorder = recorder
         try:
-            return Recording(recorder, forward(recorder.batch))
+            with recorder:
+                results = forward(recorder.batch)
+            return Recording(recorder, results)
         finally:
             self._recorder = None
 
-    @property
-    def _cache_type(self) -> int:
-        return INT8 if self.int8_kv else TYPES[self.dtype]
+    def _about_cache(self, cache: Tensor, attention: Attention) -> dict[str, Argument]:
+        """For one layer's, which need not be contiguous."""
+        return {
+            "type": INT8 if self.int8_kv else TYPES[self.dtype],
+            "keys": cache[0].data_ptr(),
+            "values": cache[-1].data_ptr(),
+            "head_stride": cache.stride(1) * cache.itemsize,
+            "page_stride": cache.stride(2) * cache.itemsize,
+            "kv_heads": attention.kv_heads,
+            "head_dim": attention.head_dim,
+            "latent": attention.latent,
+        }
 
     def _about(self, matrix: Matrix) -> dict[str, Argument]:
         format = matrix.format or self._full or _FLOATS
@@ -252,12 +311,12 @@ class CpuOps(Ops):
     ) -> Tensor:
         """A row's parts begin `step` columns apart."""
         out = self._empty(x.shape[0], parts * (matrix.outputs + max(0, step - matrix.inputs)))
-        arguments |= self._about(matrix)
+        arguments |= self._about(matrix) | {"bias": matrix.bias}
         return self._call(Op.LINEAR, x, out, parts=parts, part_step=step, **arguments)
 
     def _activate(self, x: Tensor, activation: Activation, width: int, parts: int) -> Tensor:
         out = self._empty(len(x), width)
-        return self._call(Op.ACTIVATE, x, out, activation=ACTIVATIONS[activation], parts=parts)
+        return self._call(Op.ACTIVATE, x, out, parts=parts, **_about_activation(activation))
 
     def _empty(self, rows: int, width: int) -> Tensor:
         if self._recorder:
@@ -283,3 +342,14 @@ class CpuOps(Ops):
 
     def _run(self, calls: Calls | bytes) -> None:
         _kernels.run(calls, *self._target)
+
+
+def _about_activation(activation: Activation) -> dict[str, Argument]:
+    if isinstance(activation, ClampedSwiglu):
+        return {"activation": ACTIVATIONS.index("clamped_swiglu"), **activation._asdict()}
+    return {"activation": ACTIVATIONS.index(activation)}
+
+
+def _about_states(states: Tensor, batch: Batch) -> dict[str, Argument]:
+    spans, slots = batch.spans, batch.state_slots
+    return {"rows": len(spans), "spans": spans, "states": states, "state_slots": slots}

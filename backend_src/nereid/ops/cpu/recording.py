@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nereid.ops.cpu.calls import POINTERS, Calls, join_calls
 from nereid.ops.interface import Batch, Change
@@ -34,11 +35,14 @@ def _stand_in(others: int = 0) -> Batch:
         parents=torch.empty(SPANS),
         ancestors=torch.empty(TOKENS, 2),
         spans=torch.empty(SPANS, 6),
+        state_slots=torch.empty(TOKENS, 2),
         others=tuple(_stand_in() for _ in range(others)),
     )
 
 
-class Recorder:
+class Recorder(TorchFunctionMode):
+    """While it is entered, arithmetic in plain torch raises, since a replay would leave it out."""
+
     def __init__(self, capacity: tuple[int, ...], other_tables: int) -> None:
         self.capacity = capacity
         self.calls: list[bytes] = []
@@ -47,6 +51,16 @@ class Recorder:
         self.batch = _stand_in(other_tables)
         self.buffers: list[Tensor] = []
         self._spare: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result, name = func(*args, **kwargs or {}), func.__name__
+        is_view = name == "__getitem__" and isinstance(args[1], int | slice)
+        makes_tensor = isinstance(result, Tensor) and not (is_view or name == "empty")
+        if makes_tensor or name == "__setitem__":
+            raise TypeError(f"torch's {name} cannot be recorded: a forward pass may use only ops")
+        return result
 
     def empty(self, rows: int, width: int) -> Tensor:
         """A buffer is reused once the pass drops it, which keeps the working set in cache."""

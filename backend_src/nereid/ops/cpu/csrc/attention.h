@@ -1,4 +1,4 @@
-/* Paged attention. Keys and values are [kv head][page], and a page is stored as strips, so that
+/* Paged attention. Keys and values are indexed by kv head and page, and a page is stored as strips, so that
  * products read it in place: keys as one strip of head_dim rows by 16 tokens, values as strips of
  * 16 tokens by 16 dimensions. Prefill and decoding are the same code. Latent attention stores only
  * keys, and turns them into values as it needs them. A page of int8 ends with its tokens' scales. */
@@ -21,7 +21,7 @@ INLINE size_t page_bytes(const Call *c) { return page_value_bytes(c) + (c->type 
 INLINE float *scales_of(const Call *c, const char *page) { return (float *)(page + page_value_bytes(c)); }
 
 INLINE char *page_of(const Call *c, void *cache, int kv_head, int page) {
-    return (char *)cache + ((size_t)kv_head * c->page_count + page) * page_bytes(c);
+    return (char *)cache + kv_head * c->head_stride + page * c->page_stride;
 }
 
 INLINE size_t value_index(Type type, int token, int dimension) {
@@ -72,13 +72,17 @@ KERNEL void store_row(const void *call, int row) {
     const int dim = c->head_dim, rotated = c->rotated;
     float *queries = c->out + (size_t)row * c->width;
     float *keys = c->latent ? c->latents + (size_t)row * dim : queries + c->heads * dim;
-    for (int head = 0; head < c->heads + c->kv_heads; head++) {
+    for (int head = 0; head < c->heads + (c->shares_kv ? 0 : c->kv_heads); head++) {
         float *x = head < c->heads ? queries + head * dim : keys + (head - c->heads) * dim;
         const float *gain = head < c->heads ? c->query_norm : c->key_norm;
         if (gain) rms_norm(x, x, gain, NULL, c->latent ? c->latent : dim, c->eps);
-        if (c->rotary) rotate(x + dim - rotated, c->rotary + (size_t)c->indices[row] * rotated, rotated / 2);
+        if (c->rotary) rotate(x + c->latent, c->rotary + (size_t)c->indices[row] * rotated, rotated / 2);
     }
-    const float *values = keys + c->kv_heads * dim;
+    for (int i = 0; c->query_scales && i < c->heads * dim; i++) queries[i] *= c->query_scales[c->indices[row]];
+    if (c->shares_kv) return;
+    float *values = keys + c->kv_heads * dim;
+    for (int head = 0; c->value_norm && head < c->kv_heads; head++)
+        rms_norm(values + head * dim, values + head * dim, c->value_norm, NULL, dim, c->eps);
     FOR_TYPE(c->type, store_token, c, row, keys, values);
 }
 
@@ -88,29 +92,30 @@ INLINE void move_values(const Call *c, char *target, int to, const char *source,
         memcpy(target + value_index(type, to, i) * bytes, source + value_index(type, from, i) * bytes, bytes);
 }
 
-/* Copies slots `indices` to `slots`, in order. `keys` is the cache of all `width` layers. */
+/* Copies slots `indices` to `slots`, in order. `keys` and `values` are the first of `width` layers'. */
 KERNEL void move_in_layer(const void *call, int layer) {
     const Call *c = call;
     const size_t bytes = type_bytes(c->type);
+    char *keys = (char *)c->keys + layer * c->layer_stride, *values = (char *)c->values + layer * c->layer_stride;
     for (int head = 0; head < c->kv_heads; head++)
         for (int row = 0; row < c->rows; row++) {
             const int from = c->indices[row], to = c->slots[row];
-            const int keys = (c->latent ? 1 : 2) * layer * c->kv_heads + head, values = keys + c->kv_heads;
-            char *source = page_of(c, c->keys, keys, from / PAGE), *target = page_of(c, c->keys, keys, to / PAGE);
+            char *source = page_of(c, keys, head, from / PAGE), *target = page_of(c, keys, head, to / PAGE);
             for (size_t line = 0; line < (c->head_dim * bytes + 3) / 4 * LINE_BYTES; line += LINE_BYTES)
                 memcpy(target + line + to % PAGE * 4, source + line + from % PAGE * 4, 4);
             if (c->type == INT8) scales_of(c, target)[to % PAGE] = scales_of(c, source)[from % PAGE];
             if (c->latent) continue;
 
-            source = page_of(c, c->keys, values, from / PAGE), target = page_of(c, c->keys, values, to / PAGE);
+            source = page_of(c, values, head, from / PAGE), target = page_of(c, values, head, to / PAGE);
             FOR_TYPE(c->type, move_values, c, target, to % PAGE, source, from % PAGE);
             if (c->type == INT8) scales_of(c, target)[to % PAGE] = scales_of(c, source)[from % PAGE];
         }
 }
 
 /* Turns scores[begin:end] into weights of `type`, in place and not yet divided by their sum, which
- * it returns. Lanes follow absolute positions and the rest add zero, so `length` changes no bit. */
-INLINE float softmax(float *scores, int begin, int end, int length, float scale, Type type) {
+ * it returns. Lanes follow absolute positions and the rest add zero, so `length` changes no bit.
+ * A sink is an already scaled score that only adds to the sum. */
+INLINE float softmax(float *scores, int begin, int end, int length, float scale, const float *sink, Type type) {
     for (int i = 0; i < begin; i++) scores[i] = -INFINITY;
     for (int i = end; i < length; i++) scores[i] = -INFINITY;
     Floats peaks = splat(-INFINITY), sums = {0};
@@ -126,7 +131,7 @@ INLINE float softmax(float *scores, int begin, int end, int length, float scale,
         sums += weight;
         store_as(type, scores, i, weight);
     }
-    return sum_lanes(sums);
+    return sum_lanes(sums) + (sink ? expf(*sink - peak * scale) : 0);
 }
 
 INLINE int window_start(const Call *c, int end) { return c->window && end > c->window ? end - c->window : 0; }
@@ -153,7 +158,8 @@ INLINE float weigh(const Call *c, const Span *span, int slot, int head, float *s
     const int end = depth ? span->trunk + depth : slot + 1;
     const bool is_plain = !c->softcap && !c->slopes;
     if (!is_plain) adjust(c, scores, end - 1 - origin, head);
-    float sum = softmax(scores, window_start(c, end) - origin, end - origin, length, is_plain ? c->scale : 1, type);
+    float sum = softmax(scores, window_start(c, end) - origin, end - origin, length, is_plain ? c->scale : 1,
+                        c->sinks ? c->sinks + head : NULL, type);
     const size_t bytes = type_bytes(type);
     for (int d = depth - 1; d >= 0 && path[depth - 1 - d] != d; d--) {
         char *weights = (char *)scores + trunk * bytes;
@@ -223,7 +229,7 @@ KERNEL void attend_block(const void *job, int index) {
     for (int q = 0; q < b.queries; q++)
         convert_row(operand, heads + q * padded, c->x + ROW(q) * c->width + HEAD(q) * dim, dim);
     Product p = {.rows = b.queries, .depth = dim, .x = (char *)heads, .x_stride = padded * sizeof(float),
-                 .ahead_stride = page_bytes(c), .strip_bytes = page_bytes(c), .out_stride = stride};
+                 .ahead_stride = c->page_stride, .strip_bytes = page_bytes(c), .out_stride = stride};
     for (int page = 0; page < length / PAGE; page += MAX_STRIPS) {
         p.strip_count = min(MAX_STRIPS, length / PAGE - page);
         for (int s = 0; s < p.strip_count; s++) {
@@ -245,7 +251,7 @@ KERNEL void attend_block(const void *job, int index) {
     static const float ones[STRIP] = {[0 ... STRIP - 1] = 1};
     p = (Product){.rows = b.queries, .depth = depth, .x = (char *)scores,
                   .x_stride = stride * sizeof(float), .pages = c->latent ? NULL : pages,
-                  .page_bytes = page_bytes(c), .out_stride = padded};
+                  .page_bytes = c->page_stride, .out_stride = padded};
     for (int strip = 0; strip * STRIP < out_dim; strip += MAX_STRIPS) {
         p.strip_count = min(MAX_STRIPS, ceil_div(out_dim, STRIP) - strip);
         for (int s = 0; s < p.strip_count; s++) {

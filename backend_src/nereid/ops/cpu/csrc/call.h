@@ -1,4 +1,4 @@
-/* What Python hands to the kernels. calls.py mirrors these declarations. */
+/* What Python hands to the kernels. calls.py mirrors the enums, and asks module.c for the fields. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -7,14 +7,25 @@
 #define STRIP 16
 #define PAGE STRIP
 
-typedef enum { LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND, MOVE, ROUTE, COMBINE } Op;
+/* A recurrent head's state is stored in blocks of this many columns, so a block fits in the nearest cache. */
+#define STATE_BLOCK 32
+
+typedef enum {
+    LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND, MOVE, ROUTE, COMBINE, COLUMNS, SCALE, GATE, CONVOLVE, RECUR
+} Op;
 typedef enum { FLOAT32, BFLOAT16, INT8, INT16 } Type;
-typedef enum { SILU, GELU_TANH, GELU } Activation;
+typedef enum { SILU, GELU_TANH, GELU, RELU2, SIGMOID, IDENTITY, CLAMPED_SWIGLU } Activation;
 
 /* One sequence's share of a step. Its slots from `trunk` on are the nodes of a tree. */
 typedef struct {
     int32_t first_row, rows, cached, first_page, trunk, first_parent;
 } Span;
+
+/* Where a row's recurrent state comes from and goes to, as in ops/interface.py. */
+enum { NO_SLOT = -1, ZERO_STATE = -2 };
+typedef struct {
+    int32_t read, write;
+} StateSlots;
 
 /* As in ops/quantized.py. With no bits, a weight is of the call's type. */
 typedef struct {
@@ -31,9 +42,15 @@ typedef struct {
 
     void *keys, *values;
     float *latents;
-    const float *rotary, *query_norm, *key_norm, *slopes;
+    const float *rotary, *query_norm, *key_norm, *value_norm, *slopes, *sinks, *query_scales;
     const int32_t *slots, *pages, *parents;
     const Span *spans;
+
+    float *states;
+    const StateSlots *state_slots;
+    const float *gates, *rates, *skip, *expert_scales;
+
+    size_t layer_stride, head_stride, page_stride; /* of the KV cache, in bytes */
 
     int32_t op, type, rows, width, out_width, centered, activation;
     /* A row may be several parts side by side: heads, or what each of its experts takes or gives. */
@@ -41,8 +58,9 @@ typedef struct {
     int32_t matrices, outputs, inputs, int8_activations;
     Format format;
     int32_t sigmoid, groups, chosen_groups, group_top, normalized;
-    int32_t heads, kv_heads, head_dim, page_count, window, latent, rotated;
-    float eps, scale, softcap;
+    int32_t heads, kv_heads, head_dim, window, latent, rotated, shares_kv;
+    int32_t first_column, gate_width, taps, value_dim;
+    float eps, scale, softcap, alpha, limit;
 } Call;
 
 typedef void Kernels(const Call *call);

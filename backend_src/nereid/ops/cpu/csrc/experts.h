@@ -46,6 +46,7 @@ KERNEL void route_row(const void *call, int row) {
     memset(taken, 0, sizeof taken);
     for (int i = 0; i < c->parts; i++) total += shares[i] = scores[choices[i] = take_best(merits, taken, count)];
     for (int i = 0; i < c->parts; i++) shares[i] = (c->normalized ? shares[i] / total : shares[i]) * c->scale;
+    for (int i = 0; c->expert_scales && i < c->parts; i++) shares[i] *= c->expert_scales[choices[i]];
 }
 
 /* The sum of a row's parts, each times its share in `weight`. */

@@ -24,13 +24,14 @@
 #include "linear.h"
 
 #include "attention.h"
+#include "recurrence.h"
 
 TARGET void RUN(const Call *c) {
     if (!c->rows) return;
     switch ((Op)c->op) {
     case LOOKUP: each_row(lookup_row, c, c->rows); break;
     case SELECT: each_row(select_row, c, c->rows); break;
-    case NORM: each_row(norm_row, c, c->rows); break;
+    case NORM: each_row(norm_part, c, c->rows * c->parts); break;
     case LINEAR: linear(c); break;
     case ACTIVATE: each_row(activate_part, c, c->rows * c->parts); break;
     case STORE: each_row(store_row, c, c->rows); break;
@@ -38,5 +39,10 @@ TARGET void RUN(const Call *c) {
     case MOVE: pool_run(move_in_layer, c, c->width); break;
     case ROUTE: each_row(route_row, c, c->rows); break;
     case COMBINE: each_row(combine_row, c, c->rows); break;
+    case COLUMNS: each_row(columns_row, c, c->rows); break;
+    case SCALE: each_row(scale_row, c, c->rows); break;
+    case GATE: each_row(gate_row, c, c->rows); break;
+    case CONVOLVE: pool_run(convolve_channels, c, c->rows * ceil_div(c->width, CHANNELS_PER_TASK)); break;
+    case RECUR: pool_run(recur_head, c, c->rows * c->heads); break;
     }
 }

@@ -82,7 +82,7 @@ KERNEL void linear_panel(const void *job, int task) {
     EACH_OUTPUT(LANES) {
         const size_t at = parts[r] * out_step + column, left = c->outputs - column;
         Floats value = load(sums + r * p.out_stride + s * STRIP + column - start);
-        if (c->bias) value += load_upto(c->bias + column, left);
+        if (c->bias) value += load_upto(c->bias + (size_t)b->matrix * c->outputs + column, left);
         if (c->residual) value += load_upto(c->residual + at, left);
         store_upto(c->out + at, value, left);
     }

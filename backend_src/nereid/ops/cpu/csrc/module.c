@@ -34,6 +34,30 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     return names;
 }
 
+/* Gives Python each field's name, offset and `struct` code, so that it keeps no copy of the layout. */
+static PyObject *call_fields(PyObject *module, PyObject *unused) {
+#define F(name) {#name, offsetof(Call, name), _Generic((Call){0}.name, int32_t: 'i', float: 'f', size_t: 'L', default: 'P')}
+    static const struct {
+        const char *name;
+        int offset, code;
+    } fields[] = {
+        F(x), F(residual), F(bias), F(out), F(weight), F(indices), F(choices), F(keys), F(values), F(latents),
+        F(rotary), F(query_norm), F(key_norm), F(value_norm), F(slopes), F(sinks), F(query_scales), F(slots),
+        F(pages), F(parents), F(spans), F(states), F(state_slots), F(gates), F(rates), F(skip), F(expert_scales),
+        F(layer_stride), F(head_stride), F(page_stride), F(op), F(type), F(rows), F(width), F(out_width),
+        F(centered), F(activation), F(parts), F(part_step), F(matrices), F(outputs), F(inputs), F(int8_activations),
+        F(format.bits), F(format.group), F(format.has_offsets), F(format.wide_scales), F(sigmoid), F(groups),
+        F(chosen_groups), F(group_top), F(normalized), F(heads), F(kv_heads), F(head_dim), F(window), F(latent),
+        F(rotated), F(shares_kv), F(first_column), F(gate_width), F(taps), F(value_dim), F(eps), F(scale),
+        F(softcap), F(alpha), F(limit),
+    };
+    const int count = sizeof fields / sizeof *fields;
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++)
+        PyList_SetItem(list, i, Py_BuildValue("siC", fields[i].name, fields[i].offset, fields[i].code));
+    return list;
+}
+
 static PyObject *run(PyObject *module, PyObject *args) {
     static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
     Py_buffer calls;
@@ -59,6 +83,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The sets that this processor runs, best first."},
+    {"call_fields", call_fields, METH_NOARGS, "The (name, offset, code) of each field of a call."},
     {"run", run, METH_VARARGS, "run(calls, instruction_set, threads)"},
     {0},
 };
