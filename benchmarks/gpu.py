@@ -17,10 +17,10 @@ import transformers
 from nereid.engine.core import Engine
 from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import Checkpoint
-from nereid.model.decoder import Decoder
-from nereid.model.families import llama
-from nereid.model.loader import build_decoder
+from nereid.model.decoder import Decoder, build_decoder
+from nereid.model.families.llama import llama
 from nereid.model.weights.source import Stored, Weights
+from nereid.ops.interface import Matrix
 from nereid.ops.quantize import Precision
 from nereid.options import Options
 from nereid.settings import Settings
@@ -78,7 +78,7 @@ class Benchmark:
         """The matrices as the engine held them, and the cache at its mean length."""
         context = self.workload.tokens_in + self.workload.tokens_out // 2
         value_bytes = 1 if self.settings.kv_precision == "int8" else 2
-        return self.weight_bytes + value_bytes * context * self.spec.kv_values_per_token
+        return self.weight_bytes + value_bytes * context * self.spec.cache.token_values
 
     def nereid(self) -> tuple[float, float]:
         """Tokens a second: of one stream after its first token, and of all the streams."""
@@ -128,9 +128,10 @@ class Benchmark:
         decoder = build_decoder(*arguments)
         matrices = [decoder.head]
         for layer in decoder.layers:
-            matrices += filter(None, [layer.qkv, layer.attention_out, layer.mlp_in, layer.mlp_out])
-        parts = [part for matrix in matrices for part in (matrix.data, matrix.scales)]
-        self.weight_bytes = sum(part.nbytes for part in parts if part is not None)
+            parts = (part for block in layer.blocks for part in vars(block.sublayer).values())
+            matrices += [part for part in parts if isinstance(part, Matrix)]
+        held = [each for matrix in matrices for each in (matrix.data, matrix.scales)]
+        self.weight_bytes = sum(each.nbytes for each in held if each is not None)
         return decoder
 
     def _arrivals(self, engine: Engine, prompts: Prompts) -> list[float]:

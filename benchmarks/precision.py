@@ -19,7 +19,7 @@ from nereid.devices import open_device
 from nereid.engine.loading import LoadedModel
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.dynamic import DynamicRunner
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.ops.interface import PAGE_SIZE
 from nereid.settings import Settings
@@ -54,7 +54,7 @@ def load(model: str, dtype: str, **options: Any) -> tuple[Runner, int]:
     )
     loaded = LoadedModel(open_device(settings), open_checkpoint(model))
     sizes = {tensor.data_ptr(): tensor.nbytes for tensor in weights_in(loaded.network)}
-    return DynamicRunner(loaded.network, loaded.page_count), sum(sizes.values())
+    return DynamicRunner(loaded.network, loaded.pool.pages), sum(sizes.values())
 
 
 def weights_in(part: object) -> Iterator[Tensor]:

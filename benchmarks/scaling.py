@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nereid.engine.core import Engine
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import open_model
 from nereid.options import Options

@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import open_checkpoint
 from nereid.ops.interface import PAGE_SIZE

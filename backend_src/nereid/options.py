@@ -11,7 +11,7 @@ MAX_TOP_LOG_PROBS = 20
 MAX_SCHEMA_DEPTH = 100
 
 Speculation = Literal[
-    "off", "auto", "ngram", "draft", "jacobi", "lookahead", "medusa", "eagle", "redrafter"
+    "off", "auto", "ngram", "draft", "jacobi", "lookahead", "medusa", "eagle", "redrafter", "mtp"
 ]
 
 

@@ -130,6 +130,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv_cache_tokens: (
         Annotated[int, _count("Tokens in the KV pool. Unset: sized from free memory.", 16)] | None
     ) = None
+    recurrent_states: (
+        Annotated[int, _count("States of recurrent layers, in use or cached. Unset: by memory.")]
+        | None
+    ) = None
     max_batch_size: Annotated[int, _count("Sequences that run at once. A beam is one.")] = 64
     max_queue: Annotated[int, _count("Further requests that may wait.", 0)] = 1024
     max_prefill_tokens: Annotated[

@@ -58,21 +58,21 @@ class Limits:
 
     def rate(self, spec: DecoderSpec, workload: Workload, bits: int) -> float:
         """If only the slower of reading and multiplying took time. Attention is in floats."""
-        shapes, layers = workload.shapes(), len(spec.layers)
+        shapes = workload.shapes()
         new = sum(made for _, made in shapes)
         ends = [workload.shared + own + made - 1 for own, made in shapes]
         rows = workload.shared + sum(end - workload.shared for end in ends)
         pairs = (sum(end**2 for end in ends) - (len(ends) - 1) * workload.shared**2) / 2
-        in_matrices = rows * layers * spec.layer_products + new * spec.hidden_size * spec.vocab_size
-        in_attention = pairs * layers * spec.layer_products / spec.attention_cost_position
+        in_matrices = rows * spec.products + new * spec.hidden_size * spec.vocab_size
+        in_attention = pairs * spec.products / spec.attention_cost_position
         multiplying = in_matrices / self.products[bits] + in_attention / self.float_products
-        cached = sum(made * (own + made / 2) for own, made in shapes) * spec.kv_values_per_token
+        cached = sum(made * (own + made / 2) for own, made in shapes) * spec.cache.token_values
         read = new / workload.streams * _weights(spec) * bits / 8 + 2 * cached
         return workload.counted() / max(multiplying, read / self.streamed_bytes[bits])
 
 
 def _weights(spec: DecoderSpec) -> int:
-    return len(spec.layers) * spec.layer_products + spec.hidden_size * spec.vocab_size
+    return spec.products + spec.hidden_size * spec.vocab_size
 
 
 def _best_rate(work: Callable[[int], float], cores: int) -> float:

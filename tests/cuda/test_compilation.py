@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.ops.interface import Attention, Experts, Norm, Routing
 from nereid.ops.quantize import format_for
 from nereid.ops.quantized import Format

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from nereid import LLM
 from nereid.devices import open_device
 from nereid.devices.gaudi import Gaudi
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import Shard

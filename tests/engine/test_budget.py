@@ -6,7 +6,8 @@ import pytest
 
 from nereid.engine.budget import LEAST_WORK, PrefillBudget
 from nereid.engine.pages import PagePool
-from nereid.engine.scheduler import Scheduler, Sequence
+from nereid.engine.scheduler import Scheduler
+from nereid.engine.sequence import Sequence
 from support.logits import make_engine
 from support.models import random_ids
 

@@ -12,15 +12,17 @@ import transformers
 
 from nereid import LLM, StartupError
 from nereid.devices.cpu import Cpu
+from nereid.engine.memory import PoolSize
 from nereid.engine.runners.batches import make_batch
 from nereid.engine.runners.choice import make_runner
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import Shard
 from nereid.model.weights.source import Stored, Weights
 from nereid.ops.quantize import quantize
 from nereid.ops.quantized import Format, Quantized
 from nereid.ops.reference import ReferenceOps
+from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
 from nereid.ops.static import StaticOps
 from nereid.settings import Settings
 from nereid.training.distil import STUDENTS, distil
@@ -41,6 +43,10 @@ TWO_ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
 GROUPS = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 20, "hidden_size_per_layer_input": 0}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "head_dim": 20}
+GEMMA4_EXPERTS |= {"num_kv_shared_layers": 0}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama, tied and biased": (
@@ -89,8 +95,42 @@ FAMILIES = {
         "deepseek_v3",
         {"published": False, "rope_interleave": False, "norm_topk_prob": False},
     ),
+    "qwen3_5": ("qwen3_5_text", {}),
+    "qwen3_5, multimodal": ("qwen3_5", {"attention_bias": True, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}),
+    "qwen3_5_moe, multimodal": ("qwen3_5_moe", {"published": False}),
+    "qwen3_next": ("qwen3_next", {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+    "qwen3_next, yarn": ("qwen3_next", rope("yarn", factor=2.0, **ORIGINAL)),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4, experts": ("gemma4_text", GEMMA4_EXPERTS),
+    "gemma4, multimodal": ("gemma4", {"use_bidirectional_attention": "vision"}),
+    "gpt_oss": ("gpt_oss", {}),
+    "lfm2": ("lfm2", {}),
+    "lfm2, biased": ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "granite": ("granitemoehybrid", {}),
+    "granite, fused": ("granitemoehybrid", {"published": False, "mamba_n_groups": 2}),
+    "granite, dense": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True},
+    ),
+    "granite, no attention": (
+        "granitemoehybrid",
+        {"layer_types": ["linear_attention"] * 3, "use_cache": False},
+    ),
+    "nemotron_h": ("nemotron_h", {"routed_scaling_factor": 2.5}),
+    "nemotron_h, latent": (
+        "nemotron_h",
+        {"published": False, "moe_latent_size": 24, "mlp_bias": True, "use_bias": True},
+    ),
+    "glm4_moe": ("glm4_moe", {"use_qk_norm": True, "routed_scaling_factor": 2.5}),
+    "glm4_moe, fused": ("glm4_moe", {"published": False, "n_group": 2, "topk_group": 1}),
+    "ministral3": ("ministral3", {}),
+    "mistral3": ("mistral3", {}),
+    "mistral3, of mistral": ("mistral3", {"text_type": "mistral", "published": False}),
 }
 UNLIKE_LLAMA = ["bloom", "gemma2", "gemma3", "mixtral", "qwen3_moe", "deepseek_v2", "deepseek_v3"]
+UNLIKE_LLAMA += ["qwen3_5", "qwen3_next", "gemma4", "gemma4, experts", "gpt_oss", "lfm2, biased"]
+UNLIKE_LLAMA += ["granite", "nemotron_h, latent", "glm4_moe", "ministral3"]
 CPU = torch.device("cpu")
 SEQUENCES = [random_ids(length, seed=length) for length in (100, 33, 16, 1)]
 
@@ -114,9 +154,10 @@ def load(folder, ops, *shard):
 
 def prompt_logits(folder, ids, *shard):
     decoder = load(folder, ReferenceOps(CPU, torch.float32), *shard)
-    batch = make_batch([Segment([0], 0, ids, len(ids))], CPU)
-    batch = batch._replace(others=(batch,) * (len(decoder.spec.tables) - 1))
-    return decoder.logits(decoder.forward(batch, decoder.kv_cache(1))[0])
+    first, *more = ([page] for page in range(len(decoder.spec.cache.tables)))
+    slots = [ZERO_STATE] + [NO_SLOT] * (2 * len(ids) - 1)
+    batch = make_batch([Segment(first, 0, ids, len(ids), more_pages=more, state_slots=slots)], CPU)
+    return decoder.logits(decoder.forward(batch, decoder.make_cache(1 + len(more), 1))[0])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -144,7 +185,9 @@ def test_logits_have_the_same_bits_however_they_are_batched(name, dtype, kernels
     assert np.array_equal(logits(SEQUENCES, [7, 1, 30, 2], threads=3), expected)
 
 
-@pytest.mark.parametrize("name", [*UNLIKE_LLAMA, "deepseek_v2, lite", "deepseek_v3, fused"])
+@pytest.mark.parametrize(
+    "name", [*UNLIKE_LLAMA, "deepseek_v2, lite", "deepseek_v3, fused", "granite, fused"]
+)
 def test_three_shards_add_up_to_the_model(name, saved):
     (folder, model), ids = saved(name), random_ids(16)
 
@@ -160,14 +203,18 @@ def test_static_steps_run_on_the_meta_device_where_no_value_can_be_read(name, sa
     ops = StaticOps(torch.device("meta"), torch.bfloat16)
     ops.int8_kv = True
     host = Cpu(Settings(shapes="static", max_batch_size=4, max_prefill_tokens=32, max_buckets=8))
-    runner = make_runner(host, load(saved(name)[0], ops), 40)
+    runner = make_runner(host, load(saved(name)[0], ops), PoolSize(40, 4))
     for shape in (0, runner.shape_count - 1):
         runner.warm(shape)
 
 
 def test_only_the_latent_is_cached(saved):
     decoder = load(saved("deepseek_v3")[0], ReferenceOps(CPU, torch.float32))
-    assert decoder.kv_cache(1).numel() / 16 == decoder.spec.kv_values_per_token == 2 * (24 + 8)
+    assert (
+        decoder.make_cache(1).tables[0].numel() / 16
+        == decoder.spec.cache.token_values
+        == 2 * (24 + 8)
+    )
 
 
 class Rounded(Stored):
@@ -185,14 +232,16 @@ def test_quantized_weights_stay_so_unless_they_are_transposed(name, saved):
         for key, values in safetensors.torch.load_file(folder / "model.safetensors").items()
     ]
     layer = load_decoder(spec, Weights(stored, spec.names.prefix), ops, Shard(1, 2)).layers[1]
-    matrices = [layer.qkv, layer.attention_out, layer.mlp_in, layer.mlp_out]
-    if layer.latent:
-        experts = layer.mixture.experts
-        matrices += [layer.latent.down, layer.latent.out_of, experts.mlp_in, experts.mlp_out]
+    mixer, mlp = (block.sublayer for block in layer.blocks)
+    matrices = [mixer.qkv, mixer.attention_out]
+    if name == "deepseek_v3":
+        experts, mlp = mlp.experts, mlp.shared
+        matrices += [mixer.latent.down, mixer.latent.out_of, experts.mlp_in, experts.mlp_out]
+    matrices += [mlp.mlp_in, mlp.mlp_out]
     assert {matrix.format for matrix in matrices} == {format}
 
 
-@pytest.mark.parametrize("name", ["bloom", "gemma3, multimodal", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["bloom", "gemma3, multimodal", "deepseek_v3", "nemotron_h"])
 def test_drafters_are_trained_and_leave_replies_as_they_were(name, saved, tmp_path):
     (folder, model), ids = saved(name), random_ids(30)
     folders = {kind: tmp_path / kind for kind in STUDENTS}

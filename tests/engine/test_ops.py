@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from nereid.engine.runners.batches import make_batch, slot_of
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.errors import StartupError
 from nereid.ops.cpu import CpuOps
 from nereid.ops.interface import Attention, Experts, Norm, Routing

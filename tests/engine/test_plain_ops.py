@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.ops import static
 from nereid.ops.interface import Attention, Experts, Routing
 from nereid.ops.quantize import format_for, quantize

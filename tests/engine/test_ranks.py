@@ -9,7 +9,7 @@ import torch
 
 from nereid import LLM, StartupError
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.errors import Unavailable
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import Shard

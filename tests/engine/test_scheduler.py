@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nereid.engine.pages import GONE, PagePool, salt_key
-from nereid.engine.scheduler import Scheduler, Sequence
+from nereid.engine.scheduler import Scheduler
+from nereid.engine.sequence import Sequence
 from nereid.engine.tables import longest
 
 PAGE = 4

@@ -16,8 +16,8 @@ from nereid.devices.cpu import Cpu
 from nereid.engine.runners.batches import make_batch, pages_read
 from nereid.engine.runners.buckets import Capacity, Grid, Packed
 from nereid.engine.runners.choice import make_runner
-from nereid.engine.scheduler import Segment
 from nereid.engine.search.draws import Cutoffs, Draw, Edit, Edits
+from nereid.engine.sequence import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.static import StaticOps

@@ -14,7 +14,7 @@ from nereid import LLM, StartupError
 from nereid.devices.streamed import Cuda
 from nereid.engine import loading
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.model.shard import Shard
 from nereid.model.weights.fill import WeightBuffers
 from nereid.model.weights.rules import read_rules

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nereid.engine.runners.batches import make_batch, pages_read
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.ops.interface import PAGE_SIZE, Attention, Norm
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.rounding import to_bytes

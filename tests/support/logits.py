@@ -5,13 +5,14 @@ import random
 import numpy as np
 
 from nereid.engine.pages import GONE
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import open_checkpoint
-from nereid.model.loader import build_decoder
+from nereid.model.decoder import build_decoder
 from nereid.model.shard import WHOLE
 from nereid.model.weights.fill import DirectFill
 from nereid.ops.interface import PAGE_SIZE
+from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
 from nereid.settings import Settings
 
 
@@ -23,9 +24,15 @@ def make_engine(model, **settings):
     return start_engine(Settings(model=str(model), **settings), open_checkpoint(str(model)))
 
 
+def spoil(cache):
+    """Fills every page and state with what would show if it were ever read."""
+    for tensor in (tensor for layer in cache.layers for tensor in layer):
+        tensor.fill_(float("nan") if tensor.is_floating_point() else 127)
+
+
 def all_logits(runner, sequences, chunks):
     """Every position's logits, from one batch that is fed in chunks, over shuffled NaN pages."""
-    runner.cache.fill_(float("nan") if runner.cache.is_floating_point() else 127)
+    spoil(runner.cache)
     free = random.Random(0).sample(range(runner.page_count), runner.page_count)
     tables = [
         [[free.pop() for _ in range(0, len(ids), PAGE_SIZE)] for _ in runner.windows]
@@ -42,6 +49,9 @@ def all_logits(runner, sequences, chunks):
                     table[:behind] = [GONE] * behind
                 first, *more = tables[index]
                 segments[index] = Segment(first, done, new, len(new), more_pages=more)
+                if runner.state_count:
+                    between = [NO_SLOT] * (2 * len(new) - 2)
+                    segments[index].state_slots = [index if done else ZERO_STATE, *between, index]
         if not segments:
             break
         runner.submit(list(segments.values()))

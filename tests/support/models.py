@@ -69,11 +69,49 @@ EXPERTS = {"moe_intermediate_size": 20, "num_experts_per_tok": 3}
 DEEPSEEK = EXPERTS | {"n_routed_experts": 12, "first_k_dense_replace": 1, "num_key_value_heads": 4}
 DEEPSEEK |= {"kv_lora_rank": 24, "q_lora_rank": 20, "v_head_dim": 10}
 DEEPSEEK |= {"qk_nope_head_dim": 14, "qk_rope_head_dim": 8}
+QWEN_HYBRID = {"num_hidden_layers": 3, "head_dim": 16, "linear_key_head_dim": 12}
+QWEN_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_value_head_dim": 36}
+QWEN_HYBRID |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+QWEN_EXPERTS = QWEN_HYBRID | EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 28}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 20}
+GEMMA4 |= {"layer_types": [f"{kind}_attention" for kind in ["sliding"] * 2 + ["full"]] * 2}
+GEMMA4 |= {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4 |= {"vocab_size_per_layer_input": 323, "hidden_size_per_layer_input": 12}
+GRANITE = {"num_hidden_layers": 3, "layer_types": QWEN_HYBRID["layer_types"]}
+GRANITE |= {"mamba_n_heads": 8, "mamba_d_state": 10, "mamba_chunk_size": 16}
+GRANITE |= {"num_local_experts": 4, "shared_intermediate_size": 28, "intermediate_size": 20}
+GRANITE |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}
+GRANITE |= {"attention_multiplier": 0.2, "logits_scaling": 0.8}
+NEMOTRON = EXPERTS | {"hybrid_override_pattern": "ME*M-", "num_hidden_layers": 5, "head_dim": 16}
+NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 10, "n_groups": 3, "ssm_state_size": 12}
+NEMOTRON |= {"chunk_size": 16, "moe_shared_expert_intermediate_size": 28}
+LFM2 = {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 20}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0}
+YARN |= {"original_max_position_embeddings": 32}
+MINISTRAL3 = {"head_dim": 16, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.4}}
+# The text model inside each wrapper.
+WRAPPED = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "ministral3",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 # Caps are low, so that they show.
 TINY = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA3,
-    "gemma3": GEMMA3,
+    "gemma4_text": GEMMA4 | {"final_logit_softcapping": 6.0},
+    "qwen3_next": QWEN_EXPERTS,
+    "qwen3_5_text": QWEN_HYBRID,
+    "qwen3_5_moe_text": QWEN_EXPERTS,
+    "gpt_oss": {"head_dim": 16, "sliding_window": 20, "num_local_experts": 6, "swiglu_limit": 1.5}
+    | {"intermediate_size": 20, "rope_parameters": YARN | {"truncate": False}},
+    "lfm2": LFM2,
+    "granitemoehybrid": GRANITE,
+    "nemotron_h": NEMOTRON,
+    "glm4_moe": EXPERTS | {"n_routed_experts": 8, "head_dim": 16, "attention_bias": True},
+    "ministral3": MINISTRAL3,
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": EXPERTS | {"num_experts": 8},
     "deepseek_v2": DEEPSEEK,
@@ -81,6 +119,15 @@ TINY = {
 }
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 VISION |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+QWEN_VISION |= {"out_hidden_size": 48, "patch_size": 2, "num_position_embeddings": 4}
+TOWERS = {
+    "gemma3": {"vision_config": VISION, "mm_tokens_per_image": 4},
+    "gemma4": {"vision_config": VISION | {"num_key_value_heads": 1, "position_embedding_size": 4}},
+    "mistral3": {"vision_config": VISION | {"model_type": "pixtral"}, "image_token_index": 400},
+    "qwen3_5": {"vision_config": QWEN_VISION},
+    "qwen3_5_moe": {"vision_config": QWEN_VISION},
+}
 
 
 def save_tiny(folder, family="llama", generation=None, shard="1GB", published=True, **overrides):
@@ -97,22 +144,28 @@ def save_tiny(folder, family="llama", generation=None, shard="1GB", published=Tr
     }
     if family not in ("gpt2", "bloom"):
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 72}
-    sizes |= TINY.get(family, {}) | copy.deepcopy(overrides)
-    if family == "gemma3":
-        tied = sizes.get("tie_word_embeddings", True)
-        sizes = {"text_config": sizes, "vision_config": VISION, "tie_word_embeddings": tied}
-        sizes |= {"mm_tokens_per_image": 4}
+    text_type = overrides.pop("text_type", WRAPPED.get(family, family))
+    sizes = copy.deepcopy(sizes | TINY.get(text_type, {}) | overrides)
+    kind = transformers.AutoModelForCausalLM
+    if family in WRAPPED:
+        tied = sizes.get("tie_word_embeddings", family.startswith("gemma"))
+        sizes = {"text_config": sizes | {"model_type": text_type}, "tie_word_embeddings": tied}
+        sizes |= copy.deepcopy(TOWERS[family])
+        kind = transformers.AutoModelForImageTextToText
     config = transformers.AutoConfig.for_model(family, **sizes)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager"
-    ).eval()
+    model = kind.from_config(config, attn_implementation="eager").eval()
     # transformers' own start has zero biases, unit gains and flat attention, which hide faults.
     for parameter in model.parameters():
         parameter.data.normal_(*((0.7, 0.3) if parameter.dim() == 1 else (0, 0.2)))
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.3)
+        elif name.endswith("layer_scalar"):
+            buffer.normal_(0.8, 0.1)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # slow decay, so that a state remembers its first tokens
+            parameter.data.uniform_(-6, 0)
     model.save_pretrained(folder, max_shard_size=shard, save_original_format=published)
     sentencepiece_style_tokenizer().save_pretrained(folder)
     if generation:

@@ -35,6 +35,7 @@ class Device(ABC):
     splits_model_itself = False  # tensor parallelism needs no further processes
     has_fp8 = False
     prefers_bfloat16 = False  # even for a float16 checkpoint
+    compiles_every_shape = False  # so work outside the buckets stalls whenever its shape is new
     converts_weights = False  # `prepare` gives them a form that only the vendor knows
 
     def __init__(self, settings: Settings, torch_device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """The unfinished requests, and what a step's results do to each."""
 
 import sys
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -44,19 +45,22 @@ class ActiveRequests(dict[str, Generation]):
         super().__init__()
         self._runner, self._scheduler, self._speculator = runner, scheduler, speculator
         self.totals = Stats()
-        self._moves: list[tuple[int, int]] = []
+        self._moves: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by page table
 
     def advance(
         self, shares: list[BranchRows], states: list[Tensor], drawn: list[Drawn]
     ) -> list[Output]:
-        outputs, self._moves = [], []
+        outputs = []
+        self._moves.clear()
         for share in shares:
             if generation := self.get(share.branch.request_id):
                 try:
                     outputs += self._advance(generation, share, states, drawn)
                 except NereidError as error:
                     outputs.append(self.fail(generation, error))
-        self._runner.move(self._moves)
+        for table, moves in self._moves.items():
+            self._runner.move(table, moves)
+        self._speculator.after_step()
         return outputs
 
     def end(self, generation: Generation) -> None:
@@ -74,7 +78,9 @@ class ActiveRequests(dict[str, Generation]):
         branch, known, draft, rows = share.branch, share.known, share.draft, share.rows
         branch.outputs_from = known
         if generation.scores_prompt:
-            unscored = rows[: len(generation.unscored_prompt())]
+            # A drafter may have asked for rows that were scored before a preemption.
+            scored = len(generation.request.prompt) - 1 - len(generation.unscored_prompt())
+            unscored = rows[scored - (known - len(rows)) :][: len(generation.unscored_prompt())]
             for first in range(0, len(unscored), SCORED_AT_ONCE):
                 block = unscored[first : first + SCORED_AT_ONCE]
                 generation.score_prompt(list(self._runner.logits(block)))
@@ -117,13 +123,11 @@ class ActiveRequests(dict[str, Generation]):
         self.totals.accepted_tokens_total += len(accepted)
         # The last token is always left to compute.
         path = accepted[: len(branch.tokens) - known - 1]
-        self._moves += [
-            (slot_of(table, known + node), slot_of(table, known + depth))
-            for table in branch.tables
-            for depth, node in enumerate(path)
-            if node != depth
-        ]
-        self._scheduler.settle(branch, known + len(path))
+        for depth, node in enumerate(path):
+            for number, table in enumerate(branch.tables if node != depth else []):
+                move = slot_of(table, known + node), slot_of(table, known + depth)
+                self._moves[number].append(move)
+        self._scheduler.settle(branch, path)
         branch.outputs_from = branch.computed
         return path
 

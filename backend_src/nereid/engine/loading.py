@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from nereid.devices import Device
 from nereid.devices.places import Places
-from nereid.engine.memory import GIB, NO_DRAFTER, Footprint, pool_pages
+from nereid.engine.memory import GIB, NO_DRAFTER, Footprint, pool_size
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.extents import FileStamps
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class LoadedModel:
-    """One rank's model, and how many pages of KV fit beside it."""
+    """One rank's model, and how much cache fits beside it."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class LoadedModel:
         )
         plan = _plan_load(device, places, checkpoint, shard)
         weight_bytes = _check_room(places, plan)
-        self.page_count = pool_pages(device, places.main, shard.narrow(spec), weight_bytes, drafter)
+        self.pool = pool_size(device, places.main, spec, weight_bytes, drafter, shard)
 
         folder = cache_folder(device.settings.weight_cache, plan, checkpoint.weights)
         buffers = WeightBuffers(places.joined(), plan)

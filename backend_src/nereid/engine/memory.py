@@ -1,13 +1,18 @@
-"""Sizes the KV pools, or says why the device cannot hold the model and its drafter."""
+"""Sizes the pools of KV pages and recurrent states, or says why the device is too small."""
 
 from typing import NamedTuple
 
 from nereid.devices import Device
-from nereid.engine.runners.buckets import Capacity
+from nereid.engine.runners.buckets import FREE_ROWS, Capacity
 from nereid.errors import StartupError
+from nereid.model.cache_layout import CacheLayout, FixedState
+from nereid.model.layers.attention import AttentionSpec
+from nereid.model.layers.latent_attention import LatentAttentionSpec
+from nereid.model.shard import WHOLE, Shard
 from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import PAGE_SIZE, Ops
 from nereid.ops.static import SCORES_AT_ONCE
+from nereid.options import MAX_SEQUENCES
 
 GIB = 1 << 30
 # A CPU shares its memory with other programs, and is too slow to use a large pool.
@@ -18,59 +23,106 @@ SAMPLING_ROWS = 12
 GATHERED_LAYERS = 3
 SCORE_BYTES = 12  # an attention score in plain torch, with its temporary copies
 INT8_KV_BYTES = 1.07  # a value, and its share of a scale
+STATES_SHARE = 0.5  # of the memory for both pools, at most
+STATES_A_SEQUENCE = 4  # its own, and room for snapshots and drafts
+
+
+class PoolSize(NamedTuple):
+    pages: int
+    states: int = 0  # for a model with recurrent layers
 
 
 class Footprint(NamedTuple):
     """What a drafter will put on the device."""
 
     parameters: int = 0
-    # If it has a KV pool, which holds as many tokens as the model's.
+    # If it has pools, which hold as many tokens and states as the model's.
     spec: DecoderSpec | None = None
 
 
 NO_DRAFTER = Footprint()
 
 
-def pool_pages(
-    device: Device, ops: Ops, spec: DecoderSpec, weight_bytes: int, drafter: Footprint = NO_DRAFTER
-) -> int:
+def pool_size(
+    device: Device,
+    ops: Ops,
+    spec: DecoderSpec,
+    weight_bytes: int,
+    drafter: Footprint = NO_DRAFTER,
+    shard: Shard = WHOLE,
+) -> PoolSize:
     """To be asked before any weights are loaded."""
-    settings, free = device.settings, device.free_bytes()
+    settings, free, layout = device.settings, device.free_bytes(), spec.cache_of(shard)
     weight_bytes += drafter.parameters * ops.dtype.itemsize
-    own_bytes = _token_bytes(spec, ops)
-    token_bytes = own_bytes + (_token_bytes(drafter.spec, ops) if drafter.spec else 0)
+    layouts = [layout, *([drafter.spec.cache] if drafter.spec else [])]
+    if spec.mtp and not shard.rank:
+        layouts.append(CacheLayout(*[[spec.mtp.layer.cache(WHOLE)]] * 2))
+    token_bytes = sum(_token_bytes(each, ops) for each in layouts)
+    state_bytes = 4 * sum(each.state_values for each in layouts)
+    is_cpu = ops.device.type == "cpu"
+    if is_cpu:
+        budget = (free - weight_bytes) // 2
+    else:
+        working_bytes = _working_bytes(device, ops, spec, shard)
+        budget = int(free * settings.memory_share) - weight_bytes - working_bytes
+
+    states = 0
+    if state_bytes:
+        room = min(budget * STATES_SHARE, CPU_POOL_BYTES if is_cpu else budget)
+        enough = STATES_A_SEQUENCE * max(settings.max_batch_size, MAX_SEQUENCES)
+        states = settings.recurrent_states or max(1, min(int(room / state_bytes), enough))
+    states_bytes = (states + 1) * state_bytes
+
     tokens = settings.kv_cache_tokens
     if tokens is None:
-        if ops.device.type == "cpu":
-            enough = max(CPU_POOL_BYTES // own_bytes, spec.context_length)
-            tokens = min((free - weight_bytes) // 2 // token_bytes, enough)
-        else:
-            left = free * settings.memory_share - weight_bytes - _working_bytes(device, ops, spec)
-            gathered = (ops.layout == "grid") * own_bytes * GATHERED_LAYERS / spec.layers_a_table
-            tokens = int(left / (token_bytes + gathered))
-        whole_context = spec.context_length + -spec.context_length % PAGE_SIZE
-        tokens = max(PAGE_SIZE, min(tokens, settings.max_batch_size * whole_context))
-    if weight_bytes + tokens * token_bytes > free:
+        enough = settings.max_batch_size * (spec.context_length + -spec.context_length % PAGE_SIZE)
+        gathered = 0
+        if is_cpu:
+            usual = CPU_POOL_BYTES // _token_bytes(layout, ops)
+            enough = min(enough, max(usual, spec.context_length))
+        elif ops.layout == "grid":
+            layer_values = layout.widest_layer_values * len(layout.tables)
+            gathered = int(GATHERED_LAYERS * layer_values * _value_bytes(ops))
+        tokens = max(PAGE_SIZE, min((budget - states_bytes) // (token_bytes + gathered), enough))
+
+    if weight_bytes + tokens * token_bytes + states_bytes > free:
+        with_states = f", {states} recurrent states {states_bytes / GIB:.1f} GiB" if states else ""
         counting = ", counting the drafter's" if drafter.parameters else ""
+        flags = "--kv-cache-tokens" + " or --recurrent-states," * bool(states)
         raise StartupError(
-            f"too little memory on {ops.device}: the weights need {weight_bytes / GIB:.1f} GiB and "
-            f"a KV pool of {tokens} tokens {tokens * token_bytes / GIB:.1f} GiB{counting}, but "
-            f"{free / GIB:.1f} GiB is free; lower --kv-cache-tokens or choose a smaller model"
+            f"too little memory on {ops.device}: the weights need {weight_bytes / GIB:.1f} GiB"
+            f"{with_states} and a KV pool of {tokens} tokens {tokens * token_bytes / GIB:.1f} GiB"
+            f"{counting}, but {free / GIB:.1f} GiB is free; lower {flags} or choose a smaller model"
         )
-    return tokens // PAGE_SIZE * len(spec.tables)
+    return PoolSize(tokens // PAGE_SIZE * len(layout.tables), states)
 
 
-def _token_bytes(spec: DecoderSpec, ops: Ops) -> int:
-    """A table with fewer layers than the others still takes whole pages."""
-    values = spec.kv_values_per_token // len(spec.layers) * spec.layers_a_table * len(spec.tables)
-    return int(values * (INT8_KV_BYTES if ops.int8_kv else ops.dtype.itemsize))
+def _value_bytes(ops: Ops) -> float:
+    return INT8_KV_BYTES if ops.int8_kv else ops.dtype.itemsize
 
 
-def _working_bytes(device: Device, ops: Ops, spec: DecoderSpec) -> int:
-    capacity = Capacity.of(device.settings, spec.context_length, 1)
-    activations = capacity.rows * (3 * spec.mlp_size + 8 * spec.hidden_size) * ops.dtype.itemsize
+def _token_bytes(layout: CacheLayout, ops: Ops) -> int:
+    """A table that is smaller than the others still takes whole pages. Never 0."""
+    return max(1, int(layout.slot_values * len(layout.tables) * _value_bytes(ops)))
+
+
+def _working_bytes(device: Device, ops: Ops, spec: DecoderSpec, shard: Shard) -> int:
+    capacity, hidden = Capacity.of(device.settings, spec.context_length, 1), spec.hidden_size
+    # A row's values inside a sublayer are about as many as its matrices have rows.
+    widest = max(each.products(hidden) for each in spec.sublayers) // hidden // shard.count
+    activations = capacity.rows * (widest + 8 * hidden) * ops.dtype.itemsize
     if ops.layout == "grid":
-        scores = capacity.rows * spec.heads * spec.context_length
-        activations += SCORE_BYTES * min(scores, SCORES_AT_ONCE)
+        attentions = (
+            a for a in spec.sublayers if isinstance(a, AttentionSpec | LatentAttentionSpec)
+        )
+        heads = -(-max((each.heads for each in attentions), default=0) // shard.count)
+        activations += SCORE_BYTES * min(
+            capacity.rows * heads * spec.context_length, SCORES_AT_ONCE
+        )
+        # A pass holds three copies of one layer's state for each row that may write one.
+        caches = (layer.cache(shard) for layer in spec.layers)
+        state = max((each.values for each in caches if isinstance(each, FixedState)), default=0)
+        activations += 4 * state * 3 * max(capacity.sequences, FREE_ROWS)
+    vocab_size = 1 if shard.rank else spec.vocab_size
     # Graphs keep memory of their own, beside that of the run which precedes their capture.
-    return 2 * (activations + 4 * SAMPLING_ROWS * capacity.sequences * spec.vocab_size)
+    return 2 * (activations + 4 * SAMPLING_ROWS * capacity.sequences * vocab_size)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nereid.devices.base import Device
 from nereid.engine.runners.base import ShapeStats
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.errors import StartupError
 
 

@@ -56,6 +56,17 @@ class PagePool:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
 
+    def is_published(self, page: int) -> bool:
+        return page in self._key_by_page
+
+    def unpublish(self, page: int) -> None:
+        """Takes a page out of the prefix cache, if it is there."""
+        if page in self._key_by_page:
+            del self._page_by_key[self._key_by_page.pop(page)]
+        if page in self._idle:
+            del self._idle[page]
+            self._blank.append(page)
+
     def release(self, pages: list[int]) -> None:
         # Last page first, so that a prefix is evicted from its end and the rest stays useful.
         for page in reversed(pages):

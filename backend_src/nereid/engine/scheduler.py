@@ -6,61 +6,15 @@ behind, a decoding sequence is one behind, and a preempted one starts again from
 
 import math
 import sys
-from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from nereid.engine.pages import PagePool, page_key, salt_key
+from nereid.engine.pages import PagePool
+from nereid.engine.sequence import Segment, Sequence
+from nereid.engine.states import RecurrentStates
 from nereid.engine.tables import PageTables, Tables
+from nereid.engine.tree import Tree
 from nereid.engine.waiting import Waiting
 from nereid.options import MAX_SEQUENCES
-
-
-class Sequence:
-    def __init__(self, tokens: list[int], priority: int = 0, salt: str = "") -> None:
-        self.tokens = tokens  # the last is negative while a device is still choosing it
-        self.priority = priority  # lower is more urgent
-        self.salt = salt  # it shares pages only with those that have the same
-        self.paused = False  # it keeps its place, and is not computed
-        self.batch_slots = 1  # its share of the batch: more if it is going to fork
-        self.outputs_from = sys.maxsize  # tokens from here on need states, as the last always does
-        self.needs_all_outputs = False  # even of tokens that are in the prefix cache
-        self.computed = 0
-        self.tables: Tables = []
-        self.page_keys: list[bytes] = []
-        self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
-
-    @property
-    def is_new(self) -> bool:
-        return self.cached_tokens is None
-
-    @property
-    def pages(self) -> list[int]:
-        return self.tables[0] if self.tables else []
-
-    @property
-    def first_output(self) -> int:
-        return min(self.outputs_from, len(self.tokens) - 1)
-
-
-@dataclass(slots=True)
-class Segment:
-    """New tokens on top of a cached prefix."""
-
-    pages: list[int]
-    cached: int
-    tokens: list[int]
-    output_rows: int  # how many of the last tokens need states
-    # The last slots may be a tree. This is each node's parent, or -1 for the slot before them.
-    parents: list[int] = field(default_factory=list)
-    # The shared pages that its first pages to write must start from: (shared, own).
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    more_pages: Tables = field(default_factory=list)  # of a model with several tables
-    sequence: Sequence | None = None  # for a runner that keeps state for each
-
-    @property
-    def tables(self) -> Tables:
-        return [self.pages, *self.more_pages]
-
 
 S = TypeVar("S", bound=Sequence)
 
@@ -74,6 +28,7 @@ class Scheduler(Generic[S]):
         chunks: bool = True,
         windows: tuple[int | None, ...] = (None,),
         attention_cost_position: float = math.inf,
+        state_count: int = 0,
     ) -> None:
         """A token at the position `attention_cost_position` is twice as much work as the first."""
         self.pool = pool
@@ -83,6 +38,7 @@ class Scheduler(Generic[S]):
         self.prompt_tokens = self.cached_tokens = 0
         self.admits_new = True  # or only those that have run before
         self._page_tables = PageTables(pool, page_size, windows)
+        self.states = RecurrentStates(state_count, page_size) if state_count else None
         self._page_size = page_size
         self._max_sequences = max_sequences
         self._chunks = chunks
@@ -105,6 +61,8 @@ class Scheduler(Generic[S]):
         child.tables = [list(table) for table in parent.tables]
         if child.tables:
             self._page_tables.extend(child.tables, 0, 0, is_new=True)
+        if self.states:
+            self.states.fork(parent, child)
         child.cached_tokens = parent.cached_tokens
         if parent in self.waiting:
             self.waiting.add(child, first=True)
@@ -118,6 +76,8 @@ class Scheduler(Generic[S]):
         self.running.remove(sequence)
         self._mark_computed(sequence, sequence.computed)
         self._page_tables.shorten(sequence.tables, 0)
+        if self.states:
+            self.states.release(sequence)
         sequence.tables, sequence.computed = [], 0
 
     def restart(self, sequence: S) -> None:
@@ -141,9 +101,28 @@ class Scheduler(Generic[S]):
         end = len(sequence.tokens) + slots
         return self._page_tables.extend(sequence.tables, end, end)
 
-    def settle(self, sequence: S, computed: int) -> None:
-        """Keeps the reserved slots that turned out to hold its tokens, and frees the rest."""
-        self._mark_computed(sequence, computed)
+    def draft_room(self, segment: Segment) -> int:
+        """The most nodes that a draft at the end of this segment may have."""
+        if not self.states:
+            return sys.maxsize
+        return self.states.draft_room() if len(segment.tokens) == 1 else 0
+
+    def add_draft(self, sequence: S, segment: Segment, draft: Tree) -> bool:
+        """Appends it to the sequence's segment, if there is room."""
+        if len(draft) > self.draft_room(segment) or not self.reserve(sequence, len(draft)):
+            return False
+        if self.states:
+            segment.state_slots += self.states.add_draft(sequence, draft.parents)
+        segment.tokens += draft.tokens
+        segment.parents = draft.parents
+        segment.output_rows += len(draft)
+        return True
+
+    def settle(self, sequence: S, path: list[int]) -> None:
+        """Counts the accepted nodes of its draft as computed, and frees the others' room."""
+        if self.states:
+            self.states.keep_path(sequence, path)
+        self._mark_computed(sequence, sequence.computed + len(path))
         self._page_tables.shorten(sequence.tables, len(sequence.tokens))
 
     def start_over(self) -> None:
@@ -151,12 +130,16 @@ class Scheduler(Generic[S]):
         while self.running:
             self._preempt_newest()
         self.pool.forget()
+        if self.states:
+            self.states.forget()
 
     def plan(self, budget: int, work: float = math.inf) -> dict[S, Segment]:
         """Gives each running sequence a token, and the first ones more, within both limits.
 
         The step counts as computed from here on. If it then fails, call `start_over`.
         """
+        if self.states:
+            self.states.begin_step()
         step: dict[S, Segment] = {}
         index = 0
         while index < len(self.running) or (
@@ -169,7 +152,7 @@ class Scheduler(Generic[S]):
             sequence = self.running[index]
             price = self.work_of(sequence.computed)
             extra = int(max(0, min(budget, work / price)))
-            # A search that had few beams for a while can grow beyond the seats that are left.
+            # A search that had few beams for a while can grow beyond the batch's size.
             if sequence.paused or len(step) >= max(self._max_sequences, MAX_SEQUENCES):
                 index += 1
             elif segment := self._advance(sequence, self._max_chunk_tokens(extra)):
@@ -194,13 +177,13 @@ class Scheduler(Generic[S]):
             return
         if (sequence := self._next_waiting()) is None or sequence.priority >= priority:
             return
-        while not self._admit(most):
+        while not self._admit(most, is_urgent=True):
             if index == len(self.running):
                 return
             self._preempt_newest()
         self.running.insert(index, self.running.pop())
 
-    def _admit(self, most: int) -> bool:
+    def _admit(self, most: int, is_urgent: bool = False) -> bool:
         """Reserves pages for all known tokens, so that a prompt is not begun only to be dropped."""
         sequence = self._next_waiting()
         if sequence is None:
@@ -213,21 +196,40 @@ class Scheduler(Generic[S]):
         skippable = (
             sequence.first_output if sequence.needs_all_outputs else len(sequence.tokens) - 1
         )
-        tables = self._page_tables.cached(self._keys(sequence, skippable // self._page_size))
+        keys = sequence.keys(skippable // self._page_size, self._page_size)
+        tables = self._page_tables.cached(keys)
+        matched = len(tables[0])
+        if states := self.states:
+            # Waiting a step for a snapshot is quicker than computing its tokens again.
+            if not states.pool.available or (
+                not is_urgent and states.will_have_better(keys[:matched])
+            ):
+                return False
+            tables = self._up_to_snapshot(states, keys, tables)
         cached, known = len(tables[0]) * self._page_size, len(sequence.tokens)
         if not self._page_tables.extend(tables, known, min(known, cached + most), is_new=True):
             return False
         self.waiting.remove(sequence)
         self.running.append(sequence)
         sequence.tables, sequence.computed = tables, cached
+        if self.states:
+            self.states.admit(sequence, matched * self._page_size)
         if sequence.is_new:
             sequence.cached_tokens = sequence.computed
             self.prompt_tokens += known
             self.cached_tokens += sequence.computed
         return True
 
+    def _up_to_snapshot(self, states: RecurrentStates, keys: list[bytes], tables: Tables) -> Tables:
+        """Shortens a cached prefix until the recurrent layers can go on from it too."""
+        while (pages := states.cached_pages(keys[: len(tables[0])])) < len(tables[0]):
+            tables = self._page_tables.cached(keys[:pages])
+        return tables
+
     def _advance(self, sequence: S, most: int) -> Segment | None:
-        """None if there are too few pages."""
+        """None if there are too few pages, or no slot for its state."""
+        if self.states and not self.states.can_advance(sequence):
+            return None
         tables, start = sequence.tables, sequence.computed
         end = min(len(sequence.tokens), start + most)
         self._page_tables.slide(tables, start)
@@ -235,11 +237,15 @@ class Scheduler(Generic[S]):
             return None
         if (copies := self._page_tables.unshare(tables, start)) is None:
             return None
-        # Before they really are, so that requests which arrive together share their pages.
+        first_output = 0 if sequence.outputs_every_row else sequence.first_output
+        tokens, output_rows = sequence.tokens[start:end], max(0, end - max(start, first_output))
+        segment = Segment(tables[0], start, tokens, output_rows, [], copies, tables[1:], sequence)
+        if self.states:
+            follower = self._next_waiting() if len(tokens) > 1 else None
+            segment.state_slots = self.states.advance(sequence, end, follower)
+        # Marked before they are computed, so that requests which arrive together share pages.
         self._mark_computed(sequence, end)
-        output_rows = max(0, end - max(start, sequence.first_output))
-        tokens = sequence.tokens[start:end]
-        return Segment(tables[0], start, tokens, output_rows, [], copies, tables[1:], sequence)
+        return segment
 
     def _mark_computed(self, sequence: S, end: int) -> None:
         # A page that ends in a token still being chosen is named at the next call.
@@ -247,7 +253,7 @@ class Scheduler(Generic[S]):
         known = min(end, len(sequence.tokens) - (sequence.tokens[-1] < 0))
         for index in range(first, known // self._page_size):
             self._page_tables.publish(
-                sequence.tables, index, self._keys(sequence, index + 1)[index]
+                sequence.tables, index, sequence.keys(index + 1, self._page_size)[index]
             )
         sequence.computed = end
 
@@ -257,10 +263,3 @@ class Scheduler(Generic[S]):
         self.remove(sequence)
         self.waiting.add(sequence, first=True)
         self.preemptions += 1
-
-    def _keys(self, sequence: S, count: int) -> list[bytes]:
-        keys, size = sequence.page_keys, self._page_size
-        for index in range(len(keys), count):
-            tokens = sequence.tokens[index * size : (index + 1) * size]
-            keys.append(page_key(keys[-1] if keys else salt_key(sequence.salt), tokens))
-        return keys[:count]

@@ -31,12 +31,14 @@ from nereid.engine.search.branch import Branch
 from nereid.engine.search.grammar import Grammars
 from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import LevelDrafter
-from nereid.engine.speculation.loading import KINDS, open_drafter
+from nereid.engine.speculation.loading import KINDS, open_drafter, with_mtp_if_used
+from nereid.engine.speculation.mtp import Mtp
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.updates import NewWeights, Planner
 from nereid.engine.validator import RequestValidator
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
+from nereid.model.decoder import Decoder
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
 from nereid.settings import Settings
@@ -60,6 +62,7 @@ def start_engine(
     device = own_device(settings, replica, rank=0)
     settings, checkpoint = device.settings, checkpoint.within_context(device.settings)
     monitor, window = StepMonitor(device, replica), _window(settings, checkpoint.spec)
+    checkpoint = with_mtp_if_used(checkpoint, device, has_drafter=drafter is not None)
     runner, drafter, plan_update = _load(device, checkpoint, drafter, replica, on_broken)
     cost = _warm_up(device, runner, drafter)
     speculator = Speculator(cost, drafter)
@@ -69,9 +72,10 @@ def start_engine(
             f"--attention-window is over the KV pool, {validator.pool_tokens} tokens"
         )
     log.info(
-        "context %d tokens, KV pool %d tokens; speculation %s%s",
+        "context %d tokens, KV pool %d tokens%s; speculation %s%s",
         validator.context_length,
         runner.page_count * runner.page_size // len(runner.windows),
+        f" and {runner.state_count} recurrent states" if runner.state_count else "",
         validator.defaults.options.speculation,
         f", with {drafter.name} weights" if drafter else "",
     )
@@ -85,6 +89,7 @@ def start_engine(
         runner.can_chunk,
         runner.windows,
         checkpoint.spec.attention_cost_position,
+        runner.state_count,
     )
     # A static step costs a whole bucket, however few tokens it has.
     least = 2 * settings.prompt_bucket if device.is_static else LEAST_WORK
@@ -111,18 +116,21 @@ def _load(
         raise StartupError(f"--speculation {settings.speculation} needs a --draft-model")
     leader = None
     if settings.tensor_parallel > 1:
-        Shard(0, settings.tensor_parallel).heads(checkpoint.spec)  # refuses too many ranks
+        checkpoint.spec.cache_of(Shard(0, settings.tensor_parallel))  # refuses too many ranks
         leader = Leader(device, replica, on_broken)
     with ExitStack() as on_failure:
         if leader:
             on_failure.callback(leader.close)
         load = leader.load if leader else LoadedModel
         loaded = load(device, checkpoint, drafter=opened.footprint if opened else NO_DRAFTER)
-        decoder, page_count = loaded.network, loaded.page_count
+        decoder, pool = loaded.network, loaded.pool
         ops, dtype = decoder.ops, str(decoder.ops.dtype).removeprefix("torch.")
         log.info("loaded %s in %s on %s (%s)", settings.model, dtype, ops.device, ops.description)
-        drafter = opened.load(decoder, page_count) if opened else drafter
-        runner = make_runner(device, decoder, page_count, drafter.taps if drafter else ())
+        if opened:
+            drafter = opened.load(decoder, pool)
+        elif isinstance(decoder, Decoder) and decoder.mtp:
+            drafter = Mtp(decoder, pool.pages)
+        runner = make_runner(device, decoder, pool, drafter.taps if drafter else ())
         on_failure.pop_all()
     if leader:
         return LeadingRunner(runner, leader), drafter, partial(leader.plan_update, loaded)
@@ -138,6 +146,11 @@ def _window(settings: Settings, spec: DecoderSpec) -> Window | None:
         return None
     if spec.learned_positions:
         raise StartupError("--attention-window is not for a model with learned positions")
+    if spec.cache.state_values:
+        raise StartupError(
+            "--attention-window is not for a model with recurrent layers, whose state cannot "
+            "forget chosen tokens"
+        )
     if size > spec.context_length:
         raise StartupError(f"--attention-window {size} is over the context, {spec.context_length}")
     if 2 * settings.sink_tokens > size:

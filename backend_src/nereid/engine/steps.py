@@ -11,10 +11,11 @@ from nereid.engine.budget import PrefillBudget
 from nereid.engine.monitor import StepMonitor
 from nereid.engine.outputs import Output
 from nereid.engine.runners.base import Runner
-from nereid.engine.scheduler import Scheduler, Segment
+from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.search.generation import Generation
+from nereid.engine.sequence import Segment
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.tree import Tree
 
@@ -126,20 +127,18 @@ class Stepper:
         )
 
     def _add_drafts(self, step: dict[Branch, Segment]) -> list[BranchRows]:
-        drafts, shares, first_row = self._speculator.propose(step), [], 0
+        drafts = self._speculator.propose(step, self._scheduler.draft_room)
+        shares, first_row = [], 0
         for branch, segment in step.items():
             draft = drafts.get(branch)
-            if not (draft and self._scheduler.reserve(branch, len(draft))):
-                draft = NO_DRAFT
             rows = range(first_row, first_row + segment.output_rows)
+            if not (draft and self._scheduler.add_draft(branch, segment, draft)):
+                draft = NO_DRAFT
             first_row = rows.stop + len(draft)
             caught_up = branch.computed == len(branch.tokens) and not branch.request.embedding
             if rows:
                 logit_rows = range(rows.stop - caught_up, first_row)
                 shares.append(BranchRows(branch, branch.computed, draft, rows, logit_rows))
-            segment.tokens += draft.tokens
-            segment.parents = draft.parents
-            segment.output_rows += len(draft)
         return shares
 
     def _draws(self, shares: list[BranchRows]) -> list[Draw]:

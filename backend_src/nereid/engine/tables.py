@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from nereid.engine.pages import GONE, PagePool
 
 Tables = list[list[int]]
+PageCopy = tuple[int, int, int]  # a table's number, a shared page, and the copy that replaces it
 
 
 def count_gone(table: list[int]) -> int:
@@ -61,18 +62,18 @@ class PageTables:
             table += pages[taken : (taken := taken + count)]
         return True
 
-    def unshare(self, tables: Tables, slot: int) -> list[tuple[int, int]] | None:
-        """Replaces shared pages that hold this slot, and gives (old, new). None if too few."""
+    def unshare(self, tables: Tables, slot: int) -> list[PageCopy] | None:
+        """Replaces shared pages that hold this slot with copies. None if too few are free."""
         index = slot // self._size
-        sharing = [table for table in tables if self._pool.is_shared(table[index])]
+        sharing = [n for n, table in enumerate(tables) if self._pool.is_shared(table[index])]
         if not sharing:
             return []
         if (own := self._pool.acquire([], len(sharing))) is None:
             return None
-        copies = [(table[index], page) for table, page in zip(sharing, own, strict=True)]
-        self._pool.release([old for old, _ in copies])
-        for table, page in zip(sharing, own, strict=True):
-            table[index] = page
+        copies = [(n, tables[n][index], page) for n, page in zip(sharing, own, strict=True)]
+        for number, shared, page in copies:
+            self._pool.release([shared])
+            tables[number][index] = page
         return copies
 
     def publish(self, tables: Tables, index: int, key: bytes) -> None:

@@ -18,6 +18,8 @@ from nereid.errors import InvalidRequest
 from nereid.options import MAX_SCHEMA_DEPTH, EmbeddingOptions, Options
 from nereid.text.tokenizer import Tokenizer
 
+MTP_NEEDS = "a checkpoint with such a layer, served with --speculation mtp"
+
 
 @dataclass(frozen=True)
 class RequestValidator:
@@ -116,9 +118,10 @@ class RequestValidator:
             if (value := getattr(options, name)) and (value != 1 or value is True):
                 raise InvalidRequest(f"{name}: this server's device does not support it")
         if options.speculation not in self.speculations:
+            is_mtp = options.speculation == "mtp"
             raise InvalidRequest(
                 f"speculation: this server has {', '.join(self.speculations)}; "
-                f"{options.speculation} needs its --draft-model"
+                f"{options.speculation} needs {MTP_NEEDS if is_mtp else 'its --draft-model'}"
             )
         kind, guide = options.guided_decoding_guide_type, options.guided_decoding_guide
         if bool(guide) != (kind not in ("", "json")):

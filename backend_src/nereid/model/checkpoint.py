@@ -16,9 +16,10 @@ from msgspec import structs
 from nereid.errors import StartupError
 from nereid.model.adapter.network import Adapted, adapting
 from nereid.model.adapter.survey import survey
-from nereid.model.compat import make_config
+from nereid.model.decoder import build_decoder
 from nereid.model.differences import config_differences, spec_differences
 from nereid.model.families import FAMILIES, family_spec
+from nereid.model.families.configs import make_config
 from nereid.model.files import contents, read_json
 from nereid.model.folder import Folder
 from nereid.model.gguf.config import read_config, read_generation_config
@@ -26,7 +27,6 @@ from nereid.model.gguf.header import Header, read_header
 from nereid.model.gguf.tensors import list_tensors, main_dtype, rope_factors
 from nereid.model.gguf.vocabulary import read_vocabulary
 from nereid.model.hub import fetch_gguf
-from nereid.model.loader import build_decoder
 from nereid.model.network import Network
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec

@@ -4,122 +4,127 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
+from tqdm import tqdm
 
+from nereid.model.cache import Cache
+from nereid.model.layers.base import LayerContext
+from nereid.model.layers.block import Layer
+from nereid.model.layers.layer_inputs import LayerInputs
+from nereid.model.modules import ModuleLoader, keep_decoder
+from nereid.model.mtp import MtpLayer
 from nereid.model.network import Network
-from nereid.model.shard import WHOLE, Shard
+from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
-from nereid.ops.interface import Activation, Attention, Batch, Experts, Forward, Matrix, Norm, Ops
-
-
-@dataclass(frozen=True)
-class Latent:
-    """Queries are taken into the latent's space and results out of it, so no key is ever made."""
-
-    query_down: tuple[Matrix, Norm] | None
-    down: Matrix
-    into: Matrix
-    out_of: Matrix
-
-
-@dataclass(frozen=True)
-class Mixture:
-    router: Matrix
-    experts: Experts
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm | None
-    qkv: Matrix  # only the queries, with a latent
-    attention: Attention
-    attention_out: Matrix
-    mlp_norm: Norm
-    mlp_in: Matrix | None  # beside a mixture, the shared experts
-    activation: Activation
-    gated: bool
-    mlp_out: Matrix | None
-    shard: Shard = WHOLE
-    latent: Latent | None = None
-    mixture: Mixture | None = None
-    after_attention: Norm | None = None
-    after_mlp: Norm | None = None
-
-    def forward(
-        self, ops: Ops, x: Tensor, residual: Tensor, cache: Tensor, batch: Batch, is_last: bool
-    ) -> Tensor:
-        if self.attention_norm:
-            x = ops.norm(x, self.attention_norm)
-        x = self._attend(ops, x, cache, batch)
-        if is_last:
-            # Every key and value is cached by now, so the other rows have no further use.
-            x, residual = ops.select(x, batch.output_rows), ops.select(residual, batch.output_rows)
-        if self.latent:
-            x = ops.per_head(x, self.latent.out_of)
-        project = partial(ops.linear, x, self.attention_out)
-        hidden = self.shard.add_to(ops, residual, project, self.after_attention)
-        mlp = partial(self._mlp, ops, ops.norm(hidden, self.mlp_norm))
-        return self.shard.add_to(ops, hidden, mlp, self.after_mlp)
-
-    def _attend(self, ops: Ops, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        if not self.latent:
-            return ops.attend(ops.linear(x, self.qkv), self.attention, cache, batch)
-        latents = ops.linear(x, self.latent.down)
-        if self.latent.query_down:
-            matrix, norm = self.latent.query_down
-            x = ops.norm(ops.linear(x, matrix), norm)
-        queries = ops.per_head(ops.linear(x, self.qkv), self.latent.into)
-        return ops.attend(queries, self.attention, cache, batch, latents)
-
-    def _mlp(self, ops: Ops, x: Tensor, total: Tensor | None) -> Tensor:
-        if self.mlp_in and self.mlp_out:
-            inner = ops.activate(ops.linear(x, self.mlp_in), self.activation, self.gated)
-            total = ops.linear(inner, self.mlp_out, total)
-        if self.mixture:
-            total = ops.experts(x, ops.linear(x, self.mixture.router), self.mixture.experts, total)
-        assert total is not None
-        return total
+from nereid.model.weights.plan import Placer
+from nereid.model.weights.source import Weights
+from nereid.ops.interface import Batch, Forward, Matrix, Norm, Ops
 
 
 @dataclass(frozen=True)
 class Decoder(Network):
     spec: DecoderSpec
     ops: Ops
+    shard: Shard
     embedding: Matrix
     positions: Matrix | None
+    embedding_norm: Norm | None
+    layer_inputs: LayerInputs | None
     layers: list[Layer]
     final_norm: Norm
+    logit_scale: Tensor | None
     head: Matrix
-    embedding_norm: Norm | None = None
-    run_layer: Callable[..., Tensor] = Layer.forward  # compiled once, for all layers
+    mtp: MtpLayer | None  # for the drafter; no part of `forward`
+    run_layer: Callable[..., Tensor] = Layer.forward  # compiled once for each kind of layer
 
-    def kv_cache(self, pages: int) -> Tensor:
-        return self.ops.kv_cache(self.spec.layers_a_table, pages, self.layers[0].attention)
-
-    def move(self, cache: Tensor, moves: list[tuple[int, int]]) -> None:
-        self.ops.move(cache, self.layers[0].attention, moves)
+    def make_cache(self, pages: int, states: int = 0) -> Cache:
+        owners = [layer.cache_owners for layer in self.layers]
+        return Cache(self.ops, self.spec.cache, owners, pages, states)
 
     def logits(self, states: Tensor) -> Tensor:
+        if self.logit_scale is not None:
+            states = self.ops.scale(states, self.logit_scale)
         logits, cap = self.ops.linear(states, self.head), self.spec.logit_softcap
         return (logits.float() / cap).tanh_().mul_(cap) if cap else logits
 
     def capture(self, forward: Forward) -> Forward:
         return self.ops.capture(forward)
 
-    def forward(self, batch: Batch, cache: Tensor, taps: tuple[int, ...] = ()) -> list[Tensor]:
-        ops, tapped = self.ops, {}
+    def forward(self, batch: Batch, cache: Cache, taps: tuple[int, ...] = ()) -> list[Tensor]:
+        ops, inputs, tapped = self.ops, self.layer_inputs, {}
         ops.begin(batch)
-        hidden = ops.lookup(self.embedding, batch.tokens, scale=self.spec.embedding_scale)
-        if self.positions:
-            hidden = ops.lookup(self.positions, batch.positions, residual=hidden)
-        hidden = self.layers[0].shard.add_up(ops, hidden)  # the other ranks' table is all zeros
-        if self.embedding_norm:
-            hidden = ops.norm(hidden, self.embedding_norm)
+        hidden = self._embed(batch)
+        all_inputs = inputs.of_all_layers(ops, batch.tokens, hidden) if inputs else hidden
         for index, layer in enumerate(self.layers):
             if index in taps:
                 tapped[index] = ops.select(hidden, batch.output_rows)
-            is_last = layer is self.layers[-1]
-            table, place = self.spec.cache_places[index]
-            own = batch.for_table(table)
-            hidden = self.run_layer(layer, ops, hidden, hidden, cache[place], own, is_last)
+            context = LayerContext(
+                batch.for_table(self.spec.cache.table_of(index)),
+                cache.layers[index],
+                inputs.of_layer(ops, all_inputs, index) if inputs else None,
+            )
+            hidden = self.run_layer(layer, ops, hidden, hidden, context, layer is self.layers[-1])
         return [ops.norm(hidden, self.final_norm), *(tapped[index] for index in taps)]
+
+    def _embed(self, batch: Batch) -> Tensor:
+        ops = self.ops
+        hidden = ops.lookup(self.embedding, batch.tokens, scale=self.spec.embedding_scale)
+        if self.positions:
+            hidden = ops.lookup(self.positions, batch.positions, residual=hidden)
+        hidden = self.shard.add_up(ops, hidden)  # the other ranks' table is all zeros
+        return ops.norm(hidden, self.embedding_norm) if self.embedding_norm else hidden
+
+
+def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Shard) -> Decoder:
+    keep_decoder(weights, spec)
+    loader, names, hidden = ModuleLoader(spec, weights, placer, shard), spec.names, spec.hidden_size
+    embedding, head = _embedding_and_head(loader)
+    positions = logit_scale = None
+    if names.positions:
+        table = loader.table(names.positions, spec.learned_positions)
+        positions = None if shard.rank else placer.matrix((names.positions,), [table])
+    if spec.logit_scale != 1:
+        logit_scale = loader.constant("logit_scale", partial(torch.tensor, [spec.logit_scale]))
+    size, progress = (
+        spec.layer_input_size,
+        tqdm(spec.layers, "Loading layers", delay=2, leave=False),
+    )
+    decoder = Decoder(
+        spec=spec,
+        ops=placer.ops,
+        shard=shard,
+        embedding=embedding,
+        positions=positions,
+        embedding_norm=loader.norm(names.embedding_norm, hidden) if names.embedding_norm else None,
+        layer_inputs=LayerInputs.load(loader, size) if size else None,
+        layers=[layer.build(loader, names.layer.format(i)) for i, layer in enumerate(progress)],
+        final_norm=loader.norm(names.final_norm, hidden),
+        logit_scale=logit_scale,
+        head=head,
+        mtp=load_mtp(loader),
+    )
+    weights.check_all_taken()
+    return decoder
+
+
+def load_mtp(loader: ModuleLoader) -> MtpLayer | None:
+    """If the checkpoint has that layer. Rank 0 holds it whole, as it does any drafter."""
+    spec = loader.spec.mtp
+    if not spec or f"{spec.at}{spec.projection}.weight" not in loader:
+        return None
+    layer = None if loader.shard.rank else MtpLayer.load(loader.unsharded(), spec)
+    # What is left are copies of the embedding and the head, or layers for still later tokens.
+    loader.drop("", spec.at.removesuffix("."))
+    return layer
+
+
+def _embedding_and_head(loader: ModuleLoader) -> tuple[Matrix, Matrix]:
+    spec, placer = loader.spec, loader.placer
+    table = loader.table(spec.names.embedding, spec.vocab_size)
+    embedding = placer.matrix((spec.names.embedding,), [table])
+    is_absent = spec.tied_head and "lm_head.weight" not in loader
+    head = None if is_absent else loader.table("lm_head", spec.vocab_size)
+    if spec.tied_head and placer.can_share("lm_head", head, table):
+        return embedding, embedding
+    return embedding, placer.matrix(("lm_head",), [head or table])

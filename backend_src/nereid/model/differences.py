@@ -1,13 +1,14 @@
 """Tells in what two configs, or two descriptions of a decoder, differ."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import transformers
 from torch import Tensor
 
-from nereid.model.compat import make_config
+from nereid.model.families.configs import make_config
 from nereid.model.spec import DecoderSpec
 
 # Endings of a config's keys that do not affect what a model computes here.
@@ -15,11 +16,13 @@ IDLE_KEYS = (
     *("_version", "dtype", "_path", "_token_id", "dropout", "pdrop", "use_cache"),
     *("architectures", "auto_map", "initializer_range"),
 )
+NAMED_PARTS = ("rope", "norm", "routing", "shared")  # whose fields mean little alone
 
 
 def spec_differences(served: DecoderSpec, new: DecoderSpec) -> list[str]:
-    # A setting may have cut the context.
-    return _differing_fields(served, replace(new, context_length=served.context_length))
+    # Settings may have cut the context, and left out the layer for multi-token prediction.
+    new = replace(new, context_length=served.context_length, mtp=served.mtp)
+    return list(dict.fromkeys(_differences(served, new, "")))
 
 
 def config_differences(served: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -39,19 +42,24 @@ def _without_idle(values: dict[str, Any]) -> dict[str, Any]:
     return {k: _without_idle(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
 
-def _differing_fields(one: Any, other: Any) -> list[str]:
-    names = [field.name for field in fields(one)]
-    return [name for name in names if not _alike(getattr(one, name), getattr(other, name))]
-
-
-def _alike(one: Any, other: Any) -> bool:
-    """GGUF files hold their numbers as float32."""
+def _differences(one: Any, other: Any, name: str) -> Iterator[str]:
+    """The names of the innermost fields that differ. GGUF files hold their numbers as float32."""
     if isinstance(one, int | float) and isinstance(other, int | float):
-        return math.isclose(one, other, rel_tol=1e-7)
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, Tensor):
-        return one.shape == other.shape and one.allclose(other, rtol=1e-6, atol=0)
-    if isinstance(one, tuple):
-        return len(one) == len(other) and all(map(_alike, one, other))
-    return not _differing_fields(one, other) if is_dataclass(one) else bool(one == other)
+        is_alike = math.isclose(one, other, rel_tol=1e-7)
+    elif type(one) is not type(other) or (isinstance(one, tuple) and len(one) != len(other)):
+        is_alike = False
+    elif isinstance(one, Tensor):
+        is_alike = one.shape == other.shape and one.allclose(other, rtol=1e-6, atol=0)
+    elif isinstance(one, tuple):
+        for pair in zip(one, other, strict=True):
+            yield from _differences(*pair, name)
+        return
+    elif is_dataclass(one):
+        for inner in (field.name for field in fields(one) if field.compare):
+            path = f"{name}.{inner}" if name in NAMED_PARTS else inner
+            yield from _differences(getattr(one, inner), getattr(other, inner), path)
+        return
+    else:
+        is_alike = one == other
+    if not is_alike:
+        yield name

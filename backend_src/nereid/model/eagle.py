@@ -1,4 +1,4 @@
-"""EAGLE's network: Llama layers that read a token's embedding and the feature before it."""
+"""EAGLE's network: decoder layers that read a token's embedding and the feature before it."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,14 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.compat import make_config
 from nereid.model.decoder import Decoder
-from nereid.model.families import llama
-from nereid.model.loader import Loader
+from nereid.model.families.llama import eagle_layers
+from nereid.model.layers.attention import AttentionSpec
+from nereid.model.layers.base import LayerContext
+from nereid.model.layers.block import LayerSpec
+from nereid.model.modules import ModuleLoader
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.fill import DirectFill
 from nereid.model.weights.source import Weights
-from nereid.ops.interface import Batch, Matrix
+from nereid.ops.interface import Attention, Batch, Matrix
 
 UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
 
@@ -24,11 +26,15 @@ UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
 def eagle_spec(config: dict[str, Any], target: DecoderSpec) -> DecoderSpec:
     for flag in filter(config.get, UNSUPPORTED):
         raise StartupError(f"{flag} is not supported")
-    values = dict(config.get("transformer_layer_config", config))
-    values.pop("model_type", None)
-    spec = llama(make_config("llama", values))
-    qkv_bias = config.get("qkv_bias", spec.qkv_bias)
-    return replace(spec, context_length=target.context_length, qkv_bias=qkv_bias)
+    spec = eagle_layers(config.get("transformer_layer_config", config))
+    first, second = spec.layers[0].blocks
+    assert isinstance(first.sublayer, AttentionSpec)
+    attention = replace(first.sublayer, qkv_bias=config.get("qkv_bias", first.sublayer.qkv_bias))
+    normed = replace(first, sublayer=attention)
+    # The first layer's input is normed, if at all, before it is joined from two parts.
+    layers = [LayerSpec((replace(normed, norm=None), second))]
+    layers += [LayerSpec((normed, second))] * (len(spec.layers) - 1)
+    return replace(spec, layers=tuple(layers), context_length=target.context_length)
 
 
 class EagleNetwork:
@@ -36,7 +42,7 @@ class EagleNetwork:
 
     def __init__(self, config: dict[str, Any], weights: Weights, target: Decoder) -> None:
         self.spec = spec = eagle_spec(config, target.spec)
-        self._ops, loader = target.ops, Loader(spec, weights, DirectFill(target.ops))
+        self._ops, loader = target.ops, ModuleLoader(spec, weights, DirectFill(target.ops))
         self._embedding, self._head = target.embedding, target.head
         if "embed_tokens.weight" in weights or spec.hidden_size != target.spec.hidden_size:
             self._embedding = _table(loader, "embed_tokens", spec.vocab_size)
@@ -48,12 +54,13 @@ class EagleNetwork:
         hidden = spec.hidden_size
         self._fc = loader.linear("", ("fc",), [hidden], 2 * hidden, config.get("bias", True))
         self._layers = [
-            loader.layer(f"layers.{index}.", layer, normed=index > 0)
-            for index, layer in enumerate(spec.layers)
+            layer.build(loader, f"layers.{index}.") for index, layer in enumerate(spec.layers)
         ]
 
     def kv_cache(self, pages: int) -> Tensor:
-        return self._ops.kv_cache(len(self._layers), pages, self._layers[0].attention)
+        (attention,) = self._layers[0].cache_owners
+        assert isinstance(attention, Attention)
+        return self._ops.kv_cache(len(self._layers), pages, attention)
 
     def read(self, model_features: Tensor) -> Tensor:
         """Turns the model's features into the kind that `forward` takes and gives."""
@@ -69,18 +76,17 @@ class EagleNetwork:
         else:
             hidden = x = ops.linear(torch.cat([embedded, features], dim=1), self._fc)
         for layer, own_cache in zip(self._layers, cache, strict=True):
-            x = hidden = layer.forward(ops, x, hidden, own_cache, batch, layer is self._layers[-1])
+            context = LayerContext(batch, (own_cache,))
+            x = hidden = layer.forward(ops, x, hidden, context, layer is self._layers[-1])
         return hidden
 
     def logits(self, features: Tensor) -> Tensor:
         x = self._ops.norm(features, self._final_norm) if self.taps else features
         return self._ops.linear(x, self._head)
 
-    def _load_third(self, config: dict[str, Any], loader: Loader, target: Decoder) -> None:
+    def _load_third(self, config: dict[str, Any], loader: ModuleLoader, target: Decoder) -> None:
         hidden, weights, vocab = self.spec.hidden_size, loader.weights, target.spec.vocab_size
-        self.taps = tuple(
-            config.get("eagle_aux_hidden_state_layer_ids") or usual_taps(len(target.layers))
-        )
+        self.taps = _taps(config, len(target.layers))
         if not all(0 <= tap < len(target.layers) for tap in self.taps):
             raise StartupError(
                 f"it reads layers {list(self.taps)}, and the model has {len(target.layers)}"
@@ -88,7 +94,10 @@ class EagleNetwork:
         inputs = len(self.taps) * target.spec.hidden_size
         self._fc = loader.linear("", ("fc",), [hidden], inputs, biased=False)
         at = "layers.0." if "transformer_layer_config" in config else "midlayer."
-        self._layers = [loader.layer(at, self.spec.layers[0], normed=False, inputs=2 * hidden)]
+        first, second = self.spec.layers[0].blocks
+        assert isinstance(first.sublayer, AttentionSpec)
+        wide = replace(first, sublayer=replace(first.sublayer, inputs=2 * hidden))
+        self._layers = [LayerSpec((wide, second)).build(loader, at)]
         self._embedding_norm = loader.norm(at + "input_layernorm", hidden)
         self._feature_norm = loader.norm(at + "hidden_norm", hidden)
         self._final_norm = loader.norm("norm", hidden)
@@ -102,8 +111,15 @@ class EagleNetwork:
                 weights.take(unused, vocab)
 
 
-def _table(loader: Loader, module: str, rows: int) -> Matrix:
+def _table(loader: ModuleLoader, module: str, rows: int) -> Matrix:
     return loader.placer.matrix((module,), [loader.table(module, rows)])
+
+
+def _taps(config: dict[str, Any], layers: int) -> tuple[int, ...]:
+    """The layers whose inputs it reads. SpecForge's `eagle_config` counts them by their outputs."""
+    key = "eagle_aux_hidden_state_layer_ids"
+    outputs = (config.get("eagle_config") or {}).get(key) or ()
+    return tuple(config.get(key) or [layer + 1 for layer in outputs] or usual_taps(layers))
 
 
 def usual_taps(layers: int) -> tuple[int, ...]:

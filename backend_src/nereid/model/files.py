@@ -26,9 +26,14 @@ DTYPES = FLOATS | {
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes(), object_hook=_tagged_float))
     except (ValueError, TypeError) as cause:
         raise StartupError(f"{path.name} is not valid JSON: {cause}") from cause
+
+
+def _tagged_float(values: dict[str, Any]) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
 
 
 def contents(path: Path) -> list[Stored]:

@@ -12,8 +12,9 @@ from typing import Any
 import transformers
 
 from nereid.errors import StartupError
-from nereid.model.compat import load_tokenizer, make_config, special_tokens
+from nereid.model.compat import load_tokenizer, special_tokens
 from nereid.model.families import FAMILIES
+from nereid.model.families.configs import make_config
 from nereid.model.files import contents, read_json
 from nereid.model.hub import fetch
 from nereid.model.weights.source import Stored

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,15 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nereid.model.shard import WHOLE, Shard
-from nereid.model.spec import DecoderSpec, Names
-from nereid.model.weights.plan import Placer
-from nereid.model.weights.source import Source, Weights
-from nereid.ops.interface import Matrix, Norm
+from nereid.model.layers.rope import Rope
+from nereid.model.shard import WHOLE, Shard, scaled
+from nereid.model.spec import DecoderSpec
+from nereid.model.weights.plan import Placer, Read
+from nereid.model.weights.source import Source, Stored, Weights
+from nereid.ops.interface import Convolution, Matrix, Norm
 
 
 class Cut(NamedTuple):
-    """An axis of a weight, and the parts of it that this rank keeps. Inputs have one part."""
+    """An axis of a weight, and the parts of it that are kept, in order. Inputs have one part."""
 
     size: int
     kept: list[range]
@@ -26,44 +28,134 @@ class Cut(NamedTuple):
     def of(cls, axis: "int | Cut") -> "Cut":
         return axis if isinstance(axis, Cut) else cls(axis, [range(axis)])
 
-    def shifted(self, offset: int) -> list[range]:
-        return [range(offset + part.start, offset + part.stop) for part in self.kept]
+    @classmethod
+    def of_heads(cls, count: int, kept: range, width: int) -> "Cut":
+        return cls(count * width, [scaled(kept, width)])
+
+    @classmethod
+    def interleaved(cls, count: int, kept: range, widths: list[int]) -> "list[Cut]":
+        """For an axis on which each of `count` heads has parts of these widths: a cut for each."""
+        *starts, step = accumulate(widths, initial=0)
+        return [
+            cls(count * step, [range(n * step + start, n * step + start + width) for n in kept])
+            for start, width in zip(starts, widths, strict=True)
+        ]
+
+    @classmethod
+    def side_by_side(cls, cuts: "list[Cut]") -> "list[Cut]":
+        """Each one as a cut of the axis that they make together."""
+        *starts, size = accumulate((cut.size for cut in cuts), initial=0)
+        return [
+            cls(size, [range(start + part.start, start + part.stop) for part in cut.kept])
+            for cut, start in zip(cuts, starts, strict=True)
+        ]
+
+    @classmethod
+    def union(cls, cuts: "list[Cut]") -> "Cut":
+        """Of cuts of one axis."""
+        return cls(cuts[0].size, [part for cut in cuts for part in cut.kept])
+
+    @classmethod
+    def end_to_end(cls, cuts: "list[Cut]") -> "Cut":
+        return cls.union(cls.side_by_side(cuts))
+
+    @property
+    def indices(self) -> list[int]:
+        return [index for part in self.kept for index in part]
+
+    @property
+    def width(self) -> int:
+        """Of what is kept."""
+        return sum(map(len, self.kept))
 
 
-def keep_decoder(weights: Weights, names: Names) -> None:
+def keep_decoder(weights: Weights, spec: DecoderSpec) -> None:
     """Drops other models' tensors, and gives the decoder's their usual names."""
-    if not (names.foreign or names.wrapper):
-        return
-    matches = (re.match(names.foreign, name) for name in weights if names.foreign)
-    foreign, wrapper = tuple({m[0] for m in matches if m}), re.compile(f"^{names.wrapper or ''}")
-    weights.keep_as({n: wrapper.sub("", n) for n in weights if not n.startswith(foreign)})
+    names, renamed = spec.names, {name: name for name in weights}
+    for pattern, replacement in names.renames:
+        renamed = {old: re.sub(pattern, replacement, new) for old, new in renamed.items()}
+    matches = (re.match(names.foreign, name) for name in renamed.values() if names.foreign)
+    foreign = tuple({m[0] for m in matches if m} - {spec.mtp and spec.mtp.at})
+    weights.keep_as({old: new for old, new in renamed.items() if not new.startswith(foreign)})
 
 
-class Modules:
+class ModuleLoader:
+    """What sublayers are built with. It reads no matrix: the placer decides when that happens."""
+
     def __init__(
         self, spec: DecoderSpec, weights: Weights, placer: Placer, shard: Shard = WHOLE
     ) -> None:
-        keep_decoder(weights, spec.names)
-        self.shard = shard
-        self.spec, self.names, self.weights, self.placer = spec, spec.names, weights, placer
+        self.spec, self.weights, self.placer, self.shard = spec, weights, placer, shard
+        self.hidden_size = spec.hidden_size
+        self._claimed: dict[str, Stored] = {}
+        self._constants: dict[str, Tensor] = {}
+        self._ropes: dict[int, int] = {}  # the number of each that has been seen, by its id
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.weights or name in self._claimed
+
+    def unsharded(self) -> "ModuleLoader":
+        """A loader for a part that this rank holds whole. It shares the constants."""
+        whole = copy(self)
+        whole.shard = WHOLE
+        return whole
+
+    def claim(self, name: str, *shape: int) -> Stored:
+        """Several matrices may be cut from one tensor."""
+        if name not in self._claimed:
+            self._claimed[name] = self.weights.claim(name, *shape)
+        return self._claimed[name]
+
+    def drop(self, at: str, *modules: str) -> None:
+        """Ignores modules that a checkpoint may have and the model does not use."""
+        unused = tuple(f"{at}{module}." for module in modules)
+        self.weights.keep_as({name: name for name in self.weights if not name.startswith(unused)})
 
     def columns(self, size: int) -> Cut:
         return Cut(size, [self.shard.columns(size)])
 
-    def table(self, module: str, rows: int) -> Source:
-        width = self.spec.hidden_size
-        stored = self.weights.claim(f"{module}.weight", rows, width)
-        zeros = Source.computed(1, width, partial(torch.zeros, 1, width))
-        return zeros if self.shard.rank else Source.of(stored)
+    def constant(self, name: str, read: Read, exact: bool = True) -> Tensor:
+        """Placed once for each name. Unless `exact`, it has the type of the activations."""
+        if name not in self._constants:
+            self._constants[name] = self.placer.constant(name, read, exact)
+        return self._constants[name]
+
+    def vector(
+        self,
+        name: str,
+        axis: int | Cut,
+        change: Callable[[Tensor], Tensor] = lambda values: values,
+        exact: bool = True,
+    ) -> Tensor:
+        cut = Cut.of(axis)
+        stored = self.claim(name, cut.size)
+        return self.constant(name, lambda: change(_kept(stored, cut).float()), exact)
+
+    def rotary(self, rope: Rope) -> Tensor:
+        name = f"rotary.{self._ropes.setdefault(id(rope), len(self._ropes))}"
+        return self.constant(name, partial(rope.table, self.spec.context_length), exact=False)
 
     def norm(self, module: str, width: int, eps: float | None = None) -> Norm:
-        def part(name: str, offset: float = 0) -> Tensor:
-            name = f"{module}.{name}"
-            read = self.weights.claim(name, width).read
-            return self.placer.constant(name, (lambda: read().float() + offset) if offset else read)
+        kind = self.spec.norm
+        gain = self.vector(f"{module}.weight", width, lambda x: x + kind.offset, exact=False)
+        bias = self.vector(f"{module}.bias", width, exact=False) if kind.centered else None
+        return Norm(gain, bias, eps or kind.eps, kind.centered)
 
-        centered, gain = self.spec.centered_norm, part("weight", self.spec.norm_offset)
-        return Norm(gain, part("bias") if centered else None, eps or self.spec.norm_eps, centered)
+    def convolution(
+        self, module: str, channels: Cut, taps: int, biased: bool, silu: bool
+    ) -> Convolution:
+        stored = self.claim(f"{module}.weight", channels.size, 1, taps)
+        weight = self.constant(module, lambda: _kept(stored, channels)[:, 0].T.contiguous())
+        return Convolution(
+            weight, self.vector(f"{module}.bias", channels) if biased else None, silu
+        )
+
+    def table(self, module: str, rows: int, width: int | None = None) -> Source:
+        """A table of embeddings. Ranks other than 0 see no token, and get a row of zeros."""
+        width = width or self.hidden_size
+        stored = self.claim(f"{module}.weight", rows, width)
+        zeros = Source.computed(1, width, partial(torch.zeros, 1, width))
+        return zeros if self.shard.rank else Source.of(stored)
 
     def linear(
         self,
@@ -71,72 +163,51 @@ class Modules:
         modules: tuple[str, ...],
         outputs: Sequence[int | Cut],
         inputs: int | Cut,
-        biased: bool,
+        biased: bool = False,
         order: list[int] | None = None,
+        key: str = "",
     ) -> Matrix:
-        """Stacks the modules, and may reorder the rows that it keeps."""
+        """Stacks the modules, and may reorder the rows that it keeps.
+
+        A second matrix from the same module needs a `key` of its own.
+        """
         names = tuple(at + module for module in modules)
-        source, biases = self.stacked(names, outputs, inputs, biased)
+        source, read_bias = self.stacked(names, outputs, inputs, biased)
 
         def bias() -> Tensor:
-            return torch.cat([read() for read in biases])[order or slice(None)]
+            return read_bias()[order or slice(None)]
 
-        # The ranks' products over split inputs are summed, so only one may add the bias.
-        has_bias = biased and not (isinstance(inputs, Cut) and self.shard.rank)
         source = source.reordered(order) if order else source
-        return self.placer.matrix(names, [source], bias if has_bias else None)
+        has_bias = biased and self.adds_bias(inputs)
+        return self.placer.matrix(names, [source], bias if has_bias else None, key)
+
+    def adds_bias(self, inputs: int | Cut) -> bool:
+        """The ranks' products over split inputs are summed, so only one may add the bias."""
+        return not (isinstance(inputs, Cut) and self.shard.rank)
 
     def stacked(
         self,
         modules: tuple[str, ...],
         outputs: Sequence[int | Cut],
         inputs: int | Cut,
-        biased: bool = False,
-    ) -> tuple[Source, list[Callable[[], Tensor]]]:
-        """A single module holds all the outputs already stacked."""
+        biased: bool,
+    ) -> tuple[Source, Read]:
+        """The weight and its bias. A single module holds all the outputs already stacked."""
         cuts, (width, (columns,)) = list(map(Cut.of, outputs)), Cut.of(inputs)
-        transposed = self.names.transposed
+        transposed = self.spec.names.transposed
         weights: list[Source] = []
-        biases: list[Callable[[], Tensor]] = []
-        for module, own in zip(
-            modules, [[c] for c in cuts] if modules[1:] else [cuts], strict=True
+        biases: list[tuple[Stored, Cut]] = []
+        for module, cut in zip(
+            modules, cuts if modules[1:] else [Cut.end_to_end(cuts)], strict=True
         ):
-            size, parts = _end_to_end(own)
-            shape = (width, size) if transposed else (size, width)
-            stored = self.weights.claim(f"{module}.weight", *shape)
-            weights += [Source.of(stored, rows, columns, transposed) for rows in parts]
+            shape = (width, cut.size) if transposed else (cut.size, width)
+            stored = self.claim(f"{module}.weight", *shape)
+            weights += [Source.of(stored, rows, columns, transposed) for rows in cut.kept]
             if biased:
-                stored = self.weights.claim(f"{module}.bias", size)
-                biases += [partial(stored.read, slice(rows.start, rows.stop)) for rows in parts]
-        return Source.stack(weights), biases
-
-    def experts(
-        self,
-        at: str,
-        modules: tuple[str, ...],
-        fused: str,
-        count: int,
-        outputs: Sequence[int | Cut],
-        inputs: int | Cut,
-        key: str,
-    ) -> Matrix:
-        """From each expert's modules, or from the one tensor for all that transformers can save."""
-        if at + fused not in self.weights:
-            each = (tuple(f"{at}{index}.{module}" for module in modules) for index in range(count))
-            stack = [self.stacked(own, outputs, inputs)[0] for own in each]
-            return self.placer.matrix(tuple(at + module for module in modules), stack, key=key)
-        size, parts = _end_to_end(list(map(Cut.of, outputs)))
-        width, (columns,) = Cut.of(inputs)
-        stored = self.weights.claim(at + fused, count, size, width)
-        stack = [
-            Source.stack([Source.of(stored, rows, columns, expert=index) for rows in parts])
-            for index in range(count)
-        ]
-        return self.placer.matrix((at + fused,), stack, key=key)
+                biases.append((self.claim(f"{module}.bias", cut.size), cut))
+        return Source.stack(weights), lambda: torch.cat([_kept(*each) for each in biases])
 
 
-def _end_to_end(cuts: list[Cut]) -> Cut:
-    *starts, size = accumulate((cut.size for cut in cuts), initial=0)
-    return Cut(
-        size, [p for cut, start in zip(cuts, starts, strict=True) for p in cut.shifted(start)]
-    )
+def _kept(stored: Stored, cut: Cut) -> Tensor:
+    values = stored.read()
+    return torch.cat([values[rows.start : rows.stop] for rows in cut.kept])

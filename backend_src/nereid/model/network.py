@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from nereid.model.cache import Cache
 from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import Batch, Forward, Ops
 
@@ -13,19 +14,15 @@ class Network(ABC):
     ops: Ops
 
     @abstractmethod
-    def kv_cache(self, pages: int) -> Tensor:
-        """With `spec.layers_a_table` layers. `spec.cache_places` says who uses which."""
+    def make_cache(self, pages: int, states: int = 0) -> Cache: ...
 
     @abstractmethod
-    def move(self, cache: Tensor, moves: list[tuple[int, int]]) -> None: ...
-
-    @abstractmethod
-    def forward(self, batch: Batch, cache: Tensor, taps: tuple[int, ...] = ()) -> list[Tensor]:
+    def forward(self, batch: Batch, cache: Cache, taps: tuple[int, ...] = ()) -> list[Tensor]:
         """For the batch's output rows: the final state, then the input of each tapped layer."""
 
     @abstractmethod
     def logits(self, states: Tensor) -> Tensor: ...
 
     def capture(self, forward: Forward) -> Forward:
-        """As the ops', for a network that is made of nothing else."""
+        """A faster equal of `forward`, if the network is made of nothing but ops."""
         return forward

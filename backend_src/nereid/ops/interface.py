@@ -15,11 +15,6 @@ from nereid.ops.quantized import Format, Weight
 PAGE_SIZE = 16
 ROW_UNIT = 16  # a block of a weight begins at a multiple of this
 
-# In `Batch.state_slots`, in place of a slot.
-NO_SLOT = -1
-ZERO_STATE = -2
-MAX_STATE_WRITES = 16  # by one sequence in one step
-
 
 class ClampedSwiglu(NamedTuple):
     """g * sigmoid(alpha * g) * (up + 1), with g at most `limit` and up within it. Always gated."""

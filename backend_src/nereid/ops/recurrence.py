@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nereid.ops.interface import NO_SLOT, ZERO_STATE, Convolution, Recurrence
+from nereid.ops.interface import Convolution, Recurrence
+from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
 
 UNIT_LENGTH_EPS = 1e-6
 

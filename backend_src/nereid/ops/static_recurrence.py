@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nereid.ops.interface import MAX_STATE_WRITES, Batch, Convolution, Recurrence
+from nereid.ops.interface import Batch, Convolution, Recurrence
 from nereid.ops.recurrence import Terms, convolved, recur_once, terms_of, with_skip
+from nereid.ops.state_slots import MAX_STATE_WRITES
 
 CHUNK = 64
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import safetensors.torch
@@ -78,7 +77,7 @@ def make_teacher(
     checkpoint: Checkpoint, texts: list[Text], taps: tuple[int, ...], device: torch.device
 ) -> Teacher:
     spec, weights = checkpoint.spec, checkpoint.weights
-    keep_decoder(weights, spec.names)
+    keep_decoder(weights, spec)
 
     def table(module: str) -> torch.Tensor:
         return (
@@ -90,8 +89,6 @@ def make_teacher(
     vocabulary = torch.tensor(commonest_tokens(texts, SHORT_VOCABULARY), device=device)
     sample = torch.cat([text.states[text.prompt_length - 1 :] for text in texts[:64]])
     sizes = sample.to(device).float().square().mean(0).sqrt()
-    if spec.latent:  # a drafter's attention is plain, and needs no heads as wide as the latent
-        spec = replace(spec, head_dim=spec.latent.key_dim + spec.latent.rope_dim, latent=None)
     return Teacher(spec, embedding, head, taps, vocabulary, sizes)
 
 

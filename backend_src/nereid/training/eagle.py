@@ -7,19 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nereid.model.families.llama import EAGLE3_IDENTITY, EAGLE_IDENTITY
 from nereid.training.student import EvenLinear, Guess, Lesson, Student, Teacher, ahead
 
 ROPE_THETA = 10000.0
 EPS = 1e-5
 
 
-class Block(nn.Module):
-    """A Llama layer without its first norm."""
+class DraftLayer(nn.Module):
+    """A decoder layer without its first norm."""
 
     def __init__(self, teacher: Teacher, inputs: int) -> None:
         super().__init__()
-        self._spec = spec = teacher.spec
-        hidden, mlp = spec.hidden_size, spec.mlp_size
+        self._spec = spec = teacher.attention
+        hidden, mlp = teacher.spec.hidden_size, teacher.mlp_size
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self.self_attn = _projections(
             q=(inputs, queries), k=(inputs, keys), v=(inputs, keys), o=(queries, hidden)
@@ -59,7 +60,7 @@ class Eagle(Student):
         self._teacher, self._head = teacher, teacher.short_head
         hidden = teacher.spec.hidden_size
         self.fc = EvenLinear(torch.cat([teacher.embedding_sizes, teacher.state_sizes]), hidden)
-        self.layers = nn.ModuleList([Block(teacher, hidden)])
+        self.layers = nn.ModuleList([DraftLayer(teacher, hidden)])
 
     def guesses(self, lesson: Lesson) -> Iterator[Guess]:
         features, passes = lesson.states, list[tuple[Tensor, Tensor]]()
@@ -70,7 +71,7 @@ class Eagle(Student):
             yield Guess(F.linear(features[lesson.starts], self._head), features[lesson.starts])
 
     def config(self) -> dict[str, Any]:
-        return _llama_config(self._teacher) | {"bias": True}
+        return _layer_config(self._teacher) | EAGLE_IDENTITY | {"bias": True}
 
     def extra_tensors(self) -> dict[str, Tensor]:
         return {"embed_tokens.weight": self._teacher.embedding}
@@ -84,7 +85,7 @@ class Eagle3(Student):
         self._teacher, self._head = teacher, teacher.short_head
         hidden = teacher.spec.hidden_size
         self.fc = EvenLinear(teacher.sizes[hidden:], hidden, bias=False)
-        self.midlayer = Block(teacher, 2 * hidden)
+        self.midlayer = DraftLayer(teacher, 2 * hidden)
         self.midlayer.input_layernorm = nn.RMSNorm(hidden, EPS)
         self.midlayer.hidden_norm = nn.RMSNorm(hidden, EPS)
         self.norm = nn.RMSNorm(hidden, EPS)
@@ -101,11 +102,14 @@ class Eagle3(Student):
             yield Guess(F.linear(state, self._head), state)
 
     def config(self) -> dict[str, Any]:
-        return _llama_config(self._teacher) | {
-            "architectures": ["LlamaForCausalLMEagle3"],
-            "draft_vocab_size": len(self._teacher.vocabulary),
-            "eagle_aux_hidden_state_layer_ids": self._teacher.taps,
-        }
+        return (
+            _layer_config(self._teacher)
+            | EAGLE3_IDENTITY
+            | {
+                "draft_vocab_size": len(self._teacher.vocabulary),
+                "eagle_aux_hidden_state_layer_ids": self._teacher.taps,
+            }
+        )
 
     def extra_tensors(self) -> dict[str, Tensor]:
         vocabulary = self._teacher.vocabulary.cpu()
@@ -131,18 +135,16 @@ def _rotate(x: Tensor, positions: Tensor) -> Tensor:
     return torch.cat([turned.real, turned.imag], dim=-1)
 
 
-def _llama_config(teacher: Teacher) -> dict[str, Any]:
-    spec = teacher.spec
+def _layer_config(teacher: Teacher) -> dict[str, Any]:
+    spec, attention = teacher.spec, teacher.attention
     return {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
         "vocab_size": spec.vocab_size,
         "hidden_size": spec.hidden_size,
-        "intermediate_size": spec.mlp_size,
+        "intermediate_size": teacher.mlp_size,
         "num_hidden_layers": 1,
-        "num_attention_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
-        "head_dim": spec.head_dim,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
         "hidden_act": "silu",
         "max_position_embeddings": spec.context_length,
         "rms_norm_eps": EPS,

@@ -8,7 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nereid.model.layers.attention import AttentionSpec
+from nereid.model.layers.latent_attention import LatentAttentionSpec
+from nereid.model.layers.mlp import MlpSpec
 from nereid.model.spec import DecoderSpec
+
+USUAL_HEAD_DIM = 64
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,20 @@ class Teacher:
     # Training looks only at the tokens that the text has, which makes it several times faster.
     vocabulary: Tensor
     sizes: Tensor  # the typical size of each value in the states and the taps
+
+    @property
+    def attention(self) -> AttentionSpec:
+        """The heads of a drafter's layer: the model's own, where it has plain attention."""
+        heads = max(1, self.spec.hidden_size // USUAL_HEAD_DIM)
+        usual = AttentionSpec(heads, heads, USUAL_HEAD_DIM, USUAL_HEAD_DIM**-0.5)
+        for latent in self.spec.find(LatentAttentionSpec)[:1]:
+            head_dim = latent.key_dim + latent.rope_dim
+            usual = AttentionSpec(latent.heads, 1, head_dim, head_dim**-0.5)
+        return next(iter(self.spec.find(AttentionSpec)), usual)
+
+    @property
+    def mlp_size(self) -> int:
+        return next((mlp.size for mlp in self.spec.find(MlpSpec)), 3 * self.spec.hidden_size)
 
     @property
     def short_head(self) -> Tensor:

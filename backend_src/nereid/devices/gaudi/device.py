@@ -34,6 +34,7 @@ class Gaudi(Device):
     collectives = "hccl"
     compile_backend = "hpu_backend"
     prefers_bfloat16 = True
+    compiles_every_shape = True
 
     def __init__(self, settings: Settings, index: int) -> None:
         self._hpu, self._core = _vendor("hpu"), _vendor("core")
@@ -54,10 +55,11 @@ class Gaudi(Device):
             raise StartupError(
                 "Gaudi compiles a graph for every shape, so it needs --shapes static"
             )
-        if settings.draft_model and settings.speculation != "draft":
+        is_network = settings.draft_model or settings.speculation == "mtp"
+        if is_network and settings.speculation != "draft":
             log.warning(
-                "Medusa, EAGLE and ReDrafter weights run outside the buckets, and Gaudi stalls to "
-                "compile each shape that they meet; a draft model has no such cost"
+                "MTP, Medusa, EAGLE and ReDrafter weights run outside the buckets, and Gaudi "
+                "stalls to compile each shape that they meet; a draft model has no such cost"
             )
         self._compilations = _vendor("hpu.metrics").metric_global("graph_compilation")
         self._capturing = self._hpu.Stream() if self.graphs == "replay" else None

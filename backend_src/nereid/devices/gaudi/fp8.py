@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from nereid.devices.environment import with_variables
 from nereid.devices.gaudi.ops import ModuleMatrix
 from nereid.errors import StartupError
-from nereid.model.decoder import Decoder, Layer
-from nereid.ops.interface import PAGE_SIZE, Batch, Matrix, Ops
+from nereid.model.decoder import Decoder
+from nereid.model.layers.base import LayerContext, Sublayer
+from nereid.model.layers.block import Block, Layer
+from nereid.ops.interface import PAGE_SIZE, Matrix, Ops
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -37,9 +39,11 @@ class Fp8:
         (getattr(self._core, "hpu_inference_set_env", None) or self._core.hpu_set_inference_env)()
 
     def apply(self, decoder: Decoder) -> Decoder:
+        if decoder.spec.cache.state_values:
+            raise StartupError("QUANT_CONFIG is not for a model with recurrent layers")
         # In place, so that each weight is freed as it is converted.
         decoder.layers[:] = map(self._with_modules, decoder.layers)
-        shard = decoder.layers[0].shard
+        shard = decoder.shard
         # With no process group yet, only these give each rank a file of measurements of its own.
         place = {"LOCAL_RANK": str(shard.rank), "WORLD_SIZE": str(shard.count)}
         change = self._library.prepare if self.measures else self._library.convert
@@ -54,29 +58,38 @@ class Fp8:
             self._library.finalize_calibration(self._model)
 
     def _with_modules(self, layer: Layer) -> Layer:
-        parent, changes = nn.ModuleDict(), dict[str, Any]()
+        """Each matrix of its sublayers becomes a module, named after its field."""
+        parent = nn.ModuleDict()
         self._layers.append(parent)
-        for name, matrix in vars(layer).items():
-            if isinstance(matrix, Matrix):
-                # Modules are picked by their class's name, so a subclass would be passed over.
-                linear = nn.Linear(matrix.inputs, matrix.outputs, bias=False, device="meta")
-                linear.weight = nn.Parameter(matrix.data, requires_grad=False)
-                if matrix.bias is not None:
-                    linear.bias = nn.Parameter(matrix.bias, requires_grad=False)
-                parent[name] = linear
-                sizes = matrix.outputs, matrix.inputs
-                changes[name] = ModuleMatrix(matrix.data.new_empty(0), None, *sizes, parent, name)
-        return replace(layer, **changes)
+
+        def converted(name: str, part: Any) -> Any:
+            if isinstance(part, Layer | Block | Sublayer):
+                fields = {field: converted(field, value) for field, value in vars(part).items()}
+                return type(part)(**fields)
+            if name in ("blocks", "branches"):
+                return tuple(converted("", block) for block in part)
+            if not isinstance(part, Matrix):
+                return part
+            # Modules are picked by their class's name, so a subclass would be passed over.
+            linear = parent[name] = nn.Linear(part.inputs, part.outputs, bias=False, device="meta")
+            linear.weight = nn.Parameter(part.data, requires_grad=False)
+            if part.bias is not None:
+                linear.bias = nn.Parameter(part.bias, requires_grad=False)
+            sizes = part.outputs, part.inputs
+            return ModuleMatrix(part.data.new_empty(0), None, *sizes, parent, name)
+
+        result: Layer = converted("", layer)
+        return result
 
     def _without_padding(self, decoder: Decoder) -> Decoder:
         """Padding and the warm-up's rows may hold anything, and must not set a scale."""
 
         def run_layer(
-            layer: Layer, ops: Ops, x: Tensor, rest: Tensor, cache: Tensor, batch: Batch, *more: Any
+            layer: Layer, ops: Ops, x: Tensor, rest: Tensor, context: LayerContext, is_last: bool
         ) -> Tensor:
-            spare_page = cache.shape[1] - 1
-            self._is_padding = batch.slots[:, None] >= spare_page * PAGE_SIZE
-            return decoder.run_layer(layer, ops, x, rest, cache, batch, *more)
+            spare_page = context.cache[0].shape[1] - 1
+            self._is_padding = context.batch.slots[:, None] >= spare_page * PAGE_SIZE
+            return decoder.run_layer(layer, ops, x, rest, context, is_last)
 
         for parent in self._layers:
             for module in parent.children():

@@ -15,11 +15,12 @@ from torch import Tensor
 from nereid.devices.tenstorrent.device import Tenstorrent
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint, blame
+from nereid.model.families import PLAIN_FAMILIES
 from nereid.model.files import read_json
+from nereid.model.layers.attention import AttentionSpec
 from nereid.settings import Settings
 
 BLOCK_SIZE = 64
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class WholeModel:
@@ -28,9 +29,14 @@ class WholeModel:
     def __init__(self, device: Tenstorrent, checkpoint: Checkpoint) -> None:
         settings, spec = device.settings, checkpoint.spec
         _check_model(settings, checkpoint)
+        attention = spec.find(AttentionSpec)[0]
         self.rows = _power_of_two(settings.max_batch_size)
         self._mesh_owner, self._model_name = device, settings.model
-        self._block_shape = (spec.kv_heads // settings.tensor_parallel, BLOCK_SIZE, spec.head_dim)
+        self._block_shape = (
+            attention.kv_heads // settings.tensor_parallel,
+            BLOCK_SIZE,
+            attention.head_dim,
+        )
         self.block_bytes = 2 * len(spec.layers) * int(np.prod(self._block_shape)) * 2  # at most
         self._traces = device.graphs == "replay"
         self._traces_prompts = self._traces and settings.graph_prompts
@@ -43,7 +49,7 @@ class WholeModel:
         capabilities = getattr(self._generator, "model_capabilities", {})
         # Attention on top of a prefix is a kernel of its own, which is not known to have windows.
         self.reuses_prefixes = bool(capabilities.get("supports_prefix_caching")) and not any(
-            layer.window for layer in spec.layers
+            spec.cache.windows
         )
 
     def _build(self, context_length: int) -> None:
@@ -147,10 +153,11 @@ def _check_model(settings: Settings, checkpoint: Checkpoint) -> None:
     if checkpoint.folder.is_file():
         raise StartupError("tt cannot read GGUF files")
     spec, family = checkpoint.spec, read_json(checkpoint.folder / "config.json")["model_type"]
-    if family not in FAMILIES:
-        raise StartupError(f"tt cannot run {family} models: it has {', '.join(FAMILIES)}")
-    if spec.kv_heads % (chips := settings.tensor_parallel):
-        raise StartupError(f"--tensor-parallel {chips} does not divide {spec.kv_heads} KV heads")
-    window = min(layer.window or spec.context_length for layer in spec.layers)
+    if family not in PLAIN_FAMILIES:
+        raise StartupError(f"tt cannot run {family} models: it has {', '.join(PLAIN_FAMILIES)}")
+    kv_heads = spec.find(AttentionSpec)[0].kv_heads
+    if kv_heads % (chips := settings.tensor_parallel):
+        raise StartupError(f"--tensor-parallel {chips} does not divide {kv_heads} KV heads")
+    window = min(each or spec.context_length for each in spec.cache.windows)
     if window < spec.context_length:
         raise StartupError(f"tt cannot slide the model's window: set --context-length {window}")

@@ -16,7 +16,6 @@ from nereid.engine.ranks import wire
 from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group, own_device
 from nereid.engine.ranks.wire import Wire
 from nereid.engine.runners.choice import make_runner
-from nereid.engine.scheduler import Segment
 from nereid.errors import InvalidRequest, StartupError, Unavailable
 from nereid.logs import log_to_stderr
 from nereid.model.checkpoint import open_model
@@ -51,16 +50,16 @@ class Follower(Group):
         except StartupError as error:
             self._leader.send(wire.Failed(str(error)))
             return
-        runner = make_runner(device, loaded.network, loaded.page_count)
+        runner = make_runner(device, loaded.network, loaded.pool)
         while True:
             match self._leader.receive():
-                case wire.Step(shapes):
-                    step = [Segment(s[0], s[1], [0] * s[2], *s[3:]) for s in shapes]
+                case wire.Step() as message:
+                    step = message.segments()
                     monitor.before_step()
                     runner.submit(step)
                     monitor.after_step(step, runner.shape_stats)
-                case wire.Move(moves):
-                    runner.move(moves)
+                case wire.Move(table, moves):
+                    runner.move(table, moves)
                 case wire.Warm(shape):
                     runner.warm(shape)
                 case wire.Rehearse(rows):

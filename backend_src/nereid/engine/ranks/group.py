@@ -12,7 +12,7 @@ from torch import Tensor
 from nereid.devices import Device, open_device
 from nereid.devices.environment import with_variables
 from nereid.engine.loading import LoadedModel
-from nereid.engine.memory import NO_DRAFTER, Footprint
+from nereid.engine.memory import NO_DRAFTER, Footprint, PoolSize
 from nereid.engine.ranks.wire import Wire
 from nereid.errors import Unavailable
 from nereid.model.checkpoint import Checkpoint
@@ -54,7 +54,7 @@ class Group(ABC):
         shard = Shard(self.rank, device.settings.tensor_parallel, add_up)
         loaded = LoadedModel(device, checkpoint, shard, drafter)
         # Before the process group, which would wait in silence for a rank that could not load.
-        loaded.page_count = self.least(loaded.page_count)
+        loaded.pool = PoolSize(*map(self.least, loaded.pool))
         added = {name: value for name, value in self._interfaces() if name not in os.environ}
         with with_variables(added):
             dist.init_process_group(

@@ -20,8 +20,8 @@ from nereid.engine.ranks import wire
 from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group
 from nereid.engine.ranks.wire import Message, Wire
 from nereid.engine.runners.base import Runner
-from nereid.engine.scheduler import Segment
 from nereid.engine.search.draws import Draw, Drawn
+from nereid.engine.sequence import Segment
 from nereid.engine.updates import NewWeights
 from nereid.errors import InvalidRequest, NereidError, StartupError, Unavailable
 from nereid.processes import start_module, torchrun_place
@@ -136,17 +136,13 @@ def _close(wires: dict[int, Wire], device: Device) -> None:
 
 class LeadingRunner(Runner):
     def __init__(self, own: Runner, leader: Leader) -> None:
-        super().__init__(own.page_count)
+        super().__init__(own.page_count, own.state_count)
         self._own, self._leader = own, leader
         self.draws, self.shape_count, self.shape_stats = own.draws, own.shape_count, own.shape_stats
         self.windows = own.windows
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
-        shapes = [
-            (s.pages, s.cached, len(s.tokens), s.output_rows, s.parents, s.copies, s.more_pages)
-            for s in segments
-        ]
-        self._leader.tell(wire.Step(shapes))
+        self._leader.tell(wire.Step.of(segments))
         return self._own.submit(segments)
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
@@ -158,10 +154,9 @@ class LeadingRunner(Runner):
     def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
         return self._own.draw(draws)
 
-    def move(self, moves: list[tuple[int, int]]) -> None:
-        if moves:
-            self._leader.tell(wire.Move(moves))
-            self._own.move(moves)
+    def move(self, table: int, moves: list[tuple[int, int]]) -> None:
+        self._leader.tell(wire.Move(table, moves))
+        self._own.move(table, moves)
 
     def warm(self, shape: int) -> None:
         self._leader.tell(wire.Warm(shape))

@@ -6,13 +6,14 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from nereid.engine.tables import Tables
+from nereid.engine.sequence import Segment
 from nereid.settings import Settings
 
 # A host that has vanished closes nothing, so silence must end the connection: after 25 s.
@@ -41,11 +42,23 @@ class Failed(Message):
 
 
 class Step(Message):
-    # The fields of each Segment, with only the number of its tokens.
-    segments: list[tuple[list[int], int, int, int, list[int], list[tuple[int, int]], Tables]]
+    """Each segment's fields by name. Only rank 0 sees tokens, so the others get their count."""
+
+    fields: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, segments: list[Segment]) -> "Step":
+        names = [field.name for field in fields(Segment) if field.name != "sequence"]
+        return cls(
+            [{n: getattr(s, n) for n in names} | {"tokens": len(s.tokens)} for s in segments]
+        )
+
+    def segments(self) -> list[Segment]:
+        return [replace(Segment(**each), tokens=[0] * each["tokens"]) for each in self.fields]
 
 
 class Move(Message):
+    table: int
     moves: list[tuple[int, int]]
 
 

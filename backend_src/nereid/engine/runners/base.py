@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.engine import tables
-from nereid.engine.scheduler import Segment
 from nereid.engine.search.draws import Draw, Drawn
+from nereid.engine.sequence import Segment
 from nereid.ops.interface import PAGE_SIZE
+from nereid.ops.state_slots import NO_SLOT
 
 
 @dataclass
@@ -37,9 +38,9 @@ class Runner(ABC):
 
     shape_count = 0  # for `warm`
 
-    def __init__(self, page_count: int) -> None:
-        """The pool gets pages 0 to `page_count` - 1. Page `page_count` is the runner's spare."""
-        self.page_count = page_count
+    def __init__(self, page_count: int, state_count: int = 0) -> None:
+        """The scheduler gets that many pages and recurrent states. One more of each is spare."""
+        self.page_count, self.state_count = page_count, state_count
         self.shape_stats = ShapeStats()
 
     @abstractmethod
@@ -65,8 +66,8 @@ class Runner(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def move(self, moves: list[tuple[int, int]]) -> None:
-        """Copies (from, to) slots."""
+    def move(self, table: int, moves: list[tuple[int, int]]) -> None:
+        """Copies (from, to) slots in the layers of one page table."""
 
     def longest(self, chunk: int) -> int:
         return tables.longest(self.page_count, self.page_size, self.windows, chunk)
@@ -78,13 +79,18 @@ class Runner(ABC):
         """The engine has fallen idle."""
 
     def rehearse(self, rows: int) -> None:
-        """A decoding step that touches no request's pages."""
-        self.submit([self._on_spare_page(1)] * rows)
+        """A decoding step to be timed. It overwrites recurrent states, so none may be in use."""
+        self.submit(self._rehearsed(rows, 1))
         self.logits(range(rows))
 
-    def _on_spare_page(self, tokens: int) -> Segment:
+    def _rehearsed(self, count: int, tokens: int) -> list[Segment]:
         first, *more = [[self.page_count]] * len(self.windows)
-        return Segment(first, 0, [0] * tokens, tokens, more_pages=more)
+        segments = [Segment(first, 0, [0] * tokens, tokens, more_pages=more) for _ in range(count)]
+        # Each has its own state, since reading and writing those is much of a row's cost.
+        for index, segment in enumerate(segments if self.state_count else []):
+            slot = index % self.state_count
+            segment.state_slots = [slot, *[NO_SLOT] * (2 * tokens - 2), slot]
+        return segments
 
 
 def to_host(values: Tensor) -> NDArray[np.float32]:

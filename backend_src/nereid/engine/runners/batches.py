@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.engine.tables import count_gone
 from nereid.ops.interface import PAGE_SIZE, Batch
+from nereid.ops.state_slots import NO_SLOT
 
 SPAN_FIELDS = 6
 ALIGNMENT = 4  # values; kernels are compiled anew for an address that is no multiple of 16
@@ -33,6 +34,7 @@ class Columns:
     parents: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     ancestors: bytearray = field(default_factory=bytearray)
+    state_slots: list[int] = field(default_factory=list)
 
     def add(self, segment: Segment, table: int) -> None:
         pages = segment.more_pages[table - 1] if table else segment.pages
@@ -43,6 +45,7 @@ class Columns:
         self.spans += first_row, rows, cached - skipped, len(self.pages)
         self.spans += trunk - skipped, len(self.parents)
         self.tokens += segment.tokens
+        self.state_slots += segment.state_slots
         self.positions += range(cached, trunk)
         self.ancestors += NO_ANCESTORS * (trunk - cached)
         self.slots += [slot_of(pages, index) for index in range(cached, end)]
@@ -51,12 +54,13 @@ class Columns:
         if segment.parents:
             self._add_tree(segment.parents, trunk, cached)
 
-    def pad_rows(self, rows: int, spare_page: int) -> None:
+    def pad_rows(self, rows: int, spare_page: int, has_states: bool = False) -> None:
         missing = rows - len(self.tokens)
         self.tokens += [0] * missing
         self.positions += [0] * missing
         self.slots += [spare_page * PAGE_SIZE] * missing
         self.ancestors += NO_ANCESTORS * missing
+        self.state_slots += [NO_SLOT, NO_SLOT] * missing * has_states
 
     def pad_spans(self, count: int) -> None:
         empty = [len(self.tokens), 0, 0, len(self.pages), 0, 0]
@@ -80,7 +84,7 @@ class Columns:
         for values in self._lists():
             start = end + -end % ALIGNMENT
             parts.append(buffer[start : (end := start + len(values))])
-        tokens, positions, slots, output_rows, spans, parents, pages = parts
+        tokens, positions, slots, state_slots, output_rows, spans, parents, pages = parts
         return Batch(
             tokens=place(tokens),
             positions=place(positions),
@@ -91,11 +95,12 @@ class Columns:
             parents=place(parents),
             ancestors=place(ancestors.reshape(-1, 2)),
             longest=longest,
+            state_slots=place(state_slots.reshape(-1, 2)) if self.state_slots else None,
         )
 
     def _lists(self) -> list[list[int]]:
         """The pages come last, so that how many there are moves no other field."""
-        by_row = self.tokens, self.positions, self.slots
+        by_row = self.tokens, self.positions, self.slots, self.state_slots
         return [*by_row, self.output_rows, self.spans, self.parents, self.pages]
 
     def _add_tree(self, parents: list[int], trunk: int, cached: int) -> None:
@@ -132,11 +137,12 @@ def pages_read(segment: Segment) -> int:
     return -(-(segment.cached + len(segment.tokens)) // PAGE_SIZE) - count_gone(segment.pages)
 
 
-def page_copies(segments: list[Segment]) -> list[tuple[int, int]]:
-    """The moves that give segments their own copies of the shared pages that they write in."""
-    return [
-        (shared * PAGE_SIZE + offset, own * PAGE_SIZE + offset)
-        for segment in segments
-        for shared, own in segment.copies
-        for offset in range(segment.cached % PAGE_SIZE)
-    ]
+def page_copies(segments: list[Segment]) -> dict[int, list[tuple[int, int]]]:
+    """By page table, the moves that give segments their own copies of pages that they write in."""
+    moves: dict[int, list[tuple[int, int]]] = {}
+    for segment in segments:
+        for table, shared, own in segment.copies:
+            for offset in range(segment.cached % PAGE_SIZE):
+                move = shared * PAGE_SIZE + offset, own * PAGE_SIZE + offset
+                moves.setdefault(table, []).append(move)
+    return moves

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nereid.engine.runners.batches import pages_read
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE
 from nereid.options import MAX_DRAFT_LENGTH, MAX_DRAFT_ROWS, MAX_SEQUENCES
 from nereid.settings import Settings

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from nereid.devices import Device
+from nereid.engine.memory import PoolSize
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.buckets import Capacity
 from nereid.engine.runners.dynamic import DynamicRunner
@@ -14,12 +15,13 @@ from nereid.model.network import Network
 def make_runner(
     device: Device,
     decoder: Network,
-    page_count: int,
+    pool: PoolSize,
     taps: tuple[int, ...] = (),
     prompt_tokens: int | None = None,
 ) -> Runner:
+    state_count = pool.states if decoder.spec.cache.state_values else 0
     if not (device.is_static and isinstance(decoder, Decoder)):
-        return DynamicRunner(decoder, page_count, taps)
-    capacity = Capacity.of(device.settings, decoder.spec.context_length, page_count)
+        return DynamicRunner(decoder, pool.pages, taps, state_count)
+    capacity = Capacity.of(device.settings, decoder.spec.context_length, pool.pages)
     capacity = replace(capacity, prompt_tokens=prompt_tokens or capacity.prompt_tokens)
-    return StaticRunner(device, decoder, capacity, taps)
+    return StaticRunner(device, decoder, capacity, taps, state_count)

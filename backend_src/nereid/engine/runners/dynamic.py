@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nereid.engine.runners.base import Runner, to_host
 from nereid.engine.runners.batches import make_batch, page_copies
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.model.network import Network
 from nereid.ops.interface import Batch
 
@@ -19,11 +19,13 @@ FEW_ROWS = 8
 
 
 class DynamicRunner(Runner):
-    def __init__(self, decoder: Network, page_count: int, taps: tuple[int, ...] = ()) -> None:
-        super().__init__(page_count)
+    def __init__(
+        self, decoder: Network, page_count: int, taps: tuple[int, ...] = (), state_count: int = 0
+    ) -> None:
+        super().__init__(page_count, state_count)
         self._decoder, self._ops = decoder, decoder.ops
-        self.windows = tuple(window for window, _ in decoder.spec.tables)
-        self.cache = decoder.kv_cache(page_count + 1)
+        self.windows = decoder.spec.cache.windows
+        self.cache = decoder.make_cache(page_count + 1, state_count + 1)
         forward = partial(decoder.forward, cache=self.cache, taps=taps)
 
         def with_logits(batch: Batch) -> list[Tensor]:
@@ -36,7 +38,8 @@ class DynamicRunner(Runner):
         self._logits: Tensor | None = None
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
-        self.move(page_copies(segments))
+        for table, moves in page_copies(segments).items():
+            self.move(table, moves)
         batch = make_batch(segments, self._ops.device)
         if batch.output_rows.shape[0] == batch.tokens.shape[0] <= self._few_rows:
             *self._states, self._logits = self._with_logits(batch)
@@ -54,6 +57,5 @@ class DynamicRunner(Runner):
     def states(self, rows: range) -> NDArray[np.float32]:
         return to_host(self._states[0][rows.start : rows.stop])
 
-    def move(self, moves: list[tuple[int, int]]) -> None:
-        if moves:
-            self._decoder.move(self.cache, moves)
+    def move(self, table: int, moves: list[tuple[int, int]]) -> None:
+        self.cache.move(table, moves)

@@ -17,8 +17,8 @@ from nereid.engine.runners.batches import Columns, page_copies
 from nereid.engine.runners.buckets import Bucket, Capacity, Grid, Packed, fit
 from nereid.engine.runners.head import Head
 from nereid.engine.runners.shapes import Shapes
-from nereid.engine.scheduler import Segment
 from nereid.engine.search.draws import Draw, Drawn
+from nereid.engine.sequence import Segment
 from nereid.model.decoder import Decoder
 from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE, Batch
 
@@ -29,18 +29,24 @@ class StaticRunner(Runner):
     draws = True
 
     def __init__(
-        self, device: Device, decoder: Decoder, capacity: Capacity, taps: tuple[int, ...] = ()
+        self,
+        device: Device,
+        decoder: Decoder,
+        capacity: Capacity,
+        taps: tuple[int, ...] = (),
+        state_count: int = 0,
     ) -> None:
-        super().__init__(capacity.pool_pages)
+        super().__init__(capacity.pool_pages, state_count)
         self._device, self._taps, ops = device, taps, decoder.ops
         self._decoder = replace(decoder, run_layer=device.compile(decoder.run_layer))
         self._is_grid = ops.layout == "grid"
         self.buckets = (Grid if self._is_grid else Packed)(device.settings, capacity)
-        self.capacity, self.cache = capacity, decoder.kv_cache(self.page_count + 1)
+        self.capacity = capacity
+        self.cache = decoder.make_cache(self.page_count + 1, state_count + 1)
 
         largest = Bucket(*map(max, zip(*self.buckets.all, strict=True)))
         size = len(self._blank(largest).packed())
-        self.windows = tuple(window for window, _ in decoder.spec.tables)
+        self.windows = decoder.spec.cache.windows
         self._inputs = [
             torch.zeros(size, dtype=torch.int32, device=ops.device) for _ in self.windows
         ]
@@ -62,7 +68,8 @@ class StaticRunner(Runner):
         kind.warm(key)
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
-        self.move(page_copies(segments))
+        for table, moves in page_copies(segments).items():
+            self.move(table, moves)
         first_states = [0, *accumulate(segment.output_rows for segment in segments)]
         passes = self.buckets.plan(segments)
         for run in passes:
@@ -88,25 +95,26 @@ class StaticRunner(Runner):
     def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
         return self._head.draw(draws)
 
-    def move(self, moves: list[tuple[int, int]]) -> None:
+    def move(self, table: int, moves: list[tuple[int, int]]) -> None:
         for first in range(0, len(moves), MOVES[-1]):
             some = moves[first : first + MOVES[-1]]
-            self._moves[fit(MOVES, len(some)) or MOVES[-1]](some)
+            self._moves[fit(MOVES, len(some)) or MOVES[-1]](table, some)
 
     def rehearse(self, rows: int) -> None:
         """Rows beyond a full batch are drafts. As in most steps, only tokens come back."""
         count = min(rows, self.capacity.sequences)
         length = min(rows // count, self.capacity.queries, PAGE_SIZE)
-        self.submit([self._on_spare_page(length)] * count)
+        self.submit(self._rehearsed(count, length))
         self.draw([Draw(row) for row in range(count * length)])()
 
-    def _prepare_moves(self, count: int) -> Callable[[list[tuple[int, int]]], None]:
+    def _prepare_moves(self, count: int) -> Callable[[int, list[tuple[int, int]]], None]:
         spare = self.page_count * PAGE_SIZE
 
-        def move(moves: list[tuple[int, int]]) -> None:
-            self._decoder.move(self.cache, moves + [(spare, spare)] * (count - len(moves)))
+        def move(table: int, moves: list[tuple[int, int]]) -> None:
+            self.cache.move(table, moves + [(spare, spare)] * (count - len(moves)))
 
-        move([])
+        for table in range(len(self.windows)):
+            move(table, [])
         return move
 
     def _record(self, bucket: Bucket) -> Work:
@@ -139,15 +147,15 @@ class StaticRunner(Runner):
         self, bucket: Bucket, table: int, segments: list[Segment], state_rows: list[int]
     ) -> Columns:
         """Every row is an output, so `output_rows` holds where each one's state goes instead."""
-        columns, spare = Columns(), self.page_count
+        columns, spare, has_states = Columns(), self.page_count, self.state_count > 0
         pages_each = BLOCK_PAGES if bucket.queries == 1 else bucket.pages // bucket.sequences
         for count, segment in enumerate(segments, 1):
             columns.add(segment, table)
             if self._is_grid:
-                columns.pad_rows(count * bucket.queries, spare)
+                columns.pad_rows(count * bucket.queries, spare, has_states)
                 columns.pad_pages(-(-len(columns.pages) // pages_each) * pages_each, spare)
         columns.pad_spans(bucket.sequences)
-        columns.pad_rows(bucket.rows, spare)
+        columns.pad_rows(bucket.rows, spare, has_states)
         if self._is_grid:  # otherwise the stale end of the tables is never read
             columns.pad_pages(bucket.pages, spare)
         destinations = [self.capacity.rows] * bucket.rows

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from nereid.devices.tenstorrent import Tenstorrent
 from nereid.devices.tenstorrent.model import BLOCK_SIZE, WholeModel
-from nereid.engine import scheduler
+from nereid.engine import sequence as scheduled
 from nereid.engine.memory import GIB
 from nereid.engine.runners.base import Runner, ShapeStats, to_host
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint
 
@@ -38,7 +38,7 @@ class TenstorrentRunner(Runner):
         self.can_reuse_prefixes = self._model.reuses_prefixes
         self.shape_count = self._model.warm_up_steps
         # Each running sequence's row, and the list of pages with which it was admitted.
-        self._seats: dict[scheduler.Sequence, tuple[int, list[int]]] = {}
+        self._seats: dict[scheduled.Sequence, tuple[int, list[int]]] = {}
 
     def warm(self, shape: int) -> None:
         self._model.warm(shape, self._width)
@@ -58,10 +58,10 @@ class TenstorrentRunner(Runner):
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         return to_host(torch.stack([self._logits[row].float() for row in rows]))
 
-    def move(self, moves: list[tuple[int, int]]) -> None:
+    def move(self, table: int, moves: list[tuple[int, int]]) -> None:
         assert not moves
 
-    def _decode(self, step: dict[scheduler.Sequence, Segment]) -> dict[scheduler.Sequence, Tensor]:
+    def _decode(self, step: dict[scheduled.Sequence, Segment]) -> dict[scheduled.Sequence, Tensor]:
         if not step:
             return {}
         count = self._model.rows
@@ -77,7 +77,7 @@ class TenstorrentRunner(Runner):
         logits = self._model.decode(tokens, positions, tables).clone()
         return {sequence: logits[row] for sequence, row in rows.items()}
 
-    def _prefill(self, sequence: scheduler.Sequence, segment: Segment) -> Tensor:
+    def _prefill(self, sequence: scheduled.Sequence, segment: Segment) -> Tensor:
         """Alone, because the model may batch a call's prompts, and then ignore their prefixes."""
         row = min(set(range(self._model.rows)) - {row for row, _ in self._seats.values()})
         self._seats[sequence] = (row, sequence.pages)

@@ -7,11 +7,11 @@ import numpy as np
 
 from nereid.engine.outputs import Alternatives, FinishReason
 from nereid.engine.request import Request
-from nereid.engine.scheduler import Sequence
 from nereid.engine.search import penalties
 from nereid.engine.search.draws import Edit, Edits
 from nereid.engine.search.grammar import Constraint
 from nereid.engine.search.rows import Row
+from nereid.engine.sequence import Sequence
 from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer
 

@@ -2,11 +2,13 @@
 
 from nereid.engine.pages import PagePool
 from nereid.engine.runners.base import Runner
-from nereid.engine.scheduler import Scheduler, Segment, Sequence
+from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch
+from nereid.engine.sequence import Segment, Sequence
 from nereid.engine.speculation.drafter import DraftRequest, Guesses, LevelDrafter, Pick, likeliest
 from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import PAGE_SIZE
+from nereid.ops.state_slots import NO_SLOT
 from nereid.options import MAX_DRAFT_LENGTH
 
 # A long prompt is read over several steps, in which it gets no draft.
@@ -32,7 +34,11 @@ class DraftModel(LevelDrafter):
         self.runner, self._spec, self._target_vocab_size = runner, spec, target_vocab_size
         pool = PagePool(runner.page_count)
         self._scheduler = Scheduler[DraftSequence](
-            pool, PAGE_SIZE, runner.page_count, windows=runner.windows
+            pool,
+            PAGE_SIZE,
+            runner.page_count,
+            windows=runner.windows,
+            state_count=runner.state_count,
         )
         self._longest = min(spec.context_length, runner.longest(1 + CATCH_UP_TOKENS))
         self._sequences: dict[Branch, DraftSequence] = {}
@@ -51,12 +57,8 @@ class DraftModel(LevelDrafter):
                 return [first[sequences[ask]] for ask, _ in picks]
             segments = []
             for ask, node in picks:
-                sequence, token = sequences[ask], ask.tree.tokens[node]
-                pages, *more = sequence.tables
-                segments.append(
-                    Segment(pages, sequence.computed + node, [token], 1, more_pages=more)
-                )
-                sequence.drafted.append(token)
+                sequences[ask].drafted.append(ask.tree.tokens[node])
+                segments.append(self._last_guess(sequences[ask]))
             return self._guess(segments)
 
         self.grow(
@@ -87,9 +89,22 @@ class DraftModel(LevelDrafter):
         if sequence.computed == known > 0:
             pairs = zip(sequence.drafted, sequence.tokens[known:-1], strict=False)
             right = [guess == token for guess, token in pairs]
-            self._scheduler.settle(sequence, known + [*right, False].index(False))
+            # No recurrent state was kept after a guess, so even right ones are read again.
+            kept = 0 if self.runner.state_count else [*right, False].index(False)
+            self._scheduler.settle(sequence, list(range(kept)))
         sequence.drafted, sequence.paused = [], False
         return sequence
+
+    def _last_guess(self, sequence: DraftSequence) -> Segment:
+        (pages, *more), drafted = sequence.tables, sequence.drafted
+        if not self.runner.state_count:
+            cached = sequence.computed + len(drafted) - 1
+            return Segment(pages, cached, drafted[-1:], 1, more_pages=more)
+        # All the guesses so far, from the state before them, which stays as it is.
+        slots = [sequence.state, *[NO_SLOT] * (2 * len(drafted) - 1)]
+        return Segment(
+            pages, sequence.computed, list(drafted), 1, more_pages=more, state_slots=slots
+        )
 
     def _guess(self, segments: list[Segment]) -> list[Guesses]:
         if not segments:

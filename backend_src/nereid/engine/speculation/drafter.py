@@ -14,6 +14,7 @@ from torch import Tensor
 from nereid.engine.runners.base import Runner
 from nereid.engine.search.branch import Branch
 from nereid.engine.search.rows import Row, ranked
+from nereid.engine.sequence import Segment
 from nereid.engine.tree import ROOT, Tree
 
 GUESSES = 10  # children that a network offers for a node
@@ -21,7 +22,7 @@ GUESSES = 10  # children that a network offers for a node
 
 @dataclass(eq=False)
 class DraftRequest:
-    """For a drafter to fill in. Beyond `nodes`, the least likely are dropped afterwards."""
+    """A branch's draft, for a drafter to fill in. Beyond `nodes`, the least likely are dropped."""
 
     branch: Branch
     nodes: int
@@ -50,13 +51,20 @@ class Drafter(ABC):
     default_nodes = 5
     taps: tuple[int, ...] = ()  # the model's layers whose inputs it reads
     context = 0  # how many of a prompt's last tokens it needs states for
+    reads_every_row = False  # it needs the state of each token that is computed
     reads_logits = False  # so they must come to the host
 
     @abstractmethod
     def propose(self, asks: list[DraftRequest]) -> None: ...
 
+    def before_step(self, segments: list[Segment]) -> None:  # noqa: B027
+        """Called with every step's segments, before any draft is asked for."""
+
     def observe(self, branch: Branch, outcome: Outcome) -> None:  # noqa: B027
         pass
+
+    def after_step(self) -> None:  # noqa: B027
+        """Every branch of the step has been observed, and no page has changed hands yet."""
 
     def forget(self, branch: Branch) -> None:  # noqa: B027
         pass

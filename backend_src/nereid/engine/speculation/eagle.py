@@ -1,6 +1,5 @@
 """EAGLE 1, 2 and 3: a small decoder, with its own pages, that continues the model's features."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
@@ -9,24 +8,22 @@ from torch import Tensor
 from nereid.engine.pages import PagePool
 from nereid.engine.runners.base import to_host
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.scheduler import Segment
 from nereid.engine.search.branch import Branch
+from nereid.engine.sequence import Segment
 from nereid.engine.speculation.drafter import (
     DraftRequest,
     Guesses,
-    LevelDrafter,
     Outcome,
-    Pick,
     likeliest,
 )
-from nereid.engine.tree import ROOT
+from nereid.engine.speculation.features import FeatureDrafter
 from nereid.model.eagle import EagleNetwork
 from nereid.ops.interface import PAGE_SIZE
 
 
 @dataclass
-class Context:
-    """An entry pairs the feature at one position with the token at the next."""
+class EagleContext:
+    """A branch's entries in the drafter's pages, and the features that are yet to join them."""
 
     end: int  # the position after the last feature
     unread: list[Tensor] = field(default_factory=list)
@@ -34,7 +31,7 @@ class Context:
     pages: list[int] = field(default_factory=list)
 
 
-class Eagle(LevelDrafter):
+class Eagle(FeatureDrafter):
     name = "eagle"
     # Features are not in the prefix cache, so each token of context must be computed again.
     context = 256
@@ -43,10 +40,10 @@ class Eagle(LevelDrafter):
         self._network, self.taps = network, network.taps
         self._pool = PagePool(page_count)
         self._cache = network.kv_cache(page_count)
-        self._contexts: dict[Branch, Context] = {}
+        self._contexts: dict[Branch, EagleContext] = {}
 
     def observe(self, branch: Branch, outcome: Outcome) -> None:
-        context = self._contexts.setdefault(branch, Context(outcome.first_position))
+        context = self._contexts.setdefault(branch, EagleContext(outcome.first_position))
         if context.end != outcome.first_position:
             context.unread = []
             self._empty(context)
@@ -60,30 +57,17 @@ class Eagle(LevelDrafter):
 
     def propose(self, asks: list[DraftRequest]) -> None:
         contexts = {ask: context for ask in asks if (context := self._prepare(ask.branch))}
-        features: dict[Pick, Tensor] = {}
-        # The nodes in the drafter's pages: where each is, and its parent's place.
-        places: dict[Pick, int] = {(ask, ROOT): ROOT for ask in contexts}
-        parents: dict[DraftRequest, list[int]] = defaultdict(list)
+        self.grow_from(
+            {ask: (own.pages, own.cached + len(own.unread)) for ask, own in contexts.items()},
+            lambda: self._catch_up(contexts),
+        )
 
-        def expand(level: int, picks: list[Pick]) -> list[Guesses]:
-            if level:
-                segments: dict[DraftRequest, Segment] = {}
-                for ask, node in picks:
-                    pages, cached = contexts[ask].pages, contexts[ask].cached + len(parents[ask])
-                    segment = segments.setdefault(ask, Segment(pages, cached, [], 0, parents[ask]))
-                    segment.tokens.append(ask.tree.tokens[node])
-                    segment.output_rows += 1
-                    places[ask, node] = len(parents[ask])
-                    parents[ask].append(places[ask, ask.tree.parents[node]])
-                inputs = torch.stack([features[ask, ask.tree.parents[n]] for ask, n in picks])
-                outputs = self._run(list(segments.values()), inputs)
-            else:
-                outputs = self._catch_up(contexts)
-            features.update(zip(picks, outputs, strict=True))
-            logits = to_host(self._network.logits(outputs))
-            return [likeliest(row, self._network.token_map) for row in logits]
+    def run(self, segments: list[Segment], features: Tensor) -> Tensor:
+        return self._network.forward(make_batch(segments, features.device), features, self._cache)
 
-        self.grow(list(contexts), expand)
+    def guesses(self, features: Tensor) -> list[Guesses]:
+        logits = to_host(self._network.logits(features))
+        return [likeliest(row, self._network.token_map) for row in logits]
 
     def forget(self, branch: Branch) -> None:
         if context := self._contexts.pop(branch, None):
@@ -93,7 +77,7 @@ class Eagle(LevelDrafter):
         for branch in list(self._contexts):
             self.forget(branch)
 
-    def _prepare(self, branch: Branch) -> Context | None:
+    def _prepare(self, branch: Branch) -> EagleContext | None:
         context = self._contexts.get(branch)
         if not (context and context.unread and context.end == len(branch.tokens) - 1):
             return None
@@ -105,18 +89,15 @@ class Eagle(LevelDrafter):
         context.pages += pages
         return context
 
-    def _catch_up(self, contexts: dict[DraftRequest, Context]) -> Tensor:
+    def _catch_up(self, contexts: dict[DraftRequest, EagleContext]) -> Tensor:
         segments, unread = [], []
         for ask, context in contexts.items():
             tokens = ask.branch.tokens[-len(context.unread) :]
             segments.append(Segment(context.pages, context.cached, tokens, output_rows=1))
             unread += context.unread
             context.cached, context.unread = context.cached + len(tokens), []
-        return self._run(segments, self._network.read(torch.stack(unread)))
+        return self.run(segments, self._network.read(torch.stack(unread)))
 
-    def _run(self, segments: list[Segment], features: Tensor) -> Tensor:
-        return self._network.forward(make_batch(segments, features.device), features, self._cache)
-
-    def _empty(self, context: Context) -> None:
+    def _empty(self, context: EagleContext) -> None:
         self._pool.release(context.pages)
         context.pages, context.cached = [], 0

@@ -1,11 +1,15 @@
-"""Opens `--draft-model`, whichever kind of drafter it is, and checks that it fits the model."""
+"""Opens `--draft-model` or the checkpoint's own drafter, and checks that it fits the model."""
 
+import logging
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from nereid.devices import Device
-from nereid.engine.memory import Footprint
+from nereid.engine.memory import Footprint, PoolSize
 from nereid.engine.runners.choice import make_runner
 from nereid.engine.speculation.draft_model import CATCH_UP_TOKENS, DraftModel
 from nereid.engine.speculation.drafter import LevelDrafter
@@ -14,16 +18,21 @@ from nereid.engine.speculation.medusa import Medusa
 from nereid.engine.speculation.redrafter import ReDrafter
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint, blame, is_gguf, open_folder, open_gguf
-from nereid.model.decoder import Decoder
+from nereid.model.decoder import Decoder, load_mtp
 from nereid.model.eagle import EagleNetwork, eagle_spec
 from nereid.model.files import contents, read_json
 from nereid.model.folder import Folder
 from nereid.model.hub import fetch_gguf
+from nereid.model.modules import ModuleLoader, keep_decoder
 from nereid.model.network import Network
 from nereid.model.shard import WHOLE
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.fill import DirectFill
+from nereid.model.weights.plan import Placer
 from nereid.model.weights.source import Weights
+from nereid.ops.reference import ReferenceOps
+
+log = logging.getLogger(__name__)
 
 KINDS = ("draft", "medusa", "eagle", "redrafter")
 MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
@@ -38,12 +47,47 @@ class OpenedDrafter:
     name: str
     kind: str
     footprint: Footprint
-    make: Callable[[Network, int], LevelDrafter]  # takes the pages of its own pool
+    make: Callable[[Network, PoolSize], LevelDrafter]  # takes the size of its own pools
 
-    def load(self, model: Network, model_pages: int) -> LevelDrafter:
-        tables = len(spec.tables) if (spec := self.footprint.spec) else 0
+    def load(self, model: Network, model_pool: PoolSize) -> LevelDrafter:
+        tables = len(spec.cache.tables) if (spec := self.footprint.spec) else 0
+        pages = model_pool.pages // len(model.spec.cache.tables) * tables
         with blame(self.name, "draft model"):
-            return self.make(model, model_pages // len(model.spec.tables) * tables)
+            return self.make(model, model_pool._replace(pages=pages))
+
+
+def with_mtp_if_used(checkpoint: Checkpoint, device: Device, has_drafter: bool) -> Checkpoint:
+    """Keeps the layer for multi-token prediction only if it is there, and will draft."""
+    settings, spec = device.settings, checkpoint.spec
+    without = replace(checkpoint, spec=replace(spec, mtp=None))
+    has_drafter |= bool(settings.draft_model)
+    if settings.speculation == "mtp":
+        if has_drafter:
+            raise StartupError("--speculation mtp takes no --draft-model")
+        if not _has_mtp(checkpoint):
+            raise StartupError(
+                "--speculation mtp: the checkpoint has no layer for multi-token prediction"
+            )
+        return checkpoint
+    if settings.speculation != "auto" or has_drafter or device.compiles_every_shape:
+        return without
+    try:
+        return checkpoint if _has_mtp(checkpoint) else without
+    except StartupError as fault:
+        log.warning("not drafting with the layer for multi-token prediction: %s", fault)
+        return without
+
+
+def _has_mtp(checkpoint: Checkpoint) -> bool:
+    """Raises if one of the layer's tensors is missing or misshapen."""
+    if not checkpoint.spec.mtp:
+        return False
+    weights, checker = (
+        copy(checkpoint.weights),
+        Placer(ReferenceOps(torch.device("meta"), torch.float32)),
+    )
+    keep_decoder(weights, checkpoint.spec)
+    return load_mtp(ModuleLoader(checkpoint.spec, weights, checker)) is not None
 
 
 def open_drafter(name: str, target: Checkpoint, device: Device) -> OpenedDrafter:
@@ -64,11 +108,11 @@ def _open(name: str, target: Checkpoint, device: Device) -> OpenedDrafter:
     target.require_family(kind)
     _check_sizes(config, target.spec)
 
-    def make(model: Network, pages: int) -> LevelDrafter:
+    def make(model: Network, pool: PoolSize) -> LevelDrafter:
         assert isinstance(model, Decoder)
         drafter: LevelDrafter
         if kind == "eagle":
-            drafter = Eagle(EagleNetwork(config, weights, model), pages)
+            drafter = Eagle(EagleNetwork(config, weights, model), pool.pages)
         else:
             drafter = (Medusa if kind == "medusa" else ReDrafter)(config, weights, model)
         weights.check_all_taken()
@@ -82,11 +126,11 @@ def _small_model(name: str, small: Checkpoint, target: Checkpoint, device: Devic
     if not small.has_tokens_of(target):
         raise StartupError("its vocabulary is not the model's")
     length = min(small.spec.context_length, target.spec.context_length)
-    spec = replace(small.spec, context_length=length)
+    spec = replace(small.spec, context_length=length, mtp=None)
 
-    def make(model: Network, pages: int) -> LevelDrafter:
+    def make(model: Network, pool: PoolSize) -> LevelDrafter:
         network = small.build(spec, small.weights, DirectFill(model.ops), WHOLE)
-        runner = make_runner(device, network, pages, prompt_tokens=CATCH_UP_TOKENS)
+        runner = make_runner(device, network, pool, prompt_tokens=CATCH_UP_TOKENS)
         return DraftModel(runner, spec, target.spec.vocab_size)
 
     return OpenedDrafter(name, "draft", Footprint(small.weights.parameter_count, spec), make)

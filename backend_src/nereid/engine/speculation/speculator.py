@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from nereid.engine.scheduler import Segment
 from nereid.engine.search.branch import Branch
+from nereid.engine.sequence import Segment
 from nereid.engine.speculation import auto
 from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import Drafter, DraftRequest, LevelDrafter, Outcome
@@ -17,6 +17,7 @@ from nereid.options import MAX_DRAFT_LENGTH, MAX_DRAFT_ROWS
 
 class Speculator:
     def __init__(self, cost: StepCost, network: LevelDrafter | None) -> None:
+        self._network = network
         self._runner = network.runner if network else None
         given = [network] if network else []
         self._drafters = {each.name: each for each in [Ngram(), Jacobi(), Lookahead(), *given]}
@@ -35,22 +36,31 @@ class Speculator:
 
     def admit(self, root: Branch) -> None:
         for drafter in self._observers[root.request.speculation]:
+            root.outputs_every_row |= drafter.reads_every_row
             if drafter.context:
                 first = max(0, len(root.tokens) - drafter.context)
                 root.outputs_from = min(root.outputs_from, first)
                 # Better guesses would not make up for computing a cached prompt again.
                 root.needs_all_outputs |= root.request.speculation != "auto"
 
-    def propose(self, step: dict[Branch, Segment]) -> dict[Branch, Tree]:
+    def propose(
+        self, step: dict[Branch, Segment], room: Callable[[Segment], int]
+    ) -> dict[Branch, Tree]:
+        """`room` gives the most nodes that the scheduler can add to a segment."""
+        if self._network:
+            self._network.before_step(list(step.values()))
         drafts: dict[Branch, Tree] = {}
         asks: dict[str, list[DraftRequest]] = defaultdict(list)
-        for branch in step:
+        for branch, segment in step.items():
             request, depth = branch.request, branch.room
             if branch.computed < len(branch.tokens) or branch.batch_slots > 1 or depth < 1:
                 continue
             if branch.tokens[-1] < 0:  # the step is running ahead
                 continue
-            most, length = max(1, MAX_DRAFT_ROWS // len(step)), request.options.draft_length
+            most = min(room(segment), max(1, MAX_DRAFT_ROWS // len(step)))
+            if not most:
+                continue
+            length = request.options.draft_length
             if supplied := branch.supplied_draft():
                 drafts[branch] = Tree()
                 drafts[branch].add_chain(supplied[: min(length or MAX_DRAFT_LENGTH, most, depth)])
@@ -81,6 +91,10 @@ class Speculator:
         for drafter in self._observers[branch.request.speculation]:
             drafter.observe(branch, outcome())
         self.auto.observe(branch)
+
+    def after_step(self) -> None:
+        if self._network:
+            self._network.after_step()
 
     def forget(self, branch: Branch) -> None:
         for drafter in self._drafters.values():

@@ -83,7 +83,7 @@ def _watching(driver: Driver, watch: Callable[[str, Tensor], None]) -> ExitStack
 
     def hook(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         rows = output if isinstance(output, Tensor) else output[0]
-        watch(name, rows.movedim(-2, 0))  # a layer may carry several streams, as Gemma 3n's do
+        watch(name, rows.movedim(-2, 0))  # a layer may carry several residual streams
 
     model, hooks = driver.skeleton.model, ExitStack()
     for attention in driver.survey.attentions:

@@ -12,6 +12,7 @@ from nereid.model.adapter.driver import Driver
 from nereid.model.adapter.filling import Filling
 from nereid.model.adapter.skeleton import Skeleton
 from nereid.model.adapter.survey import Survey
+from nereid.model.cache import Cache
 from nereid.model.network import Network
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
@@ -41,25 +42,21 @@ class Adapted(Network):
         skeleton = Skeleton(survey.config, survey.trust_remote_code)
         self._products = Filling(skeleton, weights, placer).fill(survey.placed)
         self._driver = Driver(skeleton, survey)
-        self._attention = next(iter(survey.attentions.values()))
 
-    def kv_cache(self, pages: int) -> Tensor:
+    def make_cache(self, pages: int, states: int = 0) -> Cache:
         # Checked here, because a network that is built only to be sized or updated never runs.
         with adapting(self._driver.survey.config):
             check(self._driver, self.ops)
-        return self.ops.kv_cache(self.spec.layers_a_table, pages, self._attention)
+        owners = [(attention,) for attention in self._driver.survey.attentions.values()]
+        return Cache(self.ops, self.spec.cache, owners, pages, states)
 
-    def move(self, cache: Tensor, moves: list[tuple[int, int]]) -> None:
-        self.ops.move(cache, self._attention, moves)
-
-    def forward(self, batch: Batch, cache: Tensor, taps: tuple[int, ...] = ()) -> list[Tensor]:
+    def forward(self, batch: Batch, cache: Cache, taps: tuple[int, ...] = ()) -> list[Tensor]:
         if taps:
             raise StartupError("a drafter cannot read the layers of transformers' modules")
 
         def attend(layer: int, attention: Attention, qkv: Tensor) -> Tensor:
-            table, place = self.spec.cache_places[layer]
-            own = batch.for_table(table)
-            return self.ops.attend(qkv.to(self._products.dtype), attention, cache[place], own)
+            own, (pages,) = batch.for_table(self.spec.cache.table_of(layer)), cache.layers[layer]
+            return self.ops.attend(qkv.to(self._products.dtype), attention, pages, own)
 
         self.ops.begin(batch)
         return [self._driver.states(batch, attend).index_select(0, batch.output_rows)]

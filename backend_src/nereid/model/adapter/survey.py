@@ -11,8 +11,12 @@ from torch import Tensor, nn
 from nereid.errors import StartupError
 from nereid.model.adapter.operands import NeedsValues, Operand
 from nereid.model.adapter.skeleton import OWN_MASK, PROBED, Mask, Skeleton, register_hooks
-from nereid.model.compat import IS_OLD, ORIGINAL
-from nereid.model.spec import DecoderSpec, LayerSpec, Names
+from nereid.model.compat import IS_OLD
+from nereid.model.families.configs import ORIGINAL
+from nereid.model.layers.attention import AttentionSpec
+from nereid.model.layers.block import BlockSpec, LayerSpec
+from nereid.model.layers.mlp import MlpSpec
+from nereid.model.spec import DecoderSpec, Names, NormSpec
 from nereid.ops.interface import Attention
 
 TOKENS = 3
@@ -155,23 +159,16 @@ def _context_length(config: Any) -> int:
 def _spec(config: Any, attentions: list[Attention], length: int, width: int) -> DecoderSpec:
     """The sizes that the engine needs. The rest would describe a Decoder, and is left blank."""
     mlp_size = getattr(config, "intermediate_size", None)
+    mlp = MlpSpec(mlp_size if isinstance(mlp_size, int) else 4 * width, "silu", gated=False)
+    mixers = [
+        AttentionSpec(a.heads, a.kv_heads, a.head_dim, a.scale, None, a.window) for a in attentions
+    ]
     return DecoderSpec(
-        names=Names("", "", "", "", "", (), "", "", (), "", ignored=OLD_BUFFERS),
-        layers=tuple(LayerSpec(each.scale, each.window) for each in attentions),
+        layers=tuple(LayerSpec((BlockSpec(None, each), BlockSpec(None, mlp))) for each in mixers),
         vocab_size=config.vocab_size,
         context_length=length,
         hidden_size=width,
-        heads=attentions[0].heads,
-        kv_heads=attentions[0].kv_heads,
-        head_dim=attentions[0].head_dim,
-        mlp_size=mlp_size if isinstance(mlp_size, int) else 4 * width,
-        activation="silu",
-        gated_mlp=False,
-        norm_eps=0,
-        centered_norm=False,
-        rope=None,
+        norm=NormSpec(0),
         tied_head=bool(getattr(config, "tie_word_embeddings", False)),
-        qkv_bias=False,
-        attention_out_bias=False,
-        mlp_bias=False,
+        names=Names(prefix="", ignored=OLD_BUFFERS),
     )

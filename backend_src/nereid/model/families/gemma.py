@@ -1,62 +1,109 @@
-"""Gemma 2 and 3."""
+"""Gemma 2, 3 and 4."""
 
 from dataclasses import replace
 
 from transformers import PretrainedConfig
 
 from nereid.model.families import parts
-from nereid.model.families.llamas import LLAMA_NAMES, QUERY_KEY_NORMS, like_llama
-from nereid.model.spec import DecoderSpec, LayerSpec
-
-GEMMA2_NAMES = replace(
-    LLAMA_NAMES,
-    mlp_norm="pre_feedforward_layernorm",
-    post_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
-)
-GEMMA3_NAMES = replace(GEMMA2_NAMES, query_key_norms=QUERY_KEY_NORMS)
-MULTIMODAL_NAMES = replace(
-    GEMMA3_NAMES,
-    wrapper=r"language_model\.(model\.)?",
-    foreign=r"(vision_tower|multi_modal_projector)\.",
-)
+from nereid.model.layers.attention import AttentionSpec
+from nereid.model.layers.block import BlockSpec, LayerSpec, ParallelSpec
+from nereid.model.layers.experts import ExpertsSpec
+from nereid.model.layers.layer_inputs import LayerInputGateSpec
+from nereid.model.layers.mlp import MlpSpec
+from nereid.model.spec import DecoderSpec, NormSpec
+from nereid.ops.interface import Routing
 
 
 def gemma2(config: PretrainedConfig) -> DecoderSpec:
-    return replace(
-        _gemma(config), attention_softcap=parts.positive(config, "attn_logit_softcapping")
-    )
+    softcap = parts.positive(config, "attn_logit_softcapping")
+    attention = replace(parts.attention(config), softcap=softcap)
+    return _before_gemma4(config, parts.some_sliding(config, attention))
 
 
 def gemma3_text(config: PretrainedConfig) -> DecoderSpec:
     parts.require(config, attn_logit_softcapping=None)  # which transformers would ignore
-    # A config need have no rope for a kind of layer that it lacks.
-    first, last = min(config.layer_types), max(config.layer_types)
-    spec = replace(_gemma(config, first), names=GEMMA3_NAMES)
-    local, length = parts.rope(config, spec.head_dim, last)
-    layers = (
-        replace(layer, is_local=slides)
-        for layer, slides in zip(spec.layers, parts.sliding_layers(config), strict=True)
-    )
-    length = min(length, spec.context_length)
-    return replace(spec, layers=tuple(layers), local_rope=local, context_length=length)
+    return _before_gemma4(config, _attention_by_layer_type(config))
 
 
 def gemma3(config: PretrainedConfig) -> DecoderSpec:
-    """The text model of a checkpoint that also reads images."""
-    parts.require(config.text_config, final_logit_softcapping=None)  # likewise ignored here
-    spec = gemma3_text(config.text_config)
-    return replace(spec, names=MULTIMODAL_NAMES, tied_head=config.tie_word_embeddings)
+    parts.require(config.text_config, final_logit_softcapping=None)  # ignored inside this wrapper
+    return parts.text_model(gemma3_text)(config)
 
 
-def _gemma(config: PretrainedConfig, layer_type: str | None = None) -> DecoderSpec:
+def gemma4(config: PretrainedConfig) -> DecoderSpec:
+    if config.use_bidirectional_attention != "vision":  # which only an image's tokens notice
+        parts.require(config, use_bidirectional_attention=False)
+    if size := config.hidden_size_per_layer_input or 0:
+        parts.require(config, vocab_size_per_layer_input=config.vocab_size)
+    kinds, activation = config.layer_types, parts.activation(config.hidden_activation)
+    own_kv = config.num_hidden_layers - config.num_kv_shared_layers
+    last_of_kind = {kind: index for index, kind in enumerate(kinds[:own_kv])}
+    layers = []
+    for index, attention in enumerate(_attention_by_layer_type(config)):
+        attention = replace(attention, scale=1.0, norms_values=True)
+        if config.attention_k_eq_v and not attention.window:
+            attention = replace(attention, qkv=(*attention.qkv[:2], attention.qkv[1]))
+        mlp = MlpSpec(config.intermediate_size, activation)
+        if index >= own_kv:
+            attention = replace(attention, kv_layer=last_of_kind[kinds[index]])
+            mlp = replace(mlp, size=2 * mlp.size) if config.use_double_wide_mlp else mlp
+        blocks = _blocks(attention, mlp)
+        if config.enable_moe_block:
+            blocks[1] = _beside_experts(config, blocks[1])
+        if size:
+            gate = LayerInputGateSpec(size, activation)
+            blocks.append(BlockSpec(None, gate, "post_per_layer_input_norm"))
+        layers.append(LayerSpec(tuple(blocks), scale="layer_scalar"))
+    return replace(_decoder(config, layers, norm_offset=0), layer_input_size=size)
+
+
+def _beside_experts(config: PretrainedConfig, dense: BlockSpec) -> BlockSpec:
+    experts = ExpertsSpec(
+        config.num_experts,
+        config.moe_intermediate_size,
+        Routing(config.top_k_experts),
+        parts.activation(config.hidden_activation),
+        at=("",),
+        router="router.proj",
+        expert_scales="router.per_expert_scale",
+        norms=("router.scale", "pre_feedforward_layernorm_2"),
+    )
+    branches = (
+        replace(dense, post_norm="post_feedforward_layernorm_1"),
+        BlockSpec(None, experts, "post_feedforward_layernorm_2"),
+    )
+    return BlockSpec(None, ParallelSpec(branches), dense.post_norm)
+
+
+def _attention_by_layer_type(config: PretrainedConfig) -> list[AttentionSpec]:
+    """Each kind of layer has its own rope and, from Gemma 4 on, its own heads."""
+    kinds = {}
+    for kind in {"sliding_attention", "full_attention"} & set(config.layer_types):
+        own = config.per_layer_config[kind] if getattr(config, "is_heterogeneous", 0) else config
+        attention = parts.attention(own, layer_type=kind)
+        attention = replace(attention, query_key_norms=parts.QUERY_KEY_NORMS)
+        kinds[kind] = parts.sliding(config, attention) if kind == "sliding_attention" else attention
+    return parts.by_layer_type(config, **kinds)
+
+
+def _before_gemma4(config: PretrainedConfig, mixers: list[AttentionSpec]) -> DecoderSpec:
     parts.require(config, use_bidirectional_attention=False)
-    sliding = parts.sliding_layers(config)
-    spec = replace(
-        like_llama(config, config.hidden_activation, layer_type),
-        names=GEMMA2_NAMES,
-        layers=(LayerSpec(config.query_pre_attn_scalar**-0.5),) * config.num_hidden_layers,
+    scale = config.query_pre_attn_scalar**-0.5
+    mlp = MlpSpec(config.intermediate_size, parts.activation(config.hidden_activation))
+    layers = [LayerSpec(tuple(_blocks(replace(each, scale=scale), mlp))) for each in mixers]
+    return _decoder(config, layers, norm_offset=1)
+
+
+def _blocks(attention: AttentionSpec, mlp: MlpSpec) -> list[BlockSpec]:
+    return [
+        BlockSpec("input_layernorm", attention, "post_attention_layernorm"),
+        BlockSpec("pre_feedforward_layernorm", mlp, "post_feedforward_layernorm"),
+    ]
+
+
+def _decoder(config: PretrainedConfig, layers: list[LayerSpec], norm_offset: float) -> DecoderSpec:
+    return replace(
+        parts.decoder(config, layers, NormSpec(config.rms_norm_eps, offset=norm_offset)),
         embedding_scale=config.hidden_size**0.5,
-        norm_offset=1,
         logit_softcap=parts.positive(config, "final_logit_softcapping"),
     )
-    return parts.with_windows(spec, config, sliding)

@@ -12,8 +12,10 @@ from nereid.ops.interface import Ops
 from nereid.ops.quantize import format_for
 from nereid.ops.quantized import Format
 
-# Routers and position tables: small, and an error in them is not averaged away.
-SENSITIVE = re.compile(r"(^|\.)(gate(\.wg)?|shared_expert_gate|router(\..*)?|wpe|embed_positions)$")
+# Routers, position tables and a state's decay: small, and an error in them is not averaged away.
+SENSITIVE = re.compile(
+    r"(^|\.)(gate(\.wg)?|shared_expert_gate|router(\..*)?|wpe|embed_positions|in_proj_(a|b|ba))$"
+)
 
 
 class Placement(NamedTuple):

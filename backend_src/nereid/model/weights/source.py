@@ -148,6 +148,7 @@ class Source:
     inputs: int
     format: Format | None
     rows: Callable[[int, int], Weight]  # from, up to
+    is_one_block: bool = False  # a part costs as much to make as the whole
 
     @classmethod
     def of(
@@ -194,11 +195,22 @@ class Source:
     @classmethod
     def computed(cls, outputs: int, inputs: int, make: Callable[[], Weight]) -> "Source":
         """For a small matrix that is computed whole, not read from a file."""
-        return cls(outputs, inputs, None, lambda start, stop: as_floats(make())[start:stop])
+        return cls(outputs, inputs, None, lambda start, stop: as_floats(make())[start:stop], True)
+
+    @classmethod
+    def of_columns(cls, stored: Stored, expert: int, outputs: list[int], inputs: range) -> "Source":
+        """Chosen outputs of one expert's matrix, in a stack stored [experts, inputs, outputs]."""
+
+        def read() -> Tensor:
+            part = slice(expert, expert + 1), slice(inputs.start, inputs.stop)
+            return stored.read(*part)[0].T[outputs]
+
+        return cls.computed(len(outputs), len(inputs), read)
 
     def blocks(self, to: Format | None) -> Iterator[tuple[int, Weight]]:
         """Each block's first row, and its rows in the format `to`."""
         rows = max(1, BLOCK_VALUES // self.inputs // ROW_UNIT) * ROW_UNIT
+        rows = self.outputs if self.is_one_block else rows
         for start in range(0, self.outputs, rows):
             block = self.rows(start, min(start + rows, self.outputs))
             if to != self.format:

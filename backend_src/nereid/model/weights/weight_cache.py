@@ -68,7 +68,7 @@ class CacheEntry:
         buffers: WeightBuffers,
     ) -> "CacheEntry":
         # The config says how tensors are cut and ordered.
-        config = replace(spec, context_length=0, rope=None, local_rope=None)
+        config = replace(spec, context_length=0)
         shaped_by = files.marks, config, shard.rank, shard.count, buffers.layout()
         return cls(folder, shaped_by, buffers.buffers())
 

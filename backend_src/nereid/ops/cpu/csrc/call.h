@@ -21,7 +21,7 @@ typedef struct {
     int32_t first_row, rows, cached, first_page, trunk, first_parent;
 } Span;
 
-/* Where a row's recurrent state comes from and goes to, as in ops/interface.py. */
+/* Where a row's recurrent state comes from and goes to, as in ops/state_slots.py. */
 enum { NO_SLOT = -1, ZERO_STATE = -2 };
 typedef struct {
     int32_t read, write;

@@ -1,0 +1,71 @@
+"""What the scheduler knows of a sequence, and the segment that it gives a runner for each."""
+
+import sys
+from dataclasses import dataclass, field
+
+from nereid.engine.pages import page_key, salt_key
+from nereid.engine.tables import PageCopy, Tables
+from nereid.ops.state_slots import ZERO_STATE
+
+
+class Sequence:
+    def __init__(self, tokens: list[int], priority: int = 0, salt: str = "") -> None:
+        self.tokens = tokens  # the last is negative while a device is still choosing it
+        self.priority = priority  # lower is more urgent
+        self.salt = salt  # it shares pages only with those that have the same
+        self.paused = False  # it keeps its place, and is not computed
+        self.batch_slots = 1  # its share of the batch: more if it is going to fork
+        # Tokens from here on need their hidden states, as the last always does.
+        self.outputs_from = sys.maxsize
+        self.needs_all_outputs = False  # even of tokens that are in the prefix cache
+        self.outputs_every_row = False  # whatever is computed needs them, but may be skipped
+        self.computed = 0
+        self.tables: Tables = []
+        self.page_keys: list[bytes] = []
+        self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
+        # For a model with recurrent layers; see `RecurrentStates`.
+        self.state = ZERO_STATE  # the slot of the state after its computed tokens
+        self.draft_states: list[int] = []  # and after each node of its draft
+        self.snapshot_positions: frozenset[int] = frozenset()
+        self.rolling_snapshot = b""  # its key
+
+    @property
+    def is_new(self) -> bool:
+        return self.cached_tokens is None
+
+    @property
+    def pages(self) -> list[int]:
+        return self.tables[0] if self.tables else []
+
+    @property
+    def first_output(self) -> int:
+        return min(self.outputs_from, len(self.tokens) - 1)
+
+    def keys(self, count: int, page_size: int) -> list[bytes]:
+        """The prefix cache's keys for its first `count` pages."""
+        keys = self.page_keys
+        for index in range(len(keys), count):
+            tokens = self.tokens[index * page_size : (index + 1) * page_size]
+            keys.append(page_key(keys[-1] if keys else salt_key(self.salt), tokens))
+        return keys[:count]
+
+
+@dataclass(slots=True)
+class Segment:
+    """New tokens on top of a cached prefix."""
+
+    pages: list[int]
+    cached: int
+    tokens: list[int]
+    output_rows: int  # how many of the last tokens need their hidden states
+    # The last slots may be a tree. This is each node's parent, or -1 for the slot before them.
+    parents: list[int] = field(default_factory=list)
+    copies: list[PageCopy] = field(default_factory=list)  # to be made before it writes
+    more_pages: Tables = field(default_factory=list)  # of a model with several tables
+    sequence: Sequence | None = None  # for a runner that keeps state for each
+    # With recurrent layers, two for each token: the slot that it reads, and the one that it writes.
+    state_slots: list[int] = field(default_factory=list)
+
+    @property
+    def tables(self) -> Tables:
+        return [self.pages, *self.more_pages]

@@ -1,0 +1,17 @@
+"""Rotary position embeddings."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor = field(repr=False)  # half as many as the dimensions that it turns
+    amplitude: float
+    length: int = field(compare=False)  # of the context within which it holds
+
+    def table(self, length: int) -> Tensor:
+        angles = torch.outer(torch.arange(length).float(), self.frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude
