@@ -45,8 +45,8 @@ def _tensors() -> str:
     return "\n".join(f"## {title}\n\n{table}" for title, table in sections.items())
 
 
-def _inputs(inputs: list[tensors.Tensor]) -> str:
-    structs = (PromptOptions, Options, EmbeddingOptions, tensors.Delivery)
+def _inputs(inputs: list[tensors.TensorSpec]) -> str:
+    structs = (PromptOptions, Options, EmbeddingOptions, tensors.DeliveryOptions)
     fields, rows = {field.name: field for each in structs for field in fields_of(each)}, []
     for tensor in inputs:
         field = fields.get(tensor.name)
@@ -55,12 +55,12 @@ def _inputs(inputs: list[tensors.Tensor]) -> str:
     return _table(["name", "type", "default", "values", "meaning"], rows)
 
 
-def _outputs(outputs: list[tensors.Tensor]) -> str:
+def _outputs(outputs: list[tensors.TensorSpec]) -> str:
     rows = [[*_name_and_type(tensor), tensor.description] for tensor in outputs]
     return _table(["name", "type", "meaning"], rows)
 
 
-def _name_and_type(tensor: tensors.Tensor) -> list[str]:
+def _name_and_type(tensor: tensors.TensorSpec) -> list[str]:
     return [f"`{tensor.name}`", tensor.type + ("", " list", " table")[tensor.rank]]
 
 

@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from nereid_client import embeddings, wire
 from nereid_client.connection import Tls, address_of, key_headers, open_channel
 from nereid_client.errors import NereidError, Unavailable, from_rpc
-from nereid_client.turns import CLOSE_SECONDS, Turns
+from nereid_client.turns import CLOSE_SECONDS, ConversationState
 from nereid_client.types import (
     Completion,
     Embedding,
@@ -68,7 +68,7 @@ class AsyncClient:
                 except NereidError as error:
                     return error
 
-        return await asyncio.gather(*map(attempt, wire.several(prompts, concurrency)))
+        return await asyncio.gather(*map(attempt, wire.checked_prompts(prompts, concurrency)))
 
     async def embed(
         self, prompts: Iterable[Prompt], **options: Unpack[EmbeddingOptions]
@@ -86,10 +86,10 @@ class AsyncClient:
         return AsyncConversation(self, system)
 
     async def describe(self, timeout: float | None = None) -> ModelCard:
-        return wire.read_card(await self._infer(wire.question("model_card"), timeout))
+        return wire.read_card(await self._infer(wire.metadata_request("model_card"), timeout))
 
     async def vocabulary(self, timeout: float | None = None) -> list[Token]:
-        return wire.read_vocabulary(await self._infer(wire.question("vocabulary"), timeout))
+        return wire.read_vocabulary(await self._infer(wire.metadata_request("vocabulary"), timeout))
 
     async def is_ready(self, timeout: float = 5, model: str | None = None) -> bool:
         ask = self._stub.ModelReady if model else self._stub.ServerReady
@@ -140,21 +140,21 @@ class AsyncClient:
 class AsyncConversation:
     def __init__(self, client: AsyncClient, system: str | None) -> None:
         self._client = client
-        self._turns = Turns(system)
+        self._state = ConversationState(system)
 
     async def stream(self, message: Turn, **options: Unpack[Options]) -> AsyncStream:
-        request = self._turns.request(message, options, stream=True)
+        request = self._state.request(message, options, stream=True)
         async with aclosing(self._client._send(request, options)) as parts:
             async for part in parts:
-                yield self._turns.note(part)
+                yield self._state.note(part)
 
     async def generate(self, message: Turn, **options: Unpack[Options]) -> Completion:
-        request = self._turns.request(message, options, stream=False)
-        return self._turns.note(await self._client._ask(request, options))
+        request = self._state.request(message, options, stream=False)
+        return self._state.note(await self._client._ask(request, options))
 
     async def close(self) -> None:
         with suppress(NereidError):
-            if request := self._turns.closing_request():
+            if request := self._state.closing_request():
                 await self._client._ask(request, {"timeout": CLOSE_SECONDS})
 
     async def __aenter__(self) -> Self:

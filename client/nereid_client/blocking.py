@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2_grpc
 from nereid_client import embeddings, wire
 from nereid_client.connection import Tls, address_of, key_headers, open_channel
 from nereid_client.errors import NereidError, Unavailable, from_rpc
-from nereid_client.turns import CLOSE_SECONDS, Turns
+from nereid_client.turns import CLOSE_SECONDS, ConversationState
 from nereid_client.types import (
     Completion,
     Embedding,
@@ -63,7 +63,7 @@ class Client:
                 return error
             return reply
 
-        prompts = wire.several(prompts, concurrency)
+        prompts = wire.checked_prompts(prompts, concurrency)
         pool = ThreadPoolExecutor(concurrency)
         try:
             return list(pool.map(attempt, prompts))
@@ -90,11 +90,11 @@ class Client:
         return Conversation(self, system)
 
     def describe(self, timeout: float | None = None) -> ModelCard:
-        return wire.read_card(self._infer(wire.question("model_card"), timeout))
+        return wire.read_card(self._infer(wire.metadata_request("model_card"), timeout))
 
     def vocabulary(self, timeout: float | None = None) -> list[Token]:
         """Every token, by id."""
-        return wire.read_vocabulary(self._infer(wire.question("vocabulary"), timeout))
+        return wire.read_vocabulary(self._infer(wire.metadata_request("vocabulary"), timeout))
 
     def is_ready(self, timeout: float = 5, model: str | None = None) -> bool:
         """Whether the server is, or one of its Triton models."""
@@ -149,20 +149,20 @@ class Conversation:
 
     def __init__(self, client: Client, system: str | None) -> None:
         self._client = client
-        self._turns = Turns(system)
+        self._state = ConversationState(system)
 
     def stream(self, message: Turn, **options: Unpack[Options]) -> Stream:
-        request = self._turns.request(message, options, stream=True)
-        return (self._turns.note(part) for part in self._client._send(request, options))
+        request = self._state.request(message, options, stream=True)
+        return (self._state.note(part) for part in self._client._send(request, options))
 
     def generate(self, message: Turn, **options: Unpack[Options]) -> Completion:
-        (reply,) = self._client._send(self._turns.request(message, options, stream=False), options)
-        return self._turns.note(reply)
+        (reply,) = self._client._send(self._state.request(message, options, stream=False), options)
+        return self._state.note(reply)
 
     def close(self) -> None:
         # If this fails, the server drops the conversation when it has been idle.
         with suppress(NereidError):
-            if request := self._turns.closing_request():
+            if request := self._state.closing_request():
                 list(self._client._send(request, {"timeout": CLOSE_SECONDS}))
 
     def __enter__(self) -> Self:

@@ -12,7 +12,7 @@ from nereid_client.errors import InvalidRequest
 KEY_VARIABLE = "NEREID_API_KEY"
 # Triton looks only at the second. The first is for a proxy in front of it.
 KEY_HEADERS = ("authorization", "triton-grpc-protocol-authorization")
-OWN_HOSTS = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", "[::]")
+LOCAL_HOSTS = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", "[::]")
 CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -49,7 +49,7 @@ def address_of(url: str) -> str:
 def open_channel(api: Any, url: str, credentials: Any, tls: Tls | None) -> Any:
     """`api` is grpc or grpc.aio."""
     address, options = address_of(url), [*CHANNEL_OPTIONS]
-    if address.rpartition(":")[0] in OWN_HOSTS:
+    if address.rpartition(":")[0] in LOCAL_HOSTS:
         options.append(("grpc.enable_http_proxy", 0))  # a proxy would take it for its own host
     if not (credentials or tls or url.startswith("grpcs://")):
         return api.insecure_channel(address, options)

@@ -12,7 +12,14 @@ import numpy as np
 from nereid_client.errors import DeadlineExceeded, InvalidRequest
 from nereid_client.tensors import add_array, add_column, as_array, read_arrays
 from nereid_client.types import Embedding, EmbeddingOptions, Prompt
-from nereid_client.wire import TENSOR_TYPES, as_json, given, new_request, several, tensor_for
+from nereid_client.wire import (
+    TENSOR_TYPES,
+    as_json,
+    checked_prompts,
+    new_request,
+    tensor_for,
+    tensor_options,
+)
 
 TEXTS_PER_REQUEST = 64
 IDS_PER_REQUEST = 1 << 16  # with their padding, unless one prompt has more
@@ -23,9 +30,9 @@ def requests_for(prompts: Iterable[Prompt], options: EmbeddingOptions) -> Iterat
 
     Take each when it is to be sent: it has what is then left of `deadline_ms`.
     """
-    requests, shared = [], dict(given(options, EmbeddingOptions))
+    requests, shared = [], dict(tensor_options(options, EmbeddingOptions))
     deadline = shared.pop("deadline_ms", None)
-    for kind, run in itertools.groupby(several(prompts, 1), tensor_for):
+    for kind, run in itertools.groupby(checked_prompts(prompts, 1), tensor_for):
         for batch in _batches(run, is_padded=kind == "input_ids"):
             request = new_request("embedder", options)
             if kind == "input_ids":

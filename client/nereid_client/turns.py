@@ -11,7 +11,7 @@ from nereid_client.wire import make_request
 CLOSE_SECONDS = 5
 
 
-class Turns:
+class ConversationState:
     def __init__(self, system: str | None) -> None:
         self.id = uuid.uuid4().hex
         self._opening = [{"role": "system", "content": system}] if system else []

@@ -61,13 +61,13 @@ def make_request(prompt: Prompt, options: Options, stream: bool, model: str = "e
     add_input(request, "stream", stream, "BOOL")
     if stream:  # each tensor of a response costs CPU time at both ends
         add_input(request, "compact_stream", True, "BOOL")
-    for name, value in (ALWAYS_ASKED | dict(given(options, Options))).items():
+    for name, value in (ALWAYS_ASKED | dict(tensor_options(options, Options))).items():
         if name not in ALWAYS_ASKED or value:
             add_input(request, name, value, *TENSOR_TYPES[name])
     return request
 
 
-def question(output: str) -> Any:
+def metadata_request(output: str) -> Any:
     """Asks `preprocessing` about the model. Triton wants an input, even if it is not read."""
     request = make_request("", {}, False, "preprocessing")
     request.outputs.add(name=output)
@@ -96,7 +96,7 @@ def read_version(response: Any) -> int:
     return int(read_arrays(response)["weights_version"].item())
 
 
-def given(options: Mapping[str, Any], known: type) -> list[tuple[str, Any]]:
+def tensor_options(options: Mapping[str, Any], known: type) -> list[tuple[str, Any]]:
     for name in options:
         if name not in known.__annotations__:
             raise InvalidRequest(f"{name}: there is no such option")
@@ -110,7 +110,7 @@ def timeout_of(options: Options) -> float | None:
     return seconds and min(seconds, LONGEST_TIMEOUT)
 
 
-def several(prompts: Iterable[Prompt], concurrency: int) -> list[Prompt]:
+def checked_prompts(prompts: Iterable[Prompt], concurrency: int) -> list[Prompt]:
     if concurrency < 1:
         raise InvalidRequest(f"concurrency: expected int >= 1 (given {concurrency})")
     if isinstance(prompts, str):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nereid.gateway import tgi
-from nereid.gateway.failures import Failure
+from nereid.gateway.api_error import ApiError
 from nereid.gateway.openai.chat import ChatRequest, chat
 from nereid.gateway.openai.guides import ResponseFormat
 from nereid.gateway.vocabulary import Vocabulary
@@ -65,7 +65,7 @@ def test_a_forced_call_is_not_stopped_and_is_never_content():
 
 @pytest.mark.parametrize("guide", [{"guided_regex": "a"}, {"structured_outputs": {"regex": "a"}}])
 def test_a_guide_beside_a_forced_call_is_refused(guide):
-    with pytest.raises(Failure, match=f"^{next(iter(guide))}: "):
+    with pytest.raises(ApiError, match=f"^{next(iter(guide))}: "):
         Model().ask(tool_choice="required", **guide)
 
 
@@ -108,7 +108,7 @@ def inner_fields(kind):
         yield from inner_fields(inner) if inner else ()
 
 
-@pytest.mark.parametrize("body", [ChatRequest, ResponseFormat, tgi.Parameters])
+@pytest.mark.parametrize("body", [ChatRequest, ResponseFormat, tgi.GenerateParameters])
 def test_a_null_is_unset_at_any_depth(body):
     for outer in msgspec.inspect.type_info(body).fields:  # whose own nulls `read_as` drops
         for field in inner_fields(outer.type):

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import MAX_DEPTH, parse_json
-from nereid.gateway.failures import Failure
 from nereid.text.excerpts import Excerpter
 from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer, TokenizerData
@@ -35,7 +35,7 @@ def test_nesting_is_measured_whatever_the_strings_hold(text, depth):
     if depth <= MAX_DEPTH:
         assert parse_json(json.dumps(value).encode()) == value
     else:
-        with pytest.raises(Failure, match="nested"):
+        with pytest.raises(ApiError, match="nested"):
             parse_json(json.dumps(value).encode())
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nereid.gateway.tools.parsing import Arguments, Call, CallParser
+from nereid.gateway.tools.parsing import ArgumentsDelta, ToolCallParser, ToolCallStart
 from nereid.gateway.tools.prompting import with_tools
 
 TRICKY = {"code": 'say "}]" \\', "tag": "</tool_call>", "deep": [{"é": None}]}
@@ -18,12 +18,12 @@ ONE, BOTH = [("run", TRICKY)], [("run", TRICKY), ("now", {})]
 
 
 def parse(pieces, most_calls=None):
-    parser, content, calls = CallParser({"run", "now"}, most_calls), "", []
+    parser, content, calls = ToolCallParser({"run", "now"}, most_calls), "", []
     for at, text in enumerate(pieces, 1):
         for found in parser.feed(text, is_last=at == len(pieces)):
-            if isinstance(found, Call):
+            if isinstance(found, ToolCallStart):
                 calls.append([found.name, ""])
-            elif isinstance(found, Arguments):
+            elif isinstance(found, ArgumentsDelta):
                 calls[-1][1] += found.text
             else:
                 content += found
@@ -70,7 +70,7 @@ def test_anything_else_stays_text(text):
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
-    parser = CallParser({"run"}, None)
+    parser = ToolCallParser({"run"}, None)
     assert parser.feed("Sure. <tool", False) == ["Sure."]
     assert parser.feed('_call>{"name": "run", "arguments": {"a', False) == [("run",), ('{"a',)]
 

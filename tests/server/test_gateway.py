@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from nereid.gateway.openai.chat import ChatRequest
 from nereid.gateway.openai.completions import CompletionRequest
 from nereid.gateway.openai.embeddings import EmbeddingRequest
-from nereid.gateway.tgi import Parameters
+from nereid.gateway.tgi import GenerateParameters
 from nereid_client import Client, Tls, Unauthorized
 from support.collector import Collector
 from support.models import user
@@ -377,7 +377,7 @@ ROUTES = {
         {"messages": user("a"), "max_tokens": 2, "deadline_ms": 500},
     ),
     "/v1/embeddings": (EmbeddingRequest, {"input": "a"}),
-    "/generate": (Parameters, {"max_new_tokens": 2, "details": True}),
+    "/generate": (GenerateParameters, {"max_new_tokens": 2, "details": True}),
 }
 
 
@@ -389,7 +389,7 @@ def test_no_field_makes_the_gateway_fail(shared_gateway, data):
     names = st.sampled_from(struct.__struct_fields__)
     body = body | data.draw(st.dictionaries(names, VALUES, min_size=1, max_size=2))
     reply = shared_gateway.ask(
-        path, {"inputs": "a", "parameters": body} if struct is Parameters else body
+        path, {"inputs": "a", "parameters": body} if struct is GenerateParameters else body
     )
     assert reply.status in (200, 400, 404, 422, 429, 504), reply.text
     assert '"internal"' not in reply.text

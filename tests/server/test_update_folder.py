@@ -63,7 +63,10 @@ def test_links_inside_are_followed_and_a_change_behind_them_shows(root):
     (root.parent / "alias").symlink_to(root)
     folder = UpdateFolder(str(root.parent / "alias"))
     found = [folder.find("latest"), folder.find("latest/model.safetensors")]
-    assert [folder.hide(each.path) for each in found] == ["snapshot", "snapshot/model.safetensors"]
+    assert [folder.redact_path(each.path) for each in found] == [
+        "snapshot",
+        "snapshot/model.safetensors",
+    ]
     (root / "latest").unlink()
     (root / "snapshot/notes.txt").touch()
     assert all(each.is_unchanged for each in found)

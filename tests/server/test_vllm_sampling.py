@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import settings as limits
 from hypothesis import strategies as st
 
-from nereid.backend.vllm.sampling import GUIDES, IDLE, NAMES, in_vllm_terms, read_sampling
+from nereid.backend.vllm.sampling import GUIDES, NAMES, NO_OP_VALUES, in_vllm_terms, read_sampling
 from nereid.errors import InvalidRequest
 
-KEYS = [*NAMES, *IDLE, *GUIDES, "logit_bias", "best_of", "lora_name"]
+KEYS = [*NAMES, *NO_OP_VALUES, *GUIDES, "logit_bias", "best_of", "lora_name"]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-9, 9) | st.text("-1.en[", max_size=3),
     lambda inner: (

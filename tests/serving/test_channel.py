@@ -7,14 +7,14 @@ import pytest
 
 from nereid.serving import protocol
 from nereid.serving.channel import Channel
-from nereid.serving.front import Front
+from nereid.serving.engine_server import EngineServer
 from nereid.text.tokenizer import TokenizerData
 
 
 @pytest.mark.timeout(20)
 def test_a_peer_that_does_not_read_holds_up_no_sender_and_loses_nothing():
     one, other = map(Channel, socket.socketpair())
-    messages = [protocol.Failed(str(n) * size) for n, size in enumerate([1, 3 << 20, 1] * 3)]
+    messages = [protocol.StartupFailed(str(n) * size) for n, size in enumerate([1, 3 << 20, 1] * 3)]
     for _ in range(2):
         for message in messages:
             one.send(message)
@@ -23,7 +23,7 @@ def test_a_peer_that_does_not_read_holds_up_no_sender_and_loses_nothing():
 
 def test_a_peer_that_has_gone_is_an_error():
     one, other = map(Channel, socket.socketpair())
-    other.hang_up()
+    other.shutdown()
     with pytest.raises(EOFError):
         one.receive()
     with pytest.raises(BrokenPipeError):
@@ -40,8 +40,8 @@ def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_front(tmp_path
     worker = Mock(
         wakeup=None, tokenizer=TokenizerData("", None, {}), is_serving=True, weights_version=0
     )
-    worker.step.return_value, worker.patience.return_value = [], None
-    front = threading.Thread(target=Front(worker, listener, Mock(), 1).run, daemon=True)
+    worker.step.return_value, worker.poll_timeout.return_value = [], None
+    front = threading.Thread(target=EngineServer(worker, listener, Mock(), 1).run, daemon=True)
     front.start()
     slow, healthy = map(Channel, ends)
     for channel in (slow, healthy):
@@ -53,5 +53,5 @@ def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_front(tmp_path
         healthy.send(protocol.Ping())
         assert healthy.receive() == pong
     assert slow.receive() == pong
-    slow.hang_up(), healthy.hang_up()
+    slow.shutdown(), healthy.shutdown()
     front.join()

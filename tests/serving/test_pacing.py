@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from nereid.backend.pacing import Pacing
+from nereid.backend.pacing import StreamPacer
 
 
 def responses(step_times, pacing):
@@ -21,15 +21,15 @@ def responses(step_times, pacing):
 
 @pytest.mark.parametrize(("step", "shared"), [(12, 5), (20, 3), (30, 2), (49, 2), (51, 1)])
 def test_all_the_steps_that_fit_share_a_response_which_leaves_with_the_last(step, shared):
-    sent = responses(range(0, 31 * step, step), Pacing(50))
+    sent = responses(range(0, 31 * step, step), StreamPacer(50))
     assert sent[1:] == [(count * step, shared) for count in range(shared, 31, shared)]
 
 
 def test_a_step_that_is_late_is_not_waited_for():
-    assert responses([0, 10, 20, 500], Pacing(50)) == [(0, 1), (60, 2), (500, 1)]
+    assert responses([0, 10, 20, 500], StreamPacer(50)) == [(0, 1), (60, 2), (500, 1)]
 
 
 def test_nothing_is_sent_while_postprocessing_is_behind():
-    pacing = Pacing(0)
+    pacing = StreamPacer(0)
     pacing.held_until = 25
     assert responses([0, 10, 20, 30], pacing) == [(25, 3), (30, 1)]

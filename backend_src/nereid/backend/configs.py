@@ -1,7 +1,7 @@
 """The text of each config.pbtxt. `make generated` writes them, and a test compares them."""
 
 from nereid.backend import tensors as t
-from nereid.backend.tensors import Tensor
+from nereid.backend.tensors import TensorSpec
 
 # Both are above what the settings allow for their like, so Nereid's limits are met first. Triton's
 # idle clock runs during generation, and a request that finds no slot waits silently.
@@ -63,7 +63,9 @@ def model_configs() -> dict[str, str]:
     return {name: f'{HEADER}\nname: "{name}"\n{body}\n' for name, body in models.items()}
 
 
-def _python(inputs: list[Tensor], outputs: list[Tensor], *extra: str, batch: int = 1) -> str:
+def _python(
+    inputs: list[TensorSpec], outputs: list[TensorSpec], *extra: str, batch: int = 1
+) -> str:
     return "\n".join(
         [
             'backend: "python"',
@@ -75,12 +77,14 @@ def _python(inputs: list[Tensor], outputs: list[Tensor], *extra: str, batch: int
     )
 
 
-def _ensemble(inputs: list[Tensor], outputs: list[Tensor], steps: list[str], batch: int = 1) -> str:
+def _ensemble(
+    inputs: list[TensorSpec], outputs: list[TensorSpec], steps: list[str], batch: int = 1
+) -> str:
     scheduling = "\n".join(["ensemble_scheduling {", *steps, "}"])
     return "\n".join(['platform: "ensemble"', _signature(inputs, outputs, batch), scheduling])
 
 
-def _signature(inputs: list[Tensor], outputs: list[Tensor], batch: int) -> str:
+def _signature(inputs: list[TensorSpec], outputs: list[TensorSpec], batch: int) -> str:
     return "\n".join(
         [
             f"max_batch_size: {batch}",
@@ -90,7 +94,9 @@ def _signature(inputs: list[Tensor], outputs: list[Tensor], batch: int) -> str:
     )
 
 
-def _step(model: str, inputs: dict[Tensor, Tensor], outputs: dict[Tensor, Tensor]) -> str:
+def _step(
+    model: str, inputs: dict[TensorSpec, TensorSpec], outputs: dict[TensorSpec, TensorSpec]
+) -> str:
     maps = [
         f'    {kind}_map {{ key: "{own.name}" value: "{shared.name}" }}'
         for kind, mapping in (("input", inputs), ("output", outputs))
@@ -101,5 +107,5 @@ def _step(model: str, inputs: dict[Tensor, Tensor], outputs: dict[Tensor, Tensor
     )
 
 
-def _same(tensors: list[Tensor]) -> dict[Tensor, Tensor]:
+def _same(tensors: list[TensorSpec]) -> dict[TensorSpec, TensorSpec]:
     return {tensor: tensor for tensor in tensors}

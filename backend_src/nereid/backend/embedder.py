@@ -6,31 +6,31 @@ from typing import Any
 import numpy as np
 
 from nereid.backend import tensors
-from nereid.backend.answer import Answer
-from nereid.backend.inputs import ONE_PROMPT, Inputs
-from nereid.backend.pumped import PumpedModel
+from nereid.backend.async_model import AsyncTritonModel
+from nereid.backend.inputs import ONE_PROMPT, RequestInputs
+from nereid.backend.unary_reply import UnaryReply
 from nereid.engine.outputs import Output
 from nereid.errors import InvalidRequest, NereidError
 from nereid.options import EmbeddingOptions
 from nereid.serving import protocol
 
 
-class Embedder(PumpedModel):
+class Embedder(AsyncTritonModel):
     def prepare(self) -> None:
         self.tokenizer.warm_up()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            answer = Answer(request, self.pump)
+            reply = UnaryReply(request, self.loop)
             try:
                 texts = self._read(request)
             except NereidError as error:
-                answer.refuse(error)
+                reply.refuse(error)
             else:
-                answer.ask(texts, partial(_values, texts))
+                reply.submit(texts, partial(_values, texts))
 
     def _read(self, request: Any) -> list[protocol.Embed]:
-        rows, texts = Inputs(request, self.settings.max_prompt_bytes).rows(), []
+        rows, texts = RequestInputs(request, self.settings.max_prompt_bytes).rows(), []
         if not rows:
             raise InvalidRequest(ONE_PROMPT)
         for index, row in enumerate(rows):

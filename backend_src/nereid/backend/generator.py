@@ -5,27 +5,27 @@ from functools import partial
 from typing import Any
 
 from nereid.backend import tensors
-from nereid.backend.inputs import Inputs
-from nereid.backend.pumped import PumpedModel
+from nereid.backend.async_model import AsyncTritonModel
+from nereid.backend.inputs import RequestInputs
 from nereid.backend.reply import Reply
 from nereid.errors import InvalidRequest, NereidError
 
 
-class Generator(PumpedModel):
+class Generator(AsyncTritonModel):
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             reply = Reply(request, self.tokenizer)
-            self.pump.post(partial(self.pump.open, reply))
-            self.pump.post(self.accept(request, reply))
+            self.loop.post(partial(self.loop.open, reply))
+            self.loop.post(self.accept(request, reply))
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
         """Reads the request, which lasts only for this call, and gives what the pump should do."""
         try:
-            inputs = Inputs(request, self.settings.max_prompt_bytes)
+            inputs = RequestInputs(request, self.settings.max_prompt_bytes)
             reply.options, reply.delivery = inputs.parameters()
             prompt = inputs.get(tensors.INPUT_IDS)
             if not prompt:
                 raise InvalidRequest("input_ids: expected at least 1 token")
         except NereidError as error:
-            return partial(self.pump.fail, reply, error)
-        return partial(self.pump.send, reply, reply.request_for(prompt))
+            return partial(self.loop.fail, reply, error)
+        return partial(self.loop.send, reply, reply.request_for(prompt))

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from nereid.backend import tensors
-from nereid.backend.tensors import Delivery, Tensor
+from nereid.backend.tensors import DeliveryOptions, TensorSpec
 from nereid.declared import S, build
 from nereid.errors import InvalidRequest
 from nereid.options import Options, PromptOptions
@@ -17,12 +17,12 @@ PROMPTS = (tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS)
 ONE_PROMPT = "send exactly one of text_input and messages, or else input_ids"
 
 
-class Inputs:
+class RequestInputs:
     def __init__(self, request: Any, max_bytes: int) -> None:
         self._arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         self._max_bytes = max_bytes
 
-    def get(self, tensor: Tensor) -> Any:
+    def get(self, tensor: TensorSpec) -> Any:
         """The value, or None if it was not sent."""
         array, name = self._arrays.get(tensor.name), tensor.name
         if array is None:
@@ -43,7 +43,7 @@ class Inputs:
             values = array.ravel().tolist()
         return values if tensor.rank else values[0]
 
-    def rows(self) -> list["Inputs"]:
+    def rows(self) -> list["RequestInputs"]:
         """One for each in the batch. Triton has checked that every tensor has as many."""
         if (ids := self._arrays.get(tensors.INPUT_IDS.name)) is not None:
             _check_count(tensors.INPUT_IDS.name, ids.size, self._max_bytes)  # with the padding
@@ -72,14 +72,14 @@ class Inputs:
             raise InvalidRequest("input_ids: expected at least 1 token")
         return tokenizer.take_ids(ids, self.prompt_options())
 
-    def options(self, struct: type[S], fields: list[Tensor]) -> S:
+    def options(self, struct: type[S], fields: list[TensorSpec]) -> S:
         values = {x.name: self.get(x) for x in fields if x.name in self._arrays}
         return build(struct, values, InvalidRequest)
 
     def prompt_options(self) -> PromptOptions:
         return self.options(PromptOptions, tensors.PROMPT_OPTIONS)
 
-    def parameters(self) -> tuple[Options, Delivery]:
+    def parameters(self) -> tuple[Options, DeliveryOptions]:
         values: dict[str, Any] = {}
         for tensor in tensors.PARAMETERS:
             value = self.get(tensor)
@@ -89,8 +89,10 @@ class Inputs:
             if name in values and values[name] != value:
                 raise InvalidRequest(f"{tensor.name}: it disagrees with {name}; send one of them")
             values[name] = value
-        delivery = {name: values.pop(name) for name in Delivery.__struct_fields__ if name in values}
-        return build(Options, values, InvalidRequest), Delivery(**delivery)
+        delivery = {
+            name: values.pop(name) for name in DeliveryOptions.__struct_fields__ if name in values
+        }
+        return build(Options, values, InvalidRequest), DeliveryOptions(**delivery)
 
 
 def _check_count(name: str, count: int, most: int) -> None:

@@ -3,7 +3,7 @@
 import math
 
 
-class Pacing:
+class StreamPacer:
     """Tokens wait for as many further steps as should come within the interval, and no longer."""
 
     def __init__(self, interval_seconds: float) -> None:

@@ -12,18 +12,18 @@ import msgspec
 import triton_python_backend_utils as pb_utils
 
 from nereid.backend import tensors
-from nereid.backend.attached import AttachedModel
-from nereid.backend.inputs import Inputs
+from nereid.backend.base_model import BaseTritonModel
+from nereid.backend.inputs import RequestInputs
 from nereid.backend.responses import FINAL, Chunk, error_response, response
 from nereid.errors import InvalidRequest, NereidError, Unavailable
 from nereid.serving import protocol
 
 # Triton queues chunks without limit, and a cancellation waits behind all of them.
-MOST_LAG_SECONDS = 0.1
+MAX_LAG_SECONDS = 0.1
 
 
-class Postprocessing(AttachedModel):
-    _complaint_due = 0.0
+class Postprocessing(BaseTritonModel):
+    _backpressure_due = 0.0
 
     def execute(self, requests: list[Any]) -> None:
         with self.link.heartbeat:
@@ -42,30 +42,30 @@ class Postprocessing(AttachedModel):
             chunk = msgspec.msgpack.decode(packed.as_numpy().tobytes(), type=Chunk)
         except msgspec.DecodeError:
             raise InvalidRequest("chunk: it did not come from a generator") from None
-        self._complain_if_late(chunk)
+        self._report_backpressure(chunk)
         if chunk.is_probe and request.is_cancelled():
             self.link.cancel(chunk.request_id)
             return None
-        piece = chunk.piece
-        if piece is None:
+        payload = chunk.payload
+        if payload is None:
             return None
         texts = [
-            (self.tokenizer.decode(piece.prompt) if row.echoes else "")
-            + row.text(self.tokenizer, piece.delivery.skip_special_tokens)
-            for row in piece.rows
+            (self.tokenizer.decode(payload.prompt) if row.echoes else "")
+            + row.text(self.tokenizer, payload.delivery.skip_special_tokens)
+            for row in payload.rows
         ]
         values = {tensors.TEXT_OUTPUT.name: [text.encode() for text in texts]}
-        return response(values | piece.token_outputs())
+        return response(values | payload.token_outputs())
 
-    def _complain_if_late(self, chunk: Chunk) -> None:
+    def _report_backpressure(self, chunk: Chunk) -> None:
         now = time.monotonic()
-        if now - chunk.sent_at > MOST_LAG_SECONDS and now >= self._complaint_due:
-            self._complaint_due = now + protocol.BEHIND_SECONDS / 2
+        if now - chunk.sent_at > MAX_LAG_SECONDS and now >= self._backpressure_due:
+            self._backpressure_due = now + protocol.BACKPRESSURE_SECONDS / 2
             with suppress(Unavailable):
-                self.link.send(protocol.Behind())
+                self.link.send(protocol.Backpressure())
 
     def _whole_text(self, request: Any) -> str:
-        ids = Inputs(request, self.settings.max_prompt_bytes).get(tensors.TOKEN_IDS)
+        ids = RequestInputs(request, self.settings.max_prompt_bytes).get(tensors.TOKEN_IDS)
         if ids is None or min(ids, default=0) < 0:
             raise InvalidRequest("token_ids: expected ids of 0 or more")
         return self.tokenizer.decode(ids)

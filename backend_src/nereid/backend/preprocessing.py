@@ -10,24 +10,26 @@ from typing import Any
 import msgspec
 
 from nereid.backend import tensors
-from nereid.backend.attached import AttachedModel
-from nereid.backend.inputs import Inputs
-from nereid.backend.journal import Journal
+from nereid.backend.base_model import BaseTritonModel
+from nereid.backend.inputs import RequestInputs
 from nereid.backend.responses import error_response, response
+from nereid.backend.telemetry import RequestTelemetry
 from nereid.errors import InvalidRequest, NereidError
 
 
-class Preprocessing(AttachedModel):
+class Preprocessing(BaseTritonModel):
     def prepare(self) -> None:
         self.tokenizer.warm_up()
-        self._journal = Journal(self.settings)  # a request refused here reaches no generator
+        self._telemetry = RequestTelemetry(
+            self.settings
+        )  # a request refused here reaches no generator
 
     def execute(self, requests: list[Any]) -> list[Any]:
         with self.link.heartbeat:
             return [self._answer(request) for request in requests]
 
     def finalize(self) -> None:
-        self._journal.close()
+        self._telemetry.close()
         super().finalize()
 
     def _answer(self, request: Any) -> Any:
@@ -36,7 +38,7 @@ class Preprocessing(AttachedModel):
             return response({tensors.MODEL_CARD.name: [[self._card()]]})
         if wanted == [tensors.VOCABULARY.name]:
             return response({tensors.VOCABULARY.name: [[self._vocabulary]]})
-        inputs = Inputs(request, self.settings.max_prompt_bytes)
+        inputs = RequestInputs(request, self.settings.max_prompt_bytes)
         # Only sequence_generator can tokenize a turn: the template needs the whole history.
         is_turn = tensors.INPUT_IDS.name not in wanted
         try:
@@ -44,10 +46,10 @@ class Preprocessing(AttachedModel):
         except NereidError as error:
             if is_turn:
                 return _turn([], str(error))
-            self._journal.refuse(request, error)
+            self._telemetry.record_refusal(request, error)
             return error_response(error.code, str(error))
 
-    def _tokenized(self, inputs: Inputs) -> Any:
+    def _tokenized(self, inputs: RequestInputs) -> Any:
         ids = inputs.tokens(self.tokenizer)
         if not ids:
             raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
@@ -76,7 +78,7 @@ class Preprocessing(AttachedModel):
         return msgspec.json.encode(self.tokenizer.vocabulary())
 
 
-def _new_messages(inputs: Inputs) -> list[dict[str, Any]]:
+def _new_messages(inputs: RequestInputs) -> list[dict[str, Any]]:
     if not inputs.get(tensors.TEXT_INPUT) and inputs.get(tensors.MESSAGES) is None:
         return []
     turn = inputs.prompt()

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nereid.backend import tensors
-from nereid.backend.pump import PROBE_SECONDS
+from nereid.backend.request_trace import RequestTrace
+from nereid.backend.response_loop import PROBE_SECONDS
 from nereid.backend.responses import (
     FINAL,
     Chunk,
-    Piece,
-    Row,
+    ResponsePayload,
+    SequenceDelta,
     chunk_response,
     error_response,
     response,
 )
-from nereid.backend.tensors import Delivery
-from nereid.backend.trail import Trail
+from nereid.backend.tensors import DeliveryOptions
 from nereid.engine.outputs import Output, gather
 from nereid.options import Options
 from nereid.serving import protocol
@@ -27,7 +27,7 @@ from nereid.text.tokenizer import Tokenizer
 
 
 @dataclass
-class Sent:
+class SentSequence:
     """What the client has had of one sequence."""
 
     excerpter: Excerpter
@@ -39,16 +39,18 @@ class Sent:
 class Reply:
     def __init__(self, request: Any, tokenizer: Tokenizer) -> None:
         self.id = protocol.new_id()
-        self.trail = Trail.of(request, self.id)
-        self.options, self.delivery = Options(), Delivery()
+        self.trace = RequestTrace.from_request(request, self.id)
+        self.options, self.delivery = Options(), DeliveryOptions()
         self.prompt: list[int] = []
         self.on_end: Callable[[str | None], None] | None = None  # gets the text; None if it failed
         self.in_ensemble = list(request.requested_output_names()) == [tensors.CHUNK.name]
-        self.last_heard = time.monotonic()  # when a cancellation last had a chance to show
+        self.last_cancel_check = time.monotonic()  # when a cancellation last had a chance to show
         self._has_begun = False
         self._sender = request.get_response_sender()
         self._tokenizer = tokenizer
-        self._sequences: dict[int, Sent] = defaultdict(lambda: Sent(Excerpter(tokenizer)))
+        self._sequences: dict[int, SentSequence] = defaultdict(
+            lambda: SentSequence(Excerpter(tokenizer))
+        )
         self._unsent: dict[int, Output] = {}
 
     def request_for(self, prompt: list[int], conversation: str = "") -> protocol.Submit:
@@ -82,9 +84,9 @@ class Reply:
         if self.on_end:
             self.on_end(None)
 
-    def probe(self) -> bool:
+    def poll_cancelled(self) -> bool:
         """Whether the client is known to have left. In an ensemble, this asks postprocessing."""
-        self.last_heard = time.monotonic()
+        self.last_cancel_check = time.monotonic()
         if self.in_ensemble:
             self._send(chunk_response(Chunk(self.id, None, is_probe=True)), final=False)
         return not self.in_ensemble and bool(self._sender.is_cancelled())
@@ -93,24 +95,26 @@ class Reply:
         rows = [self._row(output) for output in outputs]
         has_prompt = any(row.echoes or row.output.prompt_log_probs is not None for row in rows)
         prompt = self.prompt if has_prompt else []
-        piece = Piece(rows, self.delivery, self.options.num_top_log_probs, len(self.prompt), prompt)
+        payload = ResponsePayload(
+            rows, self.delivery, self.options.num_top_log_probs, len(self.prompt), prompt
+        )
         final = any(output.is_last for output in outputs)
         if not self.in_ensemble:
-            self._send(response(piece.token_outputs()), final)
+            self._send(response(payload.token_outputs()), final)
             return
         # Asking costs postprocessing a call into Triton, so a chunk asks only to save a heartbeat.
         now = time.monotonic()
-        if is_probe := now - self.last_heard > PROBE_SECONDS / 2:
-            self.last_heard = now
-        self._send(chunk_response(Chunk(self.id, piece, is_probe)), final)
+        if is_probe := now - self.last_cancel_check > PROBE_SECONDS / 2:
+            self.last_cancel_check = now
+        self._send(chunk_response(Chunk(self.id, payload, is_probe)), final)
 
-    def _row(self, output: Output) -> Row:
+    def _row(self, output: Output) -> SequenceDelta:
         sent = self._sequences[output.index]
         echoes = not (sent.ids or self.delivery.exclude_input_in_output)
         sent.ids += output.ids
         sent.held, sent.log_prob = output.held, sent.log_prob + sum(output.log_probs)
         excerpt = sent.excerpter.next(output.ids, output.held, bool(output.finish_reason))
-        return Row(
+        return SequenceDelta(
             output, excerpt, sent.log_prob if self.options.return_log_probs else None, echoes
         )
 

@@ -10,7 +10,7 @@ from msgspec import Struct, field, structs
 from numpy.typing import NDArray
 
 from nereid.backend import tensors
-from nereid.backend.tensors import Delivery
+from nereid.backend.tensors import DeliveryOptions
 from nereid.engine.outputs import Alternatives, Output
 from nereid.text.excerpts import Excerpt
 from nereid.text.tokenizer import Tokenizer
@@ -41,7 +41,7 @@ _STATUS = {
 }
 
 
-class Row(Struct, array_like=True):
+class SequenceDelta(Struct, array_like=True):
     """One sequence's share of a response."""
 
     output: Output
@@ -57,11 +57,11 @@ class Row(Struct, array_like=True):
         return excerpt.text(tokenizer, with_special=not skip_special)
 
 
-class Piece(Struct, array_like=True):
+class ResponsePayload(Struct, array_like=True):
     """What one response tells the client."""
 
-    rows: list[Row]
-    delivery: Delivery
+    rows: list[SequenceDelta]
+    delivery: DeliveryOptions
     alternatives: int  # how many each token is to have
     input_tokens: int
     prompt: list[int]  # empty unless it is needed
@@ -87,7 +87,7 @@ class Piece(Struct, array_like=True):
             values |= {"top_ids": top[..., 0], "top_log_probs": top[..., 1]}
         if delivery.return_num_output_tokens:
             values["num_output_tokens"] = lengths
-        return values | {name: [x] * len(outputs) for name, x in self._of_request().items()}
+        return values | {name: [x] * len(outputs) for name, x in self._request_outputs().items()}
 
     def _table(self, alternatives: list[Alternatives], length: int) -> NDArray[np.float64]:
         table = np.full((length, self.alternatives, 2), [-1.0, 0])
@@ -96,7 +96,7 @@ class Piece(Struct, array_like=True):
                 table[place, : len(pairs)] = pairs
         return table
 
-    def _of_request(self) -> dict[str, Any]:
+    def _request_outputs(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for output in (row.output for row in self.rows):
             details = output.details if self.delivery.return_details else None
@@ -121,7 +121,7 @@ class Chunk(Struct, array_like=True):
     """From a generator to postprocessing. Without a piece it is a heartbeat."""
 
     request_id: str
-    piece: Piece | None
+    payload: ResponsePayload | None
     is_probe: bool  # postprocessing is to look for a cancellation
     sent_at: float = field(default_factory=time.monotonic)
 

@@ -18,7 +18,7 @@ import triton_python_backend_utils as pb_utils
 
 from nereid.backend import tensors
 from nereid.backend.generator import Generator
-from nereid.backend.inputs import Inputs
+from nereid.backend.inputs import RequestInputs
 from nereid.backend.reply import Reply
 from nereid.engine.outputs import Details, Output
 from nereid.errors import InvalidRequest, NereidError, Overloaded, UnknownConversation
@@ -36,7 +36,7 @@ class Turn:
     starts: bool
     ends: bool
     messages: list[Message] = field(default_factory=list)
-    how: PromptOptions = field(default_factory=PromptOptions)
+    prompt_options: PromptOptions = field(default_factory=PromptOptions)
     completed_turns: int | None = None
 
 
@@ -56,7 +56,7 @@ class SequenceGenerator(Generator):
         self._reported_count = 0
         # A long transcript takes a while, and the pump has every conversation's tokens to send.
         self._tokenizing = ThreadPoolExecutor(1)
-        self.pump.on_tick = self._expire
+        self.loop.on_tick = self._expire
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
         turn = Turn(
@@ -65,12 +65,12 @@ class SequenceGenerator(Generator):
             ends=bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
         )
         try:
-            inputs = Inputs(request, self.settings.max_prompt_bytes)
+            inputs = RequestInputs(request, self.settings.max_prompt_bytes)
             if refusal := inputs.get(tensors.REFUSAL):
                 raise InvalidRequest(refusal)
             reply.options, reply.delivery = inputs.parameters()
             turn.messages = parse_messages(inputs.get(tensors.MESSAGES) or "[]")
-            turn.how = inputs.prompt_options()
+            turn.prompt_options = inputs.prompt_options()
             turn.completed_turns = inputs.get(tensors.COMPLETED_TURNS)
             if (turn.completed_turns or 0) < 0:
                 raise InvalidRequest("completed_turns: expected int >= 0")
@@ -78,7 +78,7 @@ class SequenceGenerator(Generator):
                 raise InvalidRequest("messages: only a START or END turn may be empty")
         except NereidError as error:
             # It still takes its place in line, because Triton has acted on its flags.
-            self.pump.post(partial(self.pump.fail, reply, error))
+            self.loop.post(partial(self.loop.fail, reply, error))
         return partial(self._enqueue, request.correlation_id(), turn)
 
     def _enqueue(self, sequence_id: int | str, turn: Turn) -> None:
@@ -86,17 +86,17 @@ class SequenceGenerator(Generator):
         most = self.settings.max_conversations
         is_new = turn.starts and sequence_id not in self._conversations
         if is_new and len(self._conversations) >= most:
-            self.pump.fail(turn.reply, Overloaded(f"{most} conversations are open, the limit"))
+            self.loop.fail(turn.reply, Overloaded(f"{most} conversations are open, the limit"))
         elif len(conversation.turns) > MAX_WAITING_TURNS:
             error = Overloaded(f"{MAX_WAITING_TURNS} turns of this conversation wait, the limit")
-            self.pump.fail(turn.reply, error)
+            self.loop.fail(turn.reply, error)
             if turn.starts or turn.ends:  # of the refused ones' flags, only the last matter
                 if len(conversation.turns) > MAX_WAITING_TURNS + 1:
                     conversation.turns.pop()
                 conversation.turns.append(turn)
         else:
             self._conversations[sequence_id] = conversation
-            self.pump.set_deadline(turn.reply, turn.reply.options.deadline_ms)
+            self.loop.set_deadline(turn.reply, turn.reply.options.deadline_ms)
             conversation.turns.append(turn)
             if len(conversation.turns) == 1:
                 self._begin(conversation)
@@ -105,27 +105,27 @@ class SequenceGenerator(Generator):
         turn = conversation.turns[0]
         if turn.starts:
             conversation.history, conversation.routing_key = [], turn.reply.id
-        if not self.pump.is_open(turn.reply):
+        if not self.loop.is_open(turn.reply):
             self._end(conversation, None)
             return
         turn.reply.on_end = partial(self._end, conversation)
         if not turn.messages:
-            self.pump.deliver(Output(turn.reply.id, finish_reason="stop", details=Details()))
+            self.loop.deliver(Output(turn.reply.id, finish_reason="stop", details=Details()))
             return
         if conversation.history and turn.completed_turns is not None:
             del conversation.history[turn.completed_turns :]
         prompt = self._tokenizing.submit(self._prompt, copy.copy(conversation.history), turn)
         submit = partial(self._submit, turn, prompt, conversation.routing_key)
-        prompt.add_done_callback(lambda _: self.pump.post(submit))
+        prompt.add_done_callback(lambda _: self.loop.post(submit))
 
     def _submit(self, turn: Turn, prompt: Future[list[int]], routing_key: str) -> None:
-        if not self.pump.is_open(turn.reply):
+        if not self.loop.is_open(turn.reply):
             return
         try:
-            self.pump.send(turn.reply, turn.reply.request_for(prompt.result(), routing_key))
+            self.loop.send(turn.reply, turn.reply.request_for(prompt.result(), routing_key))
         except Exception as error:  # whatever it is, the conversation must move on
             known = error if isinstance(error, NereidError) else NereidError(repr(error))
-            self.pump.fail(turn.reply, known)
+            self.loop.fail(turn.reply, known)
 
     def _prompt(self, history: list[list[Message]] | None, turn: Turn) -> list[int]:
         if history is None:
@@ -137,7 +137,7 @@ class SequenceGenerator(Generator):
         size = len(msgspec.json.encode(transcript))
         check_size("the conversation's messages", size, self.settings.max_prompt_bytes)
         with self.link.heartbeat:
-            return self.tokenizer.encode(transcript, turn.how)
+            return self.tokenizer.encode(transcript, turn.prompt_options)
 
     def _end(self, conversation: Conversation, answer: str | None) -> None:
         turn = conversation.turns.popleft()
@@ -145,7 +145,7 @@ class SequenceGenerator(Generator):
             conversation.history = None
         elif turn.messages and answer is not None and conversation.history is not None:
             *earlier, last = turn.messages
-            if template_arguments(turn.how).get("continue_final_message"):
+            if template_arguments(turn.prompt_options).get("continue_final_message"):
                 conversation.history.append(
                     [*earlier, last | {"content": (last.get("content") or "") + answer}]
                 )
@@ -167,4 +167,4 @@ class SequenceGenerator(Generator):
                 del self._conversations[conversation.id]
         if self._reported_count != len(self._conversations):
             self._reported_count = len(self._conversations)
-            self.pump.journal.metrics.record("conversations_open", self._reported_count)
+            self.loop.telemetry.metrics.record("conversations_open", self._reported_count)

@@ -4,10 +4,10 @@ import os
 from typing import Any
 
 from nereid.backend import tensors
-from nereid.backend.answer import Answer
-from nereid.backend.inputs import Inputs
-from nereid.backend.pumped import PumpedModel
+from nereid.backend.async_model import AsyncTritonModel
+from nereid.backend.inputs import RequestInputs
 from nereid.backend.responses import FINAL, error_response
+from nereid.backend.unary_reply import UnaryReply
 from nereid.errors import InvalidRequest, NereidError
 from nereid.serving import protocol
 from nereid.serving.update_folder import UpdateFolder
@@ -16,7 +16,7 @@ from nereid.settings import variable_for
 OFF = "live updates are off; start the server with --update-dir or NEREID_UPDATE_DIR"
 
 
-class UpdateWeights(PumpedModel):
+class UpdateWeights(AsyncTritonModel):
     """While updates are off it is not attached, and so neither starts an engine nor keeps one."""
 
     uses_tokenizer = False
@@ -42,11 +42,11 @@ class UpdateWeights(PumpedModel):
             super().finalize()
 
     def _update(self, request: Any, folder: UpdateFolder) -> None:
-        answer = Answer(request, self.pump, folder.hide)
+        reply = UnaryReply(request, self.loop, folder.redact_path)
         try:
-            name = Inputs(request, self.settings.max_prompt_bytes).get(tensors.CHECKPOINT)
+            name = RequestInputs(request, self.settings.max_prompt_bytes).get(tensors.CHECKPOINT)
             update = protocol.Update(protocol.new_id(), folder.find(name or ""))
         except NereidError as error:
-            answer.refuse(error)
+            reply.refuse(error)
         else:
-            answer.ask([update], lambda done: {"weights_version": [[done[0].weights_version]]})
+            reply.submit([update], lambda done: {"weights_version": [[done[0].weights_version]]})

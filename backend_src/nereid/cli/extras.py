@@ -8,7 +8,7 @@ ENGINE = ("torch", "transformers", "psutil")
 GATEWAY = ("starlette", "uvicorn")
 
 
-def need(extra: str, *modules: str) -> None:
+def require(extra: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise StartupError(f"this needs {module}: install Nereid with its [{extra}] extra")

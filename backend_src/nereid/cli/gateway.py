@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def gateway(arguments: argparse.Namespace) -> int:
-    extras.need("gateway", *extras.GATEWAY)
+    extras.require("gateway", *extras.GATEWAY)
     from nereid.gateway.server import serve
 
     serve(Settings.from_environment(**flags.given(arguments, ("triton_url", *SETTINGS))))

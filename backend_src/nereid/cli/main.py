@@ -7,15 +7,19 @@ import sys
 from importlib.metadata import version
 
 import nereid_client
-from nereid.cli import gateway, serve, talk, train, update
+from nereid.cli import gateway, generate, serve, train, update
 from nereid.cli.bench import run as bench
 from nereid.errors import NereidError
 
 COMMANDS = {
     "serve": (serve.add_arguments, serve.serve, "Run Triton with Nereid's models."),
     "gateway": (gateway.add_arguments, gateway.gateway, "Serve OpenAI's and TGI's APIs alone."),
-    "generate": (talk.add_generate_arguments, talk.generate, "Answer a prompt, or a file of them."),
-    "chat": (talk.add_chat_arguments, talk.chat, "Hold a conversation."),
+    "generate": (
+        generate.add_generate_arguments,
+        generate.generate,
+        "Answer a prompt, or a file of them.",
+    ),
+    "chat": (generate.add_chat_arguments, generate.chat, "Hold a conversation."),
     "bench": (bench.add_arguments, bench.bench, "Measure latency and throughput."),
     "update-weights": (update.add_arguments, update.update, "Replace a server's weights."),
     "train-drafter": (train.add_arguments, train.train, "Distil a drafter from a model."),

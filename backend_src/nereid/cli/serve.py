@@ -7,7 +7,7 @@ from functools import partial
 from typing import NoReturn
 
 from nereid.cli import extras, flags, follow
-from nereid.cli.talk import print_reply
+from nereid.cli.generate import print_reply
 from nereid.gateway.model import tls_of
 from nereid.logs import log_to_stderr
 from nereid.processes import torchrun_place
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def serve(arguments: argparse.Namespace) -> int:
     settings = Settings.from_environment(**flags.given(arguments, Settings.__struct_fields__))
-    extras.need("server", *extras.ENGINE, "cryptography", *extras.GATEWAY * settings.gateway)
+    extras.require("server", *extras.ENGINE, "cryptography", *extras.GATEWAY * settings.gateway)
     from nereid.serving import supervisor
 
     log_to_stderr()
@@ -40,7 +40,7 @@ def serve(arguments: argparse.Namespace) -> int:
 
 
 def tritonserver(arguments: list[str]) -> NoReturn:
-    extras.need("server", *extras.ENGINE)
+    extras.require("server", *extras.ENGINE)
     from nereid.serving.tritonserver import tritonserver_command
 
     command, environment = tritonserver_command()

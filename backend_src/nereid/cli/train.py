@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def train(arguments: argparse.Namespace) -> int:
-    extras.need("server", *extras.ENGINE)
+    extras.require("server", *extras.ENGINE)
     from nereid.training.prompts import built_in_prompts, read_prompts
 
     settings = Settings.from_environment(**flags.given(arguments, SETTINGS))

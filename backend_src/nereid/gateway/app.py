@@ -10,10 +10,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from nereid.gateway import tgi
-from nereid.gateway.exchange import Endpoint
-from nereid.gateway.failures import Failure
-from nereid.gateway.model import Model, tls_of
+from nereid.gateway.api_error import ApiError
+from nereid.gateway.model import ServedModel, tls_of
 from nereid.gateway.openai import chat, completions, embeddings, errors, models
+from nereid.gateway.request_context import Endpoint
 from nereid.settings import Settings
 from nereid_client import AsyncClient
 
@@ -39,18 +39,18 @@ def make_app(settings: Settings) -> Starlette:
         tls.credentials()  # so that a missing file is one clear line at the start
 
     @asynccontextmanager
-    async def connected(app: Starlette) -> AsyncIterator[dict[str, Model]]:
+    async def connected(app: Starlette) -> AsyncIterator[dict[str, ServedModel]]:
         key = settings.api_key or ""
         async with AsyncClient(settings.triton_address, api_key=key, tls=tls) as client:
-            yield {"model": Model(client)}
+            yield {"model": ServedModel(client)}
 
     routes = [
         Route(
             path,
-            Endpoint(handler, wording, settings, needs_key=path != "/health"),
+            Endpoint(handler, format_error, settings, needs_key=path != "/health"),
             methods=[method],
         )
-        for table, wording in ((OPENAI, errors.wording), (TGI, tgi.wording))
+        for table, format_error in ((OPENAI, errors.format_error), (TGI, tgi.format_error))
         for (method, path), handler in table.items()
     ]
     unknown = dict.fromkeys((404, 405), _no_such_route)
@@ -58,10 +58,10 @@ def make_app(settings: Settings) -> Starlette:
 
 
 async def _no_such_route(request: Request, error: Any) -> Response:
-    failure = Failure(
+    failure = ApiError(
         f"no route for {request.method} {request.scope['path']:.200}",
         error.status_code,
         "unknown_url",
     )
-    status, body = errors.wording(failure)
+    status, body = errors.format_error(failure)
     return JSONResponse(body, status, error.headers)

@@ -8,54 +8,54 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from nereid.gateway.failures import Failure
+from nereid.gateway.api_error import ApiError
 
 T = TypeVar("T")
 # Parameters that the server lacks, and their values that ask for nothing.
-Idle = Mapping[str, tuple[Any, ...]]
+NoOpValues = Mapping[str, tuple[Any, ...]]
 
 MAX_DEPTH = 64
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
-class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class StrictBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
 def parse_json(text: bytes, name: str = "the body") -> Any:
     if _depth(text) > MAX_DEPTH:
-        raise Failure(f"{name} is nested more than {MAX_DEPTH} deep")
+        raise ApiError(f"{name} is nested more than {MAX_DEPTH} deep")
     try:
         return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeError) as cause:
-        raise Failure(f"{name} is not JSON: {cause}") from None
+        raise ApiError(f"{name} is not JSON: {cause}") from None
 
 
-def read_as(kind: type[T], given: Any, idle: Idle | None = None, at: str = "") -> T:
+def read_as(kind: type[T], given: Any, no_op_values: NoOpValues | None = None, at: str = "") -> T:
     """Null is unset. `at` goes before a field's name in a refusal."""
     if not isinstance(given, dict):
-        raise Failure("the body: expected a JSON object")
+        raise ApiError("the body: expected a JSON object")
     given = {name: value for name, value in given.items() if value is not None}
-    for name, harmless in (idle or {}).items():
+    for name, harmless in (no_op_values or {}).items():
         if name in given and given.pop(name) not in harmless:
-            raise Failure(f"{name}: this server does not support it", code="unsupported_parameter")
+            raise ApiError(f"{name}: this server does not support it", code="unsupported_parameter")
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as cause:
         raise _named(str(cause), at) from None
 
 
-def _named(complaint: str, at: str) -> Failure:
+def _named(complaint: str, at: str) -> ApiError:
     reason, _, path = complaint.replace("`", "").replace(" | null", "").partition(" - at $.")
     if found := re.fullmatch(
         r"Object (contains unknown|missing required) field (.*)", reason, re.S
     ):
         name = at + f"{path}.{found[2]:.80}".removeprefix(".")
         if found[1] == "missing required":
-            return Failure(f"{name}: it is required")
-        return Failure(f"{name}: this server does not support it", code="unknown_parameter")
-    return Failure(f"{at}{path:.200}: {reason[0].lower()}{reason[1:200]}")
+            return ApiError(f"{name}: it is required")
+        return ApiError(f"{name}: this server does not support it", code="unknown_parameter")
+    return ApiError(f"{at}{path:.200}: {reason[0].lower()}{reason[1:200]}")
 
 
 def _depth(text: bytes) -> int:

@@ -12,8 +12,8 @@ from nereid.settings import Settings
 from nereid_client import AsyncClient, Completion, ModelCard, NereidError, Prompt, Tls
 
 # Triton may come back with another model, so what it said is believed only this long.
-CARD_SECONDS = 2
-QUESTION_SECONDS = 60
+CARD_CACHE_SECONDS = 2
+METADATA_TIMEOUT_SECONDS = 60
 HEALTH_SECONDS = 5
 
 Parts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's place
@@ -33,15 +33,15 @@ def likeliest_first(replies: list[Completion]) -> list[Completion]:
     return sorted(replies, key=lambda reply: -sum(reply.log_probs) / (len(reply.log_probs) or 1))
 
 
-class Model:
+class ServedModel:
     def __init__(self, client: AsyncClient) -> None:
         self.client = client
         self._card_time, self._digest = -math.inf, ""
         self._fetching = asyncio.Lock()
 
     async def card(self) -> ModelCard:
-        if time.monotonic() - self._card_time > CARD_SECONDS:
-            self._card = await self.client.describe(QUESTION_SECONDS)
+        if time.monotonic() - self._card_time > CARD_CACHE_SECONDS:
+            self._card = await self.client.describe(METADATA_TIMEOUT_SECONDS)
             self._card_time = time.monotonic()
         return self._card
 
@@ -49,7 +49,9 @@ class Model:
         digest = (await self.card()).vocabulary_digest
         async with self._fetching:
             if digest != self._digest:
-                self._vocabulary = Vocabulary(await self.client.vocabulary(QUESTION_SECONDS))
+                self._vocabulary = Vocabulary(
+                    await self.client.vocabulary(METADATA_TIMEOUT_SECONDS)
+                )
                 self._digest = digest
         return self._vocabulary
 
@@ -83,16 +85,16 @@ class Model:
             return
         ready: asyncio.Queue[tuple[int, Completion] | Exception | None] = asyncio.Queue(1)
 
-        async def forward(place: int) -> None:
+        async def forward(prompt_index: int) -> None:
             try:
-                async with aclosing(streams[place]) as parts:
+                async with aclosing(streams[prompt_index]) as parts:
                     async for part in parts:
-                        await ready.put((place, part))
+                        await ready.put((prompt_index, part))
             except Exception as error:
                 await ready.put(error)
             await ready.put(None)
 
-        tasks = [asyncio.create_task(forward(place)) for place in range(len(streams))]
+        tasks = [asyncio.create_task(forward(prompt_index)) for prompt_index in range(len(streams))]
         try:
             for _ in tasks:
                 while item := await ready.get():

@@ -22,7 +22,7 @@ MAX_HEAD_BYTES = 64 << 10
 TICK_SECONDS = 0.5
 
 
-class Connection(H11Protocol):
+class HeaderTimeoutProtocol(H11Protocol):
     """uvicorn itself waits for a request's headers for ever.
 
     Its other parser, httptools, loses the body of a request that offers to upgrade to HTTP/2.
@@ -69,7 +69,7 @@ def serve(settings: Settings, announces: bool = True) -> None:
     drain: Any = settings.drain_seconds  # uvicorn declares whole seconds, and takes any
     config = uvicorn.Config(
         make_app(settings),
-        http=Connection,
+        http=HeaderTimeoutProtocol,
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         ws="none",
         lifespan="on",

@@ -6,17 +6,17 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from nereid.gateway.bodies import Body, read_as
-from nereid.gateway.exchange import Events, Exchange
-from nereid.gateway.failures import Failure
+from nereid.gateway.api_error import ApiError
+from nereid.gateway.bodies import StrictBody, read_as
 from nereid.gateway.model import guide, likeliest_first
 from nereid.gateway.openai.completions import MAX_PROMPTS
-from nereid.gateway.vocabulary import Speller, Vocabulary, finite
+from nereid.gateway.request_context import Events, RequestContext
+from nereid.gateway.vocabulary import IncrementalDetokenizer, Vocabulary, finite
 from nereid.options import MAX_SEQUENCES, MAX_TOP_LOG_PROBS
 from nereid_client import Completion
 
 MAX_STOPS = 32
-IDLE = {"watermark": (False,), "adapter_id": ("",)}
+NO_OP_VALUES = {"watermark": (False,), "adapter_id": ("",)}
 FINISH_REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
 # Triton names the tensor at fault. These are the parameters that the caller knows.
 FIELDS = {
@@ -34,7 +34,7 @@ ERRORS = {
 }
 
 
-class Grammar(Body):
+class Grammar(StrictBody):
     type: Literal["json", "json_object", "json_schema", "regex"]
     value: str | dict[str, Any]
 
@@ -45,7 +45,7 @@ class Grammar(Body):
         return guide("regex" if self.type == "regex" else "json_schema", value)
 
 
-class Parameters(Body):
+class GenerateParameters(StrictBody):
     max_new_tokens: int = 100
     do_sample: bool = False
     temperature: Annotated[float, Meta(gt=0)] = 1.0
@@ -72,7 +72,7 @@ class Parameters(Body):
     def options(self) -> dict[str, Any]:
         """TGI does not read the model's generation config, so all that it could set is sent."""
         if self.best_of > 1 and not self.samples:
-            raise Failure("best_of: it needs sampling, or the sequences would be the same")
+            raise ApiError("best_of: it needs sampling, or the sequences would be the same")
         same = (
             "top_k",
             "top_p",
@@ -100,19 +100,23 @@ class Parameters(Body):
         )
 
 
-class GenerateRequest(Body):
+class GenerateRequest(StrictBody):
     inputs: Annotated[str, Meta(min_length=1)]
     # TGI samples if there are no parameters at all.
     parameters: dict[str, Any] = field(default_factory=lambda: {"do_sample": True})
     stream: bool | None = None
 
 
-class Generation:
+class SequenceFormatter:
     """Words one sequence. Its text is its tokens', so a stop sequence is part of it, as in TGI."""
 
-    def __init__(self, prompt: str, asked: Parameters, vocabulary: Vocabulary) -> None:
-        self._asked, self._vocabulary, self._speller = asked, vocabulary, Speller(vocabulary)
-        self._texts = [prompt if asked.return_full_text else ""]
+    def __init__(self, prompt: str, parameters: GenerateParameters, vocabulary: Vocabulary) -> None:
+        self._parameters, self._vocabulary, self._detokenizer = (
+            parameters,
+            vocabulary,
+            IncrementalDetokenizer(vocabulary),
+        )
+        self._texts = [prompt if parameters.return_full_text else ""]
         self._count = 0
 
     def events(self, part: Completion) -> list[dict[str, Any]]:
@@ -120,7 +124,7 @@ class Generation:
         events: list[dict[str, Any]] = []
         for at, (token, log_prob) in enumerate(zip(part.token_ids, part.log_probs, strict=True)):
             is_last = bool(part.finish_reason) and at + 1 == len(part.token_ids)
-            self._texts.append(self._speller.add(token, is_last))
+            self._texts.append(self._detokenizer.add(token, is_last))
             self._count += 1
             event = {"index": self._count, "token": self._token(token, log_prob, self._texts[-1])}
             if part.top_log_probs:
@@ -128,16 +132,16 @@ class Generation:
             events.append(event | {"generated_text": None, "details": None})
         if part.finish_reason:
             events[-1]["generated_text"] = "".join(self._texts)
-            if self._asked.details:
+            if self._parameters.details:
                 events[-1]["details"] = self._ending(part) | {"input_length": part.prompt_tokens}
         return events
 
     def whole(self, reply: Completion) -> dict[str, Any]:
-        events, speller = self.events(reply), Speller(self._vocabulary)
+        events, detokenizer = self.events(reply), IncrementalDetokenizer(self._vocabulary)
         prefill = [
             {
                 "id": token,
-                "text": self._shown(token, speller.add(token)),
+                "text": self._shown(token, detokenizer.add(token)),
                 "logprob": finite(log_prob) if at else None,
             }
             for at, (token, log_prob) in enumerate(
@@ -159,7 +163,7 @@ class Generation:
 
     def _ending(self, part: Completion) -> dict[str, Any]:
         # Alone, a seed repeats only the first of its sequences.
-        details = part.details if self._asked.samples and not part.index else None
+        details = part.details if self._parameters.samples and not part.index else None
         return {
             "finish_reason": FINISH_REASONS[part.finish_reason],
             "generated_tokens": self._count,
@@ -175,23 +179,23 @@ class Generation:
         return self._vocabulary.label(token) if self._vocabulary[token].is_special else text
 
 
-async def generate(exchange: Exchange) -> Any:
-    return await _answer(exchange, stream=False)
+async def generate(context: RequestContext) -> Any:
+    return await _answer(context, stream=False)
 
 
-async def generate_stream(exchange: Exchange) -> Any:
-    return await _answer(exchange, stream=True)
+async def generate_stream(context: RequestContext) -> Any:
+    return await _answer(context, stream=True)
 
 
-async def generate_either(exchange: Exchange) -> Any:
+async def generate_either(context: RequestContext) -> Any:
     """`POST /`, which huggingface_hub calls."""
-    if read_as(GenerateRequest, exchange.body).stream:
-        return await generate_stream(exchange)
-    return [await generate(exchange)]
+    if read_as(GenerateRequest, context.body).stream:
+        return await generate_stream(context)
+    return [await generate(context)]
 
 
-async def info(exchange: Exchange) -> Any:
-    card = await exchange.model.card()
+async def info(context: RequestContext) -> Any:
+    card = await context.model.card()
     return {
         "model_id": card.name,
         "model_sha": card.revision,
@@ -211,40 +215,42 @@ async def info(exchange: Exchange) -> Any:
     }
 
 
-async def health(exchange: Exchange) -> Any:
-    if not await exchange.model.is_serving():
-        raise Failure("the model is not ready", 503, "unavailable")
+async def health(context: RequestContext) -> Any:
+    if not await context.model.is_serving():
+        raise ApiError("the model is not ready", 503, "unavailable")
     return {"status": "ok"}
 
 
-def wording(failure: Failure) -> tuple[int, Any]:
+def format_error(failure: ApiError) -> tuple[int, Any]:
     status, kind = ERRORS.get(failure.status, (failure.status, failure.code))
     return status, {"error": failure.renamed(FIELDS), "error_type": kind}
 
 
-async def _answer(exchange: Exchange, stream: bool) -> Any:
-    request = read_as(GenerateRequest, exchange.body)
-    asked = read_as(Parameters, request.parameters, IDLE)
+async def _answer(context: RequestContext, stream: bool) -> Any:
+    request = read_as(GenerateRequest, context.body)
+    parameters = read_as(GenerateParameters, request.parameters, NO_OP_VALUES)
     if request.stream and not stream:
-        raise Failure("stream: /generate does not stream; use /generate_stream")
-    if stream and (asked.best_of > 1 or asked.decoder_input_details):
-        name = "best_of" if asked.best_of > 1 else "decoder_input_details"
-        raise Failure(f"{name}: a stream has no place for it")
-    prompt, options = request.inputs, asked.options() | exchange.tracing
-    vocabulary = await exchange.model.vocabulary()
+        raise ApiError("stream: /generate does not stream; use /generate_stream")
+    if stream and (parameters.best_of > 1 or parameters.decoder_input_details):
+        name = "best_of" if parameters.best_of > 1 else "decoder_input_details"
+        raise ApiError(f"{name}: a stream has no place for it")
+    prompt, options = request.inputs, parameters.options() | context.tracing
+    vocabulary = await context.model.vocabulary()
     if stream:
-        return _stream(exchange, prompt, options, Generation(prompt, asked, vocabulary))
-    (replies,) = await exchange.model.generate([prompt], options)
+        return _stream(context, prompt, options, SequenceFormatter(prompt, parameters, vocabulary))
+    (replies,) = await context.model.generate([prompt], options)
     best, *others = (
-        Generation(prompt, asked, vocabulary).whole(x) for x in likeliest_first(replies)
+        SequenceFormatter(prompt, parameters, vocabulary).whole(x) for x in likeliest_first(replies)
     )
     answer = {"generated_text": best.pop("generated_text")}
-    if asked.details or asked.decoder_input_details:
+    if parameters.details or parameters.decoder_input_details:
         answer["details"] = best | ({"best_of_sequences": others} if others else {})
     return answer
 
 
-async def _stream(exchange: Exchange, prompt: str, options: Any, generation: Generation) -> Events:
-    async with aclosing(exchange.model.stream([prompt], options)) as parts:
+async def _stream(
+    context: RequestContext, prompt: str, options: Any, formatter: SequenceFormatter
+) -> Events:
+    async with aclosing(context.model.stream([prompt], options)) as parts:
         async for _, part in parts:
-            yield generation.events(part)
+            yield formatter.events(part)

@@ -37,7 +37,7 @@ class Vocabulary:
         return self.data(ids).decode(errors="replace")
 
 
-class Speller:
+class IncrementalDetokenizer:
     """Gives each token of a sequence the characters that it completes."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:

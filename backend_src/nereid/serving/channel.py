@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from nereid.serving.protocol import DECODER, Message
+from nereid.serving.protocol import DECODER, EngineMessage
 
 LENGTH_BYTES = 4
 PIECE_BYTES = 1 << 18
@@ -32,7 +32,7 @@ class Channel:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: EngineMessage) -> None:
         """For any thread. It never waits, so a stalled peer cannot make the sender look stalled."""
         body = msgspec.msgpack.encode(message)
         frame = len(body).to_bytes(LENGTH_BYTES) + body
@@ -46,19 +46,19 @@ class Channel:
             if len(self._backlog) == 1:
                 threading.Thread(target=self._send_backlog, daemon=True).start()
 
-    def lose_patience_after(self, microseconds: int) -> None:
+    def set_receive_timeout(self, microseconds: int) -> None:
         """`receive` then raises BlockingIOError, and its next call goes on where it stopped."""
         timeval = struct.pack("ll", 0, microseconds)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
 
-    def receive(self) -> Message:
+    def receive(self) -> EngineMessage:
         self._read_until(LENGTH_BYTES)
         self._read_until(LENGTH_BYTES + int.from_bytes(self._arrived[:LENGTH_BYTES]))
         frame, self._arrived = self._arrived, bytearray()
-        message: Message = DECODER.decode(memoryview(frame)[LENGTH_BYTES:])
+        message: EngineMessage = DECODER.decode(memoryview(frame)[LENGTH_BYTES:])
         return message
 
-    def hang_up(self) -> None:
+    def shutdown(self) -> None:
         """Safe while another thread uses the channel, which then gets an error."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

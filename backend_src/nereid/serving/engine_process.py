@@ -10,16 +10,16 @@ from nereid.engine.startup import start_engine
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import open_model
 from nereid.serving import protocol
-from nereid.serving.front import REPORT_SECONDS, Worker, run_front
+from nereid.serving.engine_server import REPORT_SECONDS, Worker, run_engine_server
 from nereid.serving.owner import signal_when_parent_dies
-from nereid.serving.record import Record
+from nereid.serving.weights_record import WeightsRecord
 from nereid.settings import Settings
 
 log = logging.getLogger("nereid.serving.engine_process")  # __name__ is __main__
 
 
 class EngineWorker(Worker):
-    def __init__(self, settings: Settings, record: Record) -> None:
+    def __init__(self, settings: Settings, record: WeightsRecord) -> None:
         if settings.replicas > 1:
             # The router's successor needs the device, even if this process is too stuck to leave.
             signal_when_parent_dies(signal.SIGKILL)
@@ -69,7 +69,7 @@ class EngineWorker(Worker):
                     self._record.save(self._update.checkpoint, self.weights_version)
         return [Output(key, began_at=at) for key, at in self._engine.just_begun.items()] + outputs
 
-    def patience(self) -> float | None:
+    def poll_timeout(self) -> float | None:
         if self._held_update():
             return REPORT_SECONDS
         return 0 if self._engine.busy else None
@@ -90,4 +90,4 @@ def _crash(cause: str) -> None:
 
 
 if __name__ == "__main__":
-    run_front(EngineWorker)
+    run_engine_server(EngineWorker)

@@ -23,7 +23,7 @@ from nereid.processes import start_module
 from nereid.serving import protocol
 from nereid.serving.channel import Channel
 from nereid.serving.owner import kill_with_descendants
-from nereid.serving.protocol import Message
+from nereid.serving.protocol import EngineMessage
 from nereid.serving.watchdog import Backoff, Heartbeat, Watchdog, beat_seconds
 from nereid.settings import Settings
 
@@ -45,7 +45,7 @@ class EngineLink:
         self,
         settings: Settings,
         owner_pid: int,
-        on_message: Callable[[Message | None], None] = lambda message: None,
+        on_message: Callable[[EngineMessage | None], None] = lambda message: None,
         subscribe: bool = False,
         replica: int | None = None,
     ) -> None:
@@ -57,7 +57,7 @@ class EngineLink:
         self.heartbeat = Heartbeat(Path(folder, str(os.getpid())) if folder else None)
         self._attach()
         self.heartbeat.beat()
-        for duty in (self._follow, self._watch):
+        for duty in (self._receive_loop, self._watch):
             threading.Thread(target=duty, daemon=True).start()
 
     @property
@@ -65,7 +65,7 @@ class EngineLink:
         """False while the engine is dead, silent or draining."""
         return self.connected and self._takes_requests and not self._watchdog.is_late
 
-    def send(self, message: Message) -> None:
+    def send(self, message: EngineMessage) -> None:
         with suppress(OSError):
             if self.connected:
                 self._channel.send(message)
@@ -81,16 +81,16 @@ class EngineLink:
 
     def close(self) -> None:
         self._closed.set()
-        self._channel.hang_up()
+        self._channel.shutdown()
 
-    def _follow(self) -> None:
+    def _receive_loop(self) -> None:
         while not self._closed.is_set():
             with suppress(OSError, EOFError):
                 while True:
-                    self._hear(self._channel.receive())
+                    self._handle(self._channel.receive())
             self.connected = False
             self._backoff.note_down()
-            self._channel.hang_up()
+            self._channel.shutdown()
             self._on_message(None)
             # The pause lets a dying engine release its address and its memory.
             while not self.connected and not self._closed.wait(EXIT_WAIT_SECONDS):
@@ -100,7 +100,7 @@ class EngineLink:
                     self._backoff.note_down()
                     log.error("the engine did not restart: %s", error)
 
-    def _hear(self, message: Message) -> None:
+    def _handle(self, message: EngineMessage) -> None:
         self._watchdog.feed()
         if isinstance(message, protocol.Pong):
             self._takes_requests = message.is_serving
@@ -127,7 +127,7 @@ class EngineLink:
                     return
                 self._channel = channel
                 greeting = self._channel.receive()
-                if isinstance(greeting, protocol.Failed):
+                if isinstance(greeting, protocol.StartupFailed):
                     raise StartupError(greeting.reason)
                 assert isinstance(greeting, protocol.Ready)
                 if self._subscribe:

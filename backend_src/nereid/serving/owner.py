@@ -13,7 +13,7 @@ PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl  # now, because a lookup is not safe between fork and exec
 
 
-class Owner:
+class OwnerWatcher:
     def __init__(self, pid: int) -> None:
         try:
             self._process = psutil.Process(pid)

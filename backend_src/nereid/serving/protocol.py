@@ -7,84 +7,84 @@ from msgspec import Struct
 
 from nereid.engine.outputs import Output, Stats
 from nereid.options import EmbeddingOptions, Options
-from nereid.serving.update_folder import Pinned
+from nereid.serving.update_folder import PinnedCheckpoint
 from nereid.text.tokenizer import TokenizerData
 
-BEHIND_SECONDS = 0.1  # for which a Behind holds back chunks
+BACKPRESSURE_SECONDS = 0.1  # for which a Behind holds back chunks
 
 
-class Message(Struct, tag=True, array_like=True):
+class EngineMessage(Struct, tag=True, array_like=True):
     pass
 
 
-class Subscribe(Message):
+class Subscribe(EngineMessage):
     """To the engine: this process submits requests, so it hears of every cancellation."""
 
 
-class Submit(Message):
+class Submit(EngineMessage):
     request_id: str
     prompt: list[int]
     options: Options
     conversation: str = ""  # the same for all of its turns
 
 
-class Embed(Message):
+class Embed(EngineMessage):
     request_id: str
     prompt: list[int]
     options: EmbeddingOptions
 
 
-class Update(Message):
+class Update(EngineMessage):
     """A replica answers with an empty output when it could write, and then waits for Commit."""
 
     request_id: str
-    checkpoint: Pinned
+    checkpoint: PinnedCheckpoint
 
 
-class Commit(Message):
+class Commit(EngineMessage):
     pass
 
 
-class Cancel(Message):
+class Cancel(EngineMessage):
     request_id: str
 
 
-class Drain(Message):
+class Drain(EngineMessage):
     """To the engine: refuse new requests, and answer with Drained when the rest have ended."""
 
 
-class Ping(Message):
+class Ping(EngineMessage):
     """To the engine, which answers between steps."""
 
 
-class Behind(Message):
+class Backpressure(EngineMessage, tag="Behind"):
     """From postprocessing, by way of the engine, to every subscriber: chunks are piling up."""
 
 
-class Pong(Message):
+class Pong(EngineMessage):
     """Also sent unasked, when its answer changes."""
 
     is_serving: bool
 
 
-class Ready(Message):
+class Ready(EngineMessage):
     """The engine's first message, unless that is Failed."""
 
     pid: int
     tokenizer: TokenizerData
 
 
-class Failed(Message):
+class StartupFailed(EngineMessage, tag="Failed"):
     reason: str
 
 
-class Progress(Message):
+class Progress(EngineMessage):
     """Sent after every step to each process with requests, which thus knows the steps' pace."""
 
     outputs: list[Output]
 
 
-class Report(Message):
+class Report(EngineMessage):
     """Sent to one subscriber. Totals are increases since the last report."""
 
     stats: Stats
@@ -92,13 +92,13 @@ class Report(Message):
     is_first: bool  # of this process
 
 
-class Drained(Message):
+class Drained(EngineMessage):
     pass
 
 
 Request = Submit | Embed | Update
-_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Behind
-_FromEngine = Ready | Failed | Progress | Report | Drained | Pong
+_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Backpressure
+_FromEngine = Ready | StartupFailed | Progress | Report | Drained | Pong
 DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
 
 

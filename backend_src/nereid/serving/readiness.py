@@ -12,7 +12,7 @@ from nereid.serving.tritonserver import MODEL_REPOSITORY
 
 SENTINEL = "readiness"
 # An ensemble, because that needs no process.
-_SOUND = """platform: "ensemble"
+_VALID_CONFIG = """platform: "ensemble"
 max_batch_size: 1
 input { name: "text_input" data_type: TYPE_STRING dims: [ 1 ] }
 output { name: "input_ids" data_type: TYPE_INT32 dims: [ -1 ] }
@@ -23,10 +23,10 @@ ensemble_scheduling { step {
   output_map { key: "input_ids" value: "input_ids" }
 } }
 """
-_BROKEN = 'backend: "nereid_is_not_ready"\n'
+_BROKEN_CONFIG = 'backend: "nereid_is_not_ready"\n'
 
 
-class Repository:
+class ModelRepository:
     """A private copy, so that polling reloads nothing when Nereid's own files change."""
 
     def __init__(self, path: Path) -> None:
@@ -38,9 +38,9 @@ class Repository:
         for version in "12":
             (path / SENTINEL / version).mkdir(parents=True)
         self._config = ""
-        self.show(is_ready=True, version_is_loaded=False)
+        self.set_ready(is_ready=True, version_is_loaded=False)
 
-    def show(self, is_ready: bool, version_is_loaded: bool) -> bool:
+    def set_ready(self, is_ready: bool, version_is_loaded: bool) -> bool:
         """Whether the sentinel changed.
 
         A loaded version survives a failed reload, so it is the other that has to break. A failed
@@ -49,7 +49,7 @@ class Repository:
         if version_is_loaded and not is_ready:
             self.version = 3 - self.version
         policy = f"version_policy {{ specific {{ versions: [ {self.version} ] }} }}\n"
-        config = (_SOUND if is_ready else _BROKEN) + policy
+        config = (_VALID_CONFIG if is_ready else _BROKEN_CONFIG) + policy
         if config == self._config:
             return False
         unfinished = self.path.with_name("sentinel.pbtxt")

@@ -7,7 +7,7 @@ from nereid.errors import Unavailable
 from nereid.serving import protocol
 
 
-class Rollout:
+class WeightsRollout:
     def __init__(self, request: protocol.Update, replicas: Iterable[int]) -> None:
         self.request = request
         self.members = set(replicas)  # one that fails drops out, and is restarted later
@@ -17,7 +17,7 @@ class Rollout:
         self._success: Output | None = None
         self._failure: Output | None = None
 
-    def hear(self, replica: int, output: Output) -> None:
+    def on_output(self, replica: int, output: Output) -> None:
         if output.error:
             self._failure = output
             is_refusal = not self.is_committed and output.error_code != Unavailable.code

@@ -17,12 +17,12 @@ from msgspec import structs
 from nereid.engine.outputs import Output, Stats
 from nereid.errors import Overloaded, StartupError, Unavailable
 from nereid.serving import protocol
-from nereid.serving.front import Worker, run_front
+from nereid.serving.engine_server import Worker, run_engine_server
 from nereid.serving.link import EngineLink
-from nereid.serving.protocol import Message
-from nereid.serving.record import RECORD_VARIABLE, Record
-from nereid.serving.rollout import Rollout
-from nereid.serving.routing import Load, Routing
+from nereid.serving.protocol import EngineMessage
+from nereid.serving.rollout import WeightsRollout
+from nereid.serving.routing import ReplicaLoad, RoutingPolicy
+from nereid.serving.weights_record import RECORD_VARIABLE, WeightsRecord
 from nereid.settings import Settings
 
 log = logging.getLogger("nereid.serving.router")  # __name__ is __main__
@@ -30,11 +30,14 @@ log = logging.getLogger("nereid.serving.router")  # __name__ is __main__
 
 class Replica:
     def __init__(
-        self, settings: Settings, index: int, post: Callable[["Replica", Message | None], None]
+        self,
+        settings: Settings,
+        index: int,
+        post: Callable[["Replica", EngineMessage | None], None],
     ) -> None:
         self.index = index
         self.version: int | None = settings.weights_version  # None while it is down
-        self.load = Load()
+        self.load = ReplicaLoad()
         self.gauges: dict[str, int] = {}
         # All load at once. The thread stays, because an engine dies with the one that started it.
         self._starter = ThreadPoolExecutor(1)
@@ -42,7 +45,7 @@ class Replica:
             EngineLink, settings, os.getpid(), partial(post, self), subscribe=True, replica=index
         )
 
-    def send(self, message: Message) -> None:
+    def send(self, message: EngineMessage) -> None:
         """If the engine has died, the link is about to say so."""
         with suppress(Unavailable):
             self.link.result().send(message)
@@ -51,14 +54,14 @@ class Replica:
 class Router(Worker):
     wakeup: int
 
-    def __init__(self, settings: Settings, record: Record) -> None:
+    def __init__(self, settings: Settings, record: WeightsRecord) -> None:
         os.environ[RECORD_VARIABLE] = str(record.path)
         self._record, self.weights_version = record, settings.weights_version
-        self._rollout: Rollout | None = None
+        self._rollout: WeightsRollout | None = None
         self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
-        self._routing = Routing()
+        self._routing = RoutingPolicy()
         self._totals: Counter[str] = Counter()
-        self._inbox: deque[tuple[Replica, Message | None]] = deque()
+        self._inbox: deque[tuple[Replica, EngineMessage | None]] = deque()
         self._replicas = [Replica(settings, n, self._post) for n in range(settings.replicas)]
         indices = {replica.link: replica.index for replica in self._replicas}
         for link in as_completed(indices):
@@ -73,13 +76,13 @@ class Router(Worker):
 
     def submit(self, request: protocol.Request) -> None:
         priority = 0 if isinstance(request, protocol.Update) else request.options.priority
-        loads = {x.index: x.load.felt_at(priority) for x in self._replicas if self._is_up(x)}
+        loads = {x.index: x.load.for_priority(priority) for x in self._replicas if self._is_up(x)}
         if not loads:
             raise Unavailable("every replica is restarting")
         if isinstance(request, protocol.Update):
             if self._rollout:
                 raise Overloaded("another update of the weights is under way")
-            self._rollout, chosen = Rollout(request, loads), list(loads)
+            self._rollout, chosen = WeightsRollout(request, loads), list(loads)
         else:
             conversation = request.conversation if isinstance(request, protocol.Submit) else ""
             salt = request.options.cache_salt
@@ -105,32 +108,32 @@ class Router(Worker):
         outputs = []
         for _ in range(len(self._inbox)):
             replica, message = self._inbox.popleft()
-            outputs += self._roll(replica, self._hear(replica, message))
+            outputs += self._advance_rollout(replica, self._handle(replica, message))
         for replica in self._replicas:
             if not self._rollout and replica.version not in (None, self.weights_version):
                 log.error("replica %d missed an update", replica.index)
                 replica.link.result().kill_engine()
-                outputs += self._lose(replica)
+                outputs += self._mark_down(replica)
         return outputs
 
-    def patience(self) -> None:
+    def poll_timeout(self) -> None:
         return None
 
     def stats(self) -> Stats:
         return Stats(**sum((Counter(each.gauges) for each in self._replicas), self._totals))
 
-    def _post(self, replica: Replica, message: Message | None) -> None:
+    def _post(self, replica: Replica, message: EngineMessage | None) -> None:
         """Runs on the link's thread."""
         self._inbox.append((replica, message))
         os.eventfd_write(self.wakeup, 1)
 
-    def _hear(self, replica: Replica, message: Message | None) -> list[Output]:
+    def _handle(self, replica: Replica, message: EngineMessage | None) -> list[Output]:
         outputs = []
         match message:
             case None:
                 log.error("replica %d died; restarting it", replica.index)
                 self._totals["replica_restarts_total"] += 1
-                return self._lose(replica)
+                return self._mark_down(replica)
             case protocol.Progress():
                 outputs = [x for x in message.outputs if x.request_id in replica.load.priorities]
                 for request_id in {output.request_id for output in outputs if output.is_last}:
@@ -150,13 +153,13 @@ class Router(Worker):
             return replica.index in self._rollout.members and replica.version is not None
         return replica.version == self.weights_version
 
-    def _roll(self, replica: Replica, outputs: list[Output]) -> list[Output]:
+    def _advance_rollout(self, replica: Replica, outputs: list[Output]) -> list[Output]:
         """Acts on those of a replica's outputs that are about the update, and gives the rest."""
         if not (rollout := self._rollout):
             return outputs
         request_id = rollout.request.request_id
         for output in (each for each in outputs if each.request_id == request_id):
-            rollout.hear(replica.index, output)
+            rollout.on_output(replica.index, output)
             if output.details:
                 self._routing.forget(replica.index)
                 # At the first, because replies from the new weights follow at once.
@@ -174,8 +177,8 @@ class Router(Worker):
             outputs.append(result)
         return outputs
 
-    def _lose(self, replica: Replica) -> list[Output]:
-        lost, replica.load = replica.load.priorities, Load()
+    def _mark_down(self, replica: Replica) -> list[Output]:
+        lost, replica.load = replica.load.priorities, ReplicaLoad()
         replica.version, replica.gauges = None, {}
         self._routing.forget(replica.index)
         error = Unavailable(f"the engine of replica {replica.index} died, and is restarting")
@@ -183,4 +186,4 @@ class Router(Worker):
 
 
 if __name__ == "__main__":
-    run_front(Router)
+    run_engine_server(Router)

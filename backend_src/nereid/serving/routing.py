@@ -18,7 +18,7 @@ MAX_SPANS = 16384  # for each replica
 MAX_CONVERSATIONS = 32768
 
 
-class Load:
+class ReplicaLoad:
     """One replica's unfinished requests."""
 
     def __init__(self) -> None:
@@ -34,18 +34,18 @@ class Load:
         if not self._counts[priority]:
             del self._counts[priority]
 
-    def felt_at(self, priority: int) -> float:
+    def for_priority(self, priority: int) -> float:
         """The requests that would go first. Those that would give way only break a tie."""
         ahead = sum(count for other, count in self._counts.items() if other <= priority)
         behind = len(self.priorities) - ahead
         return ahead + behind / (behind + 1)
 
 
-class Routing:
+class RoutingPolicy:
     """It remembers what each replica was sent, which is a guess at what that still has cached."""
 
     def __init__(self) -> None:
-        self._homes: OrderedDict[str, int] = OrderedDict()
+        self._conversation_replicas: OrderedDict[str, int] = OrderedDict()
         # For each replica and span, how many prompts matched just that far.
         self._spans: dict[int, OrderedDict[bytes, int]] = defaultdict(OrderedDict)
         self._last_chosen: dict[int, int] = defaultdict(int)
@@ -56,19 +56,21 @@ class Routing:
     ) -> int:
         """`loads` counts the unfinished requests of each replica that is up."""
         keys = _span_keys(prompt, salt)
-        replica = self._homes.get(conversation)
+        replica = self._conversation_replicas.get(conversation)
         if replica is None or replica not in loads:
             replica = min(loads, key=lambda each: self._rank(each, loads[each], keys))
         self._last_chosen[replica] = next(self._clock)
         self._note_prompt(replica, keys)
         if conversation:
-            _remember(self._homes, conversation, replica, MAX_CONVERSATIONS)
+            _remember(self._conversation_replicas, conversation, replica, MAX_CONVERSATIONS)
         return replica
 
     def forget(self, replica: int) -> None:
         """Its cache is gone, so nothing has a reason to return to it."""
         self._spans[replica].clear()
-        self._homes = OrderedDict(item for item in self._homes.items() if item[1] != replica)
+        self._conversation_replicas = OrderedDict(
+            item for item in self._conversation_replicas.items() if item[1] != replica
+        )
 
     def _rank(self, replica: int, load: float, keys: list[bytes]) -> tuple[float, int, int]:
         matched = self._matched(replica, keys)

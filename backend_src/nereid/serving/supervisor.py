@@ -17,14 +17,14 @@ import psutil
 
 from nereid.errors import StartupError, Unavailable
 from nereid.serving import protocol
-from nereid.serving.census import Census
 from nereid.serving.command_lines import hide_from_ps
-from nereid.serving.gateway_child import Gateway
+from nereid.serving.gateway_process import GatewayProcess
 from nereid.serving.link import EngineLink
 from nereid.serving.owner import kill_with_descendants
-from nereid.serving.record import Record
-from nereid.serving.triton_child import Triton
+from nereid.serving.process_monitor import ProcessMonitor
 from nereid.serving.triton_flags import TritonFlags
+from nereid.serving.triton_process import TritonProcess
+from nereid.serving.weights_record import WeightsRecord
 from nereid.settings import Settings, flag_for
 
 log = logging.getLogger(__name__)
@@ -52,15 +52,17 @@ def serve(
     flags = TritonFlags(settings, triton_arguments)
 
     with suppress(KeyboardInterrupt), ExitStack() as parts:
-        triton = Triton(settings, flags, parts.enter_context(_private_folder()))
-        gateway = Gateway(settings, triton) if settings.gateway else None
+        triton = TritonProcess(settings, flags, parts.enter_context(_private_folder()))
+        gateway = GatewayProcess(settings, triton) if settings.gateway else None
         if gateway:
             parts.callback(gateway.stop)
-            gateway.tend()  # it starts while the model loads
+            gateway.ensure_running()  # it starts while the model loads
         # Before Triton, so that a bad model is one message, not one from each of Triton's.
-        engine = parts.enter_context(closing(_Engine(settings)))
+        engine = parts.enter_context(closing(_SupervisedEngine(settings)))
         parts.callback(triton.stop, EXIT_SECONDS)
-        while gateway and gateway.tend():  # before Triton, whose readiness speaks for both
+        while (
+            gateway and gateway.ensure_running()
+        ):  # before Triton, whose readiness speaks for both
             time.sleep(TICK_SECONDS / 4)
         try:
             _supervise(engine, triton, gateway, lambda: on_ready(triton.client_settings))
@@ -70,15 +72,23 @@ def serve(
 
 
 def _supervise(
-    engine: "_Engine", triton: Triton, gateway: Gateway | None, on_ready: Callable[[], None]
+    engine: "_SupervisedEngine",
+    triton: TritonProcess,
+    gateway: GatewayProcess | None,
+    on_ready: Callable[[], None],
 ) -> None:
-    settings, census = triton.settings, Census(triton, engine.link)
+    settings, monitor = triton.settings, ProcessMonitor(triton, engine.link)
     greeter = threading.Thread(target=on_ready, daemon=True)
     was_ready = False
     while True:
-        troubles = [triton.tend(), census.take(), engine.trouble(), gateway and gateway.tend()]
+        troubles = [
+            triton.ensure_running(),
+            monitor.check(),
+            engine.trouble(),
+            gateway and gateway.ensure_running(),
+        ]
         trouble = next(filter(None, troubles), None)
-        triton.show_ready(not trouble)
+        triton.set_ready(not trouble)
         if trouble and was_ready:
             was_ready = False
             log.warning("not ready: %s", trouble)
@@ -91,14 +101,16 @@ def _supervise(
         time.sleep(CALM_TICK_SECONDS if was_ready else TICK_SECONDS / (1 if triton.is_up else 4))
 
 
-def _drain(engine: "_Engine", triton: Triton, gateway: Gateway | None) -> None:
+def _drain(
+    engine: "_SupervisedEngine", triton: TritonProcess, gateway: GatewayProcess | None
+) -> None:
     """Triton cannot drain an ensemble: once it is stopping, postprocessing takes no chunks."""
     log.info("letting running requests finish; press Ctrl-C again to stop now")
     deadline = time.monotonic() + triton.settings.drain_seconds + EXIT_SECONDS
     drained = engine.drain()
-    triton.show_ready(False)
+    triton.set_ready(False)
     while not drained.wait(TICK_SECONDS) and time.monotonic() < deadline:
-        triton.show_ready(False)
+        triton.set_ready(False)
     time.sleep(0.5)  # the last responses are still on their way through Triton
     # Until now it could refuse new requests in words. Its slow readers get the time that is left.
     if gateway:
@@ -134,7 +146,7 @@ def _private_folder() -> Iterator[Path]:
             os.close(descriptor)
 
 
-class _Engine:
+class _SupervisedEngine:
     """Keeps an engine alive for as long as the server runs."""
 
     def __init__(self, settings: Settings) -> None:
@@ -161,9 +173,9 @@ class _Engine:
         self._stopping = True
         self.link.close()
         _kill([self.link.engine_process, *psutil.Process().children()])
-        Record(os.getpid()).remove()
+        WeightsRecord(os.getpid()).remove()
 
-    def _on_message(self, message: protocol.Message | None) -> None:
+    def _on_message(self, message: protocol.EngineMessage | None) -> None:
         if self._stopping:
             self._drained.set()
         elif message is None:

@@ -10,7 +10,9 @@ from nereid.errors import StartupError
 from nereid.settings import Settings
 
 # All of Triton's groups of routes and RPCs but health.
-GUARDED = "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
+RESTRICTED_APIS = (
+    "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
+)
 _SWITCHES = ("allow-grpc", "allow-sagemaker", "allow-vertex-ai")
 _SWITCHES_OF_TLS = ("grpc-use-ssl", "grpc-use-ssl-mutual")
 _VALUES = ("grpc-address", "grpc-port", "grpc-server-cert", "grpc-server-key", "model-control-mode")
@@ -20,7 +22,7 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 class TritonFlags:
     def __init__(self, settings: Settings, passed: list[str]) -> None:
         self._settings = settings
-        self.all = _ours(settings) + passed  # of a repeated flag, Triton takes the last
+        self.all = _default_flags(settings) + passed  # of a repeated flag, Triton takes the last
         self._given = given = _read(self.all)
         if given.allow_grpc is False:
             raise StartupError(
@@ -50,7 +52,7 @@ class TritonFlags:
         if given.grpc_use_ssl or given.grpc_use_ssl_mutual:
             # Trusting the certificate itself works whoever signed it.
             found["triton_ca"] = str(certificate)
-            found["triton_name"] = _name_on(certificate.read_bytes())
+            found["triton_name"] = _certificate_name(certificate.read_bytes())
         if given.grpc_use_ssl_mutual:
             found["triton_cert"] = given.grpc_server_cert
             found["triton_cert_key"] = given.grpc_server_key
@@ -69,7 +71,7 @@ class TritonFlags:
             raise StartupError(f"cannot read {cause.filename}: {cause.strerror}") from None
 
 
-def _ours(settings: Settings) -> list[str]:
+def _default_flags(settings: Settings) -> list[str]:
     flags = [
         "--disable-auto-complete-config",
         "--model-control-mode=poll",
@@ -87,7 +89,7 @@ def _ours(settings: Settings) -> list[str]:
         "--exit-timeout-secs=2",
     ]
     if settings.api_key:
-        restriction = f"{GUARDED}:authorization=Bearer {settings.api_key}"
+        restriction = f"{RESTRICTED_APIS}:authorization=Bearer {settings.api_key}"
         flags += [f"--http-restricted-api={restriction}"]
         flags += [f"--grpc-restricted-protocol={restriction}"]
     return flags
@@ -103,7 +105,7 @@ def _read(flags: list[str]) -> argparse.Namespace:
     return parser.parse_known_args(flags)[0]
 
 
-def _name_on(certificate: bytes) -> str:
+def _certificate_name(certificate: bytes) -> str:
     try:
         leaf = x509.load_pem_x509_certificates(certificate)[0]
     except ValueError:

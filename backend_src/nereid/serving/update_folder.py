@@ -15,7 +15,7 @@ INDEX_FILES = "*.index.json"
 WEIGHT_FILES = ["*.safetensors", "*.gguf", "pytorch_model*.bin", INDEX_FILES]
 
 
-class Pinned(Struct, frozen=True):
+class PinnedCheckpoint(Struct, frozen=True):
     """A checkpoint, and how its files were when it was chosen."""
 
     path: str
@@ -32,7 +32,7 @@ class UpdateFolder:
     def __init__(self, path: str) -> None:
         self._given = Path(path).expanduser()
 
-    def find(self, name: str) -> Pinned:
+    def find(self, name: str) -> PinnedCheckpoint:
         if not self._given.is_dir():
             raise InvalidRequest("the server's --update-dir is not a folder")
         try:
@@ -43,14 +43,14 @@ class UpdateFolder:
             self._confine(read, folder)
             # Only now may an index be read. It can name any path.
             self._confine(_weight_files(path), folder)
-            return Pinned(str(path), _stamps(path))
+            return PinnedCheckpoint(str(path), _stamps(path))
         except OSError as cause:
             file = Path(cause.filename or name).name
             raise InvalidRequest(f"checkpoint: cannot read {file}: {cause.strerror}") from None
         except ValueError as cause:
             raise InvalidRequest(f"checkpoint: {cause}") from None
 
-    def hide(self, message: str) -> str:
+    def redact_path(self, message: str) -> str:
         """A client is not told where the folder is."""
         return message.replace(f"{_real(self._given)}/", "")
 
@@ -59,7 +59,7 @@ class UpdateFolder:
         is_plain = name and not Path(name).is_absolute() and ".." not in Path(name).parts
         # One answer for all of these, so that it tells nothing of what exists outside.
         steps = [self._given / parent for parent in Path(name).parents]
-        if not (is_plain and all(map(self._holds, [*steps, path])) and path.exists()):
+        if not (is_plain and all(map(self._contains, [*steps, path])) and path.exists()):
             raise ValueError(f"there is no {name!r:.200} inside --update-dir")
         # Links are followed now, since one such as `latest` will move on. But the hub's cache
         # links to files that have no suffix to tell their format by.
@@ -69,11 +69,11 @@ class UpdateFolder:
 
     def _confine(self, files: list[Path], folder: Path) -> None:
         for file in files:
-            if not self._holds(file):
+            if not self._contains(file):
                 which = file.name if file.parent == folder else "a file that its index names"
                 raise ValueError(f"{which} leads out of --update-dir")
 
-    def _holds(self, path: Path) -> bool:
+    def _contains(self, path: Path) -> bool:
         return _real(path).is_relative_to(_real(self._given))
 
 

@@ -44,12 +44,12 @@ class Watchdog:
         self.silence += min(now - self._ticked_at, 1.5 * max(1, beat_seconds(self._settings)))
         self._ticked_at = now
 
-    def keep_asking(self, answers: Callable[[], bool]) -> None:
+    def start_polling(self, responds: Callable[[], bool]) -> None:
         """On a thread, so that a slow answer still counts and holds up nothing."""
 
         def ask() -> None:
             while not self._closed.wait(beat_seconds(self._settings) if self.was_fed else 0.1):
-                if answers():
+                if responds():
                     self.feed()
 
         threading.Thread(target=ask, daemon=True).start()

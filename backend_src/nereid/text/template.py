@@ -15,16 +15,16 @@ RESERVED = {"messages", "conversations", "chat_template", "return_assistant_toke
 
 
 def render(
-    template: str | None, variables: dict[str, Any], messages: list[Message], how: PromptOptions
+    template: str | None, variables: dict[str, Any], messages: list[Message], options: PromptOptions
 ) -> str:
     if template is None:
         raise InvalidRequest("messages: the model has no chat template; send plain text")
     if not messages:
         raise InvalidRequest("messages: expected at least 1 message")
-    given = template_arguments(how)
+    given = template_arguments(options)
     opens_reply = given.setdefault("add_generation_prompt", not given.get("continue_final_message"))
-    if how.thinking is not None:
-        given |= {"enable_thinking": how.thinking, "thinking": how.thinking}
+    if options.thinking is not None:
+        given |= {"enable_thinking": options.thinking, "thinking": options.thinking}
     # Imported here because it takes a second, and only some processes render.
     from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -34,14 +34,14 @@ def render(
         )
     except Exception as cause:  # a template is a program, and may raise anything
         raise InvalidRequest(f"messages: the chat template refused them: {cause}") from cause
-    if how.thinking is None or not opens_reply:
+    if options.thinking is None or not opens_reply:
         return str(text)
-    return _with_thinking(text, template, how.thinking)
+    return _with_thinking(text, template, options.thinking)
 
 
-def template_arguments(how: PromptOptions) -> dict[str, Any]:
+def template_arguments(options: PromptOptions) -> dict[str, Any]:
     try:
-        given = msgspec.json.decode(how.chat_template_kwargs or "{}", type=dict[str, Any])
+        given = msgspec.json.decode(options.chat_template_kwargs or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as cause:
         raise InvalidRequest(f"chat_template_kwargs: {cause}") from None
     for name in sorted(RESERVED & set(given)):

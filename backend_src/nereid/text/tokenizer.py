@@ -34,22 +34,24 @@ class Tokenizer:
         self._backend.no_padding()
         self._bytes: dict[int, bytes] = {}
 
-    def encode(self, prompt: str | list[Message], how: PromptOptions | None = None) -> list[int]:
+    def encode(
+        self, prompt: str | list[Message], options: PromptOptions | None = None
+    ) -> list[int]:
         """Text is taken as it is. Messages go through the chat template, which adds any BOS."""
-        how = how or PromptOptions()
+        options = options or PromptOptions()
         if isinstance(prompt, str):
-            _refuse_template_options(how)
+            _refuse_template_options(options)
             text = prompt
         else:
-            text = render(self.data.chat_template, self.data.special_tokens, prompt, how)
-        if how.truncate is None:
+            text = render(self.data.chat_template, self.data.special_tokens, prompt, options)
+        if options.truncate is None:
             self._refuse_if_far_too_long(text)
-        return self._truncated(self._ids(text, isinstance(prompt, str)), how.truncate)
+        return self._truncated(self._ids(text, isinstance(prompt, str)), options.truncate)
 
-    def take_ids(self, ids: list[int], how: PromptOptions) -> list[int]:
+    def take_ids(self, ids: list[int], options: PromptOptions) -> list[int]:
         """A prompt that is tokens already. No BOS is added."""
-        _refuse_template_options(how)
-        return self._truncated(ids, how.truncate)
+        _refuse_template_options(options)
+        return self._truncated(ids, options.truncate)
 
     def spellings(self, word: str) -> list[list[int]]:
         """The word's tokens as it is given and, unless it starts with a space, after one."""
@@ -124,6 +126,6 @@ class Tokenizer:
         return alone.encode()
 
 
-def _refuse_template_options(how: PromptOptions) -> None:
-    if how.chat_template_kwargs or how.thinking is not None:
+def _refuse_template_options(options: PromptOptions) -> None:
+    if options.chat_template_kwargs or options.thinking is not None:
         raise InvalidRequest("chat_template_kwargs and thinking need messages, not text")

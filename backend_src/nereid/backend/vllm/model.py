@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import structs
 
-from nereid.backend.inputs import Inputs
-from nereid.backend.pumped import PumpedModel
+from nereid.backend.async_model import AsyncTritonModel
+from nereid.backend.inputs import RequestInputs
 from nereid.backend.vllm import config
 from nereid.backend.vllm.reply import VllmReply
 from nereid.backend.vllm.sampling import read_sampling
@@ -16,18 +16,18 @@ from nereid.serving import protocol
 from nereid.text.prompts import check_size
 
 
-class VllmModel(PumpedModel):
+class VllmModel(AsyncTritonModel):
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             reply = VllmReply(request, self.tokenizer)
-            self.pump.post(partial(self.pump.open, reply))
+            self.loop.post(partial(self.loop.open, reply))
             try:
-                self.pump.post(partial(self.pump.send, reply, self._read(request, reply)))
+                self.loop.post(partial(self.loop.send, reply, self._read(request, reply)))
             except NereidError as error:
-                self.pump.post(partial(self.pump.fail, reply, error))
+                self.loop.post(partial(self.loop.fail, reply, error))
 
     def _read(self, request: Any, reply: VllmReply) -> protocol.Submit:
-        inputs = Inputs(request, self.settings.max_prompt_bytes)
+        inputs = RequestInputs(request, self.settings.max_prompt_bytes)
         for tensor in config.UNSUPPORTED:
             if inputs.get(tensor):
                 raise InvalidRequest(f"{tensor.name}: this input is not supported")
@@ -36,15 +36,19 @@ class VllmModel(PumpedModel):
         if stream and excludes is False:
             raise InvalidRequest("exclude_input_in_output: it cannot be false in a stream")
         reply.echo = "" if stream or excludes else text
-        reply.further_outputs = [x for flag, x in config.ASKS_FOR.items() if inputs.get(flag)]
-        options, how, reply.delivery = read_sampling(self._sampling_text(request, inputs), stream)
+        reply.additional_outputs = [
+            x for flag, x in config.RETURN_FLAGS.items() if inputs.get(flag)
+        ]
+        options, prompt_options, reply.delivery = read_sampling(
+            self._sampling_text(request, inputs), stream
+        )
         reply.options = _with_needed_log_probs(options, reply)
-        prompt = self.tokenizer.encode(text, how)
+        prompt = self.tokenizer.encode(text, prompt_options)
         if not prompt:
             raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
         return reply.request_for(prompt)
 
-    def _sampling_text(self, request: Any, inputs: Inputs) -> str:
+    def _sampling_text(self, request: Any, inputs: RequestInputs) -> str:
         text: str | None = inputs.get(config.SAMPLING_PARAMETERS)
         if text is not None:
             return text
@@ -58,7 +62,7 @@ class VllmModel(PumpedModel):
 
 def _with_needed_log_probs(options: Options, reply: VllmReply) -> Options:
     """The engine works out only those that will be sent."""
-    asked = {output.name for output in reply.further_outputs}
+    asked = {output.name for output in reply.additional_outputs}
     lists = options.return_log_probs and "logprobs" in asked
     reply.listed_log_probs = options.num_top_log_probs if lists else None
     return structs.replace(

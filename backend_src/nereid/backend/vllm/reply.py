@@ -8,7 +8,7 @@ import triton_python_backend_utils as pb_utils
 from msgspec import structs
 
 from nereid.backend.reply import Reply
-from nereid.backend.tensors import Tensor
+from nereid.backend.tensors import TensorSpec
 from nereid.backend.vllm import config
 from nereid.backend.vllm.sampling import in_vllm_terms
 from nereid.engine.outputs import Alternatives, Output
@@ -22,7 +22,7 @@ class VllmReply(Reply):
     def __init__(self, request: Any, tokenizer: Tokenizer) -> None:
         super().__init__(request, tokenizer)
         self.echo = ""
-        self.further_outputs: list[Tensor] = []
+        self.additional_outputs: list[TensorSpec] = []
         self.listed_log_probs: int | None = None  # at each place, besides the chosen token's
         self._reasons: dict[int, str] = {}
 
@@ -30,13 +30,13 @@ class VllmReply(Reply):
         super().fail(structs.replace(failure, error=in_vllm_terms(failure.error)))
 
     def _respond(self, outputs: list[Output]) -> None:
-        news = {output.index: output for output in outputs}
+        by_index = {output.index: output for output in outputs}
         sequences = [
-            self._values(news.get(index) or Output(self.id, index))
+            self._values(by_index.get(index) or Output(self.id, index))
             for index in range(self.options.num_return_sequences)
         ]
         tensors = []
-        for tensor in (config.TEXT_OUTPUT, *self.further_outputs):
+        for tensor in (config.TEXT_OUTPUT, *self.additional_outputs):
             column = [values[tensor.name] for values in sequences[: None if tensor.rank else 1]]
             tensors.append(
                 pb_utils.Tensor(tensor.name, np.array(column, _NUMPY_TYPES[tensor.type]))
@@ -61,17 +61,24 @@ class VllmReply(Reply):
         if self.listed_log_probs is None:
             return None
         places = zip(output.ids, output.log_probs, output.alternatives, strict=True)
-        return [self._place(token, log_prob, likeliest) for token, log_prob, likeliest in places]
+        return [
+            self._position_log_probs(token, log_prob, likeliest)
+            for token, log_prob, likeliest in places
+        ]
 
-    def _place(
+    def _position_log_probs(
         self, chosen: int, chosen_log_prob: float, likeliest: Alternatives
     ) -> dict[int, Any]:
         # The engine ranks only the likeliest. A chosen token that is not among them has no rank.
         ranks = {token: {"rank": rank} for rank, (token, _) in enumerate(likeliest, 1)}
         return {
-            token: {"logprob": log_prob, **ranks.get(token, {}), "decoded_token": self._word(token)}
+            token: {
+                "logprob": log_prob,
+                **ranks.get(token, {}),
+                "decoded_token": self._token_text(token),
+            }
             for token, log_prob in [(chosen, chosen_log_prob), *likeliest[: self.listed_log_probs]]
         }
 
-    def _word(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         return self._tokenizer.token_bytes(token).decode(errors="replace")

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from nereid.backend.tensors import Delivery
+from nereid.backend.tensors import DeliveryOptions
 from nereid.declared import build
 from nereid.errors import InvalidRequest
 from nereid.options import Options, PromptOptions
@@ -33,7 +33,7 @@ DEFAULTS = {
     **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0},
 }
 # What is not implemented, and the value with which it asks for nothing.
-IDLE = {
+NO_OP_VALUES = {
     "include_stop_str_in_output": False,
     "spaces_between_special_tokens": True,
     "detokenize": True,
@@ -42,14 +42,14 @@ IDLE = {
     "early_stopping": False,
 }
 GUIDES = ("structured_outputs", "guided_decoding")  # the second is the older name
-_THEIRS = {ours: theirs for theirs, ours in NAMES.items()} | {
+_VLLM_NAMES = {ours: theirs for theirs, ours in NAMES.items()} | {
     "logit_bias_ids": "logit_bias",
     "logit_bias_weights": "logit_bias",
     "guided_decoding_guide": GUIDES[0],
 }
 
 
-def read_sampling(text: str, stream: bool) -> tuple[Options, PromptOptions, Delivery]:
+def read_sampling(text: str, stream: bool) -> tuple[Options, PromptOptions, DeliveryOptions]:
     given = _object("sampling_parameters", text.removeprefix("\ufeff") or "{}")
     values: dict[str, Any] = dict(DEFAULTS)
     for name, value in given.items():
@@ -60,14 +60,14 @@ def read_sampling(text: str, stream: bool) -> tuple[Options, PromptOptions, Deli
     return (
         build(Options, values, InvalidRequest),
         build(PromptOptions, truncation, InvalidRequest),
-        build(Delivery, delivery, InvalidRequest),
+        build(DeliveryOptions, delivery, InvalidRequest),
     )
 
 
 def in_vllm_terms(error: str) -> str:
     """An error starts with the name of an option, which the client knows by another."""
     name, colon, reason = error.partition(":")
-    return _THEIRS.get(name, name) + colon + reason
+    return _VLLM_NAMES.get(name, name) + colon + reason
 
 
 def _translated(name: str, value: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def _translated(name: str, value: Any, given: dict[str, Any]) -> dict[str, Any]:
             raise InvalidRequest(f"{name}: send only one of {' and '.join(GUIDES)}")
         kind, guide = _guide(name, _object(name, value))
         return {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
-    idle = IDLE | {"best_of": given.get("n") or 1}
+    idle = NO_OP_VALUES | {"best_of": given.get("n") or 1}
     if name not in idle:
         raise InvalidRequest(f"{name:.60}: this sampling parameter is not supported")
     if value != idle[name] and str(value).lower() != str(idle[name]).lower():

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from nereid.cli.batch.rows import PromptFile, Row
+from nereid.cli.batch.rows import PromptFile, PromptRow
 from nereid.errors import NereidError
 from nereid_client import Completion
 
@@ -22,26 +22,26 @@ UNRECORDED = {"priority", "deadline_ms", "cache_salt", "traceparent"}
 _OPENING = b'{"nereid_batch": '
 _OPTIONAL = ("log_probs", "top_log_probs", "prompt_ids", "prompt_log_probs")
 
-Outcome = dict[str, Any]
+RowOutcome = dict[str, Any]
 
 
-def success(reply: Completion) -> Outcome:
+def success(reply: Completion) -> RowOutcome:
     outcome = _sequence(reply)
     outcome |= {"prompt_tokens": reply.prompt_tokens, "weights_version": reply.weights_version}
     return outcome | ({"others": list(map(_sequence, reply.others))} if reply.others else {})
 
 
-def failure(row: Row, code: str, message: str) -> Outcome:
+def failure(row: PromptRow, code: str, message: str) -> RowOutcome:
     return {"error": {"code": code, "message": message, "line": row.line}}
 
 
-def _sequence(reply: Completion) -> Outcome:
+def _sequence(reply: Completion) -> RowOutcome:
     values = {name: getattr(reply, name) for name in ("text", "finish_reason", "token_ids")}
     values |= {name: value for name in _OPTIONAL if (value := getattr(reply, name))}
     return values | ({} if reply.beam_score is None else {"beam_score": reply.beam_score})
 
 
-class Results:
+class ResultsFile:
     def __init__(self, file: BinaryIO, name: str, settings: dict[str, Any]) -> None:
         self.done = self.failed = 0
         self._file, self._name = file, name
@@ -53,7 +53,7 @@ class Results:
             raise self._refusal(f"it was made by {self._model!r}, and the server has {model!r}")
         self._model = model
 
-    def add(self, row: Row, outcome: Outcome) -> None:
+    def add(self, row: PromptRow, outcome: RowOutcome) -> None:
         record = {"nereid_batch": FORMAT, "row": row.number, "input": row.values}
         # All ASCII, so that no reader takes a character of a reply for a line break or a command.
         line = json.dumps(record | outcome | {"model": self._model, "settings": self._settings})
@@ -83,7 +83,7 @@ class Results:
                 end += len(line) + self._file.write(b"\n")
         self._file.truncate(end)
 
-    def _check(self, text: bytes, row: Row | None, source: str) -> str:
+    def _check(self, text: bytes, row: PromptRow | None, source: str) -> str:
         try:
             record = json.loads(text)
             if record["nereid_batch"] != FORMAT:
@@ -107,7 +107,7 @@ class Results:
         advice = "Name another --output, or delete this one to start again."
         return NereidError(f"cannot resume {self._name}: {reason}. {advice}")
 
-    def _count(self, outcome: Outcome) -> None:
+    def _count(self, outcome: RowOutcome) -> None:
         self.done += 1
         self.failed += "error" in outcome
 
@@ -117,9 +117,11 @@ def _shown(value: Any) -> str:
 
 
 @contextmanager
-def open_results(name: str | None, prompts: PromptFile, settings: Outcome) -> Iterator[Results]:
+def open_results(
+    name: str | None, prompts: PromptFile, settings: RowOutcome
+) -> Iterator[ResultsFile]:
     if name in (None, "-"):
-        yield Results(sys.stdout.buffer, "standard output", settings)
+        yield ResultsFile(sys.stdout.buffer, "standard output", settings)
         return
     path = Path(str(name))
     if path.exists() and not path.is_file():
@@ -127,7 +129,7 @@ def open_results(name: str | None, prompts: PromptFile, settings: Outcome) -> It
     try:
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            results = Results(file, str(path), settings)
+            results = ResultsFile(file, str(path), settings)
             results.resume(prompts)
             yield results
     except BlockingIOError:

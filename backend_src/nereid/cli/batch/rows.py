@@ -26,7 +26,7 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
-class Row:
+class PromptRow:
     number: int  # among the rows; blank lines are not
     line: int
     values: dict[str, Any]
@@ -61,12 +61,14 @@ class PromptFile:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[PromptRow]:
         for number, (line, text) in enumerate(self._lines, 1):
             try:
-                yield Row(number, line, self._values(text))
+                yield PromptRow(number, line, self._values(text))
             except InvalidRequest as error:
-                yield Row(number, line, {"unreadable": _UNDECODED.sub("\ufffd", text)}, str(error))
+                yield PromptRow(
+                    number, line, {"unreadable": _UNDECODED.sub("\ufffd", text)}, str(error)
+                )
 
     def _read(self, source: str | int) -> list[tuple[int, str]]:
         try:

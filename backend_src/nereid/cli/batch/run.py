@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 import nereid_client
 from nereid.cli import flags
-from nereid.cli.batch.results import Outcome, Results, failure, open_results, success
-from nereid.cli.batch.rows import KEYS, OPTION_NAMES, PromptFile, Row, checked_options
+from nereid.cli.batch.results import ResultsFile, RowOutcome, failure, open_results, success
+from nereid.cli.batch.rows import KEYS, OPTION_NAMES, PromptFile, PromptRow, checked_options
 from nereid.errors import InvalidRequest, NereidError
 from nereid_client import AsyncClient, DeadlineExceeded, Overloaded, Unauthorized, Unavailable
 
@@ -24,7 +24,7 @@ CONCURRENCY = 32
 RETRY_SECONDS = 120
 # Replies that end behind a long one wait in memory. This bounds them, and what a kill loses.
 ROWS_AHEAD_PER_STREAM = 16
-MOST_NOTICES = 10
+MAX_NOTICES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,21 +45,21 @@ def run_batch(arguments: argparse.Namespace) -> int:
     prompts = PromptFile(arguments)
     with open_results(arguments.output, prompts, settings) as results:
         if results.done:
-            _tell(f"{arguments.output} already has {results.done} of {len(prompts)} rows")
+            _warn(f"{arguments.output} already has {results.done} of {len(prompts)} rows")
         if results.done < len(prompts):
-            asyncio.run(Batch(arguments, settings, prompts, results).run())
+            asyncio.run(BatchRunner(arguments, settings, prompts, results).run())
     if results.failed:
-        _tell(f"{results.failed} of {len(prompts)} rows failed")
+        _warn(f"{results.failed} of {len(prompts)} rows failed")
     return int(results.failed > 0)
 
 
-class Batch:
+class BatchRunner:
     def __init__(
         self,
         arguments: argparse.Namespace,
         settings: dict[str, Any],
         prompts: PromptFile,
-        results: Results,
+        results: ResultsFile,
     ) -> None:
         self._arguments, self._settings = arguments, settings
         self._prompts, self._results = prompts, results
@@ -79,7 +79,7 @@ class Batch:
 
     async def _run_in_order(self) -> None:
         rows = itertools.islice(self._prompts, self._results.done, None)
-        ahead: deque[tuple[Row, asyncio.Task[Outcome]]] = deque()
+        ahead: deque[tuple[PromptRow, asyncio.Task[RowOutcome]]] = deque()
         try:
             while True:
                 room = self._concurrency * ROWS_AHEAD_PER_STREAM - len(ahead)
@@ -94,7 +94,7 @@ class Batch:
                 task.cancel()
             await asyncio.gather(*(task for _, task in ahead), return_exceptions=True)
 
-    async def _outcome(self, row: Row) -> Outcome:
+    async def _outcome(self, row: PromptRow) -> RowOutcome:
         try:
             prompt, options = row.request(self._settings)
             async with self._streams:
@@ -127,20 +127,20 @@ class Batch:
                 self._served_at = time.monotonic()
                 return reply
 
-    def _record(self, row: Row, outcome: Outcome) -> None:
+    def _record(self, row: PromptRow, outcome: RowOutcome) -> None:
         where = f"{self._prompts.name}, line {row.line}"
         unused = [] if row.fault else sorted(row.values.keys() - KEYS - self._noticed)
-        for key in unused[: MOST_NOTICES - len(self._noticed)]:
+        for key in unused[: MAX_NOTICES - len(self._noticed)]:
             self._noticed.add(key)
-            _tell(f"{where}: {key!r:.60} is not an option, and is only copied to the output")
+            _warn(f"{where}: {key!r:.60} is not an option, and is only copied to the output")
         if "error" in outcome:
-            _tell(f"{where}: {outcome['error']['message']}")
+            _warn(f"{where}: {outcome['error']['message']}")
         with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():
             self._results.add(row, outcome)
         self._progress.update()
 
 
-def _tell(message: str) -> None:
+def _warn(message: str) -> None:
     # A message may quote the file, and a terminal would obey its escape sequences.
     shown = "".join(letter if letter.isprintable() else " " for letter in message)
     tqdm.write(f"nereid: {shown}", file=sys.stderr)

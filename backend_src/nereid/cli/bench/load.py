@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nereid.cli.bench.targets import Stream, Usage
+from nereid.cli.bench.targets import Stream, TokenCounts
 from nereid_client import NereidError
 
 # Common enough to be one token each in most vocabularies.
@@ -21,11 +21,11 @@ PERCENTILES = (50, 90, 99)
 
 @dataclass(frozen=True)
 class Timing:
-    usage: Usage
+    usage: TokenCounts
     responses: list[float]  # seconds from when the request was due
 
 
-class Level:
+class LoadLevel:
     def __init__(
         self, stream: Stream, prompt_tokens: int, max_tokens: int, on_end: Callable[[], object]
     ) -> None:

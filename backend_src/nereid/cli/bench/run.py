@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from nereid.cli import extras, flags
 from nereid.cli.bench import report
-from nereid.cli.bench.load import Level
+from nereid.cli.bench.load import LoadLevel
 from nereid.cli.bench.targets import open_target
 from nereid.errors import NereidError
 
-LEAST_REQUESTS = 32
+MIN_REQUESTS = 32
 REQUESTS_PER_STREAM = 4
 
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     load("--concurrency", type=_list_of(count), default=[8], metavar="N,...", help=about)
     about = "Requests a second, arriving at random whether or not earlier ones have ended."
     load("--rate", type=_list_of(flags.positive), metavar="R,...", help=about)
-    about = f"At each level. Default: {LEAST_REQUESTS}, or {REQUESTS_PER_STREAM} a stream if more."
+    about = f"At each level. Default: {MIN_REQUESTS}, or {REQUESTS_PER_STREAM} a stream if more."
     add("--requests", type=count, metavar="N", help=about)
     about = "Random words in each prompt, about one token each. Default: %(default)s."
     add("--prompt-tokens", type=count, default=128, metavar="N", help=about)
@@ -61,9 +61,9 @@ async def _sweep(arguments: argparse.Namespace, load: str, levels: list[dict[str
             print(report.table_header(load), flush=True)
         for value in getattr(arguments, load):
             streams = 0 if arguments.rate else value
-            requests = arguments.requests or max(LEAST_REQUESTS, REQUESTS_PER_STREAM * streams)
+            requests = arguments.requests or max(MIN_REQUESTS, REQUESTS_PER_STREAM * streams)
             with tqdm(desc=f"{load} {value:g}", total=requests, unit="request", leave=False) as bar:
-                level = Level(stream, arguments.prompt_tokens, arguments.max_tokens, bar.update)
+                level = LoadLevel(stream, arguments.prompt_tokens, arguments.max_tokens, bar.update)
                 measure = level.open_loop if arguments.rate else level.closed_loop
                 levels.append(found := await measure(requests, value))
             print(
@@ -78,7 +78,7 @@ def _check_files(arguments: argparse.Namespace) -> None:
     if arguments.plot and arguments.plot.suffix.lower() not in report.CHART_FORMATS:
         raise NereidError(f"--plot: the name must end in one of {', '.join(report.CHART_FORMATS)}")
     if arguments.plot:
-        extras.need("plot", "matplotlib")
+        extras.require("plot", "matplotlib")
     for path in filter(None, (arguments.output, arguments.plot)):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise NereidError(f"cannot write to {path}")

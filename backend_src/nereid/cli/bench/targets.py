@@ -12,13 +12,13 @@ from nereid_client import AsyncClient, NereidError
 from nereid_client.connection import key_headers
 
 
-class Usage(NamedTuple):
+class TokenCounts(NamedTuple):
     prompt_tokens: int
     output_tokens: int
 
 
 # It calls its last argument for each response that has tokens.
-Stream = Callable[[str, int, Callable[[], None]], Awaitable[Usage]]
+Stream = Callable[[str, int, Callable[[], None]], Awaitable[TokenCounts]]
 
 
 def open_target(arguments: argparse.Namespace) -> AbstractAsyncContextManager[Stream]:
@@ -31,14 +31,14 @@ def open_target(arguments: argparse.Namespace) -> AbstractAsyncContextManager[St
 
 @asynccontextmanager
 async def _open_triton(arguments: argparse.Namespace) -> AsyncIterator[Stream]:
-    async def stream(prompt: str, max_tokens: int, on_tokens: Callable[[], None]) -> Usage:
+    async def stream(prompt: str, max_tokens: int, on_tokens: Callable[[], None]) -> TokenCounts:
         made = 0
         async for part in client.stream(
             prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True, timeout=arguments.timeout
         ):
             on_tokens()
             made += len(part.token_ids)
-        return Usage(part.prompt_tokens, made)
+        return TokenCounts(part.prompt_tokens, made)
 
     async with AsyncClient(**flags.connection(arguments)) as client:
         yield stream
@@ -74,7 +74,7 @@ async def _open_openai(arguments: argparse.Namespace) -> AsyncIterator[Stream]:
         ):
             raise NereidError(f"{url} did not answer in OpenAI's form") from None
 
-    async def stream(prompt: str, max_tokens: int, on_tokens: Callable[[], None]) -> Usage:
+    async def stream(prompt: str, max_tokens: int, on_tokens: Callable[[], None]) -> TokenCounts:
         body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         async with ask("POST", "/completions", body) as response:
@@ -91,7 +91,7 @@ async def _open_openai(arguments: argparse.Namespace) -> AsyncIterator[Stream]:
         yield stream
 
 
-async def _read_events(lines: AsyncIterable[bytes], on_tokens: Callable[[], None]) -> Usage:
+async def _read_events(lines: AsyncIterable[bytes], on_tokens: Callable[[], None]) -> TokenCounts:
     usage = None
     async for line in lines:
         field, _, data = line.partition(b":")
@@ -106,7 +106,7 @@ async def _read_events(lines: AsyncIterable[bytes], on_tokens: Callable[[], None
         usage = event.get("usage") or usage
     if not usage:
         raise NereidError("the stream ended without `usage`, so its tokens cannot be counted")
-    return Usage(int(usage["prompt_tokens"]), int(usage["completion_tokens"]))
+    return TokenCounts(int(usage["prompt_tokens"]), int(usage["completion_tokens"]))
 
 
 def _tls_context(arguments: argparse.Namespace) -> ssl.SSLContext:

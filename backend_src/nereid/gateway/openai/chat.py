@@ -5,22 +5,22 @@ from typing import Annotated, Any
 
 from msgspec import Meta, field
 
+from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import read_as
-from nereid.gateway.exchange import Exchange
-from nereid.gateway.failures import Failure
 from nereid.gateway.openai import models
-from nereid.gateway.openai.fields import Sampled, TopCount
+from nereid.gateway.openai.fields import SamplingRequest, TopLogProbsCount
 from nereid.gateway.openai.messages import ChatMessage, for_template
-from nereid.gateway.openai.replies import FINISH_REASONS, Kind, Replies
-from nereid.gateway.tools.offer import MAX_TOOLS, Offer, Tool
-from nereid.gateway.tools.parsing import ALL_MARKS, Arguments, Call, CallParser
+from nereid.gateway.openai.replies import FINISH_REASONS, ResponseBuilder, ResponseNames
+from nereid.gateway.request_context import RequestContext
+from nereid.gateway.tools.parsing import ALL_MARKS, ArgumentsDelta, ToolCallParser, ToolCallStart
 from nereid.gateway.tools.prompting import with_tools
+from nereid.gateway.tools.selection import MAX_TOOLS, Tool, ToolSelection
 from nereid.gateway.vocabulary import Vocabulary, finite
 from nereid.text.prompts import MAX_MESSAGES
 from nereid_client import Completion
 
-KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
-IDLE = {
+RESPONSE_NAMES = ResponseNames("chatcmpl", "chat.completion", "chat.completion.chunk")
+NO_OP_VALUES = {
     "store": (False,),
     "modalities": (["text"],),
     "verbosity": ("medium",),
@@ -45,12 +45,12 @@ GUIDE_FIELDS = (
 )
 
 
-class ChatRequest(Sampled, kw_only=True):
+class ChatRequest(SamplingRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: TopCount = 0
+    top_logprobs: TopLogProbsCount = 0
     tools: Annotated[tuple[Tool, ...], Meta(max_length=MAX_TOOLS)] = ()
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -70,22 +70,24 @@ class ChatRequest(Sampled, kw_only=True):
     prompt_cache_retention: Any = None
 
 
-async def chat(exchange: Exchange) -> Any:
-    request = read_as(ChatRequest, exchange.body, IDLE)
+async def chat(context: RequestContext) -> Any:
+    request = read_as(ChatRequest, context.body, NO_OP_VALUES)
     request.max_tokens = request.max_completion_tokens or request.max_tokens
     if request.top_logprobs and not request.logprobs:
-        raise Failure("top_logprobs: it needs logprobs to be true")
-    offer = Offer.of(request.tools, request.tool_choice, request.parallel_tool_calls)
-    if offer.is_forced:
+        raise ApiError("top_logprobs: it needs logprobs to be true")
+    selection = ToolSelection.from_request(
+        request.tools, request.tool_choice, request.parallel_tool_calls
+    )
+    if selection.is_forced:
         for name in GUIDE_FIELDS:
             if getattr(request, name) not in (None, {}):
-                raise Failure(f"{name}: a forced tool call has its own grammar")
+                raise ApiError(f"{name}: a forced tool call has its own grammar")
         request.stop = request.stop_token_ids = None  # they are for content, and would cut a call
-        exchange.fields = {"guided_decoding_guide": "tools"}
-    card = await models.find(exchange, request.model)
+        context.fields = {"guided_decoding_guide": "tools"}
+    card = await models.find(context, request.model)
     options = request.options(card, request.top_logprobs if request.logprobs else None)
-    options |= offer.options(is_guided="guided_decoding_guide_type" in options)
-    shown = offer.shown(exchange.body.get("tools", []))
+    options |= selection.options(is_guided="guided_decoding_guide_type" in options)
+    shown = selection.shown(context.body.get("tools", []))
     messages, variables = with_tools(
         card.chat_template or "", for_template(request.messages), shown
     )
@@ -93,19 +95,23 @@ async def chat(exchange: Exchange) -> Any:
         x: getattr(request, x) for x in TEMPLATE_FIELDS if getattr(request, x) is not None
     }
     options["chat_template_kwargs"] = request.chat_template_kwargs | variables or None
-    needs_tokens = request.logprobs or (offer.tools and not offer.is_forced)
-    vocabulary = await exchange.model.vocabulary() if needs_tokens else Vocabulary([])
-    replies = Replies(exchange, request, KIND, card.name)
+    needs_tokens = request.logprobs or (selection.tools and not selection.is_forced)
+    vocabulary = await context.model.vocabulary() if needs_tokens else Vocabulary([])
+    replies = ResponseBuilder(context, request, RESPONSE_NAMES, card.name)
     return await replies.answer(
-        [messages], options, lambda _: ChatChoice(request, vocabulary, offer)
+        [messages], options, lambda _: ChatChoiceFormatter(request, vocabulary, selection)
     )
 
 
-class ChatChoice:
-    def __init__(self, request: ChatRequest, vocabulary: Vocabulary, offer: Offer) -> None:
+class ChatChoiceFormatter:
+    def __init__(
+        self, request: ChatRequest, vocabulary: Vocabulary, selection: ToolSelection
+    ) -> None:
         self._request, self._vocabulary = request, vocabulary
-        self._parser = CallParser(offer.names, offer.most_calls) if offer.tools else None
-        self._has_begun, self._calls, self._is_forced = False, 0, offer.is_forced
+        self._parser = (
+            ToolCallParser(selection.names, selection.max_calls) if selection.tools else None
+        )
+        self._has_begun, self._calls, self._is_forced = False, 0, selection.is_forced
         self._hidden: set[str] = set()
 
     def whole(self, reply: Completion) -> dict[str, Any]:
@@ -132,15 +138,15 @@ class ChatChoice:
         content, calls = "", list[dict[str, Any]]()
         for piece in self._parser.feed(self._text(part), is_last=bool(part.finish_reason)):
             match piece:
-                case Call(name):
+                case ToolCallStart(name):
                     call = {"index": self._calls, "id": f"call_{secrets.token_hex(12)}"}
                     calls.append(
                         call | {"type": "function", "function": {"name": name, "arguments": ""}}
                     )
                     self._calls += 1
-                case Arguments(text) if calls:
+                case ArgumentsDelta(text) if calls:
                     calls[-1]["function"]["arguments"] += text
-                case Arguments(text):
+                case ArgumentsDelta(text):
                     calls.append({"index": self._calls - 1, "function": {"arguments": text}})
                 case str() if not self._is_forced:  # or it is a call, cut off before its name
                     content += piece

@@ -6,55 +6,57 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from nereid.gateway.bodies import read_as
-from nereid.gateway.exchange import Exchange
 from nereid.gateway.openai import models
-from nereid.gateway.openai.fields import Sampled, TopCount, prompts_in
-from nereid.gateway.openai.replies import FINISH_REASONS, Kind, Replies
-from nereid.gateway.vocabulary import Speller, Vocabulary, finite
+from nereid.gateway.openai.fields import SamplingRequest, TopLogProbsCount, prompts_in
+from nereid.gateway.openai.replies import FINISH_REASONS, ResponseBuilder, ResponseNames
+from nereid.gateway.request_context import RequestContext
+from nereid.gateway.vocabulary import IncrementalDetokenizer, Vocabulary, finite
 from nereid_client import Completion
 
-KIND = Kind("cmpl", "text_completion", "text_completion")
+RESPONSE_NAMES = ResponseNames("cmpl", "text_completion", "text_completion")
 MAX_PROMPTS = 256
-IDLE = {
+NO_OP_VALUES = {
     "suffix": ("",),
     "add_special_tokens": (True,),
     "spaces_between_special_tokens": (True, False),
 }
 
 
-class CompletionRequest(Sampled, kw_only=True):
+class CompletionRequest(SamplingRequest, kw_only=True):
     prompt: str | list[Any]
     max_tokens: Annotated[int, Meta(ge=0)] | None = 16
     echo: bool = False
-    logprobs: TopCount | None = None
+    logprobs: TopLogProbsCount | None = None
 
 
-async def complete(exchange: Exchange) -> Any:
-    request = read_as(CompletionRequest, exchange.body, IDLE)
+async def complete(context: RequestContext) -> Any:
+    request = read_as(CompletionRequest, context.body, NO_OP_VALUES)
     prompts = prompts_in("prompt", request.prompt, MAX_PROMPTS)
-    card = await models.find(exchange, request.model)
+    card = await models.find(context, request.model)
     options = request.options(card, request.logprobs)
     is_scored = request.logprobs is not None
     if request.echo and is_scored:
         options["return_prompt_log_probs"] = True
     needs_tokens = is_scored or (request.echo and not all(isinstance(x, str) for x in prompts))
-    vocabulary = await exchange.model.vocabulary() if needs_tokens else Vocabulary([])
+    vocabulary = await context.model.vocabulary() if needs_tokens else Vocabulary([])
     scored_prompts: dict[int, Completion] = {}
 
-    def new_choice(place: int) -> TextChoice:
-        prompt = prompts[place]
+    def new_choice(prompt_index: int) -> TextChoiceFormatter:
+        prompt = prompts[prompt_index]
         text = (
             prompt if isinstance(prompt, str) else vocabulary.text(prompt if needs_tokens else ())
         )
         # Only a request's first response has the prompt's scores.
-        return TextChoice(
-            request, vocabulary, text, lambda part: scored_prompts.setdefault(place, part)
+        return TextChoiceFormatter(
+            request, vocabulary, text, lambda part: scored_prompts.setdefault(prompt_index, part)
         )
 
-    return await Replies(exchange, request, KIND, card.name).answer(prompts, options, new_choice)
+    return await ResponseBuilder(context, request, RESPONSE_NAMES, card.name).answer(
+        prompts, options, new_choice
+    )
 
 
-class TextChoice:
+class TextChoiceFormatter:
     def __init__(
         self,
         request: CompletionRequest,
@@ -64,13 +66,13 @@ class TextChoice:
     ) -> None:
         self._request, self._vocabulary, self._prompt = request, vocabulary, prompt
         self._first_of = first_of
-        self._owes_echo = request.echo
-        self._speller, self._offset = Speller(vocabulary), len(prompt)
+        self._echo_pending = request.echo
+        self._detokenizer, self._offset = IncrementalDetokenizer(vocabulary), len(prompt)
 
     def whole(self, reply: Completion) -> dict[str, Any]:
-        text = self._prompt + reply.text if self._owes_echo else reply.text
+        text = self._prompt + reply.text if self._echo_pending else reply.text
         scores = None if self._request.logprobs is None else self._scores(reply)
-        self._owes_echo = False
+        self._echo_pending = False
         return {
             "text": text,
             "logprobs": scores,
@@ -87,8 +89,8 @@ class TextChoice:
         tops = part.top_log_probs[: len(ids)] or [{}] * len(ids)
         for token in ids:
             offsets.append(self._offset)
-            self._offset += len(self._speller.add(token))
-        if self._owes_echo:
+            self._offset += len(self._detokenizer.add(token))
+        if self._echo_pending:
             first = self._first_of(part)
             ids, offsets = first.prompt_ids + ids, self._prompt_offsets(first.prompt_ids) + offsets
             log_probs = [None, *first.prompt_log_probs[1:], *log_probs]
@@ -105,8 +107,8 @@ class TextChoice:
 
     def _prompt_offsets(self, ids: list[int]) -> list[int]:
         """The tokens may have a BOS or a first space that the text lacks, or be truncated."""
-        speller, offsets, at = Speller(self._vocabulary), [], len(self._prompt)
-        for token, text in reversed([(token, speller.add(token)) for token in ids]):
+        detokenizer, offsets, at = IncrementalDetokenizer(self._vocabulary), [], len(self._prompt)
+        for token, text in reversed([(token, detokenizer.add(token)) for token in ids]):
             name = self._vocabulary.label(token)
             is_written = self._vocabulary[token].is_special and self._prompt.endswith(name, 0, at)
             at = max(0, at - len(text) - len(name) * is_written)

@@ -3,17 +3,17 @@
 import base64
 from typing import Any, Literal
 
+from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import read_as
-from nereid.gateway.exchange import Exchange
-from nereid.gateway.failures import Failure
 from nereid.gateway.openai import models
-from nereid.gateway.openai.fields import Addressed, prompts_in
+from nereid.gateway.openai.fields import BaseRequest, prompts_in
+from nereid.gateway.request_context import RequestContext
 
 MAX_INPUTS = 2048
-IDLE = {"add_special_tokens": (True,)}
+NO_OP_VALUES = {"add_special_tokens": (True,)}
 
 
-class EmbeddingRequest(Addressed, kw_only=True):
+class EmbeddingRequest(BaseRequest, kw_only=True):
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -21,16 +21,16 @@ class EmbeddingRequest(Addressed, kw_only=True):
     normalize: bool = True  # OpenAI's have length 1, and its users take dot products for cosines
 
 
-async def embed(exchange: Exchange) -> Any:
-    request = read_as(EmbeddingRequest, exchange.body, IDLE)
+async def embed(context: RequestContext) -> Any:
+    request = read_as(EmbeddingRequest, context.body, NO_OP_VALUES)
     prompts = prompts_in("input", request.input, MAX_INPUTS)
-    exchange.fields = {"text_input": "input", "input_ids": "input"}
-    card = await models.find(exchange, request.model)
-    options = request.shared_options(card.context_length) | exchange.tracing
+    context.fields = {"text_input": "input", "input_ids": "input"}
+    card = await models.find(context, request.model)
+    options = request.shared_options(card.context_length) | context.tracing
     options |= {"pooling": request.pooling, "normalize": request.normalize}
-    embeddings = await exchange.model.client.embed(prompts, **options)
+    embeddings = await context.model.client.embed(prompts, **options)
     if request.dimensions not in (None, size := len(embeddings[0].vector)):
-        raise Failure(f"dimensions: this model's vectors have {size}, and cannot be shortened")
+        raise ApiError(f"dimensions: this model's vectors have {size}, and cannot be shortened")
     vectors = [
         each.vector.tolist()
         if request.encoding_format == "float"

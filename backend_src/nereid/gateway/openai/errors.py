@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from nereid.gateway.failures import Failure
+from nereid.gateway.api_error import ApiError
 
 # Triton names the tensor at fault. These are the fields that the caller knows.
 FIELDS = {
@@ -19,7 +19,7 @@ FIELDS = {
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-def wording(failure: Failure) -> tuple[int, Any]:
+def format_error(failure: ApiError) -> tuple[int, Any]:
     message, status, code = failure.renamed(FIELDS), failure.status, failure.code
     if re.match(r"(text \d+: )?the prompt has ", message):
         message = message.replace("set truncate", "set truncate_prompt_tokens")

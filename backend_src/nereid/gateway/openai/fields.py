@@ -5,18 +5,18 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from nereid.gateway.bodies import Body
-from nereid.gateway.failures import Failure
+from nereid.gateway.api_error import ApiError
+from nereid.gateway.bodies import StrictBody
 from nereid.gateway.openai.guides import guide_options
 from nereid.gateway.vocabulary import Vocabulary
 from nereid.options import MAX_SEQUENCES, MAX_TOP_LOG_PROBS
 from nereid_client import ModelCard
 
-Sequences = Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)]
-TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
+SequenceCount = Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)]
+TopLogProbsCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 # The server has each list's own limit. This one saves packing a million items to hear of it.
-SHORT = Meta(max_length=4096)
+BOUNDED_LIST = Meta(max_length=4096)
 
 SAME_NAMES = (
     *("temperature", "top_p", "min_p", "typical_p", "min_tokens", "ignore_eos", "stop_token_ids"),
@@ -25,7 +25,7 @@ SAME_NAMES = (
 )
 
 
-class Addressed(Body, kw_only=True):
+class BaseRequest(StrictBody, kw_only=True):
     model: str = ""
     priority: int | None = None
     deadline_ms: int | None = None
@@ -44,21 +44,21 @@ class Addressed(Body, kw_only=True):
         }
 
 
-class StreamOptions(Body):
+class StreamOptions(StrictBody):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None  # padding, which no client reads
 
 
-class Sampled(Addressed, kw_only=True):
+class SamplingRequest(BaseRequest, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     max_tokens: int | None = None
-    n: Sequences = 1
-    best_of: Sequences | None = None
+    n: SequenceCount = 1
+    best_of: SequenceCount | None = None
     seed: Annotated[int, Meta(ge=-(2**63))] | None = None
-    stop: str | Annotated[list[str], SHORT] | None = None
-    logit_bias: Annotated[dict[str, Bias], SHORT] = msgspec.field(default_factory=dict)
+    stop: str | Annotated[list[str], BOUNDED_LIST] | None = None
+    logit_bias: Annotated[dict[str, Bias], BOUNDED_LIST] = msgspec.field(default_factory=dict)
     temperature: float | None = None
     top_p: float | None = None
     presence_penalty: float | None = None
@@ -70,8 +70,8 @@ class Sampled(Addressed, kw_only=True):
     repetition_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: Annotated[list[int], SHORT] | None = None
-    bad_words: Annotated[list[str], SHORT] | None = None
+    stop_token_ids: Annotated[list[int], BOUNDED_LIST] | None = None
+    bad_words: Annotated[list[str], BOUNDED_LIST] | None = None
     use_beam_search: bool = False
     length_penalty: float | None = None
     early_stopping: bool | None = None
@@ -116,11 +116,11 @@ class Sampled(Addressed, kw_only=True):
     def _search(self) -> dict[str, Any]:
         width = self.best_of or self.n
         if width < self.n:
-            raise Failure(f"best_of: {width} is below n, {self.n}")
+            raise ApiError(f"best_of: {width} is below n, {self.n}")
         if self.use_beam_search:
             return {"beam_width": width, "num_return_sequences": self.n, "temperature": 0}
         if self.discards_samples and self.stream:
-            raise Failure("best_of: the best is known only at the end, so it cannot be streamed")
+            raise ApiError("best_of: the best is known only at the end, so it cannot be streamed")
         return {"num_return_sequences": width, "do_sample": self.temperature is None or None}
 
     def _guide(self) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class Sampled(Addressed, kw_only=True):
 
     def _biases(self) -> dict[str, Any]:
         if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in self.logit_bias):
-            raise Failure("logit_bias: each key is a token's id")
+            raise ApiError("logit_bias: each key is a token's id")
         ids, weights = list(map(int, self.logit_bias)), list(self.logit_bias.values())
         return {"logit_bias_ids": ids or None, "logit_bias_weights": weights or None}
 
@@ -140,11 +140,11 @@ def prompts_in(field: str, given: str | list[Any], most: int) -> list[Any]:
     """A text, token ids, or a list of either."""
     prompts = [given] if isinstance(given, str) or (given and type(given[0]) is int) else given
     if not 1 <= len(prompts) <= most:
-        raise Failure(f"{field}: expected 1 to {most} of them, not {len(prompts)}")
+        raise ApiError(f"{field}: expected 1 to {most} of them, not {len(prompts)}")
     try:
         checked = msgspec.convert(prompts, list[str | list[int]])
     except msgspec.ValidationError:
-        raise Failure(f"{field}: expected a text, token ids, or a list of either") from None
+        raise ApiError(f"{field}: expected a text, token ids, or a list of either") from None
     if not all(checked):
-        raise Failure(f"{field}: it is empty, and needs at least 1 token")
+        raise ApiError(f"{field}: it is empty, and needs at least 1 token")
     return checked

@@ -5,25 +5,25 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from nereid.gateway.bodies import Body, read_as
-from nereid.gateway.failures import Failure
+from nereid.gateway.api_error import ApiError
+from nereid.gateway.bodies import StrictBody, read_as
 from nereid.gateway.model import guide
 
 
-class NamedSchema(Body):
+class NamedSchema(StrictBody):
     schema: dict[str, Any]
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # it always is
 
 
-class ResponseFormat(Body):
+class ResponseFormat(StrictBody):
     type: Literal["text", "json_object", "json_schema", "json", "regex"]  # the last two are TGI's
     json_schema: NamedSchema | None = None
     value: str | dict[str, Any] | None = None  # TGI's
 
 
-class StructuredOutputs(Body):
+class StructuredOutputs(StrictBody):
     json: str | dict[str, Any] | None = None
     json_object: bool = False
     regex: str | None = None
@@ -40,7 +40,7 @@ def guide_options(response_format: Any, structured: Any, guided: Any) -> dict[st
         *_of_structure(read_as(StructuredOutputs, guided, at="guided_")),
     ]
     if len(guides) > 1:
-        raise Failure("response_format: give one format or guide, not several")
+        raise ApiError("response_format: give one format or guide, not several")
     return guides[0] if guides else {}
 
 
@@ -52,7 +52,7 @@ def _of_format(given: ResponseFormat) -> list[dict[str, Any]]:
         return [guide("regex" if given.type == "regex" else "json_schema", value)]
     if given.type != "json_object":
         needed = "json_schema" if given.type == "json_schema" else "value"
-        raise Failure(f"response_format.{needed}: it is required")
+        raise ApiError(f"response_format.{needed}: it is required")
     return [guide("json", None)]
 
 

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import parse_json
-from nereid.gateway.failures import Failure
 from nereid.text.template import Message
 
 
 # These allow other keys, because clients send back all that a reply had.
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -30,7 +30,7 @@ class ToolCall(Struct):
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
@@ -43,7 +43,7 @@ def for_template(messages: list[ChatMessage]) -> list[Message]:
 
 def _converted(message: ChatMessage, path: str) -> Message:
     if message.content is None and message.role != "assistant":
-        raise Failure(f"{path}.content: it is required")
+        raise ApiError(f"{path}.content: it is required")
     others = {
         "tool_calls": [_call(call) for call in message.tool_calls or ()],
         "tool_call_id": message.tool_call_id,
@@ -55,15 +55,15 @@ def _converted(message: ChatMessage, path: str) -> Message:
     return {"role": role, "content": content} | {key: x for key, x in others.items() if x}
 
 
-def _text(content: str | list[Part], path: str) -> str:
+def _text(content: str | list[ContentPart], path: str) -> str:
     if isinstance(content, str):
         return content
     texts = []
     for at, part in enumerate(content):
         if part.type not in ("text", "refusal"):
-            raise Failure(f"{path}[{at}]: the model reads only text, not {part.type[:40]!r}")
+            raise ApiError(f"{path}[{at}]: the model reads only text, not {part.type[:40]!r}")
         if (text := getattr(part, part.type)) is None:
-            raise Failure(f"{path}[{at}].{part.type}: it is required")
+            raise ApiError(f"{path}[{at}].{part.type}: it is required")
         texts.append(text)
     return "\n".join(texts)
 
@@ -72,7 +72,7 @@ def _call(call: ToolCall) -> Message:
     # The API has the arguments as text, and templates as an object.
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
-        with suppress(Failure):  # those of a call that was cut short stay text
+        with suppress(ApiError):  # those of a call that was cut short stay text
             arguments = parse_json(arguments.encode())
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id or "", "type": "function", "function": function}

@@ -17,7 +17,7 @@ OPENERS = ("<tool_call>", "<|python_tag|>", "[TOOL_CALLS]")
 MARKS = (*OPENERS, "</tool_call>")
 ALL_MARKS = (*MARKS, "[CALL_ID]", "[ARGS]")
 OPENER = re.compile("|".join(map(re.escape, OPENERS)))
-GLUE = re.compile("(?:" + "|".join(map(re.escape, MARKS)) + r"|[\s,;\[\]])*+")
+SEPARATORS = re.compile("(?:" + "|".join(map(re.escape, MARKS)) + r"|[\s,;\[\]])*+")
 # If a call starts so, its arguments can be passed on as they come.
 JSON_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
@@ -27,20 +27,20 @@ NAMED_HEAD = re.compile(r"(?<=\[TOOL_CALLS\])([\w.-]+)(?:\[CALL_ID\]\w+)?(?:\[AR
 UNFINISHED_NAMED_HEAD = re.compile(r"(?<=\[TOOL_CALLS\])[\w.\[\]-]{0,200}\Z")
 
 
-class Call(NamedTuple):
+class ToolCallStart(NamedTuple):
     name: str
 
 
-class Arguments(NamedTuple):
+class ArgumentsDelta(NamedTuple):
     """Some more of the last call's."""
 
     text: str
 
 
-Piece = str | Call | Arguments
+ParsedPiece = str | ToolCallStart | ArgumentsDelta
 
 
-class Brackets:
+class BracketMatcher:
     """Follows JSON to where its brackets close."""
 
     def __init__(self, depth: int = 0) -> None:
@@ -62,20 +62,20 @@ class Brackets:
         return None
 
 
-class CallParser:
+class ToolCallParser:
     """Each state takes what it can of the unread text, and says whether to go on."""
 
-    def __init__(self, names: Collection[str], most_calls: int | None) -> None:
-        self._names, self._most_calls = names, most_calls
+    def __init__(self, names: Collection[str], max_calls: int | None) -> None:
+        self._names, self._max_calls = names, max_calls
         self._unread, self._is_last = "", False
-        self._pieces: list[Piece] = []
+        self._pieces: list[ParsedPiece] = []
         self.has_closed_call = False  # whether the last call that was passed on is whole
         self._calls, self._follows_call, self._is_wrapped = 0, False, False
         self._state: Callable[[], bool]
         self._scanned: int  # how much of the unread text the brackets have followed
         self._enter(self._before_call)
 
-    def feed(self, text: str, is_last: bool) -> list[Piece]:
+    def feed(self, text: str, is_last: bool) -> list[ParsedPiece]:
         self._unread += text
         self._is_last, self._pieces = is_last, []
         while self._unread and self._state():
@@ -86,15 +86,15 @@ class CallParser:
         found = OPENER.search(self._unread)
         end = found.start() if found else _start_of_unfinished(self._unread, OPENERS)
         end = len(self._unread[:end].rstrip())  # white space before a call is not content
-        self._say(len(self._unread) if self._is_last and not found else end)
+        self._emit_text(len(self._unread) if self._is_last and not found else end)
         if found:
             self._enter(self._before_call)
         return bool(found)
 
     def _before_call(self) -> bool:
         unread = self._unread
-        glue = GLUE.match(unread)
-        start = glue.end() if glue else 0
+        separators = SEPARATORS.match(unread)
+        start = separators.end() if separators else 0
         head = JSON_HEAD.match(unread, start) or NAMED_HEAD.match(unread, start)
         if head and head[1] in self._names:
             self._is_wrapped = head.re is JSON_HEAD
@@ -115,14 +115,14 @@ class CallParser:
         if self._follows_call:
             self._take(start)
         else:
-            self._say(start)
+            self._emit_text(start)
         self._follows_call = False
         self._enter(self._in_text)
         return True
 
     def _in_arguments(self) -> bool:
         end = self._brackets.end_in(self._unread)
-        self._add_to_call(Arguments(self._take(end or len(self._unread))), closes=bool(end))
+        self._add_to_call(ArgumentsDelta(self._take(end or len(self._unread))), closes=bool(end))
         if end and self._is_wrapped:
             self._enter(self._after_arguments, depth=1)
         elif end:
@@ -148,24 +148,24 @@ class CallParser:
         if not (isinstance(name, str) and name in self._names and isinstance(arguments, dict)):
             return False
         self._begin_call(name, end)
-        self._add_to_call(Arguments(json.dumps(arguments)), closes=True)
+        self._add_to_call(ArgumentsDelta(json.dumps(arguments)), closes=True)
         self._enter(self._before_call)
         return True
 
     def _enter(self, state: Callable[[], bool], depth: int = 0) -> None:
-        self._state, self._brackets, self._scanned = state, Brackets(depth), 0
+        self._state, self._brackets, self._scanned = state, BracketMatcher(depth), 0
 
     def _begin_call(self, name: str, head_length: int) -> None:
         self._take(head_length)
         self._calls, self._follows_call = self._calls + 1, True
-        self._add_to_call(Call(name))
+        self._add_to_call(ToolCallStart(name))
 
-    def _add_to_call(self, piece: Call | Arguments, closes: bool = False) -> None:
-        if self._calls <= (self._most_calls or self._calls):
+    def _add_to_call(self, piece: ToolCallStart | ArgumentsDelta, closes: bool = False) -> None:
+        if self._calls <= (self._max_calls or self._calls):
             self._pieces.append(piece)
             self.has_closed_call = closes
 
-    def _say(self, length: int) -> None:
+    def _emit_text(self, length: int) -> None:
         if length:
             self._pieces.append(self._take(length))
 

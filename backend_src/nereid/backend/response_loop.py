@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
-from nereid.backend.journal import Journal
-from nereid.backend.pacing import Pacing
-from nereid.backend.trail import Trail
+from nereid.backend.pacing import StreamPacer
+from nereid.backend.request_trace import RequestTrace
+from nereid.backend.telemetry import RequestTelemetry
 from nereid.engine.deadlines import Deadlines
 from nereid.engine.outputs import Output
 from nereid.errors import Cancelled, NereidError, Unavailable
@@ -29,16 +29,16 @@ PROBE_SECONDS = 0.3
 # Probes cost CPU time, so beyond the front of the queue only a few go out at a time, in turn.
 PROBED_IN_QUEUE = 64
 PROBED_IN_TURN = 16
-JOURNAL_SECONDS = 0.5
+TELEMETRY_FLUSH_SECONDS = 0.5
 IDLE_SECONDS = 1
 
 
-class Pending(Protocol):
+class PendingReply(Protocol):
     """What waits for the outputs of one of the engine's requests."""
 
     id: str
-    trail: Trail
-    last_heard: float  # when a cancellation last had a chance to show
+    trace: RequestTrace
+    last_cancel_check: float  # when a cancellation last had a chance to show
 
     def add(self, output: Output) -> bool:
         """Whether it now holds something for the next `flush`."""
@@ -47,27 +47,27 @@ class Pending(Protocol):
 
     def fail(self, failure: Output) -> None: ...
 
-    def probe(self) -> bool:
+    def poll_cancelled(self) -> bool:
         """Whether the client is known to have left."""
 
 
-class Pump:
+class ResponseLoop:
     def __init__(self, settings: Settings, owner_pid: int, is_loaded: Callable[[], bool]) -> None:
-        self.journal = Journal(settings)
+        self.telemetry = RequestTelemetry(settings)
         self.on_tick: Callable[[], None] = lambda: None
         self._settings = settings
         self._is_loaded = is_loaded
         self._drain_deadline = math.inf
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._open: dict[str, Pending] = {}  # oldest first
-        self._in_engine: dict[str, Pending] = {}  # oldest first
-        self._begun: dict[str, Pending] = {}  # those of them that have left its queue
+        self._open: dict[str, PendingReply] = {}  # oldest first
+        self._in_engine: dict[str, PendingReply] = {}  # oldest first
+        self._running: dict[str, PendingReply] = {}  # those of them that have left its queue
         self._deadlines = Deadlines()
         self._has_lost_engine = False
         self._just_cancelled = 0
-        self._unflushed: dict[str, Pending] = {}
-        self._tick_due = self._journal_due = 0.0
-        self._pacing = Pacing(settings.stream_interval_ms / 1000)
+        self._unflushed: dict[str, PendingReply] = {}
+        self._tick_due = self._telemetry_due = 0.0
+        self._pacer = StreamPacer(settings.stream_interval_ms / 1000)
         self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=True)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -79,25 +79,25 @@ class Pump:
     def close(self) -> None:
         self._work.put(None)
         self._thread.join()
-        self.journal.close()
+        self.telemetry.close()
 
-    def open(self, reply: Pending) -> None:
+    def open(self, reply: PendingReply) -> None:
         self._open[reply.id] = reply
         self._tick_due = min(self._tick_due, time.monotonic() + PROBE_SECONDS / 3)
 
-    def is_open(self, reply: Pending) -> bool:
+    def is_open(self, reply: PendingReply) -> bool:
         return reply.id in self._open
 
-    def set_deadline(self, reply: Pending, limit_ms: int | None) -> None:
+    def set_deadline(self, reply: PendingReply, limit_ms: int | None) -> None:
         """It is kept here too, since a request may wait outside the engine, or a step be long."""
         if self.is_open(reply):
-            self._deadlines.add(reply.id, reply.trail.arrived, limit_ms)
+            self._deadlines.add(reply.id, reply.trace.arrival_time, limit_ms)
 
-    def send(self, reply: Pending, request: protocol.Request) -> None:
+    def send(self, reply: PendingReply, request: protocol.Request) -> None:
         if not isinstance(request, protocol.Update):
-            trail, options = reply.trail, request.options
-            trail.prompt_tokens, trail.priority = len(request.prompt), options.priority
-            trail.traceparent = trail.traceparent or options.traceparent
+            trace, options = reply.trace, request.options
+            trace.prompt_tokens, trace.priority = len(request.prompt), options.priority
+            trace.traceparent = trace.traceparent or options.traceparent
             self.set_deadline(reply, options.deadline_ms)
         try:
             self.link.send(request)
@@ -106,79 +106,85 @@ class Pump:
             return
         self._in_engine[reply.id] = reply
 
-    def fail(self, reply: Pending, error: NereidError) -> None:
+    def fail(self, reply: PendingReply, error: NereidError) -> None:
         self.deliver(Output.failure(reply.id, error))
 
-    def deliver(self, output: Output, heard_at: float | None = None) -> None:
+    def deliver(self, output: Output, received_at: float | None = None) -> None:
         reply = self._open.get(output.request_id)
         if reply is None:
             return
         if output.began_at:
-            reply.trail.began, self._begun[reply.id] = output.began_at, reply
+            reply.trace.scheduled_time, self._running[reply.id] = output.began_at, reply
             return
-        heard_at = heard_at or time.monotonic()
-        self.journal.hear(reply.trail, output, heard_at)
+        received_at = received_at or time.monotonic()
+        self.telemetry.record_output(reply.trace, output, received_at)
         if output.error and reply.id in self._in_engine:
             self.link.cancel(reply.id)
         if output.is_last:
             del self._open[reply.id]
-            for table in (self._in_engine, self._begun, self._unflushed):
+            for table in (self._in_engine, self._running, self._unflushed):
                 table.pop(reply.id, None)
             self._deadlines.discard(reply.id)
         if output.error:
             self._just_cancelled += output.error_code == Cancelled.code
             reply.fail(output)
         elif reply.add(output):
-            self._pacing.note_waiting(heard_at)
+            self._pacer.note_waiting(received_at)
             self._unflushed[reply.id] = reply
 
     def _run(self) -> None:
         while True:
-            due = min(self._pacing.due, self._tick_due, self._deadlines.next)
+            due = min(self._pacer.due, self._tick_due, self._deadlines.next)
             try:
                 work = self._work.get(timeout=max(0, due - time.monotonic()))
             except queue.Empty:
-                work = self._keep_time
+                work = self._run_timers
             if work is None:
                 return
             try:
                 with self.link.heartbeat:
                     work()
-                    self._keep_time()
+                    self._run_timers()
             except Exception as error:  # one reply's fault must not silence the others
                 log.error("a reply could not be sent: %s", without_message(error))
 
-    def _keep_time(self) -> None:
+    def _run_timers(self) -> None:
         now = time.monotonic()
         for request_id, error in self._deadlines.take_passed(now):
             self.deliver(Output.failure(request_id, error))
         # Outputs already waiting are taken first, so that falling behind means fewer responses.
-        if now >= self._pacing.due and self._work.empty():
+        if now >= self._pacer.due and self._work.empty():
             while self._unflushed:
                 self._unflushed.popitem()[1].flush()
-            self._pacing.note_sent()
+            self._pacer.note_sent()
         if now >= self._tick_due:
             self._tick_due = now + (PROBE_SECONDS / 3 if self._open else IDLE_SECONDS)
             self._tick(now)
 
     def _tick(self, now: float) -> None:
-        front = itertools.islice(self._in_engine.values(), len(self._begun) + PROBED_IN_QUEUE)
-        self._probe([*self._begun.values(), *front], now)
+        front = itertools.islice(self._in_engine.values(), len(self._running) + PROBED_IN_QUEUE)
+        self._poll_cancellations([*self._running.values(), *front], now)
         # Clients tend to give up together, so each that has is a reason to ask more of the rest.
         count, self._just_cancelled = PROBED_IN_TURN + 2 * self._just_cancelled, 0
-        self._probe(heapq.nsmallest(count, self._open.values(), lambda r: r.last_heard), now)
-        self._bound_unloading(now)
+        self._poll_cancellations(
+            heapq.nsmallest(count, self._open.values(), lambda r: r.last_cancel_check), now
+        )
+        self._enforce_unload_deadline(now)
         self.on_tick()
-        if now >= self._journal_due or not self._open:
-            self._journal_due = now + JOURNAL_SECONDS
-            self.journal.flush()
+        if now >= self._telemetry_due or not self._open:
+            self._telemetry_due = now + TELEMETRY_FLUSH_SECONDS
+            self.telemetry.flush()
 
-    def _probe(self, replies: list[Pending], now: float) -> None:
-        for reply in replies if now >= self._pacing.held_until else ():
-            if now - reply.last_heard > PROBE_SECONDS and self.is_open(reply) and reply.probe():
+    def _poll_cancellations(self, replies: list[PendingReply], now: float) -> None:
+        for reply in replies if now >= self._pacer.held_until else ():
+            if (
+                now - reply.last_cancel_check > PROBE_SECONDS
+                and self.is_open(reply)
+                and reply.poll_cancelled()
+            ):
                 self.fail(reply, Cancelled("the request was cancelled"))
 
-    def _bound_unloading(self, now: float) -> None:
+    def _enforce_unload_deadline(self, now: float) -> None:
         # Triton does not tell a model that is being unloaded. It waits for every reply to end.
         if not self._open:
             self._drain_deadline = math.inf
@@ -187,24 +193,24 @@ class Pump:
         elif self._drain_deadline == math.inf and not self._is_loaded():
             self._drain_deadline = now + self._settings.drain_seconds
 
-    def _post_message(self, message: protocol.Message | None) -> None:
+    def _post_message(self, message: protocol.EngineMessage | None) -> None:
         """Runs on the link's thread, and so knows when a message came, however late it is read."""
-        self.post(partial(self._hear, message, time.monotonic()))
+        self.post(partial(self._on_message, message, time.monotonic()))
 
-    def _hear(self, message: protocol.Message | None, heard_at: float) -> None:
-        metrics = self.journal.metrics
+    def _on_message(self, message: protocol.EngineMessage | None, received_at: float) -> None:
+        metrics = self.telemetry.metrics
         match message:
             case protocol.Progress(outputs):
                 for output in outputs:
-                    self.deliver(output, heard_at)
-                self._pacing.note_step(heard_at)
+                    self.deliver(output, received_at)
+                self._pacer.note_step(received_at)
             case protocol.Report(stats, weights_version, is_first):
                 metrics.report(stats)
                 metrics.record("weights_version", weights_version)
                 # Every model sees an engine die, but only one gets the next one's first report.
                 metrics.record("engine_restarts_total", is_first and self._has_lost_engine)
-            case protocol.Behind():  # waiting tokens then share a response
-                self._pacing.held_until = time.monotonic() + protocol.BEHIND_SECONDS
+            case protocol.Backpressure():  # waiting tokens then share a response
+                self._pacer.held_until = time.monotonic() + protocol.BACKPRESSURE_SECONDS
             case None:
                 self._has_lost_engine = True
                 metrics.note_engine_gone()

@@ -9,19 +9,19 @@ from pathlib import Path
 import psutil
 
 from nereid.serving.link import EngineLink
-from nereid.serving.triton_child import Triton
+from nereid.serving.triton_process import TritonProcess
 from nereid.serving.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 # Finding a process's children reads all of /proc, so it is done ever less often after a change.
-RECOUNT_SECONDS = (0.25, 30)
+RESCAN_SECONDS = (0.25, 30)
 # Triton reaps a stub that it has ended itself. One that died it neither reaps nor restarts.
 REAP_SECONDS = 0.5
 
 
 @dataclass
-class _Member:
+class _WatchedProcess:
     watchdog: Watchdog
     heartbeat: Path | None  # a stub's
     last_beat: int = 0
@@ -34,25 +34,25 @@ class _Member:
         return False
 
 
-class Census:
-    def __init__(self, triton: Triton, link: EngineLink) -> None:
+class ProcessMonitor:
+    def __init__(self, triton: TritonProcess, link: EngineLink) -> None:
         self._triton, self._link = triton, link
-        self._members: dict[psutil.Process, _Member] = {}
-        self._landmarks: object = None
-        self._changed_at = self._recount_due = 0.0
+        self._watched: dict[psutil.Process, _WatchedProcess] = {}
+        self._fingerprint: object = None
+        self._changed_at = self._rescan_due = 0.0
 
-    def take(self) -> str | None:
+    def check(self) -> str | None:
         """Kills what has stalled, for its keeper to restart. Says what is wrong, if anything."""
-        landmarks = self._triton.process, self._link.engine_process.pid, self._last_new_stub()
-        if landmarks != self._landmarks or not self._triton.is_up:
-            self._landmarks = landmarks
+        fingerprint = self._triton.process, self._link.engine_process.pid, self._last_new_stub()
+        if fingerprint != self._fingerprint or not self._triton.is_up:
+            self._fingerprint = fingerprint
             self._note_change()
-        if time.monotonic() >= self._recount_due:
-            self._recount()
+        if time.monotonic() >= self._rescan_due:
+            self._rescan()
         trouble = None
-        for process, member in self._members.items():
+        for process, watched in self._watched.items():
             try:
-                trouble = self._examine(process, member) or trouble
+                trouble = self._examine(process, watched) or trouble
             except psutil.NoSuchProcess:
                 self._note_change()
         return trouble
@@ -64,28 +64,30 @@ class Census:
 
     def _note_change(self) -> None:
         self._changed_at = time.monotonic()
-        self._recount_due = min(self._recount_due, self._changed_at + RECOUNT_SECONDS[0])
+        self._rescan_due = min(self._rescan_due, self._changed_at + RESCAN_SECONDS[0])
 
-    def _recount(self) -> None:
+    def _rescan(self) -> None:
         # An engine that a stub restarted is an orphan after the next restart of Triton.
         found, engine = psutil.Process().children(recursive=True), self._link.engine_process
         if engine not in found:
             with suppress(psutil.NoSuchProcess):
                 found += [engine, *engine.children(recursive=True)]
-        hearts = {stub: self._triton.heartbeats / str(stub.pid) for stub in self._triton.stubs()}
-        self._members = {
-            each: self._members.get(each)
-            or _Member(Watchdog(self._triton.settings), hearts.get(each))
-            for each in {*found, *hearts}
+        heartbeats = {
+            stub: self._triton.heartbeats / str(stub.pid) for stub in self._triton.stubs()
         }
-        now, (least, most) = time.monotonic(), RECOUNT_SECONDS
-        self._recount_due = now + min(max(now - self._changed_at, least), most)
+        self._watched = {
+            each: self._watched.get(each)
+            or _WatchedProcess(Watchdog(self._triton.settings), heartbeats.get(each))
+            for each in {*found, *heartbeats}
+        }
+        now, (least, most) = time.monotonic(), RESCAN_SECONDS
+        self._rescan_due = now + min(max(now - self._changed_at, least), most)
 
-    def _examine(self, process: psutil.Process, member: _Member) -> str | None:
-        status, watchdog = process.status(), member.watchdog
-        is_dead_stub = status == psutil.STATUS_ZOMBIE and member.heartbeat is not None
+    def _examine(self, process: psutil.Process, watched: _WatchedProcess) -> str | None:
+        status, watchdog = process.status(), watched.watchdog
+        is_dead_stub = status == psutil.STATUS_ZOMBIE and watched.heartbeat is not None
         is_stopped = status == psutil.STATUS_STOPPED
-        if is_dead_stub or is_stopped or member.misses_a_beat():
+        if is_dead_stub or is_stopped or watched.misses_a_beat():
             watchdog.tick()
         else:
             watchdog.feed()

@@ -17,16 +17,16 @@ _INPUT_NAMES = {
 
 
 @dataclass(slots=True)
-class Trail:
+class RequestTrace:
     """Times are by time.monotonic, and 0 until they have come."""
 
     id: str
     traceparent: str = ""
-    arrived: float = field(default_factory=time.monotonic)
-    began: float = 0
-    first_token: float = 0
-    ended: float = 0
-    last_tokens: dict[int, float] = field(default_factory=dict)  # by sequence
+    arrival_time: float = field(default_factory=time.monotonic)
+    scheduled_time: float = 0
+    first_token_time: float = 0
+    finished_time: float = 0
+    last_token_times: dict[int, float] = field(default_factory=dict)  # by sequence
     priority: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -36,16 +36,16 @@ class Trail:
     bad_input: str = ""
 
     @classmethod
-    def of(cls, request: Any, own_id: str) -> "Trail":
+    def from_request(cls, request: Any, own_id: str) -> "RequestTrace":
         """Named by the caller's id for the request, if it has one."""
-        trail = cls(own_id)
+        trace = cls(own_id)
         with suppress(UnicodeDecodeError):
-            trail.id = request.request_id()[:MAX_ID_LENGTH] or own_id
+            trace.id = request.request_id()[:MAX_ID_LENGTH] or own_id
         # Read apart from the options, so that a request that is refused joins its trace too.
         if tensor := pb_utils.get_input_tensor_by_name(request, "traceparent"):
             first = b"".join(tensor.as_numpy().flat[:1])
-            trail.traceparent = first[:MAX_ID_LENGTH].decode("latin-1")
-        return trail
+            trace.traceparent = first[:MAX_ID_LENGTH].decode("latin-1")
+        return trace
 
     def note_error(self, code: str, message: str) -> None:
         """A message may quote the input, so only the name that it starts with is kept."""

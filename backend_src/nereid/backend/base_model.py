@@ -13,7 +13,7 @@ from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 
 
-class AttachedModel:
+class BaseTritonModel:
     uses_tokenizer = True
 
     def initialize(self, args: dict[str, str]) -> None:

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from nereid.errors import NereidError, StartupError
-from nereid.serving.update_folder import Pinned
+from nereid.serving.update_folder import PinnedCheckpoint
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -23,12 +23,12 @@ log = logging.getLogger(__name__)
 RECORD_VARIABLE = "NEREID_WEIGHTS_RECORD"
 
 
-class Entry(Struct):
-    checkpoint: Pinned
+class RecordedWeights(Struct):
+    checkpoint: PinnedCheckpoint
     version: int
 
 
-class Record:
+class WeightsRecord:
     def __init__(self, owner_pid: int) -> None:
         # Unlike Path's, this does not raise for a user who has no home.
         default = os.path.expanduser("~/.local/state")  # noqa: PTH111
@@ -41,7 +41,7 @@ class Record:
         if settings.update_dir is None or not self.path.exists():
             yield settings
             return
-        entry = msgspec.json.decode(self.path.read_bytes(), type=Entry)
+        entry = msgspec.json.decode(self.path.read_bytes(), type=RecordedWeights)
         _check(entry)
         yield structs.replace(
             settings, weights=entry.checkpoint.path, weights_version=entry.version
@@ -63,9 +63,9 @@ class Record:
             if other.name != _name_for(int(other.name.split("-")[-2])):
                 other.unlink(missing_ok=True)
 
-    def save(self, checkpoint: Pinned, version: int) -> None:
+    def save(self, checkpoint: PinnedCheckpoint, version: int) -> None:
         unfinished = self.path.with_suffix(".new")
-        unfinished.write_bytes(msgspec.json.encode(Entry(checkpoint, version)))
+        unfinished.write_bytes(msgspec.json.encode(RecordedWeights(checkpoint, version)))
         unfinished.replace(self.path)
         log.info("now serving --weights %s --weights-version %d", checkpoint.path, version)
 
@@ -74,7 +74,7 @@ class Record:
             self.path.unlink()
 
 
-def _check(entry: Entry) -> None:
+def _check(entry: RecordedWeights) -> None:
     if not entry.checkpoint.is_unchanged:
         raise StartupError(
             f"the files of weights version {entry.version}, {entry.checkpoint.path}, have changed "

@@ -16,7 +16,7 @@ from nereid_client import NereidError
 log = logging.getLogger(__name__)
 
 
-class Child(ABC):
+class SupervisedProcess(ABC):
     """Only the main thread may tend it: to the kernel, that thread is its parent."""
 
     name: str
@@ -34,14 +34,14 @@ class Child(ABC):
         """For each start, with its environment."""
 
     @abstractmethod
-    def answers(self) -> bool:
+    def responds(self) -> bool:
         """Runs on the watchdog's thread, and may wait for --stall-seconds."""
 
     def check(self) -> str | None:
         """A fault of its own kind, for which it must be restarted."""
         return None
 
-    def tend(self) -> str | None:
+    def ensure_running(self) -> str | None:
         """Starts or restarts it if that is due. Says what keeps it from serving, if anything."""
         try:
             if not self.process and self._backoff.is_due:
@@ -87,7 +87,7 @@ class Child(ABC):
             preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),
         )
         self._watchdog = Watchdog(self.settings)
-        self._watchdog.keep_asking(self.answers)
+        self._watchdog.start_polling(self.responds)
 
     def _fault(self, process: "subprocess.Popen[bytes]") -> str | None:
         if (status := process.poll()) is not None:

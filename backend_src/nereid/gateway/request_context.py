@@ -14,9 +14,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import parse_json
-from nereid.gateway.failures import Failure
-from nereid.gateway.model import Model
+from nereid.gateway.model import ServedModel
 from nereid.settings import Settings
 
 # It goes into logs and a header, so anything else is replaced.
@@ -38,13 +38,13 @@ LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 
 
 # Each item is a list of events, which share a write. Bytes are sent as they are.
 Events = AsyncGenerator[list[Any], None]
-Wording = Callable[[Failure], tuple[int, Any]]
+ErrorFormatter = Callable[[ApiError], tuple[int, Any]]
 
 
-class Exchange:
+class RequestContext:
     def __init__(self, request: Request, send: Send) -> None:
         self.request, self._send = request, send
-        self.model: Model = request.state.model
+        self.model: ServedModel = request.state.model
         given = request.headers.get("x-request-id", "")
         self.id = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
         self.body: Any = None
@@ -65,10 +65,12 @@ class Exchange:
         # Digests, so that the time does not tell the key's length either.
         ours, theirs = (hashlib.sha256(x.encode()).digest() for x in (key, given.strip()))
         if not (hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"):
-            raise Failure("send the API key as `Authorization: Bearer KEY`", 401, "invalid_api_key")
+            raise ApiError(
+                "send the API key as `Authorization: Bearer KEY`", 401, "invalid_api_key"
+            )
 
     async def read(self, limit: int, seconds: float) -> None:
-        too_large = Failure(f"the body is over the limit of {limit} bytes", 413, "body_too_large")
+        too_large = ApiError(f"the body is over the limit of {limit} bytes", 413, "body_too_large")
         if int(self.request.headers.get("content-length", 0)) > limit:
             raise too_large
         body = bytearray()
@@ -79,7 +81,9 @@ class Exchange:
                         raise too_large
                     body += chunk
         except TimeoutError:
-            raise Failure(f"the body did not arrive within {seconds:g} s", 408, "timeout") from None
+            raise ApiError(
+                f"the body did not arrive within {seconds:g} s", 408, "timeout"
+            ) from None
         self.body = parse_json(bytes(body))
 
     async def until_client_leaves(self) -> None:
@@ -124,39 +128,37 @@ class Endpoint:
 
     def __init__(
         self,
-        handler: Callable[[Exchange], Awaitable[Any]],
-        wording: Wording,
+        handler: Callable[[RequestContext], Awaitable[Any]],
+        format_error: ErrorFormatter,
         settings: Settings,
         needs_key: bool = True,
     ) -> None:
-        self._handler, self._wording, self._settings = handler, wording, settings
+        self._handler, self._format_error, self._settings = handler, format_error, settings
         self._key = settings.api_key if needs_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(Request(scope, receive), send)
+        context = RequestContext(Request(scope, receive), send)
         try:
             with suppress(ClientDisconnect):
-                await self._admit(exchange)
-                await self._serve_while_wanted(exchange)
+                await self._admit(context)
+                await self._serve_until_disconnect(context)
             return
         except asyncio.CancelledError:  # by uvicorn, when the time to drain is up
-            failure = Failure("the gateway is shutting down", 503, "unavailable")
+            failure = ApiError("the gateway is shutting down", 503, "unavailable")
         except Exception as error:
-            failure = Failure.of(error, exchange.id)
-            failure.message = failure.renamed(exchange.fields)
-        await exchange.fail(*self._wording(failure))
+            failure = ApiError.from_exception(error, context.id)
+            failure.message = failure.renamed(context.fields)
+        await context.fail(*self._format_error(failure))
 
-    async def _admit(self, exchange: Exchange) -> None:
+    async def _admit(self, context: RequestContext) -> None:
         if self._key:
-            exchange.check_key(self._key)
-        if exchange.request.method == "POST":
-            await exchange.read(
-                self._settings.max_body_bytes, self._settings.client_timeout_seconds
-            )
+            context.check_key(self._key)
+        if context.request.method == "POST":
+            await context.read(self._settings.max_body_bytes, self._settings.client_timeout_seconds)
 
-    async def _serve_while_wanted(self, exchange: Exchange) -> None:
-        work = asyncio.create_task(self._serve(exchange))
-        watch = asyncio.create_task(exchange.until_client_leaves())
+    async def _serve_until_disconnect(self, context: RequestContext) -> None:
+        work = asyncio.create_task(self._serve(context))
+        watch = asyncio.create_task(context.until_client_leaves())
         try:
             await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
             if work.done():
@@ -165,9 +167,9 @@ class Endpoint:
             work.cancel()
             watch.cancel()
 
-    async def _serve(self, exchange: Exchange) -> None:
-        result = await self._handler(exchange)
+    async def _serve(self, context: RequestContext) -> None:
+        result = await self._handler(context)
         if isinstance(result, AsyncGenerator):
-            await exchange.stream(result)
+            await context.stream(result)
         else:
-            await exchange.answer(result)
+            await context.answer(result)

@@ -17,7 +17,7 @@ _STATUSES = {
 }
 
 
-class Failure(Exception):
+class ApiError(Exception):
     def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
         super().__init__(message)
         self.message, self.status, self.code = message, status, code
@@ -30,8 +30,8 @@ class Failure(Exception):
         return self.message
 
     @classmethod
-    def of(cls, error: Exception, request_id: str) -> "Failure":
-        if isinstance(error, Failure):
+    def from_exception(cls, error: Exception, request_id: str) -> "ApiError":
+        if isinstance(error, ApiError):
             return error
         if isinstance(error, client.Unavailable) and str(error).startswith("no connection"):
             return cls("no connection to Triton, which may be starting", *_STATUSES[type(error)])

@@ -14,10 +14,10 @@ import psutil
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc
 
-from nereid.serving.child import Child
 from nereid.serving.command_lines import hide_from_ps
 from nereid.serving.link import HEARTBEATS_VARIABLE, OWNER_VARIABLE, RESTARTS_VARIABLE
-from nereid.serving.readiness import SENTINEL, Repository
+from nereid.serving.readiness import SENTINEL, ModelRepository
+from nereid.serving.supervised_process import SupervisedProcess
 from nereid.serving.triton_flags import TritonFlags
 from nereid.serving.tritonserver import tritonserver_command
 from nereid.settings import Settings
@@ -25,12 +25,12 @@ from nereid_client.connection import Tls, open_channel
 
 ASK_SECONDS = 1
 # Triton listens once its models have loaded, so this many failed calls are not a slow start.
-MOST_REFUSALS = 100
+MAX_REFUSALS = 100
 # For each response Triton makes and frees a few small objects for every output that is declared.
 MALLOC_TUNING = "glibc.malloc.tcache_count=128:glibc.malloc.mxfast=0"
 
 
-class Triton(Child):
+class TritonProcess(SupervisedProcess):
     name = "tritonserver"
 
     def __init__(self, settings: Settings, flags: TritonFlags, folder: Path) -> None:
@@ -53,14 +53,14 @@ class Triton(Child):
         self._connect()
         shutil.rmtree(self._folder, ignore_errors=True)
         self.heartbeats.mkdir(parents=True)
-        self._repository = Repository(self._folder / "model_repository")
+        self._repository = ModelRepository(self._folder / "model_repository")
         self._key_to_hide = self.settings.api_key
         command = [*self._executable, f"--model-repository={self._repository.path}"]
         shm = f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}"
         restarts = {RESTARTS_VARIABLE: str(next(self._starts))}
         return [*command, *self._flags.all, shm], self._environment | restarts
 
-    def answers(self) -> bool:
+    def responds(self) -> bool:
         try:
             request, timeout = messages.ServerLiveRequest(), self.settings.stall_seconds
             return bool(self._stub.ServerLive(request, timeout, self._flags.metadata).live)
@@ -80,7 +80,7 @@ class Triton(Child):
         if self._key_to_hide and (self.is_up or self.stubs()):
             hide_from_ps(self.process.pid, self._key_to_hide)
             self._key_to_hide = None
-        if not self.is_up and len(self._refusals) > MOST_REFUSALS:
+        if not self.is_up and len(self._refusals) > MAX_REFUSALS:
             return (
                 f"cannot call tritonserver at {self._address} ({self._refusals[-1]}). With mutual "
                 "TLS, give --triton-cert and --triton-cert-key"
@@ -96,13 +96,15 @@ class Triton(Child):
         answer = self._ask(self._stub.ServerReady, messages.ServerReadyRequest())
         return bool(answer and answer.ready)
 
-    def show_ready(self, is_ready: bool) -> None:
+    def set_ready(self, is_ready: bool) -> None:
         """Called again and again, because Triton may act on an earlier state after a later call."""
         if not self.is_up or self._flags.has_fixed_models:
             return
         request = messages.ModelReadyRequest(name=SENTINEL, version=str(self._repository.version))
         loaded = not is_ready and self._ask(self._stub.ModelReady, request)
-        changed = self._repository.show(is_ready, version_is_loaded=bool(loaded and loaded.ready))
+        changed = self._repository.set_ready(
+            is_ready, version_is_loaded=bool(loaded and loaded.ready)
+        )
         if changed and self._flags.loads_on_request:
             request = messages.RepositoryModelLoadRequest(model_name=SENTINEL)
             self._ask(self._stub.RepositoryModelLoad, request, wait_for_ready=True)

@@ -7,15 +7,15 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 from nereid.errors import StartupError
-from nereid.serving.child import Child
-from nereid.serving.triton_child import Triton
+from nereid.serving.supervised_process import SupervisedProcess
+from nereid.serving.triton_process import TritonProcess
 from nereid.settings import Settings
 
 
-class Gateway(Child):
+class GatewayProcess(SupervisedProcess):
     name = "the gateway"
 
-    def __init__(self, settings: Settings, triton: Triton) -> None:
+    def __init__(self, settings: Settings, triton: TritonProcess) -> None:
         super().__init__(settings)
         self._triton, self._trusted = triton, b""
         # Only to ask our own child whether it lives, so its certificate does not matter.
@@ -37,7 +37,7 @@ class Gateway(Child):
         is_renewed = self._triton.certificate != self._trusted
         return "tritonserver has come back with another certificate" if is_renewed else None
 
-    def answers(self) -> bool:
+    def responds(self) -> bool:
         """Any status will do. A GET would ask Triton, whose faults are not the gateway's."""
         address, timeout = (self.settings.host, self.settings.api_port), self.settings.stall_seconds
         connection = HTTPConnection(*address, timeout=timeout)

@@ -2,18 +2,18 @@
 
 import triton_python_backend_utils as pb_utils
 
-from nereid.backend.attached import AttachedModel
-from nereid.backend.pump import Pump
+from nereid.backend.base_model import BaseTritonModel
+from nereid.backend.response_loop import ResponseLoop
 from nereid.serving.link import EngineLink
 
 
-class PumpedModel(AttachedModel):
+class AsyncTritonModel(BaseTritonModel):
     def attach(self, owner_pid: int) -> EngineLink:
-        self.pump = Pump(self.settings, owner_pid, self._is_loaded)
-        return self.pump.link
+        self.loop = ResponseLoop(self.settings, owner_pid, self._is_loaded)
+        return self.loop.link
 
     def finalize(self) -> None:
-        self.pump.close()
+        self.loop.close()
         super().finalize()
 
     def _is_loaded(self) -> bool:

@@ -20,9 +20,9 @@ from nereid.errors import Cancelled, NereidError, StartupError, Unavailable
 from nereid.logs import log_to_stderr
 from nereid.serving import protocol
 from nereid.serving.channel import Channel
-from nereid.serving.owner import Owner
-from nereid.serving.protocol import Message
-from nereid.serving.record import Record
+from nereid.serving.owner import OwnerWatcher
+from nereid.serving.protocol import EngineMessage
+from nereid.serving.weights_record import WeightsRecord
 from nereid.settings import Settings
 from nereid.text.tokenizer import TokenizerData
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.25
 # For the rest of a message. Its sender may have stalled, which must not stall the engine.
-PATIENCE_MICROSECONDS = 20_000
+RECEIVE_TIMEOUT_MICROSECONDS = 20_000
 
 
 class Worker(ABC):
@@ -59,16 +59,16 @@ class Worker(ABC):
     def step(self) -> list[Output]: ...
 
     @abstractmethod
-    def patience(self) -> float | None:
+    def poll_timeout(self) -> float | None:
         """The seconds that may pass before the next step. None is until something happens."""
 
     @abstractmethod
     def stats(self) -> Stats: ...
 
 
-class Front:
+class EngineServer:
     def __init__(
-        self, worker: Worker, listener: socket.socket, owner: Owner, drain_seconds: float
+        self, worker: Worker, listener: socket.socket, owner: OwnerWatcher, drain_seconds: float
     ) -> None:
         self._worker = worker
         self._listener = listener
@@ -93,7 +93,7 @@ class Front:
         while self._attached:
             self._step()
             self._announce_status()
-            self._read(self._worker.patience())
+            self._read(self._worker.poll_timeout())
 
     def _read(self, timeout: float | None) -> None:
         # Bounded in time, so that a flood of requests cannot starve those already running.
@@ -106,7 +106,7 @@ class Front:
     def _accept(self) -> None:
         with suppress(OSError):
             channel = Channel(self._listener.accept()[0])
-            channel.lose_patience_after(PATIENCE_MICROSECONDS)
+            channel.set_receive_timeout(RECEIVE_TIMEOUT_MICROSECONDS)
             self._selector.register(channel, selectors.EVENT_READ, partial(self._receive, channel))
             self._attached.append(channel)
             self._owner.note_attached(channel.peer_pid)
@@ -126,13 +126,13 @@ class Front:
     def _detach(self, channel: Channel) -> None:
         self._selector.unregister(channel)
         self._attached.remove(channel)
-        channel.hang_up()
+        channel.shutdown()
         if channel in self._subscribers:
             self._subscribers.remove(channel)
         for request_id in [key for key, other in self._submitters.items() if other is channel]:
             self._drop(request_id)
 
-    def _handle(self, channel: Channel, message: Message) -> None:
+    def _handle(self, channel: Channel, message: EngineMessage) -> None:
         match message:
             case protocol.Subscribe():
                 self._subscribers.append(channel)
@@ -154,7 +154,7 @@ class Front:
                 for subscriber in self._subscribers:
                     if subscriber is not channel:
                         _send(subscriber, protocol.Progress([failure]))
-            case protocol.Behind():
+            case protocol.Backpressure():
                 for subscriber in self._subscribers:
                     _send(subscriber, message)
             case protocol.Ping():
@@ -208,30 +208,30 @@ class Front:
                 _send(channel, status)
 
 
-def _send(channel: Channel, message: Message) -> None:
+def _send(channel: Channel, message: EngineMessage) -> None:
     with suppress(OSError):  # the next read finds the connection closed
         channel.send(message)
 
 
-def run_front(load: Callable[[Settings, Record], Worker]) -> None:
+def run_engine_server(load: Callable[[Settings, WeightsRecord], Worker]) -> None:
     """The whole life of a process whose arguments begin with LISTENER_FD OWNER_PID."""
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.setblocking(False)
-    owner = Owner(int(sys.argv[2]))
+    owner = OwnerWatcher(int(sys.argv[2]))
     log_to_stderr()
     try:
-        record = Record(int(sys.argv[2]))
+        record = WeightsRecord(int(sys.argv[2]))
         with record.applied_to(Settings.from_environment()) as settings:
             worker = load(settings, record)
     except StartupError as error:
         with suppress(BlockingIOError):
             while True:
-                _send(Channel(listener.accept()[0]), protocol.Failed(str(error)))
+                _send(Channel(listener.accept()[0]), protocol.StartupFailed(str(error)))
     else:
         # The libraries' objects would make every full collection a pause in all streams.
         gc.freeze()
         try:
-            Front(worker, listener, owner, settings.drain_seconds).run()
+            EngineServer(worker, listener, owner, settings.drain_seconds).run()
         except Exception:  # as when the weights are half written, or the new ones not recorded
             log.exception("the engine cannot go on")
             os._exit(1)

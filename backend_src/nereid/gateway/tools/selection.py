@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import read_as
-from nereid.gateway.failures import Failure
 from nereid.gateway.model import guide
 from nereid.text.schemas import enforceable
 
 MAX_TOOLS = 128
-MAX_SCHEMA_LETTERS = 1 << 16  # no guide may be longer
+MAX_SCHEMA_CHARACTERS = 1 << 16  # no guide may be longer
 MAX_FORCED_CALLS = 16  # a weak model would go on calling
 # Free whitespace lets a model write it for ever.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -48,16 +48,18 @@ class ToolChoice(Struct):
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolSelection:
     tools: list[Function]
     is_forced: bool
-    most_calls: int | None
+    max_calls: int | None
 
     @classmethod
-    def of(cls, tools: Sequence[Tool], choice: str | dict[str, Any], is_parallel: bool) -> "Offer":
+    def from_request(
+        cls, tools: Sequence[Tool], choice: str | dict[str, Any], is_parallel: bool
+    ) -> "ToolSelection":
         by_name = {tool.function.name: tool.function for tool in tools}
         if len(by_name) < len(tools):
-            raise Failure("tools: two have the same name")
+            raise ApiError("tools: two have the same name")
         mode, names = choice, list(by_name)
         if isinstance(choice, dict):
             given = read_as(ToolChoice, choice, at="tool_choice.")
@@ -66,12 +68,12 @@ class Offer:
             elif given.function:
                 mode, names, is_parallel = "required", [given.function.name], False
         if mode not in ("none", "auto", "required"):
-            raise Failure("tool_choice: expected none, auto, required, or a function by name")
+            raise ApiError("tool_choice: expected none, auto, required, or a function by name")
         for name in names:
             if name not in by_name:
-                raise Failure(f"tool_choice: {name} is not among the tools")
+                raise ApiError(f"tool_choice: {name} is not among the tools")
         if mode == "required" and not names:
-            raise Failure("tool_choice: a call is required, but there are no tools")
+            raise ApiError("tool_choice: a call is required, but there are no tools")
         offered = [by_name[name] for name in dict.fromkeys(names) if mode != "none"]
         return cls(offered, mode == "required", None if is_parallel else 1)
 
@@ -87,7 +89,7 @@ class Offer:
         if self.is_forced:  # a response format is for the content, and there will be none
             return guide("ebnf_grammar", self._grammar())
         if self.tools and is_guided:
-            raise Failure(
+            raise ApiError(
                 "response_format: it rules out any tool call; set tool_choice to none or required"
             )
         # Llama and Mistral open a call with a special token.
@@ -95,14 +97,16 @@ class Offer:
 
     def _grammar(self) -> str:
         """A JSON list for every model. Each schema is a document of its own, so $ref works."""
-        more = f' (", " call){{0,{MAX_FORCED_CALLS - 1}}}' if self.most_calls is None else ""
+        more = f' (", " call){{0,{MAX_FORCED_CALLS - 1}}}' if self.max_calls is None else ""
         rules = [
             f'start: "[" call{more} "]"',
             "call: " + " | ".join(f"call{at}" for at in range(len(self.tools))),
         ]
         schemas = [_json(_schema(tool.parameters or {})) for tool in self.tools]
-        if sum(map(len, schemas)) > MAX_SCHEMA_LETTERS:
-            raise Failure(f"tools: to be forced, schemas may have {MAX_SCHEMA_LETTERS} characters")
+        if sum(map(len, schemas)) > MAX_SCHEMA_CHARACTERS:
+            raise ApiError(
+                f"tools: to be forced, schemas may have {MAX_SCHEMA_CHARACTERS} characters"
+            )
         for at, tool in enumerate(self.tools):
             head = _json(f'{{"name": "{tool.name}", "arguments": ')
             rules.append(f'call{at}: {head} arguments{at} "}}"')
