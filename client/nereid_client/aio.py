@@ -27,7 +27,7 @@ AsyncStream = AsyncGenerator[Completion, None]
 
 
 class AsyncClient:
-    """Create it inside the event loop that will use it."""
+    """`Client` for asyncio. Create it inside the event loop that will use it."""
 
     def __init__(
         self,
@@ -41,8 +41,8 @@ class AsyncClient:
         self._headers = key_headers(api_key)
         self._channel = open_channel(grpc.aio, url, credentials, tls)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        # The same on the wire as the stub's two-way call. That one has a task for writing, which
-        # hides the real status if the server dies meanwhile.
+        # A unary request is the same on the wire as the stub's two-way call. That call has a task
+        # for writing, which hides the real status if the server dies meanwhile.
         self._stream_infer = self._channel.unary_stream(
             "/inference.GRPCInferenceService/ModelStreamInfer",
             request_serializer=service_pb2.ModelInferRequest.SerializeToString,
@@ -50,7 +50,7 @@ class AsyncClient:
         )
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
-        """Leaving the loop, or cancelling its task, cancels the request."""
+        """Streams a reply's parts. Leaving the loop, or cancelling its task, cancels it."""
         return self._send(wire.make_request(prompt, options, stream=True), options)
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -125,7 +125,7 @@ class AsyncClient:
             part = None
             async for response in call:
                 if response.error_message:
-                    # To the end, since Triton leaks a failed request that is then cancelled.
+                    # Read to the end, since Triton leaks a failed request that is then cancelled.
                     async for _ in call:
                         pass
                 yield (part := wire.read_response(response, part))

@@ -43,7 +43,10 @@ class Client:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
-        """Text or ids are continued; messages use the chat template. Leaving the loop cancels."""
+        """Streams a reply's parts. Leaving the loop cancels the request.
+
+        Text or ids are continued, and messages go through the chat template.
+        """
         return self._send(wire.make_request(prompt, options, stream=True), options)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -75,7 +78,7 @@ class Client:
     def embed(
         self, prompts: Iterable[Prompt], **options: Unpack[EmbeddingOptions]
     ) -> list[Embedding]:
-        """One for each prompt. They are sent in batches, and `timeout` is for each batch."""
+        """An embedding for each prompt. They go in batches, and `timeout` is for each batch."""
         found: list[Embedding] = []
         for request in embeddings.requests_for(prompts, options):
             with embeddings.numbering_from(len(found)):
@@ -97,7 +100,7 @@ class Client:
         return wire.read_vocabulary(self._infer(wire.metadata_request("vocabulary"), timeout))
 
     def is_ready(self, timeout: float = 5, model: str | None = None) -> bool:
-        """Whether the server is, or one of its Triton models."""
+        """Whether the server is ready or, given `model`, whether that Triton model is."""
         ask = self._stub.ModelReady if model else self._stub.ServerReady
         with suppress(grpc.RpcError):
             return bool(ask(wire.ready_request(model), timeout, self._headers).ready)
@@ -145,7 +148,7 @@ class Client:
 
 
 class Conversation:
-    """The server keeps the history. Take one turn at a time; a failed one is left out of it."""
+    """A chat whose history the server keeps. Take one turn at a time; a failed one is left out."""
 
     def __init__(self, client: Client, system: str | None) -> None:
         self._client = client

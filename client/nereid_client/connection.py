@@ -10,7 +10,7 @@ import grpc
 from nereid_client.errors import InvalidRequest
 
 KEY_VARIABLE = "NEREID_API_KEY"
-# Triton looks only at the second. The first is for a proxy in front of it.
+# The key goes in both headers. Triton reads the second, and a proxy in front of it the first.
 KEY_HEADERS = ("authorization", "triton-grpc-protocol-authorization")
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", "[::]")
 CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
@@ -24,7 +24,7 @@ CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
 
 @dataclass(frozen=True)
 class Tls:
-    """The files are PEM."""
+    """How to verify a server, and to prove who the client is. The files are PEM."""
 
     ca_file: str | Path | None = None  # unset: the usual roots
     server_name: str | None = None  # expected in the certificate, if not the address's host
@@ -47,7 +47,7 @@ def address_of(url: str) -> str:
 
 
 def open_channel(api: Any, url: str, credentials: Any, tls: Tls | None) -> Any:
-    """`api` is grpc or grpc.aio."""
+    """Opens a plain or a TLS channel. `api` is the module grpc or grpc.aio."""
     address, options = address_of(url), [*CHANNEL_OPTIONS]
     if address.rpartition(":")[0] in LOCAL_HOSTS:
         options.append(("grpc.enable_http_proxy", 0))  # a proxy would take it for its own host
@@ -60,7 +60,7 @@ def open_channel(api: Any, url: str, credentials: Any, tls: Tls | None) -> Any:
 
 
 def key_headers(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    """None takes the key from the environment, and an empty one sends none."""
+    """The headers that carry the API key. None reads the environment, and "" sends no key."""
     key = os.environ.get(KEY_VARIABLE, "") if api_key is None else api_key
     if not (key.isascii() and key.isprintable()):
         raise InvalidRequest("api_key: a header can hold only printable ASCII")

@@ -26,9 +26,10 @@ IDS_PER_REQUEST = 1 << 16  # with their padding, unless one prompt has more
 
 
 def requests_for(prompts: Iterable[Prompt], options: EmbeddingOptions) -> Iterator[Any]:
-    """To the ensemble's one step, since Triton tells a step of no cancellation.
+    """Yields a request for each batch of prompts.
 
-    Take each when it is to be sent: it has what is then left of `deadline_ms`.
+    They go to `embedder` itself, since Triton tells an ensemble's step of no cancellation. Take
+    each just before sending it: it carries what is then left of `deadline_ms`.
     """
     requests, shared = [], dict(tensor_options(options, EmbeddingOptions))
     deadline = shared.pop("deadline_ms", None)
@@ -54,7 +55,10 @@ def requests_for(prompts: Iterable[Prompt], options: EmbeddingOptions) -> Iterat
 
 @contextmanager
 def numbering_from(first: int) -> Iterator[None]:
-    """The server numbers a bad text within its batch, and not at all if it is alone."""
+    """Renumbers the bad text in an error by its place among all the prompts.
+
+    The server numbers it within its batch, and not at all if it is alone.
+    """
     try:
         yield
     except InvalidRequest as error:

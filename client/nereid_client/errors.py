@@ -6,11 +6,11 @@ import grpc
 
 
 class NereidError(Exception):
-    """The base of the others, and raised itself for a fault in the server."""
+    """The base of the client's errors. It is raised itself for a fault in the server."""
 
 
 class InvalidRequest(NereidError, ValueError):
-    """Sending the same request again will fail again."""
+    """The request is wrong, and sending it again will fail again."""
 
 
 class Overloaded(NereidError):

@@ -20,7 +20,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 
 
 def read_arrays(response: Any) -> dict[str, Any]:
-    """In one pass: tritonclient's own reader searches the response again for each tensor."""
+    """A response's tensors by name, in one pass. tritonclient searches again for each tensor."""
     arrays = {}
     for tensor, content in zip(response.outputs, response.raw_output_contents, strict=True):
         if (kind := tensor.datatype) == "BYTES":
@@ -58,6 +58,6 @@ def as_array(name: str, value: Any, kind: str, rank: int) -> Any:
     for item in (min(values), max(values)) if values and "INT" in kind else ():
         if not (limits := np.iinfo(dtype)).min <= item <= limits.max:
             raise InvalidRequest(f"{name}: {item} is not in {limits.min} to {limits.max}")
-    # An empty word is ignored, and still replaces the model's own.
+    # An empty list of words is sent as one empty word, which is ignored but replaces the defaults.
     with np.errstate(over="ignore"):  # the server refuses the infinity by name
         return np.array([values or [b""] * (kind == "BYTES")], dtype)

@@ -13,7 +13,10 @@ Prompt = Turn | Sequence[int]
 
 
 class Options(TypedDict, total=False):
-    """The server's input tensors of the same names, but for the last two. None is unset."""
+    """A request's options. None is unset.
+
+    Each but `timeout` and `request_id` is the server's input tensor of the same name.
+    """
 
     max_tokens: int | None
     min_tokens: int | None
@@ -75,7 +78,7 @@ class Options(TypedDict, total=False):
 
 
 class EmbeddingOptions(TypedDict, total=False):
-    """As `Options`, for the inputs of `embedding`."""
+    """The options of `embed`, which are inputs of the `embedding` model. None is unset."""
 
     pooling: str | None
     normalize: bool | None
@@ -92,7 +95,7 @@ class EmbeddingOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ModelCard:
-    """What a server serves."""
+    """The model that a server serves, and its limits."""
 
     name: str
     revision: str | None

@@ -119,7 +119,7 @@ def checked_prompts(prompts: Iterable[Prompt], concurrency: int) -> list[Prompt]
 
 
 def read_response(response: Any, earlier: Completion | None) -> Completion:
-    """`earlier` is the request's last part, which has the values that are not sent again."""
+    """Turns a response into a Completion. Values that are sent only once come from `earlier`."""
     if response.error_message:
         raise from_message(response.error_message)
     inner = response.infer_response

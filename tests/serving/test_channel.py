@@ -31,7 +31,7 @@ def test_a_peer_that_has_gone_is_an_error():
 
 
 @pytest.mark.timeout(20)
-def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_front(tmp_path):
+def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_server(tmp_path):
     path, pong = str(tmp_path / "socket"), protocol.Pong(is_serving=True)
     listener = socket.create_server(path, family=socket.AF_UNIX)
     ends = [socket.socket(socket.AF_UNIX) for _ in range(2)]
@@ -41,8 +41,8 @@ def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_front(tmp_path
         wakeup=None, tokenizer=TokenizerData("", None, {}), is_serving=True, weights_version=0
     )
     worker.step.return_value, worker.poll_timeout.return_value = [], None
-    front = threading.Thread(target=EngineServer(worker, listener, Mock(), 1).run, daemon=True)
-    front.start()
+    server = threading.Thread(target=EngineServer(worker, listener, Mock(), 1).run, daemon=True)
+    server.start()
     slow, healthy = map(Channel, ends)
     for channel in (slow, healthy):
         assert [channel.receive() for _ in range(2)][1] == pong
@@ -54,4 +54,4 @@ def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_front(tmp_path
         assert healthy.receive() == pong
     assert slow.receive() == pong
     slow.shutdown(), healthy.shutdown()
-    front.join()
+    server.join()

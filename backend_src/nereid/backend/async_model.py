@@ -1,4 +1,4 @@
-"""A model that sends requests to the engine, and answers from its pump's thread."""
+"""The base of the models that submit engine requests, and answer later from a response loop."""
 
 import triton_python_backend_utils as pb_utils
 

@@ -1,4 +1,4 @@
-"""What the models share: the settings, a link to the engine, and its tokenizer."""
+"""The base of the Triton models: it gives each the settings, an engine link and a tokenizer."""
 
 import os
 from typing import Any
@@ -35,13 +35,13 @@ class BaseTritonModel:
         return EngineLink(self.settings, owner_pid)
 
     def prepare(self) -> None:
-        """A model's own start-up."""
+        """A subclass's own start-up, which runs once the engine is attached."""
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
         raise NotImplementedError
 
     def is_ready(self) -> bool:
-        """Triton asks this from 26.03 on."""
+        """Whether the engine takes requests. Triton calls this from release 26.03 on."""
         return self.link.is_serving
 
     def finalize(self) -> None:

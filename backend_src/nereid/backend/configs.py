@@ -3,8 +3,9 @@
 from nereid.backend import tensors as t
 from nereid.backend.tensors import TensorSpec
 
-# Both are above what the settings allow for their like, so Nereid's limits are met first. Triton's
-# idle clock runs during generation, and a request that finds no slot waits silently.
+# Triton's limits on sequences are above any that the settings allow for conversations, so Nereid's
+# are met first. Triton's idle clock runs during generation, and a request that finds no slot waits
+# silently.
 SEQUENCE_IDLE_SECONDS = 3600
 SEQUENCE_SLOTS = 32768
 MAX_TEXTS = 256  # to embed in one request
@@ -21,8 +22,8 @@ def model_configs() -> dict[str, str]:
     prompt = [t.TEXT_INPUT, t.MESSAGES, *t.PROMPT_OPTIONS]
     generated = [*t.TOKEN_OUTPUTS, t.CHUNK]
     postprocess = _step("postprocessing", _same([t.CHUNK]), _same(t.OUTPUTS))
-    # preprocessing reads none of them. But Triton refuses a step with no inputs, in words that
-    # would not tell a client that it forgot the prompt.
+    # preprocessing reads no parameters. They are its inputs because Triton refuses a step with no
+    # inputs, in words that would not tell a client that it forgot the prompt.
     parameters = _same([tensor for tensor in t.PARAMETERS if not tensor.rank])
     tokenized = {t.INPUT_IDS: t.TOKEN_IDS}  # between the steps it needs a name of its own
     ensemble_steps = [

@@ -19,7 +19,7 @@ class Generator(AsyncTritonModel):
             self.loop.post(self.accept(request, reply))
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
-        """Reads the request, which lasts only for this call, and gives what the pump should do."""
+        """Reads the request, which is valid only now, and returns the response loop's work."""
         try:
             inputs = RequestInputs(request, self.settings.max_prompt_bytes)
             reply.options, reply.delivery = inputs.parameters()

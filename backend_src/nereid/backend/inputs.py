@@ -23,7 +23,7 @@ class RequestInputs:
         self._max_bytes = max_bytes
 
     def get(self, tensor: TensorSpec) -> Any:
-        """The value, or None if it was not sent."""
+        """The tensor's value as Python data, or None if the client did not send it."""
         array, name = self._arrays.get(tensor.name), tensor.name
         if array is None:
             return None
@@ -44,7 +44,7 @@ class RequestInputs:
         return values if tensor.rank else values[0]
 
     def rows(self) -> list["RequestInputs"]:
-        """One for each in the batch. Triton has checked that every tensor has as many."""
+        """The inputs of each row of the batch. Triton has checked that the batch sizes agree."""
         if (ids := self._arrays.get(tensors.INPUT_IDS.name)) is not None:
             _check_count(tensors.INPUT_IDS.name, ids.size, self._max_bytes)  # with the padding
         rows = [copy.copy(self) for _ in next(iter(self._arrays.values()), ())]
@@ -60,7 +60,7 @@ class RequestInputs:
         return parse_messages(messages) if text is None else text
 
     def tokens(self, tokenizer: Tokenizer, is_padded: bool = False) -> list[int]:
-        """The prompt, in whichever form it came."""
+        """The prompt's token ids, whether it came as text, as messages or as ids."""
         if sum(tensor.name in self._arrays for tensor in PROMPTS) != 1:
             raise InvalidRequest(ONE_PROMPT)
         ids: list[int] | None = self.get(tensors.INPUT_IDS)

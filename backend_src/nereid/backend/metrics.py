@@ -51,7 +51,7 @@ HISTOGRAMS = {
 
 
 class Metrics:
-    """For one thread at a time."""
+    """Declares the Prometheus metrics, and updates them. For one thread at a time."""
 
     def __init__(self) -> None:
         self._families: list[object] = []  # a metric dies with its family
@@ -73,7 +73,7 @@ class Metrics:
             self.record(name, value)
 
     def record(self, name: str, value: int) -> None:
-        """Adds to a total, or sets any other metric, at once."""
+        """Adds to a `_total` counter, or sets a gauge, without waiting for `flush`."""
         if name.endswith("_total"):
             if value:
                 self._metrics[name, ""].increment(value)
@@ -98,7 +98,7 @@ class Metrics:
         for name, observed in self._observed.items():
             count = sum(observed)
             self._counts[f"{name}_count", ""] += count
-            # From the widest down, so that a scrape in between finds none above a wider one.
+            # The widest bucket first, so that a scrape meanwhile finds none above a wider one.
             for index, label in reversed(list(enumerate(_bucket_labels(HISTOGRAMS[name][1])))):
                 self._counts[f"{name}_bucket", label] += count
                 count, observed[index] = count - observed[index], 0

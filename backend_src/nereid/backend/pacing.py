@@ -7,7 +7,7 @@ class StreamPacer:
     """Tokens wait for as many further steps as should come within the interval, and no longer."""
 
     def __init__(self, interval_seconds: float) -> None:
-        self.held_until = 0.0  # while postprocessing is behind, even the interval gives way
+        self.held_until = 0.0  # backpressure from postprocessing, which overrides the interval
         self._interval = interval_seconds
         self._deadline, self._last_step = math.inf, -math.inf
 
@@ -19,7 +19,7 @@ class StreamPacer:
         self._deadline = min(self._deadline, since + self._interval)
 
     def note_step(self, now: float) -> None:
-        """After its tokens have been noted."""
+        """Call after `note_waiting`. Tokens are due now if the next step would come too late."""
         next_step, self._last_step = 2 * now - self._last_step, now
         if next_step > self._deadline:
             self._deadline = now

@@ -28,7 +28,7 @@ from nereid.text.tokenizer import Tokenizer
 
 @dataclass
 class SentSequence:
-    """What the client has had of one sequence."""
+    """What has been sent to the client so far of one sequence."""
 
     excerpter: Excerpter
     ids: list[int] = field(default_factory=list)
@@ -65,7 +65,7 @@ class Reply:
         return self.delivery.stream
 
     def flush(self) -> None:
-        """A streamed response has one sequence, and an unstreamed one has them all."""
+        """Sends the buffered outputs: a response for each sequence if streaming, or else one."""
         outputs, self._unsent = list(self._unsent.values()), {}
         if self.delivery.stream:
             for output in sorted(outputs, key=lambda output: output.is_last):
@@ -85,7 +85,7 @@ class Reply:
             self.on_end(None)
 
     def poll_cancelled(self) -> bool:
-        """Whether the client is known to have left. In an ensemble, this asks postprocessing."""
+        """Whether the client is known to have left. In an ensemble, postprocessing checks."""
         self.last_cancel_check = time.monotonic()
         if self.in_ensemble:
             self._send(chunk_response(Chunk(self.id, None, is_probe=True)), final=False)
@@ -102,7 +102,8 @@ class Reply:
         if not self.in_ensemble:
             self._send(response(payload.token_outputs()), final)
             return
-        # Asking costs postprocessing a call into Triton, so a chunk asks only to save a heartbeat.
+        # A cancellation check costs postprocessing a call into Triton, so a chunk asks for one only
+        # when that saves a heartbeat.
         now = time.monotonic()
         if is_probe := now - self.last_cancel_check > PROBE_SECONDS / 2:
             self.last_cancel_check = now

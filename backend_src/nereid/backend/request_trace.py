@@ -1,4 +1,4 @@
-"""What may be told of a request in logs, metrics and traces: times and counts, never its text."""
+"""What logs, metrics and traces may record of a request: times and counts, never its text."""
 
 import time
 from contextlib import suppress
@@ -18,7 +18,7 @@ _INPUT_NAMES = {
 
 @dataclass(slots=True)
 class RequestTrace:
-    """Times are by time.monotonic, and 0 until they have come."""
+    """One request's times and counts. Times are from time.monotonic, and 0 until reached."""
 
     id: str
     traceparent: str = ""
@@ -37,7 +37,7 @@ class RequestTrace:
 
     @classmethod
     def from_request(cls, request: Any, own_id: str) -> "RequestTrace":
-        """Named by the caller's id for the request, if it has one."""
+        """Starts a trace under the caller's request id, or under `own_id` if it gave none."""
         trace = cls(own_id)
         with suppress(UnicodeDecodeError):
             trace.id = request.request_id()[:MAX_ID_LENGTH] or own_id
@@ -48,7 +48,7 @@ class RequestTrace:
         return trace
 
     def note_error(self, code: str, message: str) -> None:
-        """A message may quote the input, so only the name that it starts with is kept."""
+        """Keeps the code and the bad input's name, but not the message, which may quote it."""
         name = message.partition(":")[0]
         self.outcome = code
         self.bad_input = name if code == "invalid_request" and name in _INPUT_NAMES else ""

@@ -1,4 +1,7 @@
-"""The thread that owns a model's replies. Others post work to it, so it needs no lock."""
+"""The thread that sends a model's requests to the engine, and its responses to Triton.
+
+It owns every open reply. Other threads post work to it, so it needs no lock.
+"""
 
 import heapq
 import itertools
@@ -24,9 +27,9 @@ from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# A request that sends nothing is probed this often, so that it stops within a second if cancelled.
+# A request that sends nothing is checked for cancellation this often, to stop within a second.
 PROBE_SECONDS = 0.3
-# Probes cost CPU time, so beyond the front of the queue only a few go out at a time, in turn.
+# Checks cost CPU time, so beyond the front of the queue only a few requests get one, in turn.
 PROBED_IN_QUEUE = 64
 PROBED_IN_TURN = 16
 TELEMETRY_FLUSH_SECONDS = 0.5
@@ -34,21 +37,21 @@ IDLE_SECONDS = 1
 
 
 class PendingReply(Protocol):
-    """What waits for the outputs of one of the engine's requests."""
+    """A reply that waits for the outputs of one engine request."""
 
     id: str
     trace: RequestTrace
     last_cancel_check: float  # when a cancellation last had a chance to show
 
     def add(self, output: Output) -> bool:
-        """Whether it now holds something for the next `flush`."""
+        """Takes an output, and returns whether tokens now wait for the next `flush`."""
 
     def flush(self) -> None: ...
 
     def fail(self, failure: Output) -> None: ...
 
     def poll_cancelled(self) -> bool:
-        """Whether the client is known to have left."""
+        """Checks for a cancellation, and returns whether the client is known to have left."""
 
 
 class ResponseLoop:
@@ -61,7 +64,7 @@ class ResponseLoop:
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: dict[str, PendingReply] = {}  # oldest first
         self._in_engine: dict[str, PendingReply] = {}  # oldest first
-        self._running: dict[str, PendingReply] = {}  # those of them that have left its queue
+        self._running: dict[str, PendingReply] = {}  # in the engine, and past its queue
         self._deadlines = Deadlines()
         self._has_lost_engine = False
         self._just_cancelled = 0
@@ -73,7 +76,7 @@ class ResponseLoop:
         self._thread.start()
 
     def post(self, work: Callable[[], None]) -> None:
-        """The one method, besides `close`, that other threads may call."""
+        """Queues work for the loop's thread. Other threads may call only this and `close`."""
         self._work.put(work)
 
     def close(self) -> None:
@@ -89,7 +92,7 @@ class ResponseLoop:
         return reply.id in self._open
 
     def set_deadline(self, reply: PendingReply, limit_ms: int | None) -> None:
-        """It is kept here too, since a request may wait outside the engine, or a step be long."""
+        """Enforces deadlines here too: a request may wait outside the engine, or a step be long."""
         if self.is_open(reply):
             self._deadlines.add(reply.id, reply.trace.arrival_time, limit_ms)
 
@@ -164,7 +167,7 @@ class ResponseLoop:
     def _tick(self, now: float) -> None:
         front = itertools.islice(self._in_engine.values(), len(self._running) + PROBED_IN_QUEUE)
         self._poll_cancellations([*self._running.values(), *front], now)
-        # Clients tend to give up together, so each that has is a reason to ask more of the rest.
+        # Clients tend to give up together, so each cancellation means checking more of the rest.
         count, self._just_cancelled = PROBED_IN_TURN + 2 * self._just_cancelled, 0
         self._poll_cancellations(
             heapq.nsmallest(count, self._open.values(), lambda r: r.last_cancel_check), now
@@ -194,7 +197,7 @@ class ResponseLoop:
             self._drain_deadline = now + self._settings.drain_seconds
 
     def _post_message(self, message: protocol.EngineMessage | None) -> None:
-        """Runs on the link's thread, and so knows when a message came, however late it is read."""
+        """Runs on the link's thread, so the arrival time is right even when the loop is behind."""
         self.post(partial(self._on_message, message, time.monotonic()))
 
     def _on_message(self, message: protocol.EngineMessage | None, received_at: float) -> None:

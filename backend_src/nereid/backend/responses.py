@@ -58,16 +58,19 @@ class SequenceDelta(Struct, array_like=True):
 
 
 class ResponsePayload(Struct, array_like=True):
-    """What one response tells the client."""
+    """The contents of one response, before its tokens are turned into text."""
 
     rows: list[SequenceDelta]
     delivery: DeliveryOptions
-    alternatives: int  # how many each token is to have
+    alternatives: int  # the top log probabilities to return for each token
     input_tokens: int
-    prompt: list[int]  # empty unless it is needed
+    prompt: list[int]  # empty unless it is echoed or scored
 
     def token_outputs(self) -> dict[str, Any]:
-        """Each has a row for every sequence. What belongs to the whole request is repeated."""
+        """The output tensors but the text, with a row for each sequence.
+
+        Values that belong to the whole request are repeated in every row.
+        """
         outputs, delivery = [row.output for row in self.rows], self.delivery
         first, lengths = outputs[0], [len(output.ids) for output in outputs]
         values: dict[str, Any] = {"output_ids": _padded([output.ids for output in outputs], -1)}
@@ -118,7 +121,7 @@ class ResponsePayload(Struct, array_like=True):
 
 
 class Chunk(Struct, array_like=True):
-    """From a generator to postprocessing. Without a piece it is a heartbeat."""
+    """A generator's message to postprocessing. Without a payload it is a heartbeat."""
 
     request_id: str
     payload: ResponsePayload | None

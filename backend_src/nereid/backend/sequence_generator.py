@@ -54,7 +54,7 @@ class SequenceGenerator(Generator):
         self.tokenizer.warm_up()
         self._conversations: dict[int | str, Conversation] = {}
         self._reported_count = 0
-        # A long transcript takes a while, and the pump has every conversation's tokens to send.
+        # Tokenizing a long transcript would keep the response loop from sending everyone's tokens.
         self._tokenizing = ThreadPoolExecutor(1)
         self.loop.on_tick = self._expire
 
@@ -77,7 +77,7 @@ class SequenceGenerator(Generator):
             if not (turn.messages or turn.starts or turn.ends):
                 raise InvalidRequest("messages: only a START or END turn may be empty")
         except NereidError as error:
-            # It still takes its place in line, because Triton has acted on its flags.
+            # A refused turn is still queued, because Triton has acted on its START and END flags.
             self.loop.post(partial(self.loop.fail, reply, error))
         return partial(self._enqueue, request.correlation_id(), turn)
 
@@ -90,7 +90,7 @@ class SequenceGenerator(Generator):
         elif len(conversation.turns) > MAX_WAITING_TURNS:
             error = Overloaded(f"{MAX_WAITING_TURNS} turns of this conversation wait, the limit")
             self.loop.fail(turn.reply, error)
-            if turn.starts or turn.ends:  # of the refused ones' flags, only the last matter
+            if turn.starts or turn.ends:  # only the last refused turn with a flag need be kept
                 if len(conversation.turns) > MAX_WAITING_TURNS + 1:
                     conversation.turns.pop()
                 conversation.turns.append(turn)

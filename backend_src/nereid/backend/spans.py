@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, made from a request's trail once it has ended. A thread exports them.
+"""OpenTelemetry spans, made from a `RequestTrace` once its request ends. A thread exports them.
 
 This module is imported only when tracing is on.
 """
@@ -29,7 +29,7 @@ class SpanRecorder:
         self._tracer = self._provider.get_tracer("nereid")
 
     def record(self, request_trace: RequestTrace) -> str:
-        """Gives the trace's id, or nothing if it is not sampled."""
+        """Emits a request's spans, and returns the trace id, or "" if it is not sampled."""
         epoch = time.time() - time.monotonic()
 
         def ns(moment: float) -> int:
@@ -72,7 +72,7 @@ class SpanRecorder:
 
 
 def _phases(request_trace: RequestTrace) -> list[tuple[str, float, float]]:
-    """Those that it reached. The last of them ends when the request does."""
+    """The name, start and end of each phase that the request reached. The last ends with it."""
     if not request_trace.scheduled_time and request_trace.outcome in (
         "invalid_request",
         "overloaded",

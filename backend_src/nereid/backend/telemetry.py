@@ -1,4 +1,4 @@
-"""Tells operators of a model's requests: in metrics, in the log, and in traces."""
+"""Reports a model's requests to operators: as metrics, log lines and OpenTelemetry spans."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class RequestTelemetry:
-    """For one thread at a time. Nothing shows until `flush`."""
+    """Buffers what is recorded, and publishes it at `flush`. For one thread at a time."""
 
     def __init__(self, settings: Settings) -> None:
         self.metrics = Metrics()
@@ -47,7 +47,7 @@ class RequestTelemetry:
             self._ended.append(trace)
 
     def record_refusal(self, request: Any, error: NereidError) -> None:
-        """For a model with no pump. It shows at once."""
+        """Records and publishes a refused request, for a model with no response loop."""
         trace = RequestTrace.from_request(request, protocol.new_id())
         self.record_output(trace, Output.failure(trace.id, error), time.monotonic())
         self.flush()

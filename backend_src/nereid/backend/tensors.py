@@ -18,7 +18,7 @@ class TensorSpec:
 
     @property
     def declaration(self) -> str:
-        """In a config.pbtxt."""
+        """The tensor's name, type and shape, as a config.pbtxt writes them."""
         dims = ", ".join(["-1"] * self.rank) or "1"
         return f'name: "{self.name}" data_type: TYPE_{self.type} dims: [ {dims} ]'
 

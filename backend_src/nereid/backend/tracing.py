@@ -16,7 +16,7 @@ def is_tracing_on() -> bool:
     exporter = setting("TRACES_EXPORTER") or ("otlp" if of_exporter("ENDPOINT") else "none")
     if exporter == "none" or setting("SDK_DISABLED") == "true":
         return False
-    # A cluster may set these for all that it runs, so they are no reason not to serve.
+    # A cluster may set these variables for everything it runs, so an unsupported value only warns.
     if "otlp" not in exporter.split(",") or of_exporter("PROTOCOL") not in ("", "http/protobuf"):
         log.warning("tracing is off: the only exporter is otlp, with the protocol http/protobuf")
         return False

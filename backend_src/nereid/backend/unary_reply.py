@@ -21,6 +21,8 @@ BuildOutputs = Callable[[list[Output]], dict[str, Any]]
 
 
 class UnaryReply:
+    """Gathers the outputs of a Triton request's engine requests, and sends the one response."""
+
     def __init__(
         self, request: Any, loop: ResponseLoop, redact: Callable[[str], str] = str
     ) -> None:
@@ -30,6 +32,7 @@ class UnaryReply:
         self._outputs: dict[str, Output] = {}
 
     def submit(self, requests: Sequence[protocol.Request], values: BuildOutputs) -> None:
+        """Sends the requests to the engine. `values` makes the response from their outputs."""
         self._values = values
         self._parts = [
             SubRequest(self, request.request_id, replace(self._trace)) for request in requests
@@ -37,7 +40,7 @@ class UnaryReply:
         self._loop.post(partial(self._send_all, requests))
 
     def refuse(self, error: NereidError) -> None:
-        """In place of `ask`."""
+        """Answers with the error, for a request that is never submitted."""
         self._parts = [part := SubRequest(self, protocol.new_id(), self._trace)]
         self._loop.post(partial(self._loop.open, part))
         self._loop.post(partial(self._loop.fail, part, error))
@@ -75,7 +78,7 @@ class UnaryReply:
 
 
 class SubRequest:
-    """One of an answer's requests, as the pump sees it."""
+    """One of a `UnaryReply`'s engine requests, which the response loop tracks on its own."""
 
     def __init__(self, reply: UnaryReply, request_id: str, trace: RequestTrace) -> None:
         self.id, self.last_cancel_check, self._reply = request_id, time.monotonic(), reply

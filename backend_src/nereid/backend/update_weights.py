@@ -17,7 +17,7 @@ OFF = "live updates are off; start the server with --update-dir or NEREID_UPDATE
 
 
 class UpdateWeights(AsyncTritonModel):
-    """While updates are off it is not attached, and so neither starts an engine nor keeps one."""
+    """With updates off it attaches to no engine, and so neither starts one nor keeps one alive."""
 
     uses_tokenizer = False
 

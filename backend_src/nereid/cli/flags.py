@@ -22,7 +22,7 @@ _TLS_FLAGS = {
 
 
 def add_field(parser: argparse.ArgumentParser, field: Field) -> None:
-    """The value is None unless the flag is given."""
+    """Adds the flag for a declared field. Its value is None unless the flag is given."""
     how: dict[str, Any] = {"type": _PARSERS.get(type(field.item_type), str), "metavar": "VALUE"}
     if isinstance(field.type, inspect.BoolType):
         how = {"action": "store_true" if field.default is False else argparse.BooleanOptionalAction}
@@ -56,7 +56,7 @@ def add_connection(parser: argparse.ArgumentParser, other_urls: str = "") -> Non
 
 
 def connection(arguments: argparse.Namespace) -> dict[str, Any]:
-    """A client's arguments."""
+    """The keyword arguments for a `Client` or an `AsyncClient`, from the connection flags."""
     tls = {name: getattr(arguments, f"tls_{name}") for name in _TLS_FLAGS}
     return {
         "url": arguments.url,

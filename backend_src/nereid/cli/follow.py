@@ -24,7 +24,7 @@ def check_place(settings: Settings, place: Place) -> None:
 
 
 def keep_following(settings: Settings, rank: int) -> None:
-    """Restarts the rank itself, because torchrun would restart Triton along with it."""
+    """Runs this rank and restarts it when it ends. torchrun would restart Triton along with it."""
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     with suppress(KeyboardInterrupt):

@@ -54,7 +54,7 @@ def train(arguments: argparse.Namespace) -> int:
 
 
 def _empty_folder(folder: Path) -> Path:
-    """Made now, so that a bad path does not cost the training."""
+    """Makes an output folder before training, so that a bad path does not waste the run."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as cause:

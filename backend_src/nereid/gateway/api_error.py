@@ -1,4 +1,4 @@
-"""Why a request failed, in terms that both APIs can word."""
+"""Why a request failed, in a form that both OpenAI's and TGI's routes can report."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The gateway's Starlette application, and its table of routes."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -11,7 +11,7 @@ import numpy as np
 from nereid.gateway.api_error import ApiError
 
 T = TypeVar("T")
-# Parameters that the server lacks, and their values that ask for nothing.
+# Parameters that the server lacks, each with the values that are accepted because they do nothing.
 NoOpValues = Mapping[str, tuple[Any, ...]]
 
 MAX_DEPTH = 64
@@ -20,7 +20,7 @@ _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np
 
 
 class StrictBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """A part of a request's JSON in which an unknown field is refused."""
 
 
 def parse_json(text: bytes, name: str = "the body") -> Any:
@@ -33,7 +33,7 @@ def parse_json(text: bytes, name: str = "the body") -> Any:
 
 
 def read_as(kind: type[T], given: Any, no_op_values: NoOpValues | None = None, at: str = "") -> T:
-    """Null is unset. `at` goes before a field's name in a refusal."""
+    """Converts JSON to `kind`, taking null as unset. `at` prefixes field names in errors."""
     if not isinstance(given, dict):
         raise ApiError("the body: expected a JSON object")
     given = {name: value for name, value in given.items() if value is not None}
@@ -59,7 +59,7 @@ def _named(complaint: str, at: str) -> ApiError:
 
 
 def _depth(text: bytes) -> int:
-    """Without parsing, which would recurse."""
+    """How deeply the JSON nests, found without parsing it, which would recurse."""
     marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     codes = np.frombuffer(marks, np.uint8)
     is_quoted = np.logical_xor.accumulate(codes == ord('"'))

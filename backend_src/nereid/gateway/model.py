@@ -11,12 +11,12 @@ from nereid.gateway.vocabulary import Vocabulary
 from nereid.settings import Settings
 from nereid_client import AsyncClient, Completion, ModelCard, NereidError, Prompt, Tls
 
-# Triton may come back with another model, so what it said is believed only this long.
+# Triton may restart with another model, so the model card is cached only this long.
 CARD_CACHE_SECONDS = 2
 METADATA_TIMEOUT_SECONDS = 60
 HEALTH_SECONDS = 5
 
-Parts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's place
+Parts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's index
 
 
 def tls_of(settings: Settings) -> Tls | None:
@@ -29,7 +29,7 @@ def guide(kind: str, value: str | dict[str, Any] | None) -> dict[str, Any]:
 
 
 def likeliest_first(replies: list[Completion]) -> list[Completion]:
-    """By the mean over their tokens, or the shortest would always win."""
+    """Sorts by mean log probability. By the sum, the shortest reply would always win."""
     return sorted(replies, key=lambda reply: -sum(reply.log_probs) / (len(reply.log_probs) or 1))
 
 
@@ -56,7 +56,7 @@ class ServedModel:
         return self._vocabulary
 
     async def is_serving(self) -> bool:
-        # The card needs the key, which readiness does not, and comes from a live stub.
+        # Unlike Triton's readiness, fetching the card proves that the key works and a stub lives.
         try:
             return (
                 await self.client.is_ready(HEALTH_SECONDS)

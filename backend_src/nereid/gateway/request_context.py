@@ -19,7 +19,7 @@ from nereid.gateway.bodies import parse_json
 from nereid.gateway.model import ServedModel
 from nereid.settings import Settings
 
-# It goes into logs and a header, so anything else is replaced.
+# A caller's request id goes into logs and a header, so one of any other form is replaced.
 REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 FAILURE_HEADERS = {
@@ -42,6 +42,8 @@ ErrorFormatter = Callable[[ApiError], tuple[int, Any]]
 
 
 class RequestContext:
+    """One HTTP request as a handler sees it, and the means to send its response."""
+
     def __init__(self, request: Request, send: Send) -> None:
         self.request, self._send = request, send
         self.model: ServedModel = request.state.model
@@ -53,7 +55,10 @@ class RequestContext:
 
     @property
     def tracing(self) -> dict[str, Any]:
-        """Options for Triton. A malformed trace header is dropped, as its standard asks."""
+        """The request id and `traceparent`, as Triton's options.
+
+        A malformed trace header is dropped, as its standard asks.
+        """
         parent = self.request.headers.get("traceparent", "")
         return {
             "request_id": self.id,
@@ -62,7 +67,7 @@ class RequestContext:
 
     def check_key(self, key: str) -> None:
         scheme, _, given = self.request.headers.get("authorization", "").partition(" ")
-        # Digests, so that the time does not tell the key's length either.
+        # Digests are compared, so that timing reveals neither the key nor its length.
         ours, theirs = (hashlib.sha256(x.encode()).digest() for x in (key, given.strip()))
         if not (hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"):
             raise ApiError(
@@ -98,7 +103,7 @@ class RequestContext:
     async def stream(self, source: Events) -> None:
         async with aclosing(source):
             async for events in source:
-                # Not sooner, so that a refusal can still have its own status.
+                # Headers wait for the first event, so that a refusal can still set the status.
                 if not self._is_streaming:
                     self._is_streaming = True
                     headers = [*STREAM_HEADERS, (b"x-request-id", self.id.encode())]
@@ -124,7 +129,7 @@ class RequestContext:
 
 
 class Endpoint:
-    """An ASGI application. Starlette's own would not cancel a handler whose client has left."""
+    """A route's ASGI application. Starlette's own would not cancel a handler whose client left."""
 
     def __init__(
         self,

@@ -23,9 +23,10 @@ TICK_SECONDS = 0.5
 
 
 class HeaderTimeoutProtocol(H11Protocol):
-    """uvicorn itself waits for a request's headers for ever.
+    """Closes a connection that sends no request's headers in time. uvicorn would wait for ever.
 
-    Its other parser, httptools, loses the body of a request that offers to upgrade to HTTP/2.
+    It builds on h11, because uvicorn's other parser, httptools, loses the body of a request that
+    offers to upgrade to HTTP/2.
     """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -56,7 +57,7 @@ class HeaderTimeoutProtocol(H11Protocol):
 
 class Server(uvicorn.Server):
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, only to set the date and look for a signal."""
+        """Ticks less often than uvicorn's ten times a second, to set the date and see signals."""
         while not await self.on_tick(0):
             await asyncio.sleep(TICK_SECONDS)
 

@@ -70,7 +70,7 @@ class GenerateParameters(StrictBody):
         return self.do_sample or is_warped
 
     def options(self) -> dict[str, Any]:
-        """TGI does not read the model's generation config, so all that it could set is sent."""
+        """As Triton's options. TGI ignores the generation config, so all it could set is sent."""
         if self.best_of > 1 and not self.samples:
             raise ApiError("best_of: it needs sampling, or the sequences would be the same")
         same = (
@@ -108,7 +108,7 @@ class GenerateRequest(StrictBody):
 
 
 class SequenceFormatter:
-    """Words one sequence. Its text is its tokens', so a stop sequence is part of it, as in TGI."""
+    """Formats one sequence for TGI. The text is its tokens', so it includes a stop sequence."""
 
     def __init__(self, prompt: str, parameters: GenerateParameters, vocabulary: Vocabulary) -> None:
         self._parameters, self._vocabulary, self._detokenizer = (
@@ -120,7 +120,7 @@ class SequenceFormatter:
         self._count = 0
 
     def events(self, part: Completion) -> list[dict[str, Any]]:
-        """One for each token."""
+        """A stream event for each of the part's tokens."""
         events: list[dict[str, Any]] = []
         for at, (token, log_prob) in enumerate(zip(part.token_ids, part.log_probs, strict=True)):
             is_last = bool(part.finish_reason) and at + 1 == len(part.token_ids)
@@ -162,7 +162,7 @@ class SequenceFormatter:
         )
 
     def _ending(self, part: Completion) -> dict[str, Any]:
-        # Alone, a seed repeats only the first of its sequences.
+        # Only the first sequence reports the seed, since a request for one would repeat only that.
         details = part.details if self._parameters.samples and not part.index else None
         return {
             "finish_reason": FINISH_REASONS[part.finish_reason],

@@ -1,4 +1,4 @@
-"""What each token stands for."""
+"""Token ids to bytes and text, from the vocabulary that the gateway fetches from Triton."""
 
 import codecs
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ _UNKNOWN = Token(b"", is_special=True)
 
 
 def finite(log_prob: float) -> float:
-    """JSON has no infinity. This is OpenAI's number for it."""
+    """Replaces minus infinity, which JSON lacks, with OpenAI's number for it."""
     return max(log_prob, -9999.0)
 
 
@@ -18,11 +18,11 @@ class Vocabulary:
         self._tokens = tokens
 
     def __getitem__(self, token: int) -> Token:
-        """A model may have more ids than its tokenizer."""
+        """An id that the model has but its tokenizer lacks is an empty special token."""
         return self._tokens[token] if 0 <= token < len(self._tokens) else _UNKNOWN
 
     def label(self, token: int) -> str:
-        """Parts of characters are written as OpenAI writes them, so no two look alike."""
+        """A token's text. Parts of characters are escaped as at OpenAI, so no two look alike."""
         data = self[token].data
         try:
             return data.decode()
@@ -30,7 +30,7 @@ class Vocabulary:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def data(self, ids: Iterable[int]) -> bytes:
-        """Without special tokens."""
+        """The tokens' bytes joined, without special tokens."""
         return b"".join(token.data for token in map(self.__getitem__, ids) if not token.is_special)
 
     def text(self, ids: Iterable[int]) -> str:

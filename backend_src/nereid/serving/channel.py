@@ -27,13 +27,13 @@ class Channel:
             raise PermissionError(f"the other end of the engine's socket belongs to user {user}")
         self._sending = threading.Lock()
         self._backlog: deque[bytes] = deque()
-        self._arrived = bytearray()  # of the next frame
+        self._arrived = bytearray()  # the part of the next frame that has been read
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def send(self, message: EngineMessage) -> None:
-        """For any thread. It never waits, so a stalled peer cannot make the sender look stalled."""
+        """Sends from any thread without blocking, so a stalled peer cannot stall the sender."""
         body = msgspec.msgpack.encode(message)
         frame = len(body).to_bytes(LENGTH_BYTES) + body
         with self._sending:
@@ -47,7 +47,7 @@ class Channel:
                 threading.Thread(target=self._send_backlog, daemon=True).start()
 
     def set_receive_timeout(self, microseconds: int) -> None:
-        """`receive` then raises BlockingIOError, and its next call goes on where it stopped."""
+        """After this long `receive` raises BlockingIOError. Its next call resumes the message."""
         timeval = struct.pack("ll", 0, microseconds)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
 
@@ -59,12 +59,12 @@ class Channel:
         return message
 
     def shutdown(self) -> None:
-        """Safe while another thread uses the channel, which then gets an error."""
+        """Ends the connection. Another thread may be using it, and then gets an error."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def __del__(self) -> None:
-        # Not sooner, or a thread that still uses the descriptor could meet its next owner.
+        # Closed only now, or a thread still using the descriptor's number could reach another file.
         self._socket.close()
 
     def _send_backlog(self) -> None:

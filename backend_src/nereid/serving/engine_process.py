@@ -32,8 +32,8 @@ class EngineWorker(Worker):
         self.tokenizer, self.weights_version = self._engine.tokenizer.data, settings.weights_version
         self._record = record
         self._is_replica = settings.replicas > 1
-        self._update: protocol.Update | None = None  # the latest
-        self._uncommitted: str | None = None  # its id, while it may not write
+        self._update: protocol.Update | None = None  # the latest that was submitted
+        self._uncommitted: str | None = None  # an update's id, until the router lets it write
 
     def submit(self, request: protocol.Request) -> None:
         match request:
@@ -78,13 +78,13 @@ class EngineWorker(Worker):
         return self._engine.stats()
 
     def _held_update(self) -> str | None:
-        """Once no request is under way, the engine's next step would begin to write."""
+        """The id of an update that only awaits Commit. The engine's next step would write it."""
         is_held = self._uncommitted and not self._engine.has_begun_any
         return self._uncommitted if is_held else None
 
 
 def _crash(cause: str) -> None:
-    """Whoever is attached then fails the running requests, and starts all the ranks again."""
+    """Exits, so that the attached processes fail their requests and restart all the ranks."""
     log.error("%s", cause)
     os._exit(1)
 

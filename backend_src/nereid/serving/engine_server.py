@@ -1,6 +1,6 @@
-"""The process that everything attaches to: the engine's own, or the router of several.
+"""The socket server that the models attach to, in the engine's process or in the router's.
 
-It ends when its last attachment does, or with its owner.
+The process ends when its last attachment does, or with its owner.
 """
 
 import gc
@@ -29,12 +29,12 @@ from nereid.text.tokenizer import TokenizerData
 log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.25
-# For the rest of a message. Its sender may have stalled, which must not stall the engine.
+# The wait for the rest of a message. Its sender may have stalled, which must not stall the engine.
 RECEIVE_TIMEOUT_MICROSECONDS = 20_000
 
 
 class Worker(ABC):
-    """What answers a front's requests."""
+    """What runs an `EngineServer`'s requests: an engine, or the router of several."""
 
     tokenizer: TokenizerData
     weights_version: int
@@ -48,12 +48,12 @@ class Worker(ABC):
     def submit(self, request: protocol.Request) -> None: ...
 
     def commit(self) -> None:
-        """Lets a replica's update write."""
+        """Lets a replica write the weights of the update that it has checked."""
         raise NotImplementedError
 
     @abstractmethod
     def cancel(self, request_id: str) -> None:
-        """Does nothing if the request has ended."""
+        """Stops a request, or does nothing if it has ended."""
 
     @abstractmethod
     def step(self) -> list[Output]: ...
@@ -67,6 +67,8 @@ class Worker(ABC):
 
 
 class EngineServer:
+    """The process's main loop: it reads messages, steps the worker, and sends out the outputs."""
+
     def __init__(
         self, worker: Worker, listener: socket.socket, owner: OwnerWatcher, drain_seconds: float
     ) -> None:
@@ -149,7 +151,7 @@ class EngineServer:
                 self._worker.commit()
             case protocol.Cancel(request_id):
                 self._drop(request_id)
-                # Also when it is unknown here: a turn may still be waiting in its conversation.
+                # Subscribers hear even of an id unknown here: a turn may wait in its conversation.
                 failure = Output.failure(request_id, Cancelled("the request was cancelled"))
                 for subscriber in self._subscribers:
                     if subscriber is not channel:
@@ -180,7 +182,7 @@ class EngineServer:
                 progress[submitter].outputs.append(output)
             if output.is_last:
                 self._drop(output.request_id)
-        # Before the outputs, so that the metrics include a reply by the time its client has it.
+        # Stats go before outputs, so the metrics include a reply by the time its client has it.
         is_updated = self._worker.weights_version != self._reported_version
         if not self._submitters or is_updated or time.monotonic() > self._report_due:
             self._report()
@@ -214,7 +216,7 @@ def _send(channel: Channel, message: EngineMessage) -> None:
 
 
 def run_engine_server(load: Callable[[Settings, WeightsRecord], Worker]) -> None:
-    """The whole life of a process whose arguments begin with LISTENER_FD OWNER_PID."""
+    """Loads a worker, serves it, and exits. sys.argv must begin with LISTENER_FD OWNER_PID."""
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.setblocking(False)
     owner = OwnerWatcher(int(sys.argv[2]))
@@ -235,5 +237,5 @@ def run_engine_server(load: Callable[[Settings, WeightsRecord], Worker]) -> None
         except Exception:  # as when the weights are half written, or the new ones not recorded
             log.exception("the engine cannot go on")
             os._exit(1)
-    # At once: while the interpreter unwound, a successor would find the address taken.
+    # No clean-up: while the interpreter unwound, the next engine would find the address taken.
     os._exit(0)

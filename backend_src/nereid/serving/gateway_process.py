@@ -38,7 +38,7 @@ class GatewayProcess(SupervisedProcess):
         return "tritonserver has come back with another certificate" if is_renewed else None
 
     def responds(self) -> bool:
-        """Any status will do. A GET would ask Triton, whose faults are not the gateway's."""
+        """Whether OPTIONS gets any status. A GET would blame the gateway for Triton's faults."""
         address, timeout = (self.settings.host, self.settings.api_port), self.settings.stall_seconds
         connection = HTTPConnection(*address, timeout=timeout)
         if self.settings.api_cert:

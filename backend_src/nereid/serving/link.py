@@ -31,15 +31,18 @@ log = logging.getLogger(__name__)
 
 # Set by `nereid serve`, whose engine outlives a restart of Triton.
 OWNER_VARIABLE = "NEREID_ENGINE_OWNER"
-# Also set by it: the folder of its stubs' heartbeats, each named by its pid.
+# Set by `nereid serve`: the folder of its stubs' heartbeat files, each named by its pid.
 HEARTBEATS_VARIABLE = "NEREID_HEARTBEATS"
-# And how often it has restarted Triton, for the metrics.
+# Set by `nereid serve`: how often it has restarted Triton, for the metrics.
 RESTARTS_VARIABLE = "NEREID_TRITON_RESTARTS"
 EXIT_WAIT_SECONDS = 0.2
 
 
 class EngineLink:
-    """`on_message` runs on the link's thread, and gets None when the engine has died."""
+    """A client of the engine's socket, which starts the engine and reconnects as needed.
+
+    `on_message` runs on the link's thread, and gets None when the engine has died.
+    """
 
     def __init__(
         self,
@@ -144,7 +147,7 @@ class EngineLink:
         )
 
     def _connect(self) -> Channel | None:
-        """None if there is no engine, and it is too soon to start another."""
+        """Connects, starting the engine if there is none. None if it is too soon for a restart."""
         # An abstract address leaves no file behind. Containers may share addresses and reuse pids.
         namespace = Path("/proc/self/ns/pid").stat().st_ino
         address = f"\0nereid-engine-{namespace}-{self._owner_pid}"

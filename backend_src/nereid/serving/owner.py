@@ -14,6 +14,8 @@ _prctl = ctypes.CDLL(None).prctl  # now, because a lookup is not safe between fo
 
 
 class OwnerWatcher:
+    """Polls the server's process. When that is gone, it kills its stubs and exits."""
+
     def __init__(self, pid: int) -> None:
         try:
             self._process = psutil.Process(pid)
@@ -39,12 +41,12 @@ class OwnerWatcher:
 
 
 def signal_when_parent_dies(which: signal.Signals) -> None:
-    """To the kernel, the parent is the thread that started this process."""
+    """Has the kernel signal this process when the thread that started it ends."""
     _prctl(PR_SET_PDEATHSIG, which)
 
 
 def kill_with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
-    """Gives all that it killed. Parents go first, so that none restarts its children."""
+    """Returns all the processes that it killed. Parents go first, so none restarts a child."""
     doomed = list(processes)
     for process in processes:
         with suppress(psutil.NoSuchProcess):

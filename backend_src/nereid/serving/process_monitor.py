@@ -23,7 +23,7 @@ REAP_SECONDS = 0.5
 @dataclass
 class _WatchedProcess:
     watchdog: Watchdog
-    heartbeat: Path | None  # a stub's
+    heartbeat: Path | None  # only a stub has one
     last_beat: int = 0
 
     def misses_a_beat(self) -> bool:
@@ -35,6 +35,8 @@ class _WatchedProcess:
 
 
 class ProcessMonitor:
+    """Watches every descendant of `nereid serve`, and the heartbeats of Triton's stubs."""
+
     def __init__(self, triton: TritonProcess, link: EngineLink) -> None:
         self._triton, self._link = triton, link
         self._watched: dict[psutil.Process, _WatchedProcess] = {}
@@ -42,7 +44,7 @@ class ProcessMonitor:
         self._changed_at = self._rescan_due = 0.0
 
     def check(self) -> str | None:
-        """Kills what has stalled, for its keeper to restart. Says what is wrong, if anything."""
+        """Kills stalled processes, so that they are restarted. Returns what is wrong, or None."""
         fingerprint = self._triton.process, self._link.engine_process.pid, self._last_new_stub()
         if fingerprint != self._fingerprint or not self._triton.is_up:
             self._fingerprint = fingerprint

@@ -10,11 +10,11 @@ from nereid.options import EmbeddingOptions, Options
 from nereid.serving.update_folder import PinnedCheckpoint
 from nereid.text.tokenizer import TokenizerData
 
-BACKPRESSURE_SECONDS = 0.1  # for which a Behind holds back chunks
+BACKPRESSURE_SECONDS = 0.1  # how long one Backpressure message holds back chunks
 
 
 class EngineMessage(Struct, tag=True, array_like=True):
-    pass
+    """A message's tag on the socket is its class's name, unless the class sets another."""
 
 
 class Subscribe(EngineMessage):
@@ -35,14 +35,17 @@ class Embed(EngineMessage):
 
 
 class Update(EngineMessage):
-    """A replica answers with an empty output when it could write, and then waits for Commit."""
+    """To the engine: load other weights.
+
+    A replica answers with an empty output when it could write them, and then waits for Commit.
+    """
 
     request_id: str
     checkpoint: PinnedCheckpoint
 
 
 class Commit(EngineMessage):
-    pass
+    """From the router to a replica: all have checked the update, so write it."""
 
 
 class Cancel(EngineMessage):
@@ -54,7 +57,7 @@ class Drain(EngineMessage):
 
 
 class Ping(EngineMessage):
-    """To the engine, which answers between steps."""
+    """To the engine: a health check, which it answers with Pong between steps."""
 
 
 class Backpressure(EngineMessage, tag="Behind"):
@@ -62,34 +65,36 @@ class Backpressure(EngineMessage, tag="Behind"):
 
 
 class Pong(EngineMessage):
-    """Also sent unasked, when its answer changes."""
+    """The engine's answer to Ping. It is also sent unasked, when `is_serving` changes."""
 
     is_serving: bool
 
 
 class Ready(EngineMessage):
-    """The engine's first message, unless that is Failed."""
+    """The engine's first message on each connection, once it has loaded."""
 
     pid: int
     tokenizer: TokenizerData
 
 
 class StartupFailed(EngineMessage, tag="Failed"):
+    """Sent in place of Ready by an engine that could not load."""
+
     reason: str
 
 
 class Progress(EngineMessage):
-    """Sent after every step to each process with requests, which thus knows the steps' pace."""
+    """A step's outputs. Each process with requests gets one every step, and so knows the pace."""
 
     outputs: list[Output]
 
 
 class Report(EngineMessage):
-    """Sent to one subscriber. Totals are increases since the last report."""
+    """The engine's statistics, for one subscriber. Totals are increases since the last report."""
 
     stats: Stats
     weights_version: int
-    is_first: bool  # of this process
+    is_first: bool  # whether this is the engine process's first report
 
 
 class Drained(EngineMessage):
@@ -103,5 +108,5 @@ DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
 
 
 def new_id() -> str:
-    """Triton's request ids may be empty or repeated."""
+    """A unique id for an engine request. Triton's own ids may be empty or repeated."""
     return uuid.uuid4().hex

@@ -11,7 +11,7 @@ from pathlib import Path
 from nereid.serving.tritonserver import MODEL_REPOSITORY
 
 SENTINEL = "readiness"
-# An ensemble, because that needs no process.
+# The sentinel model is an ensemble, because that needs no process.
 _VALID_CONFIG = """platform: "ensemble"
 max_batch_size: 1
 input { name: "text_input" data_type: TYPE_STRING dims: [ 1 ] }
@@ -27,7 +27,7 @@ _BROKEN_CONFIG = 'backend: "nereid_is_not_ready"\n'
 
 
 class ModelRepository:
-    """A private copy, so that polling reloads nothing when Nereid's own files change."""
+    """A private copy of the repository, so polling reloads nothing when Nereid's files change."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.version = path, 1
@@ -41,7 +41,7 @@ class ModelRepository:
         self.set_ready(is_ready=True, version_is_loaded=False)
 
     def set_ready(self, is_ready: bool, version_is_loaded: bool) -> bool:
-        """Whether the sentinel changed.
+        """Mends or breaks the sentinel's config, and returns whether that changed it.
 
         A loaded version survives a failed reload, so it is the other that has to break. A failed
         one counts until it loads, so the same one is mended.

@@ -34,5 +34,5 @@ class WeightsRollout:
 
     @property
     def result(self) -> Output | None:
-        """For the client, once no replica is still at work."""
+        """The output for the client, or None while any replica is still at work."""
         return (self._success or self._failure) if self.members <= self._done else None

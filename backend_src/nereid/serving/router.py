@@ -1,4 +1,4 @@
-"""The front of several replicas: `python -m nereid.serving.router LISTENER_FD OWNER_PID`.
+"""The router of several replicas: `python -m nereid.serving.router LISTENER_FD OWNER_PID`.
 
 It attaches to each replica's engine as a model attaches to it, so the link restarts a dead or
 stalled one.
@@ -39,14 +39,15 @@ class Replica:
         self.version: int | None = settings.weights_version  # None while it is down
         self.load = ReplicaLoad()
         self.gauges: dict[str, int] = {}
-        # All load at once. The thread stays, because an engine dies with the one that started it.
+        # Each replica starts on its own thread, so that all load at once. The thread stays, because
+        # an engine dies with the thread that started it.
         self._starter = ThreadPoolExecutor(1)
         self.link = self._starter.submit(
             EngineLink, settings, os.getpid(), partial(post, self), subscribe=True, replica=index
         )
 
     def send(self, message: EngineMessage) -> None:
-        """If the engine has died, the link is about to say so."""
+        """Drops the message if the replica has died, which its link is about to report."""
         with suppress(Unavailable):
             self.link.result().send(message)
 
@@ -102,7 +103,7 @@ class Router(Worker):
                 replica.send(protocol.Cancel(request_id))
 
     def step(self) -> list[Output]:
-        # Before the inbox is read, so that a message which comes later wakes the front again.
+        # Cleared before the inbox is read, so that a later message wakes the server again.
         with suppress(BlockingIOError):
             os.eventfd_read(self.wakeup)
         outputs = []
@@ -123,7 +124,7 @@ class Router(Worker):
         return Stats(**sum((Counter(each.gauges) for each in self._replicas), self._totals))
 
     def _post(self, replica: Replica, message: EngineMessage | None) -> None:
-        """Runs on the link's thread."""
+        """Queues a replica's message and wakes the main loop. It runs on the link's thread."""
         self._inbox.append((replica, message))
         os.eventfd_write(self.wakeup, 1)
 
@@ -154,7 +155,7 @@ class Router(Worker):
         return replica.version == self.weights_version
 
     def _advance_rollout(self, replica: Replica, outputs: list[Output]) -> list[Output]:
-        """Acts on those of a replica's outputs that are about the update, and gives the rest."""
+        """Acts on a replica's outputs about the update under way, and returns its other outputs."""
         if not (rollout := self._rollout):
             return outputs
         request_id = rollout.request.request_id
@@ -162,7 +163,7 @@ class Router(Worker):
             rollout.on_output(replica.index, output)
             if output.details:
                 self._routing.forget(replica.index)
-                # At the first, because replies from the new weights follow at once.
+                # Recorded when the first replica is done, since its replies follow at once.
                 if self.weights_version != output.weights_version:
                     self.weights_version = output.weights_version
                     self._record.save(rollout.request.checkpoint, self.weights_version)

@@ -35,14 +35,14 @@ class ReplicaLoad:
             del self._counts[priority]
 
     def for_priority(self, priority: int) -> float:
-        """The requests that would go first. Those that would give way only break a tie."""
+        """How many requests would go before one of this priority. The rest only break ties."""
         ahead = sum(count for other, count in self._counts.items() if other <= priority)
         behind = len(self.priorities) - ahead
         return ahead + behind / (behind + 1)
 
 
 class RoutingPolicy:
-    """It remembers what each replica was sent, which is a guess at what that still has cached."""
+    """Remembers the prompts sent to each replica, as a guess at what it still has cached."""
 
     def __init__(self) -> None:
         self._conversation_replicas: OrderedDict[str, int] = OrderedDict()
@@ -54,7 +54,7 @@ class RoutingPolicy:
     def choose(
         self, loads: Mapping[int, float], prompt: list[int], conversation: str = "", salt: str = ""
     ) -> int:
-        """`loads` counts the unfinished requests of each replica that is up."""
+        """Picks a replica among the keys of `loads`, which counts their unfinished requests."""
         keys = _span_keys(prompt, salt)
         replica = self._conversation_replicas.get(conversation)
         if replica is None or replica not in loads:
@@ -66,7 +66,7 @@ class RoutingPolicy:
         return replica
 
     def forget(self, replica: int) -> None:
-        """Its cache is gone, so nothing has a reason to return to it."""
+        """Drops the prefixes and conversations of a replica whose cache is gone."""
         self._spans[replica].clear()
         self._conversation_replicas = OrderedDict(
             item for item in self._conversation_replicas.items() if item[1] != replica

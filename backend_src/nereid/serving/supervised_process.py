@@ -17,32 +17,35 @@ log = logging.getLogger(__name__)
 
 
 class SupervisedProcess(ABC):
-    """Only the main thread may tend it: to the kernel, that thread is its parent."""
+    """Starts a child process, checks its health, and restarts it with a backoff.
+
+    Only the main thread may start it, since to the kernel the starting thread is its parent.
+    """
 
     name: str
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.process: subprocess.Popen[bytes] | None = None
-        self.is_up = False  # this process of it has answered
+        self.is_up = False  # whether the current process has answered a health check
         self._was_ever_up = False
         self._backoff = Backoff()
         self._watchdog = Watchdog(settings)
 
     @abstractmethod
     def command(self) -> tuple[list[str], dict[str, str]]:
-        """For each start, with its environment."""
+        """The command line and the environment, made anew for each start."""
 
     @abstractmethod
     def responds(self) -> bool:
-        """Runs on the watchdog's thread, and may wait for --stall-seconds."""
+        """One health check. It runs on the watchdog's thread, and may take --stall-seconds."""
 
     def check(self) -> str | None:
-        """A fault of its own kind, for which it must be restarted."""
+        """A subclass's own reason to restart the process, or None."""
         return None
 
     def ensure_running(self) -> str | None:
-        """Starts or restarts it if that is due. Says what keeps it from serving, if anything."""
+        """Starts or restarts the process if due. Returns what keeps it from serving, or None."""
         try:
             if not self.process and self._backoff.is_due:
                 self._start()
@@ -56,7 +59,10 @@ class SupervisedProcess(ABC):
         return f"{self.name} does not answer" if self._watchdog.is_late else None
 
     def restart(self, fault: str) -> None:
-        """One that has never worked is given up, since its cause is likely a setting."""
+        """Stops the process and schedules its next start.
+
+        If it has never been up this raises instead, since the cause is likely a setting.
+        """
         self.stop()
         if not self._was_ever_up:
             raise StartupError(fault)

@@ -37,7 +37,7 @@ EXIT_SECONDS = 5
 def serve(
     settings: Settings, triton_arguments: list[str], on_ready: Callable[[Settings], None]
 ) -> None:
-    """Returns after SIGINT, SIGTERM or SIGHUP. A second signal skips the drain.
+    """Runs the server until SIGINT, SIGTERM or SIGHUP. A second signal skips the drain.
 
     `on_ready` runs once, on a thread of its own, with settings that say how to reach Triton.
     """
@@ -57,7 +57,7 @@ def serve(
         if gateway:
             parts.callback(gateway.stop)
             gateway.ensure_running()  # it starts while the model loads
-        # Before Triton, so that a bad model is one message, not one from each of Triton's.
+        # The engine starts before Triton, so a bad model is one error, not one for each stub.
         engine = parts.enter_context(closing(_SupervisedEngine(settings)))
         parts.callback(triton.stop, EXIT_SECONDS)
         while (
@@ -104,7 +104,10 @@ def _supervise(
 def _drain(
     engine: "_SupervisedEngine", triton: TritonProcess, gateway: GatewayProcess | None
 ) -> None:
-    """Triton cannot drain an ensemble: once it is stopping, postprocessing takes no chunks."""
+    """Lets running requests finish before Triton is told to stop.
+
+    Triton cannot drain an ensemble: once it is stopping, postprocessing takes no chunks.
+    """
     log.info("letting running requests finish; press Ctrl-C again to stop now")
     deadline = time.monotonic() + triton.settings.drain_seconds + EXIT_SECONDS
     drained = engine.drain()
@@ -112,14 +115,14 @@ def _drain(
     while not drained.wait(TICK_SECONDS) and time.monotonic() < deadline:
         triton.set_ready(False)
     time.sleep(0.5)  # the last responses are still on their way through Triton
-    # Until now it could refuse new requests in words. Its slow readers get the time that is left.
+    # The gateway stayed up to refuse new requests in words. Its slow readers get the time left.
     if gateway:
         gateway.stop(max(deadline - time.monotonic(), 1))
 
 
 def _check_ports(settings: Settings) -> None:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    # All held together, which also catches one port given twice.
+    # The ports are all held at once, which also catches one port given twice.
     with ExitStack() as held:
         for name in ["http_port", "grpc_port", "metrics_port"] + ["api_port"] * settings.gateway:
             address = (settings.host, getattr(settings, name))

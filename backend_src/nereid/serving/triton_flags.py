@@ -36,7 +36,7 @@ class TritonFlags:
 
     @property
     def metadata(self) -> list[tuple[str, str]]:
-        """Opens every restricted RPC, whether we restricted it or the user did."""
+        """The gRPC headers that open every restricted RPC, whether we or the user restricted it."""
         restrictions = self._given.grpc_restricted_protocol
         pairs = (restriction.partition(":")[2].partition("=") for restriction in restrictions)
         return [(f"triton-grpc-protocol-{name.lower()}", value) for name, _, value in pairs]
@@ -60,7 +60,7 @@ class TritonFlags:
         return structs.replace(settings, **unset)
 
     def certificate(self) -> bytes:
-        """Triton's, as it would read it now. Empty without TLS."""
+        """Triton's TLS certificate, as its file is now. Empty without TLS."""
         if not (self._given.grpc_use_ssl or self._given.grpc_use_ssl_mutual):
             return b""
         if not (self._given.grpc_server_cert and self._given.grpc_server_key):

@@ -76,7 +76,7 @@ class TritonProcess(SupervisedProcess):
 
     def check(self) -> str | None:
         assert self.process
-        # It takes a key only as a flag. It has read its flags once it has a stub, or answers.
+        # Triton takes a key only as a flag. It has read its flags once it has a stub, or answers.
         if self._key_to_hide and (self.is_up or self.stubs()):
             hide_from_ps(self.process.pid, self._key_to_hide)
             self._key_to_hide = None
@@ -97,7 +97,7 @@ class TritonProcess(SupervisedProcess):
         return bool(answer and answer.ready)
 
     def set_ready(self, is_ready: bool) -> None:
-        """Called again and again, because Triton may act on an earlier state after a later call."""
+        """Sets Triton's readiness. Call it repeatedly: Triton may act late on an earlier state."""
         if not self.is_up or self._flags.has_fixed_models:
             return
         request = messages.ModelReadyRequest(name=SENTINEL, version=str(self._repository.version))
@@ -120,7 +120,7 @@ class TritonProcess(SupervisedProcess):
         return None
 
     def _connect(self) -> None:
-        # A copy, since the file may be renewed while this Triton still serves the old one.
+        # Clients trust a copy, since the file may be renewed while Triton serves the old one.
         self.certificate, copy = self._flags.certificate(), self._folder.with_suffix(".pem")
         copy.write_bytes(self.certificate)
         self.client_settings = reach = self._flags.client_settings(copy)

@@ -48,7 +48,10 @@ def _bundled(root: Path) -> tuple[list[str], dict[str, str]]:
 
 
 def _backend_directory(backend: Path, stub: Path) -> Path:
-    """Triton wants the stub beside the backend, and the wheel keeps one stub for each Python."""
+    """Links the Python backend and this Python's stub into one folder, as Triton wants them.
+
+    The wheel keeps one stub for each Python, elsewhere.
+    """
     cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
     directory = cache / "nereid" / f"backends-{hashlib.sha256(bytes(stub)).hexdigest()[:16]}"
     (directory / "python").mkdir(parents=True, exist_ok=True)

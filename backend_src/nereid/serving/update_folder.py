@@ -11,12 +11,12 @@ from msgspec import Struct
 from nereid.errors import InvalidRequest
 
 INDEX_FILES = "*.index.json"
-# Not every file: a trainer may well delete its optimizer's state later.
+# The files that must stay unchanged. A trainer may well delete its optimizer's state later.
 WEIGHT_FILES = ["*.safetensors", "*.gguf", "pytorch_model*.bin", INDEX_FILES]
 
 
 class PinnedCheckpoint(Struct, frozen=True):
-    """A checkpoint, and how its files were when it was chosen."""
+    """A checkpoint's path, and its files' sizes and times from when it was chosen."""
 
     path: str
     stamps: dict[str, tuple[int, int, int]]
@@ -51,13 +51,13 @@ class UpdateFolder:
             raise InvalidRequest(f"checkpoint: {cause}") from None
 
     def redact_path(self, message: str) -> str:
-        """A client is not told where the folder is."""
+        """Removes the folder's location from a message that goes to a client."""
         return message.replace(f"{_real(self._given)}/", "")
 
     def _locate(self, name: str) -> Path:
         path = self._given / name
         is_plain = name and not Path(name).is_absolute() and ".." not in Path(name).parts
-        # One answer for all of these, so that it tells nothing of what exists outside.
+        # Every bad name gets the same error, so that it tells nothing of what exists outside.
         steps = [self._given / parent for parent in Path(name).parents]
         if not (is_plain and all(map(self._contains, [*steps, path])) and path.exists()):
             raise ValueError(f"there is no {name!r:.200} inside --update-dir")

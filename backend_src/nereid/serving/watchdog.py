@@ -18,7 +18,7 @@ def beat_seconds(settings: Settings) -> float:
 
 
 class Watchdog:
-    """Measures a silence. Whoever watches calls `tick` at least once a beat."""
+    """Measures how long a process has been silent. Call `tick` at least once a beat."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -28,7 +28,7 @@ class Watchdog:
 
     @property
     def is_late(self) -> bool:
-        """It should get no new requests, though it may yet come back."""
+        """Whether the process should get no new requests, though it may yet come back."""
         return self.silence > self._settings.stall_seconds / 2
 
     @property
@@ -45,7 +45,7 @@ class Watchdog:
         self._ticked_at = now
 
     def start_polling(self, responds: Callable[[], bool]) -> None:
-        """On a thread, so that a slow answer still counts and holds up nothing."""
+        """Repeats a health check on a thread, so a slow answer still counts and blocks nothing."""
 
         def ask() -> None:
             while not self._closed.wait(beat_seconds(self._settings) if self.was_fed else 0.1):
@@ -59,9 +59,10 @@ class Watchdog:
 
 
 class Heartbeat:
-    """A file that a stub keeps touching for `nereid serve`.
+    """A file that a stub keeps touching, to show `nereid serve` that it is not stuck.
 
-    Work that must not hang runs in `with heartbeat:`. The file is left alone while one piece lasts.
+    Work that must not hang runs in `with heartbeat:`. While one such block lasts from beat to beat,
+    the file is not touched.
     """
 
     def __init__(self, file: Path | None) -> None:
@@ -84,7 +85,7 @@ class Heartbeat:
 
 
 class Backoff:
-    """A part that has run for a while restarts at once. One that keeps dying waits longer."""
+    """Times restarts: at once after a stable run, and ever later for a process that keeps dying."""
 
     def __init__(self) -> None:
         self._next_pause = 0.0

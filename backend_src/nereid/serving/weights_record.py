@@ -37,7 +37,10 @@ class WeightsRecord:
 
     @contextmanager
     def applied_to(self, settings: Settings) -> Iterator[Settings]:
-        """The settings to load with. The files must be the same before and after the loading."""
+        """Yields the settings with the recorded weights, whose files must not change meanwhile.
+
+        They are checked before and after the loading.
+        """
         if settings.update_dir is None or not self.path.exists():
             yield settings
             return
@@ -49,7 +52,7 @@ class WeightsRecord:
         _check(entry)
 
     def prepare(self) -> None:
-        """Before an update, which must not begin if it cannot be recorded."""
+        """Checks that the record can be written, since an update must not begin otherwise."""
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             TemporaryFile(dir=self.path.parent).close()
@@ -58,7 +61,7 @@ class WeightsRecord:
                 f"cannot record an update ({cause.strerror}); set the server's XDG_STATE_HOME to "
                 "a folder that it may write"
             ) from None
-        # Those of servers that ended without a chance to remove theirs.
+        # Removes the records of servers that ended without a chance to remove their own.
         for other in self.path.parent.glob(f"{_scope()}-*.json"):
             if other.name != _name_for(int(other.name.split("-")[-2])):
                 other.unlink(missing_ok=True)
@@ -83,14 +86,14 @@ def _check(entry: RecordedWeights) -> None:
 
 
 def _scope() -> str:
-    """Where a pid means one process. Hosts and containers may share a home."""
+    """Names this boot and pid namespace, because hosts and containers may share a home."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"weights-{boot}-{Path('/proc/self/ns/pid').stat().st_ino}"
 
 
 def _name_for(pid: int) -> str:
     started = "0"
-    # In ticks since boot. psutil's creation time moves when the clock is set.
+    # The start time in ticks since boot. psutil's creation time moves when the clock is set.
     with suppress(FileNotFoundError, ProcessLookupError):
         started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
     return f"{_scope()}-{pid}-{started}.json"

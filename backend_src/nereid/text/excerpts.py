@@ -24,7 +24,7 @@ class Excerpt(Struct, array_like=True):
         earlier = b"".join(map(tokenizer.token_bytes, self.earlier_ids))
         data = earlier + b"".join(map(tokenizer.token_bytes, self.ids))
         start, end = len(earlier) - self.held_before, len(data) - self.held_after
-        # What is before the start was shown, but for a character left unfinished.
+        # The bytes before `start` were already shown, except for a character left unfinished.
         text, (_, at) = "", utf_8_decode(data[:start], "replace")
         for offset, name in self._special(tokenizer, start, end) if with_special else ():
             before, size = utf_8_decode(data[at:offset], "replace")
@@ -32,7 +32,7 @@ class Excerpt(Struct, array_like=True):
         return text + utf_8_decode(data[at:end], "replace", self.final)[0]
 
     def _special(self, tokenizer: Tokenizer, start: int, end: int) -> Iterator[tuple[int, str]]:
-        """Each is shown as soon as all the text before it is."""
+        """The byte offset and name of each special token to show, once the text before it is."""
         offset = 0
         for place, token in enumerate(self.earlier_ids + self.ids):
             offset += (size := len(tokenizer.token_bytes(token)))

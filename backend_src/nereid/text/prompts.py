@@ -23,7 +23,7 @@ def parse_messages(text: str) -> list[Message]:
 
 
 def check_messages(messages: Any) -> list[Message]:
-    """Other keys are allowed, because some templates read them."""
+    """Checks each message's role and content. Other keys pass, as some templates read them."""
     if not isinstance(messages, list):
         raise InvalidRequest('messages: expected a list of {"role": ..., "content": ...}')
     if len(messages) > MAX_MESSAGES:

@@ -19,7 +19,7 @@ SINGLE = ("items", "additionalItems", "additionalProperties", "propertyNames")
 
 
 def enforceable(text: str) -> Any:
-    """What cannot be reworded, or is malformed, is left for llguidance to refuse."""
+    """Rewords a schema. What is malformed or cannot be reworded is for llguidance to refuse."""
     root = msgspec.json.decode(text)
     nodes = list(_within(root))
     for node in nodes:
@@ -62,7 +62,7 @@ def _reword_names(node: Schema, root: Schema) -> None:
 
 
 def _reword_unions(unions: list[Schema], root: Schema) -> None:
-    """An object that writes its tag fits only one branch, so `oneOf` is then `anyOf`.
+    """Turns `oneOf` into `anyOf`, where a required tag lets an object fit only one branch.
 
     All or none: narrowing a branch of a `oneOf` that stays could hide that it overlaps another.
     """
@@ -106,7 +106,7 @@ def _tells_apart(name: str, branches: list[list[Schema]]) -> bool:
 
 
 def _resolved(node: Any, root: Schema) -> Schema:
-    """The definition that it merely refers to, or else itself."""
+    """The definition that a bare `$ref` node points to, or else the node itself."""
     node = _object(node)
     found = re.fullmatch(r"#/(\$defs|definitions)/([\w.-]+)", str(node.get("$ref")))
     target = _object(root.get(found[1])).get(found[2]) if found and len(node) == 1 else None

@@ -14,7 +14,7 @@ class StopFinder:
         return len(self._tail)
 
     def add(self, piece: bytes, may_stop: bool) -> bool:
-        """Returns whether the reply ends here."""
+        """Takes the next token's bytes, and returns whether a stop word ends the reply here."""
         text = self._tail + piece
         found = [(at + len(word), at) for word in self._words if (at := text.find(word)) >= 0]
         if found and may_stop:

@@ -50,7 +50,10 @@ def template_arguments(options: PromptOptions) -> dict[str, Any]:
 
 
 def _with_thinking(text: str, template: str, thinking: bool) -> str:
-    """Some templates ignore the variable, and the rest leave it to the model to open the block."""
+    """Opens or closes the thinking block at the end of a rendered prompt.
+
+    Some templates ignore the variable, and the rest leave it to the model to open the block.
+    """
     ending = text.rstrip()
     if END_THINK not in template and THINK not in template:
         if thinking and "thinking" not in template:

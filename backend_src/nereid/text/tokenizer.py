@@ -49,7 +49,7 @@ class Tokenizer:
         return self._truncated(self._ids(text, isinstance(prompt, str)), options.truncate)
 
     def take_ids(self, ids: list[int], options: PromptOptions) -> list[int]:
-        """A prompt that is tokens already. No BOS is added."""
+        """Checks and truncates a prompt that is already token ids. No BOS is added."""
         _refuse_template_options(options)
         return self._truncated(ids, options.truncate)
 
@@ -65,7 +65,7 @@ class Tokenizer:
             self.encode([{"role": "user", "content": ""}])
 
     def decode(self, ids: list[int]) -> str:
-        """A whole text, without special tokens."""
+        """The text of a whole sequence, without special tokens."""
         return str(self._backend.decode(ids))
 
     def token_bytes(self, token: int) -> bytes:
@@ -75,7 +75,7 @@ class Tokenizer:
         return self._bytes[token]
 
     def token_name(self, token: int) -> bytes:
-        """How a special token is written. A model may have more ids than its tokenizer."""
+        """How a special token is written. Empty for an id that only the model has."""
         return str(self._backend.id_to_token(token) or "").encode()
 
     def vocabulary(self) -> list[tuple[bytes, bool]]:
@@ -91,12 +91,12 @@ class Tokenizer:
         return ids[:kept] + ids[kept - truncate :]
 
     def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        # Unlike `encode`, this lets other threads run.
+        # Unlike the library's `encode`, this releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], False, add_special_tokens)
         return list(encoding.ids)
 
     def _refuse_if_far_too_long(self, text: str) -> None:
-        """A megabyte takes a second to tokenize, and its beginning is enough to tell."""
+        """Refuses a huge prompt from its beginning alone, since a megabyte takes a second."""
         limit, size = self.data.context_length, 10 * self.data.context_length
         if len(text) > 2 * size and len(self._ids(text[:size])) > 1.25 * limit:
             raise InvalidRequest(
@@ -105,7 +105,7 @@ class Tokenizer:
             )
 
     def _fragment(self, text: str) -> list[int]:
-        # After a line break, because SentencePiece puts a space before the start of a text.
+        # Also encoded after a line break, as SentencePiece puts a space at the start of a text.
         lead, alone, whole = (
             self._backend.encode(each, add_special_tokens=False).ids
             for each in ("\n", text, "\n" + text)

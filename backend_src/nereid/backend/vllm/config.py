@@ -6,7 +6,7 @@ TEXT_INPUT = TensorSpec("text_input", "STRING")
 SAMPLING_PARAMETERS = TensorSpec("sampling_parameters", "STRING")
 STREAM = TensorSpec("stream", "BOOL")
 EXCLUDE_INPUT = TensorSpec("exclude_input_in_output", "BOOL")
-# Declared only to be refused: over HTTP, one that is not declared could pass unseen.
+# Declared only to be refused: over HTTP, an input that is not declared could pass unseen.
 UNSUPPORTED = [TensorSpec("image", "STRING", rank=1), TensorSpec("embedding_request", "STRING")]
 
 TEXT_OUTPUT = TensorSpec("text_output", "STRING", rank=1)

@@ -61,7 +61,7 @@ class VllmModel(AsyncTritonModel):
 
 
 def _with_needed_log_probs(options: Options, reply: VllmReply) -> Options:
-    """The engine works out only those that will be sent."""
+    """Asks the engine for log probabilities only if an output will carry them."""
     asked = {output.name for output in reply.additional_outputs}
     lists = options.return_log_probs and "logprobs" in asked
     reply.listed_log_probs = options.num_top_log_probs if lists else None

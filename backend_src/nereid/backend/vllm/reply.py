@@ -23,7 +23,7 @@ class VllmReply(Reply):
         super().__init__(request, tokenizer)
         self.echo = ""
         self.additional_outputs: list[TensorSpec] = []
-        self.listed_log_probs: int | None = None  # at each place, besides the chosen token's
+        self.listed_log_probs: int | None = None  # at each position, besides the chosen token's
         self._reasons: dict[int, str] = {}
 
     def fail(self, failure: Output) -> None:

@@ -26,13 +26,13 @@ NAMES = {
         *("speculation", "priority", "deadline_ms", "cache_salt", "traceparent"),
     )
 }
-# As in vLLM's backend, the model's generation config changes none of them.
+# vLLM's defaults. As in its backend, the model's generation config changes none of them.
 DEFAULTS = {
     **{"max_tokens": 16, "min_tokens": 0, "stop_words": (), "beam_width": 1},
     **{"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1},
     **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0},
 }
-# What is not implemented, and the value with which it asks for nothing.
+# Parameters that are not implemented, each with the one value that is accepted, as it does nothing.
 NO_OP_VALUES = {
     "include_stop_str_in_output": False,
     "spaces_between_special_tokens": True,
@@ -65,7 +65,7 @@ def read_sampling(text: str, stream: bool) -> tuple[Options, PromptOptions, Deli
 
 
 def in_vllm_terms(error: str) -> str:
-    """An error starts with the name of an option, which the client knows by another."""
+    """Replaces the option's name at the start of an error with vLLM's name for it."""
     name, colon, reason = error.partition(":")
     return _VLLM_NAMES.get(name, name) + colon + reason
 
@@ -118,7 +118,7 @@ def _guide(name: str, fields: dict[str, Any]) -> tuple[str, str]:
 
 
 def _object(name: str, value: Any) -> dict[str, Any]:
-    """A request parameter cannot be an object, so one may also come as JSON text."""
+    """Reads an object, or its JSON text, since Triton's request parameters cannot be objects."""
     try:
         if isinstance(value, str):
             return msgspec.json.decode(value, type=dict[str, Any])

@@ -17,7 +17,7 @@ from nereid.errors import NereidError
 from nereid_client import Completion
 
 FORMAT = 1
-# They change no reply, so they are not recorded, and may differ from one run to the next.
+# Options that change no reply, so they are not recorded, and may differ from one run to the next.
 UNRECORDED = {"priority", "deadline_ms", "cache_salt", "traceparent"}
 _OPENING = b'{"nereid_batch": '
 _OPTIONAL = ("log_probs", "top_log_probs", "prompt_ids", "prompt_log_probs")
@@ -42,6 +42,8 @@ def _sequence(reply: Completion) -> RowOutcome:
 
 
 class ResultsFile:
+    """Appends a record for each row, and checks an earlier run's records before resuming."""
+
     def __init__(self, file: BinaryIO, name: str, settings: dict[str, Any]) -> None:
         self.done = self.failed = 0
         self._file, self._name = file, name
@@ -67,7 +69,10 @@ class ResultsFile:
         self._count(outcome)
 
     def resume(self, prompts: PromptFile) -> None:
-        """Changes the file only once all of it has been found to be this batch's."""
+        """Counts the finished rows and cuts off a torn last line, if the file is this batch's.
+
+        A file from another batch is refused, and left unchanged.
+        """
         rows, end = iter(prompts), 0
         self._file.seek(0)
         for number, line in enumerate(self._file, 1):

@@ -27,7 +27,7 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 @dataclass(frozen=True)
 class PromptRow:
-    number: int  # among the rows; blank lines are not
+    number: int  # counted from 1, without blank lines
     line: int
     values: dict[str, Any]
     fault: str = ""

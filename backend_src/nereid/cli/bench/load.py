@@ -26,6 +26,8 @@ class Timing:
 
 
 class LoadLevel:
+    """Runs and measures requests at one concurrency or arrival rate."""
+
     def __init__(
         self, stream: Stream, prompt_tokens: int, max_tokens: int, on_end: Callable[[], object]
     ) -> None:
@@ -58,7 +60,7 @@ class LoadLevel:
         return {"rate": rate} | self._summary()
 
     async def _request(self, due: float) -> None:
-        # New in every run, or a second run would measure the prefix cache.
+        # The prompts are new in every run, or a second run would measure the prefix cache.
         prompt = "".join(" " + word for word in random.choices(WORDS, k=self._prompt_tokens))
         responses: list[float] = []
         try:

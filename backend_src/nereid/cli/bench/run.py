@@ -74,7 +74,7 @@ async def _sweep(arguments: argparse.Namespace, load: str, levels: list[dict[str
 
 
 def _check_files(arguments: argparse.Namespace) -> None:
-    """Now, and not when a long sweep has ended."""
+    """Refuses a bad --output or --plot before the sweep, so that no long run is lost."""
     if arguments.plot and arguments.plot.suffix.lower() not in report.CHART_FORMATS:
         raise NereidError(f"--plot: the name must end in one of {', '.join(report.CHART_FORMATS)}")
     if arguments.plot:

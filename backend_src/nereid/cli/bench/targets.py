@@ -17,7 +17,7 @@ class TokenCounts(NamedTuple):
     output_tokens: int
 
 
-# It calls its last argument for each response that has tokens.
+# Streams one request, given a prompt, max_tokens, and a callback for each response with tokens.
 Stream = Callable[[str, int, Callable[[], None]], Awaitable[TokenCounts]]
 
 

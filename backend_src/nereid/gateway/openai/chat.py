@@ -104,6 +104,8 @@ async def chat(context: RequestContext) -> Any:
 
 
 class ChatChoiceFormatter:
+    """Formats one sequence as a chat choice, with any tool calls parsed out of its text."""
+
     def __init__(
         self, request: ChatRequest, vocabulary: Vocabulary, selection: ToolSelection
     ) -> None:
@@ -153,10 +155,13 @@ class ChatChoiceFormatter:
         return {key: x for key, x in (("content", content), ("tool_calls", calls)) if x}
 
     def _text(self, part: Completion) -> str:
-        """Special tokens were asked for only for the marks of a call."""
+        """The part's text without the special tokens that were fetched only to find tool calls.
+
+        Those that mark a call stay, for the parser.
+        """
         text = part.text
         if self._request.skip_special_tokens is not False:
-            # They are remembered, because a stop word can hold a token's text back.
+            # Their names are kept between parts, because a stop word can hold a token's text back.
             tokens = map(self._vocabulary.__getitem__, part.token_ids)
             self._hidden |= {x.data.decode() for x in tokens if x.is_special}
             for name in self._hidden.difference(ALL_MARKS):

@@ -57,6 +57,8 @@ async def complete(context: RequestContext) -> Any:
 
 
 class TextChoiceFormatter:
+    """Formats one sequence as a completion's choice, with any echo and log probabilities."""
+
     def __init__(
         self,
         request: CompletionRequest,
@@ -106,7 +108,11 @@ class TextChoiceFormatter:
         }
 
     def _prompt_offsets(self, ids: list[int]) -> list[int]:
-        """The tokens may have a BOS or a first space that the text lacks, or be truncated."""
+        """Where each prompt token starts in the prompt's text.
+
+        Counted from the end, since the tokens may be truncated, or have a BOS or a first space that
+        the text lacks.
+        """
         detokenizer, offsets, at = IncrementalDetokenizer(self._vocabulary), [], len(self._prompt)
         for token, text in reversed([(token, detokenizer.add(token)) for token in ids]):
             name = self._vocabulary.label(token)

@@ -15,7 +15,7 @@ from nereid_client import ModelCard
 SequenceCount = Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)]
 TopLogProbsCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-# The server has each list's own limit. This one saves packing a million items to hear of it.
+# The server enforces each list's real limit. This bound saves sending it a million items first.
 BOUNDED_LIST = Meta(max_length=4096)
 
 SAME_NAMES = (
@@ -26,6 +26,8 @@ SAME_NAMES = (
 
 
 class BaseRequest(StrictBody, kw_only=True):
+    """The fields that completion, chat and embedding requests all have."""
+
     model: str = ""
     priority: int | None = None
     deadline_ms: int | None = None
@@ -34,7 +36,7 @@ class BaseRequest(StrictBody, kw_only=True):
     user: str = ""  # for OpenAI's own records
 
     def shared_options(self, room: int) -> dict[str, Any]:
-        """`room` is what -1 truncates a prompt to."""
+        """These fields as Triton's options. `truncate_prompt_tokens=-1` keeps `room` tokens."""
         truncate = self.truncate_prompt_tokens
         return {
             "priority": self.priority,
@@ -51,6 +53,8 @@ class StreamOptions(StrictBody):
 
 
 class SamplingRequest(BaseRequest, kw_only=True):
+    """The fields that completion and chat requests share."""
+
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     max_tokens: int | None = None
@@ -98,7 +102,7 @@ class SamplingRequest(BaseRequest, kw_only=True):
         return f"token_id:{token}" if self.return_tokens_as_token_ids else vocabulary.label(token)
 
     def options(self, card: ModelCard, top_count: int | None) -> dict[str, Any]:
-        """`top_count` is None if no log probabilities are wanted."""
+        """The request as Triton's options. `top_count` is None for no log probabilities."""
         options = {name: getattr(self, name) for name in SAME_NAMES}
         # A large max_tokens often means "no limit", and must not crowd the prompt out.
         reserved = min(self.max_tokens or 1, card.context_length // 2)
@@ -137,7 +141,7 @@ class SamplingRequest(BaseRequest, kw_only=True):
 
 
 def prompts_in(field: str, given: str | list[Any], most: int) -> list[Any]:
-    """A text, token ids, or a list of either."""
+    """The prompts in a field that holds a text, token ids, or a list of either."""
     prompts = [given] if isinstance(given, str) or (given and type(given[0]) is int) else given
     if not 1 <= len(prompts) <= most:
         raise ApiError(f"{field}: expected 1 to {most} of them, not {len(prompts)}")

@@ -1,4 +1,4 @@
-"""`response_format`, and vLLM's two spellings of the same, as a guide."""
+"""Turns `response_format`, `structured_outputs` and `guided_*` into guided decoding options."""
 
 from typing import Annotated, Any, Literal
 
@@ -14,7 +14,7 @@ class NamedSchema(StrictBody):
     schema: dict[str, Any]
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # it always is
+    strict: bool | None = None  # ignored, since a schema is always enforced
 
 
 class ResponseFormat(StrictBody):

@@ -10,7 +10,7 @@ from nereid.gateway.bodies import parse_json
 from nereid.text.template import Message
 
 
-# These allow other keys, because clients send back all that a reply had.
+# The structs below allow unknown keys, because clients send back all that a reply had.
 class ContentPart(Struct):
     type: str
     text: str | None = None

@@ -17,7 +17,7 @@ FINISH_REASONS = {"": None, "length": "length", "eos": "stop", "stop": "stop"}
 
 
 class ChoiceFormatter(Protocol):
-    """Words one sequence."""
+    """Formats one sequence as an element of `choices`, whole or as a stream's deltas."""
 
     def whole(self, reply: Completion) -> dict[str, Any]: ...
 
@@ -25,6 +25,8 @@ class ChoiceFormatter(Protocol):
 
 
 class ResponseNames(NamedTuple):
+    """A route's prefix for ids, and its `object` for a whole response and for a chunk."""
+
     prefix: str
     whole: str
     chunk: str
@@ -75,7 +77,7 @@ class ResponseBuilder:
         options: dict[str, Any],
         new_choice: Callable[[int], ChoiceFormatter],
     ) -> Any:
-        """`new_choice` gets the place of the choice's prompt."""
+        """The response's body, or its events. `new_choice` gets the index of a choice's prompt."""
         request, options = self._request, options | self._context.tracing
         if request.max_tokens == 0:  # the engine makes at least one, which is then left out
             options["max_tokens"] = 1

@@ -18,7 +18,7 @@ MARKS = (*OPENERS, "</tool_call>")
 ALL_MARKS = (*MARKS, "[CALL_ID]", "[ARGS]")
 OPENER = re.compile("|".join(map(re.escape, OPENERS)))
 SEPARATORS = re.compile("(?:" + "|".join(map(re.escape, MARKS)) + r"|[\s,;\[\]])*+")
-# If a call starts so, its arguments can be passed on as they come.
+# Openings that give the name before the arguments, which can then be streamed as they come.
 JSON_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
@@ -32,7 +32,7 @@ class ToolCallStart(NamedTuple):
 
 
 class ArgumentsDelta(NamedTuple):
-    """Some more of the last call's."""
+    """More of the JSON text of the latest call's arguments."""
 
     text: str
 
@@ -63,7 +63,10 @@ class BracketMatcher:
 
 
 class ToolCallParser:
-    """Each state takes what it can of the unread text, and says whether to go on."""
+    """A state machine that splits streamed text into content and tool calls.
+
+    Each state is a method that takes what it can of the unread text, and returns whether to go on.
+    """
 
     def __init__(self, names: Collection[str], max_calls: int | None) -> None:
         self._names, self._max_calls = names, max_calls
@@ -137,7 +140,7 @@ class ToolCallParser:
         return True
 
     def _take_whole_call(self, start: int, end: int) -> bool:
-        """For one whose name comes last, or whose arguments are a string or are missing."""
+        """Parses a call that cannot stream: its name is last, or its arguments text or absent."""
         try:
             call = json.loads(self._unread[start:end])
             arguments = call.get("arguments", call.get("parameters")) or {}

@@ -20,7 +20,7 @@ To use one, write its name and arguments as JSON, like this:
 def with_tools(
     template: str, messages: list[Message], tools: list[Any]
 ) -> tuple[list[Message], dict[str, Any]]:
-    """The messages, and the template's variables."""
+    """Returns the messages and the template variables that show the model its tools."""
     if not _has_known_calls(template):
         return _written_out(messages, tools), {}
     if "[TOOL_CALLS]" in template:
@@ -29,14 +29,14 @@ def with_tools(
 
 
 def _has_known_calls(template: str) -> bool:
-    """Whether it shows the tools, and teaches a form of call that the parser reads."""
+    """Whether the template shows tools, and teaches a form of call that the parser reads."""
     is_hermes = "<tool_call>" in template and not re.search("<function=|<arg_key>", template)
     is_known = is_hermes or "[TOOL_CALLS]" in template or "ipython" in template
     return is_known and bool(re.search(r"\btools\b", template))
 
 
 def _with_short_ids(message: Message) -> Message:
-    """Mistral's templates refuse an id that is not 9 letters and digits."""
+    """Hashes tool call ids to 9 letters and digits, as Mistral's templates demand."""
 
     def short(given: str) -> str:
         return (
@@ -53,7 +53,10 @@ def _with_short_ids(message: Message) -> Message:
 
 
 def _written_out(messages: list[Message], tools: list[Any]) -> list[Message]:
-    """In Hermes's form, with only the roles that the conversation has anyway."""
+    """Writes the tools, calls and results into the messages' text, in Hermes's form.
+
+    It uses only the roles that the conversation has anyway.
+    """
     written: list[Message] = []
     for at, message in enumerate(messages):
         if message["role"] != "tool":

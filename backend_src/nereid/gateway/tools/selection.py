@@ -15,7 +15,7 @@ from nereid.text.schemas import enforceable
 MAX_TOOLS = 128
 MAX_SCHEMA_CHARACTERS = 1 << 16  # no guide may be longer
 MAX_FORCED_CALLS = 16  # a weak model would go on calling
-# Free whitespace lets a model write it for ever.
+# A forced call has fixed spacing, because a model may write free whitespace for ever.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
@@ -49,6 +49,8 @@ class ToolChoice(Struct):
 
 @dataclass(frozen=True)
 class ToolSelection:
+    """A request's `tools`, narrowed by its `tool_choice` and `parallel_tool_calls`."""
+
     tools: list[Function]
     is_forced: bool
     max_calls: int | None
@@ -82,7 +84,7 @@ class ToolSelection:
         return {tool.name for tool in self.tools}
 
     def shown(self, sent: list[Any]) -> list[Any]:
-        """With all their keys, in order, because the model reads them as text."""
+        """The tools for the prompt, with all their keys in order, as the model reads the text."""
         return list(map(_with_parameters, sent)) if self.tools else []
 
     def options(self, is_guided: bool) -> dict[str, Any]:
@@ -96,7 +98,10 @@ class ToolSelection:
         return {"skip_special_tokens": False} if self.tools else {}
 
     def _grammar(self) -> str:
-        """A JSON list for every model. Each schema is a document of its own, so $ref works."""
+        """A grammar that forces a JSON list of calls, whatever the model's own form.
+
+        Each tool's schema is a document of its own, so that $ref works.
+        """
         more = f' (", " call){{0,{MAX_FORCED_CALLS - 1}}}' if self.max_calls is None else ""
         rules = [
             f'start: "[" call{more} "]"',
@@ -122,7 +127,7 @@ def _with_parameters(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _schema(given: dict[str, Any]) -> dict[str, Any]:
-    """A function takes only the arguments that it lists, though a schema would allow more."""
+    """Closes a plain schema to unlisted arguments, which a function could not take."""
     listed, required = given.get("properties", {}), given.get("required", [])
     is_plain = (
         given.keys() <= PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
