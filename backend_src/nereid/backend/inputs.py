@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from nereid.backend import tensors
-from nereid.backend.tensors import Delivery, Tensor
+from nereid.backend.tensors import DeliveryOptions, TensorSpec
 from nereid.declared import S, build
 from nereid.errors import InvalidRequest
 from nereid.options import Options, PromptOptions
@@ -17,13 +17,13 @@ PROMPTS = (tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS)
 ONE_PROMPT = "send exactly one of text_input and messages, or else input_ids"
 
 
-class Inputs:
+class RequestInputs:
     def __init__(self, request: Any, max_bytes: int) -> None:
         self._arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         self._max_bytes = max_bytes
 
-    def get(self, tensor: Tensor) -> Any:
-        """The value, or None if it was not sent."""
+    def get(self, tensor: TensorSpec) -> Any:
+        """The tensor's value as Python data, or None if the client did not send it."""
         array, name = self._arrays.get(tensor.name), tensor.name
         if array is None:
             return None
@@ -43,8 +43,8 @@ class Inputs:
             values = array.ravel().tolist()
         return values if tensor.rank else values[0]
 
-    def rows(self) -> list["Inputs"]:
-        """One for each in the batch. Triton has checked that every tensor has as many."""
+    def rows(self) -> list["RequestInputs"]:
+        """The inputs of each row of the batch. Triton has checked that the batch sizes agree."""
         if (ids := self._arrays.get(tensors.INPUT_IDS.name)) is not None:
             _check_count(tensors.INPUT_IDS.name, ids.size, self._max_bytes)  # with the padding
         rows = [copy.copy(self) for _ in next(iter(self._arrays.values()), ())]
@@ -60,7 +60,7 @@ class Inputs:
         return parse_messages(messages) if text is None else text
 
     def tokens(self, tokenizer: Tokenizer, is_padded: bool = False) -> list[int]:
-        """The prompt, in whichever form it came."""
+        """The prompt's token ids, whether it came as text, as messages or as ids."""
         if sum(tensor.name in self._arrays for tensor in PROMPTS) != 1:
             raise InvalidRequest(ONE_PROMPT)
         ids: list[int] | None = self.get(tensors.INPUT_IDS)
@@ -72,14 +72,14 @@ class Inputs:
             raise InvalidRequest("input_ids: expected at least 1 token")
         return tokenizer.take_ids(ids, self.prompt_options())
 
-    def options(self, struct: type[S], fields: list[Tensor]) -> S:
+    def options(self, struct: type[S], fields: list[TensorSpec]) -> S:
         values = {x.name: self.get(x) for x in fields if x.name in self._arrays}
         return build(struct, values, InvalidRequest)
 
     def prompt_options(self) -> PromptOptions:
         return self.options(PromptOptions, tensors.PROMPT_OPTIONS)
 
-    def parameters(self) -> tuple[Options, Delivery]:
+    def parameters(self) -> tuple[Options, DeliveryOptions]:
         values: dict[str, Any] = {}
         for tensor in tensors.PARAMETERS:
             value = self.get(tensor)
@@ -89,8 +89,10 @@ class Inputs:
             if name in values and values[name] != value:
                 raise InvalidRequest(f"{tensor.name}: it disagrees with {name}; send one of them")
             values[name] = value
-        delivery = {name: values.pop(name) for name in Delivery.__struct_fields__ if name in values}
-        return build(Options, values, InvalidRequest), Delivery(**delivery)
+        delivery = {
+            name: values.pop(name) for name in DeliveryOptions.__struct_fields__ if name in values
+        }
+        return build(Options, values, InvalidRequest), DeliveryOptions(**delivery)
 
 
 def _check_count(name: str, count: int, most: int) -> None:

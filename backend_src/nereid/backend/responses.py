@@ -10,7 +10,7 @@ from msgspec import Struct, field, structs
 from numpy.typing import NDArray
 
 from nereid.backend import tensors
-from nereid.backend.tensors import Delivery
+from nereid.backend.tensors import DeliveryOptions
 from nereid.engine.outputs import Alternatives, Output
 from nereid.text.excerpts import Excerpt
 from nereid.text.tokenizer import Tokenizer
@@ -41,7 +41,7 @@ _STATUS = {
 }
 
 
-class Row(Struct, array_like=True):
+class SequenceDelta(Struct, array_like=True):
     """One sequence's share of a response."""
 
     output: Output
@@ -57,17 +57,20 @@ class Row(Struct, array_like=True):
         return excerpt.text(tokenizer, with_special=not skip_special)
 
 
-class Piece(Struct, array_like=True):
-    """What one response tells the client."""
+class ResponsePayload(Struct, array_like=True):
+    """The contents of one response, before its tokens are turned into text."""
 
-    rows: list[Row]
-    delivery: Delivery
-    alternatives: int  # how many each token is to have
+    rows: list[SequenceDelta]
+    delivery: DeliveryOptions
+    alternatives: int  # the top log probabilities to return for each token
     input_tokens: int
-    prompt: list[int]  # empty unless it is needed
+    prompt: list[int]  # empty unless it is echoed or scored
 
     def token_outputs(self) -> dict[str, Any]:
-        """Each has a row for every sequence. What belongs to the whole request is repeated."""
+        """The output tensors but the text, with a row for each sequence.
+
+        Values that belong to the whole request are repeated in every row.
+        """
         outputs, delivery = [row.output for row in self.rows], self.delivery
         first, lengths = outputs[0], [len(output.ids) for output in outputs]
         values: dict[str, Any] = {"output_ids": _padded([output.ids for output in outputs], -1)}
@@ -87,7 +90,7 @@ class Piece(Struct, array_like=True):
             values |= {"top_ids": top[..., 0], "top_log_probs": top[..., 1]}
         if delivery.return_num_output_tokens:
             values["num_output_tokens"] = lengths
-        return values | {name: [x] * len(outputs) for name, x in self._of_request().items()}
+        return values | {name: [x] * len(outputs) for name, x in self._request_outputs().items()}
 
     def _table(self, alternatives: list[Alternatives], length: int) -> NDArray[np.float64]:
         table = np.full((length, self.alternatives, 2), [-1.0, 0])
@@ -96,7 +99,7 @@ class Piece(Struct, array_like=True):
                 table[place, : len(pairs)] = pairs
         return table
 
-    def _of_request(self) -> dict[str, Any]:
+    def _request_outputs(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for output in (row.output for row in self.rows):
             details = output.details if self.delivery.return_details else None
@@ -118,10 +121,10 @@ class Piece(Struct, array_like=True):
 
 
 class Chunk(Struct, array_like=True):
-    """From a generator to postprocessing. Without a piece it is a heartbeat."""
+    """A generator's message to postprocessing. Without a payload it is a heartbeat."""
 
     request_id: str
-    piece: Piece | None
+    payload: ResponsePayload | None
     is_probe: bool  # postprocessing is to look for a cancellation
     sent_at: float = field(default_factory=time.monotonic)
 

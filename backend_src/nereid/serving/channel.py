@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from nereid.serving.protocol import DECODER, Message
+from nereid.serving.protocol import DECODER, EngineMessage
 
 LENGTH_BYTES = 4
 PIECE_BYTES = 1 << 18
@@ -27,13 +27,13 @@ class Channel:
             raise PermissionError(f"the other end of the engine's socket belongs to user {user}")
         self._sending = threading.Lock()
         self._backlog: deque[bytes] = deque()
-        self._arrived = bytearray()  # of the next frame
+        self._arrived = bytearray()  # the part of the next frame that has been read
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: Message) -> None:
-        """For any thread. It never waits, so a stalled peer cannot make the sender look stalled."""
+    def send(self, message: EngineMessage) -> None:
+        """Sends from any thread without blocking, so a stalled peer cannot stall the sender."""
         body = msgspec.msgpack.encode(message)
         frame = len(body).to_bytes(LENGTH_BYTES) + body
         with self._sending:
@@ -46,25 +46,25 @@ class Channel:
             if len(self._backlog) == 1:
                 threading.Thread(target=self._send_backlog, daemon=True).start()
 
-    def lose_patience_after(self, microseconds: int) -> None:
-        """`receive` then raises BlockingIOError, and its next call goes on where it stopped."""
+    def set_receive_timeout(self, microseconds: int) -> None:
+        """After this long `receive` raises BlockingIOError. Its next call resumes the message."""
         timeval = struct.pack("ll", 0, microseconds)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
 
-    def receive(self) -> Message:
+    def receive(self) -> EngineMessage:
         self._read_until(LENGTH_BYTES)
         self._read_until(LENGTH_BYTES + int.from_bytes(self._arrived[:LENGTH_BYTES]))
         frame, self._arrived = self._arrived, bytearray()
-        message: Message = DECODER.decode(memoryview(frame)[LENGTH_BYTES:])
+        message: EngineMessage = DECODER.decode(memoryview(frame)[LENGTH_BYTES:])
         return message
 
-    def hang_up(self) -> None:
-        """Safe while another thread uses the channel, which then gets an error."""
+    def shutdown(self) -> None:
+        """Ends the connection. Another thread may be using it, and then gets an error."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def __del__(self) -> None:
-        # Not sooner, or a thread that still uses the descriptor could meet its next owner.
+        # Closed only now, or a thread still using the descriptor's number could reach another file.
         self._socket.close()
 
     def _send_backlog(self) -> None:

@@ -10,16 +10,16 @@ from nereid.engine.startup import start_engine
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import open_model
 from nereid.serving import protocol
-from nereid.serving.front import REPORT_SECONDS, Worker, run_front
+from nereid.serving.engine_server import REPORT_SECONDS, Worker, run_engine_server
 from nereid.serving.owner import signal_when_parent_dies
-from nereid.serving.record import Record
+from nereid.serving.weights_record import WeightsRecord
 from nereid.settings import Settings
 
 log = logging.getLogger("nereid.serving.engine_process")  # __name__ is __main__
 
 
 class EngineWorker(Worker):
-    def __init__(self, settings: Settings, record: Record) -> None:
+    def __init__(self, settings: Settings, record: WeightsRecord) -> None:
         if settings.replicas > 1:
             # The router's successor needs the device, even if this process is too stuck to leave.
             signal_when_parent_dies(signal.SIGKILL)
@@ -32,8 +32,8 @@ class EngineWorker(Worker):
         self.tokenizer, self.weights_version = self._engine.tokenizer.data, settings.weights_version
         self._record = record
         self._is_replica = settings.replicas > 1
-        self._update: protocol.Update | None = None  # the latest
-        self._uncommitted: str | None = None  # its id, while it may not write
+        self._update: protocol.Update | None = None  # the latest that was submitted
+        self._uncommitted: str | None = None  # an update's id, until the router lets it write
 
     def submit(self, request: protocol.Request) -> None:
         match request:
@@ -69,7 +69,7 @@ class EngineWorker(Worker):
                     self._record.save(self._update.checkpoint, self.weights_version)
         return [Output(key, began_at=at) for key, at in self._engine.just_begun.items()] + outputs
 
-    def patience(self) -> float | None:
+    def poll_timeout(self) -> float | None:
         if self._held_update():
             return REPORT_SECONDS
         return 0 if self._engine.busy else None
@@ -78,16 +78,16 @@ class EngineWorker(Worker):
         return self._engine.stats()
 
     def _held_update(self) -> str | None:
-        """Once no request is under way, the engine's next step would begin to write."""
+        """The id of an update that only awaits Commit. The engine's next step would write it."""
         is_held = self._uncommitted and not self._engine.has_begun_any
         return self._uncommitted if is_held else None
 
 
 def _crash(cause: str) -> None:
-    """Whoever is attached then fails the running requests, and starts all the ranks again."""
+    """Exits, so that the attached processes fail their requests and restart all the ranks."""
     log.error("%s", cause)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    run_front(EngineWorker)
+    run_engine_server(EngineWorker)

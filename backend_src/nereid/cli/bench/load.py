@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nereid.cli.bench.targets import Stream, Usage
+from nereid.cli.bench.targets import Stream, TokenCounts
 from nereid_client import NereidError
 
 # Common enough to be one token each in most vocabularies.
@@ -21,11 +21,13 @@ PERCENTILES = (50, 90, 99)
 
 @dataclass(frozen=True)
 class Timing:
-    usage: Usage
+    usage: TokenCounts
     responses: list[float]  # seconds from when the request was due
 
 
-class Level:
+class LoadLevel:
+    """Runs and measures requests at one concurrency or arrival rate."""
+
     def __init__(
         self, stream: Stream, prompt_tokens: int, max_tokens: int, on_end: Callable[[], object]
     ) -> None:
@@ -58,7 +60,7 @@ class Level:
         return {"rate": rate} | self._summary()
 
     async def _request(self, due: float) -> None:
-        # New in every run, or a second run would measure the prefix cache.
+        # The prompts are new in every run, or a second run would measure the prefix cache.
         prompt = "".join(" " + word for word in random.choices(WORDS, k=self._prompt_tokens))
         responses: list[float] = []
         try:
