@@ -20,7 +20,9 @@ def main() -> None:
     settings = Settings.from_environment(model=parser.parse_args().model, kv_cache_tokens=8192)
     engine = start_engine(settings, open_checkpoint(settings.model, settings.revision))
     runner = engine.runner
-    runner.cache.normal_()  # type: ignore[attr-defined]
+    for layer in runner.cache.layers:  # type: ignore[attr-defined]
+        for tensor in layer:
+            tensor.normal_()
     print("sequences  new  cached   best ms  median ms  tokens/s")
     for sequences, new, cached in SHAPES:
         if cached + new > engine.validator.context_length:

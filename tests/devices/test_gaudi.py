@@ -286,7 +286,7 @@ def test_fp8_keeps_ranks_apart_and_frees_what_it_converts(install, tiny, tmp_pat
 
     quant_config(tmp_path, "QUANTIZE")
     decoder = load(device := opened())
-    original = weakref.ref(decoder.layers[0].qkv.data.untyped_storage())
+    original = weakref.ref(decoder.layers[0].blocks[0].sublayer.qkv.data.untyped_storage())
     device.prepare(decoder)
     assert original() is None
 

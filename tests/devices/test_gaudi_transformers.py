@@ -11,10 +11,10 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-import torch
 import transformers
 
 from nereid.model.checkpoint import open_checkpoint
+from nereid.model.differences import spec_differences
 from nereid.text.tokenizer import Tokenizer
 from nereid_client import Client
 from support.models import PASSAGE, SMOL, greedy, save_tiny, sentencepiece_style_tokenizer, user
@@ -86,11 +86,8 @@ def read_by_both(old_python, folders):
     ):
         new = open_checkpoint(str(folder))
         assert (dtype, eos_ids) == (new.dtype, new.eos_ids), folder
-        ropes = {name: None for name in ("rope", "local_rope") if getattr(new.spec, name)}
-        assert vars(spec) | ropes == vars(new.spec) | ropes, folder
-        for name in ropes:
-            both = (vars(getattr(each, name)) for each in (spec, new.spec))
-            torch.testing.assert_close(*both, rtol=1e-6, atol=0, msg=str(folder))
+        assert spec.context_length == new.spec.context_length, folder
+        assert spec_differences(spec, new.spec) == [], folder
         yield tokenizer, new.tokenizer
 
 

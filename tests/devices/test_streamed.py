@@ -8,7 +8,7 @@ import torch
 from nereid import LLM, StartupError
 from nereid.devices import open_device
 from nereid.devices.streamed import Cuda, Npu, Xpu
-from nereid.engine.memory import pool_pages
+from nereid.engine.memory import pool_size
 from nereid.model.checkpoint import open_checkpoint
 from nereid.ops.static import StaticOps
 from nereid.settings import Settings
@@ -93,7 +93,7 @@ def test_the_pool_takes_the_free_memory_that_weights_and_work_leave(tiny, monkey
 
     def pool_bytes(free, weights=0, **changes):
         vendor.free, device = free, open_device(Settings(max_batch_size=4000, **changes))
-        return pool_pages(device, ops, spec, weights) * 16 * 2 * spec.kv_values_per_token
+        return pool_size(device, ops, spec, weights).pages * 16 * 2 * spec.cache.token_values
 
     usual = pool_bytes(2e8)
     assert 0 < usual < 0.9 * 2e8

@@ -107,7 +107,7 @@ def test_it_can_be_quantized_and_updated(olmo, folder):
         ("mpt", {}, "own attention mask"),
         ("openai-gpt", {}, "call the attention interface 0 times"),
         ("diffllama", {}, "2 layers call the attention interface 4 times"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
+        ("granite_swa", {}, "attention sinks"),
         ("mamba", {}, "linear_attention|state-space"),
         ("bert", {}, "neither causal nor"),
     ],
@@ -186,7 +186,7 @@ def test_tensor_parallelism_is_refused(olmo):
 
 
 def test_drafters_of_states_are_refused_before_any_work(olmo, tmp_path, monkeypatch):
-    monkeypatch.setattr("nereid.engine.loading.Loaded.__init__", None)
+    monkeypatch.setattr("nereid.engine.loading.LoadedModel.__init__", None)
     (tmp_path / "config.json").write_text("{}")
     save_file({"0.0.linear.weight": torch.ones(48, 48)}, tmp_path / "medusa_lm_head.safetensors")
     with pytest.raises(StartupError, match="medusa needs a model of one of the built-in families"):

@@ -19,7 +19,7 @@ class Machine:
 
     def __init__(self, row_seconds):
         self.row_seconds, self.noise = row_seconds, random.Random(0)
-        self.scheduler = Scheduler(PagePool(9000), 16, 64, doubling=DOUBLING)
+        self.scheduler = Scheduler(PagePool(9000), 16, 64, attention_cost_position=DOUBLING)
         self.budget = PrefillBudget(1024, lambda rows: row_seconds * (8 + rows), LEAST_WORK)
 
     def step(self):
@@ -66,4 +66,4 @@ def test_a_prompt_alone_takes_steps_of_a_quarter_second():
 def test_a_layers_products_are_its_matrices_values(tiny):
     matrices = [each for each in tiny[1].model.layers[0].parameters() if each.dim() == 2]
     spec = make_engine(tiny[0]).runner._decoder.spec
-    assert spec.layer_products == sum(matrix.numel() for matrix in matrices)
+    assert spec.products == 2 * sum(matrix.numel() for matrix in matrices)

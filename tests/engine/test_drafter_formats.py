@@ -119,7 +119,7 @@ def eagle(model, variant):
         own.fc = torch.nn.Linear(3 * H, H, bias=False)
         own.lm_head = torch.nn.Linear(H, SHORT, bias=False)
     else:
-        layer.input_layernorm = torch.nn.FileStamps()
+        layer.input_layernorm = torch.nn.Identity()
         own.fc, own.embed_tokens = torch.nn.Linear(2 * H, H), torch.nn.Embedding(V, H)
     if variant == "third":
         own.midlayer = layer

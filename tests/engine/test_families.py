@@ -268,8 +268,8 @@ def test_a_last_layer_is_ignored_only_if_it_predicts_a_later_token(tmp_path):
         prompt_logits(tmp_path, ids)
     change_tensors(tmp_path, lambda old: old | {"model.layers.2.eh_proj.weight": torch.ones(1)})
     del model.model.layers[2]
-    expected = model(torch.tensor([ids])).logits[0]
-    torch.testing.assert_close(prompt_logits(tmp_path, ids), expected, atol=2e-4, rtol=0)
+    (actual,) = all_logits(make_engine(tmp_path, kv_cache_tokens=64).runner, [ids], [9])
+    np.testing.assert_allclose(actual, model(torch.tensor([ids])).logits[0], atol=2e-4)
 
 
 def test_gemma3_loads_with_the_names_and_config_that_google_publishes(tmp_path):

@@ -49,7 +49,7 @@ def test_shards_add_up_to_the_model_and_each_reads_only_its_own(
         checkpoint, ops = open_checkpoint(str(tmp_path)), ReferenceOps(CPU, torch.float32)
         decoder = load_decoder(checkpoint.spec, checkpoint.weights, ops, Shard(rank, count, add_up))
         batch = make_batch([Segment([0, 1], 0, [0] * 20 if rank else ids, 20)], CPU)
-        return ops.linear(decoder.forward(batch, decoder.kv_cache(2))[0], decoder.head)
+        return ops.linear(decoder.forward(batch, decoder.make_cache(2))[0], decoder.head)
 
     expected = model(torch.tensor([ids])).logits[0]
     torch.testing.assert_close(in_lockstep(run, count)[0], expected, atol=2e-4, rtol=0)

@@ -24,7 +24,7 @@ NORM = "model.norm.weight"
 def served(model, **settings):
     """What is loaded, and a function that gives logits through one runner."""
     loaded = load(model, **SMALL | settings)
-    runner = make_runner(opened(**SMALL | settings), loaded.network, loaded.page_count)
+    runner = make_runner(opened(**SMALL | settings), loaded.network, loaded.pool)
     return loaded, lambda: all_logits(runner, [random_ids(9)], [8, 1])[0]
 
 
@@ -101,9 +101,9 @@ def test_a_truncated_file_or_another_architecture_is_refused(tied, tmp_path):
     loaded.plan_update(str(folder))
     edit_json(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 5e5})
     for path in (folder, folder / "model.safetensors"):
-        with pytest.raises(InvalidRequest, match=r"config\.json describes another .* in rope$"):
+        with pytest.raises(InvalidRequest, match=r"config\.json describes another .* in rope\.frequencies$"):
             loaded.plan_update(str(path))
-    with pytest.raises(StartupError, match=r"in rope$"):
+    with pytest.raises(StartupError, match=r"in rope\.frequencies$"):
         LLM(str(tied[0]), weights=str(folder))
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(InvalidRequest, match=r"model\.safetensors is damaged or incomplete"):

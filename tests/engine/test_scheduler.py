@@ -1,5 +1,6 @@
 """The scheduler and the page pool, over a fake runner."""
 
+import gc
 import sys
 from collections import Counter
 from types import SimpleNamespace
@@ -12,6 +13,8 @@ from nereid.engine.pages import GONE, PagePool, salt_key
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.sequence import Sequence
 from nereid.engine.tables import longest
+from nereid.engine.tree import Tree
+from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
 
 PAGE = 4
 
@@ -19,8 +22,11 @@ PAGE = 4
 class Simulation:
     """A slot holds the whole prefix that led to it, as real keys and values depend on it."""
 
-    def __init__(self, pages, max_running=8, windows=(None,)):
-        self.scheduler = Scheduler(PagePool(pages), PAGE, max_running, windows=windows)
+    def __init__(self, pages, max_running=8, windows=(None,), states=0):
+        self.scheduler = Scheduler(
+            PagePool(pages), PAGE, max_running, windows=windows, state_count=states
+        )
+        self.states = {}  # by slot, as `slots`
         self.windows = windows
         self.slots = {}
         self.final_length = {}
@@ -39,14 +45,14 @@ class Simulation:
         step = self.scheduler.schedule(budget)
         spent = sum(len(segment.tokens) - 1 for segment in step.values())
         assert spent <= budget
-        if spent < budget:
+        if spent < budget and not self.scheduler.states:  # or an urgent one may await a snapshot
             ready = [each.priority for each in self.scheduler.waiting if not each.paused]
             assert all(each.priority <= min(ready, default=1000) for each in step)
         written = []
         self.slots |= {
             (own, offset): self.slots[shared, offset]
             for segment in step.values()
-            for shared, own in segment.copies
+            for _, shared, own in segment.copies
             for offset in range(segment.cached % PAGE)
         }
         for sequence, segment in step.items():
@@ -66,26 +72,61 @@ class Simulation:
                 for at in range(first, segment.cached + len(segment.tokens)):
                     held = self.slots[table[at // PAGE], at % PAGE]
                     assert held == (number, sequence.salt, sequence.tokens[: at + 1])
+        drafts = {each: self.add_draft(each, step[each], draft) for each in step}
+        if self.scheduler.states:
+            self.run_recurrent_layers(step)
         for sequence, segment in step.items():
             if segment.output_rows:
-                self.accept_draft(sequence, draft)
+                self.accept_draft(sequence, drafts[sequence])
                 sequence.tokens.append(sum(sequence.tokens) % 2)
                 if len(sequence.tokens) == self.final_length[sequence]:
                     self.remove(sequence)
         return step
 
+    def add_draft(self, sequence, segment, size):
+        """Gives its size. It is two chains, and the first is wrong from its start."""
+        size = min(size, self.final_length[sequence] - len(sequence.tokens) - 1)
+        tree = Tree()
+        tree.add_chain([9] * (size // 3))
+        tree.add_chain([1] * (size - len(tree)))
+        is_added = (
+            segment.output_rows and tree and self.scheduler.add_draft(sequence, segment, tree)
+        )
+        return size if is_added else 0
+
+    def run_recurrent_layers(self, step):
+        """Sequences may run in any order, so none may touch a slot that another writes."""
+        for sequence, segment in step.items():
+            others = {
+                slot for each in step if each is not sequence for slot in step[each].state_slots
+            }
+            assert not {slot for slot in segment.state_slots[1::2] if slot >= 0} & others
+            trunk, texts = len(segment.tokens) - len(segment.parents), []
+            for row, token in enumerate(segment.tokens):
+                read, write = segment.state_slots[2 * row : 2 * row + 2]
+                before = texts[-1] if read == NO_SLOT else [] if read == ZERO_STATE else None
+                if before is None:
+                    salt, before = self.states[read]
+                    assert salt == sequence.salt
+                if row < trunk:
+                    assert before == sequence.tokens[: segment.cached + row]
+                else:
+                    assert before == texts[trunk + segment.parents[row - trunk]]
+                texts.append([*before, token])
+                if write != NO_SLOT:
+                    self.states[write] = sequence.salt, texts[-1]
+
     def accept_draft(self, sequence, size):
-        """Half of it is right."""
-        known = len(sequence.tokens)
-        size = min(size, self.final_length[sequence] - known - 1)
-        if size and self.scheduler.reserve(sequence, size):
-            sequence.tokens += [1] * (size // 2)
+        """Half of the second chain is right."""
+        if size:
+            known, path = len(sequence.tokens), list(range(size // 3, size))[: size // 2]
+            sequence.tokens += [1] * len(path)
             for at in range(known, known + size):
                 is_right = at < len(sequence.tokens)
                 for number, table in enumerate(sequence.tables):
                     value = sequence.tokens[: at + 1] if is_right else "wrong"
                     self.slots[table[at // PAGE], at % PAGE] = number, sequence.salt, value
-            self.scheduler.settle(sequence, len(sequence.tokens))
+            self.scheduler.settle(sequence, path)
 
     def fork(self, parent):
         tokens = [*parent.tokens[:-1], 1 - parent.tokens[-1]]
@@ -129,11 +170,20 @@ ACTIONS = st.one_of(
 WINDOWS = st.sampled_from([(None,), (None,), (6,), (None, 1), (None, 5, 5), (13, 4)])
 
 
+@pytest.mark.parametrize("state_counts", [st.just(0), st.integers(1, 24)], ids=["pages", "states"])
 @settings(max_examples=400)
-@given(st.integers(8, 20), st.integers(1, 6), WINDOWS, st.lists(ACTIONS, min_size=15, max_size=60))
-def test_no_page_is_leaked_doubly_owned_or_stale(pages, max_running, windows, actions):
+@given(
+    pages=st.integers(8, 20),
+    max_running=st.integers(1, 6),
+    windows=WINDOWS,
+    actions=st.lists(ACTIONS, min_size=15, max_size=60),
+    data=st.data(),
+)
+def test_nothing_is_leaked_doubly_owned_or_stale(
+    state_counts, pages, max_running, windows, actions, data
+):
     pages += 8 * (len(windows) - 1)
-    simulation, forks = Simulation(pages, max_running, windows), 0
+    simulation, forks = Simulation(pages, max_running, windows, data.draw(state_counts)), 0
     for action, *arguments in actions:
         live = list(simulation.final_length)
         if action == "add":
@@ -160,6 +210,9 @@ def test_no_page_is_leaked_doubly_owned_or_stale(pages, max_running, windows, ac
         assert simulation.step(5), "the queue is stuck"
         simulation.check_ownership()
     assert simulation.scheduler.pool.available == pages
+    if states := simulation.scheduler.states:
+        states.begin_step()
+        assert states.pool.available == states.pool.page_count
 
 
 @given(st.integers(6, 40), WINDOWS, st.integers(1, 20), st.integers(1, 200))
@@ -191,6 +244,46 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     sequences = [simulation.add([7] * 12 + [own], 3) for own in range(3)]
     step = simulation.step(budget=100)
     assert [len(step[sequence].tokens) for sequence in sequences] == [13, 1, 1]
+
+
+def cached_tokens_of(simulation, sequences, budget):
+    while simulation.final_length:
+        simulation.step(budget)
+    return [each.cached_tokens for each in sequences]
+
+
+@pytest.mark.parametrize("budget", [7, 1000])
+def test_requests_that_arrive_together_start_from_one_snapshot(budget):
+    simulation = Simulation(pages=80, states=12)
+    sequences = [simulation.add([7] * 21 + [own] * 30, 3) for own in range(3)]
+    assert cached_tokens_of(simulation, sequences, budget) == [0, 20, 20]
+
+
+def test_a_snapshot_is_made_where_a_prompt_parts_from_the_cached_pages():
+    simulation, found = Simulation(pages=80, states=12), []
+    for own in range(3):
+        found += cached_tokens_of(simulation, [simulation.add([7] * 21 + [own] * 30, 3)], 100)
+    assert found == [0, 0, 20]
+
+
+def test_a_next_turn_starts_near_wherever_it_parts_from_the_last():
+    def cached_after(kept):
+        simulation = Simulation(pages=400, states=12)
+        first = simulation.add(list(range(203)), 100)
+        cached_tokens_of(simulation, [], 50)
+        return cached_tokens_of(simulation, [simulation.add(first.tokens[:kept] + [5] * 9, 1)], 50)
+
+    # At the reply's end, inside it, before a template's last tokens, and inside the prompt.
+    found = [cached_after(kept) for kept in (303, 290, 198, 150)]
+    assert found == [[300], [256], [192], [128]]
+
+
+def test_a_long_reply_leaves_only_a_few_snapshots():
+    simulation = Simulation(pages=400, states=50)
+    simulation.add([1], 500)
+    while simulation.step(budget=8, draft=6):
+        pass
+    assert len(simulation.scheduler.states.pool._idle) == 500 // 64 + 1
 
 
 def test_decoding_goes_on_beside_a_long_prompt():
@@ -237,6 +330,7 @@ def test_a_steps_work_does_not_grow_with_the_queue(admits_new):
             simulation.add([index], 9, priority=index % 3)
         simulation.step(budget=8)
         simulation.scheduler.admits_new = admits_new
+        gc.collect()  # a collection would run other libraries' callbacks
         sys.setprofile(lambda *event: calls.append(event[1]))
         try:
             simulation.add([1], 9, priority=-1)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from nereid import LLM, InvalidRequest, NereidError
 from nereid.devices.base import Device
 from nereid.devices.cpu import Cpu
+from nereid.engine.memory import PoolSize
 from nereid.engine.runners.batches import make_batch, pages_read
 from nereid.engine.runners.buckets import Capacity, Grid, Packed
 from nereid.engine.runners.choice import make_runner
@@ -23,7 +24,7 @@ from nereid.ops.reference import ReferenceOps
 from nereid.ops.static import StaticOps
 from nereid.options import Options
 from nereid.settings import Settings
-from support.logits import load_decoder, make_engine
+from support.logits import load_decoder, make_engine, spoil
 from support.models import greedy, random_ids, save_tiny
 from support.traffic import assert_alike, mixed_requests, read_trace
 
@@ -36,7 +37,7 @@ def static_runner(folder, device="cpu", ops=StaticOps, **changes):
     checkpoint, host = open_checkpoint(str(folder)), Cpu(Settings(**SMALL | changes))
     placed = ops(torch.device(device), torch.float32)
     decoder = load_decoder(checkpoint.spec, checkpoint.weights, placed)
-    return make_runner(host, decoder, 40), host
+    return make_runner(host, decoder, PoolSize(40)), host
 
 
 def a_mixed_step():
@@ -56,7 +57,7 @@ def test_mixed_traffic_gives_the_dynamic_replies_and_nothing_is_compiled_again(t
         llm = LLM(str(tiny[0]), graphs="compile", kv_cache_tokens=640, **SMALL)
     device, cache = llm._engine._monitor._device, llm._engine.runner.cache
     compiled = device.graph_count
-    cache.fill_(torch.nan)
+    spoil(cache)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_alike(llm.generate_many(requests), expected)
     stats = llm._engine.stats()
@@ -74,7 +75,7 @@ def test_a_step_runs_on_the_meta_device_where_no_value_can_be_read(family, tmp_p
     step = a_mixed_step()
     step[2].pages += [7, 8]
     assert runner.submit(step)[0].is_meta
-    runner.move([(1, 2)])
+    runner.move(0, [(1, 2)])
     edit = Edit(np.array([1, 2]), 2.0)
     wait = runner.draw([Draw(0, EVERY_CUTOFF, 0.5, Edits([edit], [edit], [edit]), True), Draw(5)])
     runner.submit([Segment([3, 9], 21, [~0], 1)])
@@ -89,17 +90,18 @@ def test_padded_attention_is_the_reference_ops(tiny, window, scores, extras, mon
     runner, _ = static_runner(tiny[0])
     decoder = runner._decoder
     for layer in decoder.layers:
-        vars(layer)["attention"] = replace(layer.attention, window=window, **extras)
+        mixer = layer.blocks[0].sublayer
+        vars(mixer)["attention"] = replace(mixer.attention, window=window, **extras)
     plain = replace(decoder, ops=ReferenceOps(torch.device("cpu"), torch.float32))
     step = a_mixed_step()
     step[2].pages += [7, 8]
-    cache = torch.full_like(runner.cache, torch.nan)
+    spoil(cache := plain.make_cache(41))
     history = [Segment(s.pages, 0, random_ids(s.cached), 0) for s in step]
-    runner.cache.fill_(torch.nan)
+    spoil(runner.cache)
     for segments in (history, step, [replace(s, tokens=[5], output_rows=1) for s in step[:2]]):
         (expected,) = plain.forward(make_batch(segments, torch.device("cpu")), cache)
         assert_close(runner.submit(segments)[0][: len(expected)], expected, atol=1e-4, rtol=1e-4)
-    assert torch.equal(runner.cache[:, :, :40].isnan(), cache[:, :, :40].isnan())
+    assert torch.equal(*(each.tables[0][:, :, :40].isnan() for each in (runner.cache, cache)))
 
 
 def test_a_sequence_whose_values_are_not_finite_fails_alone(tiny):
@@ -107,7 +109,7 @@ def test_a_sequence_whose_values_are_not_finite_fails_alone(tiny):
     for name in "ab":
         engine.submit(name, random_ids(20, ord(name)), Options(max_tokens=9, ignore_eos=True))
     outputs = engine.step()
-    engine.runner.cache[:, :, engine._scheduler.running[0].pages[0]] = torch.nan
+    engine.runner.cache.tables[0][:, :, engine._scheduler.running[0].pages[0]] = torch.nan
     while engine.busy:
         outputs += engine.step()
     assert [o.error for o in outputs if o.error] == ["the model's logits are not finite"]

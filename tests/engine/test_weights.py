@@ -71,8 +71,9 @@ def test_the_first_rule_that_sets_a_precision_wins(tmp_path):
         {"modules": ["c_fc", "lm_head"], "precision": "int4"},
     )
     network = load(tmp_path, rules=rules, quantize="int8").network
-    assert [n for n, each in enumerate(network.layers) if not bits(each.mlp_in)] == [1, 3, 4, 11]
-    first = network.layers[0]
+    mlps = [layer.blocks[1].sublayer for layer in network.layers]
+    assert [n for n, each in enumerate(mlps) if not bits(each.mlp_in)] == [1, 3, 4, 11]
+    first = mlps[0]
     matrices = [first.mlp_in, first.mlp_out, network.embedding, network.head, network.positions]
     assert list(map(bits, matrices)) == [4, 8, 8, 4, None]
     tied = load(tmp_path, quantize="int4").network
@@ -86,7 +87,7 @@ def test_a_quantized_file_is_rounded_again_only_by_a_rule(tmp_path, caplog):
     rules = write_rules(tmp_path, {"modules": "o_proj", "layers": 1, "precision": "int4"})
     path = write(tmp_path / "m.gguf", metadata, tensors)
     layers = load(path, quantize="int8", rules=rules).network.layers
-    assert [bits(layers[0].attention_out), bits(layers[1].attention_out)] == [5, 4]
+    assert [bits(layer.blocks[0].sublayer.attention_out) for layer in layers] == [5, 4]
     assert "--quantize int8 does not apply to 1 of 10 matrices" in caplog.text
 
 
@@ -110,7 +111,7 @@ def test_the_pool_is_sized_beside_the_true_bytes_on_the_main_device(tmp_path, mo
     sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 336}
     save_tiny(tmp_path, "mixtral", num_local_experts=16, **sizes)
     told = []
-    monkeypatch.setattr(loading, "pool_pages", lambda *arguments: told.append(arguments[3]))
+    monkeypatch.setattr(loading, "pool_size", lambda *arguments: told.append(arguments[3]))
     settings = {"quantize": "int4", "kernels": kernels}
     buffers = load(tmp_path, device="cpu", **settings)._buffers
     assert told == [sum(t.nbytes for t in [*buffers.buffers(), *buffers._constants.values()])]
@@ -184,7 +185,7 @@ def test_each_rank_places_its_own_share(mixture, tmp_path, monkeypatch):
     def run(rank, add_up):
         adders[rank], network = add_up, networks[rank]
         batch = make_batch([Segment([0, 1], 0, [0] * 21 if rank else IDS[0], 21)], "cpu")
-        return network.logits(network.forward(batch, network.kv_cache(2))[0])
+        return network.logits(network.forward(batch, network.make_cache(2))[0])
 
     expected = mixture[1](torch.tensor(IDS[:1])).logits[0]
     torch.testing.assert_close(in_lockstep(run, 2)[0], expected, atol=1e-3, rtol=0)

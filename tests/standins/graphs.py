@@ -15,7 +15,10 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}:
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}
+        if operator is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on values
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if waits:
             raise RuntimeError(f"{operator} waits for the device, which a capture does not allow")
         if operator.is_view or operator is torch.ops.aten._unsafe_view.default:
             return operator(*args, **kwargs)

@@ -48,8 +48,9 @@ class Batch(NamedTuple):
     longest: int = 0  # no span has more rows
     # [tokens, 2], for a model with recurrent layers: the slot of the state that a row starts from,
     # and the slot that gets the state after it. A row that reads NO_SLOT goes on from the row
-    # before. A slot that one sequence writes, no other touches in that step. A sequence with a
-    # tree has at most one row before it, and a padding row has NO_SLOT twice.
+    # before, so a sequence's first row never does. A slot that one sequence writes, no other
+    # touches in that step. A sequence with a tree has at most one row before it, and a padding row
+    # has NO_SLOT twice.
     state_slots: Tensor | None = None
     is_grid: bool = False
     # The same step, for layers that have page tables of their own. A window's table leaves out the
@@ -85,10 +86,10 @@ class Matrix:
 @dataclass(frozen=True)
 class Norm:
     gain: Tensor
-    bias: Tensor | None
+    bias: Tensor | None  # LayerNorm's
     eps: float
     centered: bool  # LayerNorm if so, else RMSNorm
-    groups: int = 1  # equal parts of a row, each normed alone. The gain spans them all.
+    groups: int = 1  # RMSNorm's: equal parts of a row, each normed alone, under one gain
 
 
 @dataclass(frozen=True)

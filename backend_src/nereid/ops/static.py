@@ -153,6 +153,6 @@ class StaticOps(ReferenceOps):
         self, cache: Tensor, attention: Attention, pages: Tensor, is_filled: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Keys and values as [groups, kv heads, slots, width], for `is_filled` [groups, slots]."""
-        gathered = cache[:, pages].reshape(-1, *is_filled.shape, *cache.shape[-2:])
+        gathered = cache.index_select(1, pages).view(-1, *is_filled.shape, *cache.shape[-2:])
         gathered = gathered.masked_fill(~is_filled[..., None, None], 0)
         return self.keys_and_values(gathered.transpose(2, 3), attention)
