@@ -1,5 +1,6 @@
 """Compiles what the ops launch for real GPUs, which needs none: only the launch is left out."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,15 @@ import torch
 
 from nereid.engine.runners.batches import make_batch
 from nereid.engine.scheduler import Segment
-from nereid.ops.interface import Attention, Experts, Norm, Routing
+from nereid.ops.interface import (
+    Attention,
+    ClampedSwiglu,
+    Convolution,
+    Experts,
+    Norm,
+    Recurrence,
+    Routing,
+)
 from nereid.ops.quantize import format_for
 from nereid.ops.quantized import Format
 
@@ -57,7 +66,8 @@ def make_ops(dtype):
 def attend(ops, attention, lengths):
     """Without values, so reading one on the host would raise."""
     batch = make_batch([Segment([0] * 64, 5, [0] * rows, 0) for rows in lengths], META)
-    width = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
+    kv_heads = 0 if attention.shares_kv else attention.kv_heads
+    width = (attention.heads + 2 * kv_heads) * attention.head_dim
     qkv, latents = empty(ops, sum(lengths), width), None
     if attention.latent:
         qkv, latents = qkv[:, : -2 * attention.head_dim], qkv[:, -attention.head_dim :]
@@ -66,6 +76,10 @@ def attend(ops, attention, lengths):
 
 def empty(ops, *shape):
     return torch.empty(shape, dtype=ops.dtype, device=META)
+
+
+def floats(*shape):
+    return torch.empty(shape, device=META)
 
 
 def code_of(compiled, name):
@@ -105,6 +119,65 @@ def test_the_widest_heads_with_every_feature(compiled, dtype, head_dim, rows):
     ops.linear(table, ops.blank(head_dim, head_dim, format_for("fp8", head_dim), 1, None))
     assert {kernel.name for kernel in compiled.values()} >= KERNELS - {"attend_long"}
     assert not any("tf32" in kernel.asm["ptx"] for kernel in compiled.values())
+
+
+@pytest.mark.parametrize("compiled", [80], indirect=True)
+@pytest.mark.parametrize(
+    ("dtype", "int8_kv", "rows"),
+    [(torch.bfloat16, False, 20), (torch.bfloat16, True, 1), (torch.float32, False, 1)],
+    ids=str,
+)
+def test_heads_of_512_with_sinks_and_shared_kv(compiled, dtype, int8_kv, rows):
+    ops = make_ops(dtype)
+    ops.int8_kv, norm = int8_kv, Norm(empty(ops, 512), None, 1e-6, centered=False)
+    attention = Attention(8, 2, 512, 1.0, None, empty(ops, 99, 128), norm, norm, value_norm=norm)
+    attention = replace(attention, sinks=floats(8), query_scales=floats(99))
+    attend(ops, attention, [1, rows])
+    attend(ops, replace(attention, shares_kv=True), [1, rows])
+    assert len(code_of(compiled, "rotate_and_store")) == 2
+    assert len(code_of(compiled, "attend_short")) == 1
+
+
+@pytest.mark.parametrize(
+    ("is_mamba2", "heads", "key_heads", "key_dim", "value_dim", "taps"),
+    [(False, 32, 16, 128, 128, 4), (True, 128, 8, 128, 80, 4), (True, 48, 1, 256, 64, 3)],
+)
+def test_a_recurrent_layer_needs_the_same_two_kernels_for_every_batch(
+    compiled, is_mamba2, heads, key_heads, key_dim, value_dim, taps
+):
+    ops, channels = make_ops(torch.bfloat16), 2 * key_heads * key_dim + heads * value_dim
+    convolution = Convolution(floats(taps, channels), floats(channels) if is_mamba2 else None, True)
+    terms = floats(heads), floats(heads), floats(heads) if is_mamba2 else None
+    recurrence = Recurrence(heads, key_heads, key_dim, value_dim, *terms)
+    for lengths in [[1], [1] * 16, [300, 5]]:
+        batch = make_batch([Segment([0] * 64, 5, [0] * rows, 0) for rows in lengths], META)
+        batch = batch._replace(state_slots=torch.empty_like(batch.ancestors))
+        x, steps = (
+            empty(ops, sum(lengths), width) for width in (channels, heads * (2 - is_mamba2))
+        )
+        x = ops.convolve(x, convolution, ops.state_cache(9, convolution), batch)
+        ops.recur(x, steps, recurrence, ops.state_cache(9, recurrence), batch)
+    assert [kernel.name for kernel in compiled.values()] == ["convolve_rows", "recur_rows"]
+    for kernel in compiled.values():
+        # The interpreter has no threads, so only here can a missing barrier show.
+        assert kernel.asm["ttir"].count("barrier") == 2
+
+
+@pytest.mark.parametrize("compiled", [90], indirect=True)
+def test_gates_grouped_norms_and_experts_with_biases(compiled):
+    ops = make_ops(torch.bfloat16)
+    x = empty(ops, 4, 2880)
+    ops.norm(x, Norm(x[0], None, 1e-5, centered=False, groups=8))
+    ops.gate(x, x, "identity")
+    ops.gate(x, x[:, :1], "sigmoid")
+    ops.activate(x, "relu2", gated=False)
+    first, second = (
+        ops.blank(size, 2880, None, 32, empty(ops, 32 * size)) for size in (5760, 2880)
+    )
+    experts = Experts(Routing(4, expert_scales=floats(32)), first, ClampedSwiglu(1.702, 7), second)
+    ops.experts(x, empty(ops, 4, 32), experts, x)
+    names = {"normalize", "gate", "activate", "route", "multiply", "clamped_swiglu", "add_parts"}
+    assert {kernel.name for kernel in compiled.values()} == names
 
 
 @pytest.mark.parametrize(("compiled", "int8_kv"), [(80, False), (90, True)], indirect=["compiled"])

@@ -8,7 +8,7 @@ import torch
 
 from nereid.engine.runners.batches import make_batch, pages_read
 from nereid.engine.scheduler import Segment
-from nereid.ops.interface import PAGE_SIZE, Attention, Norm
+from nereid.ops.interface import PAGE_SIZE, Attention, ClampedSwiglu, Norm
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.rounding import to_bytes
 from support.tolerances import REFERENCE, check, exact, values
@@ -32,20 +32,41 @@ def test_norm(ops, centered, width):
     check(ops, actual, REFERENCE.norm(x, norm, residual))
 
 
+def test_each_group_is_normed_alone(ops):
+    x, residual = values(2, 3 * 20) * 2 ** (torch.arange(60) // 20), values(2, 60)
+    norm = Norm(values(60), None, 1e-2, centered=False, groups=3)
+    actual = ops.norm(ops.constant(x), placed(ops, norm), ops.constant(residual))
+    check(ops, actual, REFERENCE.norm(x, norm, residual))
+
+
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu"])
+@pytest.mark.parametrize(
+    "activation",
+    ["silu", "gelu_tanh", "gelu", "relu2", "sigmoid", "identity", ClampedSwiglu(1.702, 7)],
+    ids=str,
+)
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation(ops, activation, gated):
     x = values(3, 2074) * 4
-    x[0, :5] = torch.tensor([0, 1024, -1024, 90, -90])
+    huge = 128 if activation == "relu2" else 1024  # whose square must fit float16
+    x[0, :6] = torch.tensor([0, -1024, 90, -90, torch.nan, huge])
+    x[0, 1037:1043], x[1, -1] = 1, torch.nan
     actual = ops.activate(ops.constant(x), activation, gated)
     check(ops, actual, REFERENCE.activate(x, activation, gated))
+
+
+@pytest.mark.parametrize(("activation", "count"), [("silu", 1037), ("sigmoid", 1)])
+def test_a_gate_for_each_column_or_for_the_row(ops, activation, count):
+    both = values(3, 1037 + count)
+    actual = ops.gate(*ops.constant(both).split(1037, 1), activation)
+    check(ops, actual, REFERENCE.gate(*both.split(1037, 1), activation))
 
 
 def test_a_step_may_want_no_rows(ops):
     x = ops.constant(values(0, 8))
     assert ops.norm(x, placed(ops, Norm(values(8), None, 1e-5, False))).shape == (0, 8)
     assert ops.activate(x, "silu", gated=True).shape == (0, 4)
+    assert ops.gate(x, x, "silu").shape == (0, 8)
 
 
 def make_attention(
@@ -87,7 +108,17 @@ def as_reference(ops, cache, attention):
     return codes_and_bounds(cache, attention) if ops.int8_kv else [cache]
 
 
-def check_step(ops, attention, shapes, pad=False, first_page=0):
+def placed_attention(ops, attention):
+    changes = {}
+    for name, value in vars(attention).items():
+        if isinstance(value, Norm):
+            changes[name] = placed(ops, value)
+        elif torch.is_tensor(value):
+            changes[name] = ops.constant(value, exact=name != "rotary")
+    return replace(attention, **changes)
+
+
+def check_step(ops, attention, shapes, pad=False, first_page=0, other_tables=()):
     """`shapes` has each sequence's cached slots, new rows and tree. All other slots hold NaN."""
     segments = [Segment([], cached, [0] * rows, 0, list(tree)) for cached, rows, tree in shapes]
     count = sum(map(pages_read, segments))
@@ -99,10 +130,11 @@ def check_step(ops, attention, shapes, pad=False, first_page=0):
     for segment in segments:
         segment.pages.extend(free.pop() for _ in range(pages_read(segment)))
         slots = (torch.tensor(segment.pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).ravel()
-        history = values(sides, segment.cached, attention.kv_heads, attention.head_dim)
+        known = segment.cached + len(segment.tokens) * attention.shares_kv
+        history = values(sides, known, attention.kv_heads, attention.head_dim)
         history = to_bytes(history) if ops.int8_kv else history
-        expected_cache.flatten(1, 2)[:, slots[: segment.cached]] = history
-    cache = ops.kv_cache(1, first_page + count + 1, attention)[0]
+        expected_cache.flatten(1, 2)[:, slots[:known]] = history
+    cache = ops.kv_caches([(1, attention), *other_tables], first_page + count + 1)[0][0]
     views = as_reference(ops, cache[:, first_page:], attention)
     for view, part in zip(views, expected_cache.split(attention.head_dim, -1), strict=True):
         view.copy_(part)
@@ -112,20 +144,13 @@ def check_step(ops, attention, shapes, pad=False, first_page=0):
     batch = padded(batch, spare_page=0) if pad else batch
     batch.pages.add_(first_page)
     batch.slots.add_(first_page * PAGE_SIZE)
-    heads = attention.heads + sides * attention.kv_heads
+    heads = attention.heads + (0 if attention.shares_kv else sides * attention.kv_heads)
     qkv = values(len(batch.slots), heads * attention.head_dim)
     qkv[rows:] = torch.nan
-    on_device = replace(
-        attention,
-        rotary=None if attention.rotary is None else ops.constant(attention.rotary),
-        query_norm=attention.query_norm and placed(ops, attention.query_norm),
-        key_norm=attention.key_norm and placed(ops, attention.key_norm),
-        slopes=None if attention.slopes is None else attention.slopes.to(ops.device),
-    )
     inputs, latents = ops.constant(qkv), None
     if attention.latent:
         inputs, latents = inputs.tensor_split([-attention.head_dim], 1)
-    actual = ops.attend(inputs, on_device, cache, batch, latents)
+    actual = ops.attend(inputs, placed_attention(ops, attention), cache, batch, latents)
     unpadded = make_batch(segments, REFERENCE.device)
     expected = reference.attend(qkv[:rows], attention, expected_cache, unpadded)
     assert expected.isfinite().all()
@@ -166,6 +191,41 @@ def test_attention(ops, shapes, pad, features):
     check_step(ops, make_attention(**features), shapes, pad)
 
 
+# Short and long spans. The first one's context is split.
+BRIEF = [(70, 1, []), (2, 9, tree(4))]
+
+
+def test_rotary_turns_the_start_of_a_head_and_values_have_a_norm(ops):
+    attention = make_attention(2, 1, 20, norm="rms")
+    attention = replace(
+        attention,
+        rotary=make_attention(2, 1, 6).rotary,
+        value_norm=Norm(values(20), None, 0.25, centered=False),
+        query_scales=torch.rand(4200) + 0.5,
+    )
+    check_step(ops, attention, BRIEF)
+
+
+def test_a_sink_counts_once_however_the_context_is_split(ops):
+    sinks = torch.tensor([4, -torch.inf, 0.5, 100])
+    check_step(ops, replace(make_attention(4, 2, 8), sinks=sinks), BRIEF)
+
+
+def test_a_layer_that_shares_kv_stores_nothing(ops):
+    attention = replace(make_attention(2, 1, 12, window=5, norm="rms"), shares_kv=True)
+    check_step(ops, attention, BRIEF)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_pages_are_as_far_apart_as_the_largest_table_needs(ops, int8):
+    ops.int8_kv = int8
+    check_step(ops, make_attention(2, 2, 8), BRIEF, other_tables=[(2, make_attention(1, 1, 24))])
+
+
+def test_heads_of_512(ops):
+    check_step(ops, make_attention(2, 1, 512, norm="rms"), [(17, 1, []), (0, 9, [])])
+
+
 DEEPSEEK = {"kv_heads": 1, "dim": 576, "latent": 512, "norm": "rms"}
 
 
@@ -192,6 +252,19 @@ def test_slots_of_an_int8_cache_move_with_their_scales(ops):
     ops.move(cache, attention, moves)
     REFERENCE.move(expected, attention, moves)
     assert torch.cat(as_reference(ops, cache, attention), -1).cpu().equal(expected)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_moves_in_a_shared_pool_touch_only_their_pages(ops, int8):
+    ops.int8_kv, attention = int8, make_attention(2, 2, 8)
+    cache, largest = ops.kv_caches([(2, attention), (3, make_attention(1, 1, 24))], 4)
+    other_page = largest.random_(100)[:, :, 2].clone()
+    expected = torch.cat(as_reference(ops, cache, attention), -1).cpu()
+    moves = [(3, 56), (17, 3)]
+    ops.move(cache, attention, moves)
+    REFERENCE.move(expected, attention, moves)
+    assert torch.cat(as_reference(ops, cache, attention), -1).cpu().equal(expected)
+    assert largest[:, :, 2].equal(other_page)
 
 
 def test_a_long_context_is_merged_from_many_parts(ops):

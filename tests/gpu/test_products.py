@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nereid.ops.interface import Experts, Routing
+from nereid.ops.interface import ClampedSwiglu, Experts, Routing
 from nereid.ops.quantized import Format, Quantized
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.routing import route
@@ -44,8 +44,12 @@ def both(ops, int8_activations=False):
     return ops, reference
 
 
-def stacks(pair, count, outputs, inputs, form):
-    matrices = [each.blank(outputs, inputs, form, count, None) for each in pair]
+def stacks(pair, count, outputs, inputs, form, biased=False):
+    bias = values(count * outputs)
+    matrices = [
+        each.blank(outputs, inputs, form, count, each.constant(bias) if biased else None)
+        for each in pair
+    ]
     for index in range(count):
         block = weight(outputs, inputs, form)
         for each, matrix in zip(pair, matrices, strict=True):
@@ -107,8 +111,8 @@ def test_a_weight_for_each_head(ops, form, rows, kept):
 
 
 def placed(ops, routing):
-    bias = None if routing.bias is None else ops.constant(routing.bias, exact=True)
-    return replace(routing, bias=bias)
+    tensors = {name: value for name, value in vars(routing).items() if torch.is_tensor(value)}
+    return replace(routing, **{name: ops.constant(tensors[name], exact=True) for name in tensors})
 
 
 V3 = Routing(3, True, torch.arange(15.0).sin().round() / 4 - 1, 5, 2, group_top=2, scale=2.5)
@@ -132,19 +136,21 @@ def test_routing_with_ties_and_padding(ops, routing):
     torch.testing.assert_close(actual, route(logits[:4], routing))
 
 
-def check_experts(pair, form, routing, logits, hidden, inner):
-    """The last row is padding. Experts that no row chooses hold NaN."""
+def check_experts(pair, form, routing, logits, hidden, inner, activation="silu", biased=False):
+    """The last row is padding. Experts that no row chooses hold NaN. `relu2` is not gated."""
     (ops, reference), (rows, count) = pair, logits.shape
-    firsts = stacks(pair, count, 2 * inner, hidden, form)
-    seconds = stacks(pair, count, hidden, inner, form)
+    firsts = stacks(
+        pair, count, inner if activation == "relu2" else 2 * inner, hidden, form, biased
+    )
+    seconds = stacks(pair, count, hidden, inner, form, biased)
     for unused in set(range(count)) - set(route(logits, routing)[0].flatten().tolist()):
         (firsts[0].scales if form else firsts[0].data).view(count, -1)[unused] = torch.nan
     x, residual = exact(values(rows, hidden) / 2), values(rows, hidden)
     expected = reference.experts(
-        x, logits, Experts(routing, firsts[1], "silu", seconds[1]), residual
+        x, logits, Experts(routing, firsts[1], activation, seconds[1]), residual
     )
     x[-1:] = logits[-1:] = torch.nan
-    own = Experts(placed(ops, routing), firsts[0], "silu", seconds[0])
+    own = Experts(placed(ops, routing), firsts[0], activation, seconds[0])
     actual = ops.experts(ops.constant(x), ops.constant(logits), own, ops.constant(residual))
     # The second product's inputs are not exact, so some get the neighbouring code.
     check(ops, actual[:-1], expected[:-1], least=1e-2 * ops.int8_activations)
@@ -161,6 +167,16 @@ def test_experts(ops, form, int8_activations, rows, inner, monkeypatch):
     logits = values(rows, 5)
     logits[:, 1], logits[:, 3] = -9, 4  # one has no rows, and one more than a tile holds
     check_experts(both(ops, int8_activations), form, Routing(2), logits, 32, inner)
+
+
+@pytest.mark.parametrize(
+    ("activation", "is_split"), [(ClampedSwiglu(1.702, 1), True), ("relu2", False)], ids=str
+)
+def test_experts_with_biases_and_scales(ops, activation, is_split, monkeypatch):
+    if is_split:  # and yet each bias is added once
+        monkeypatch.setattr("nereid.ops.cuda.products.LEAST_DEPTH", 16)
+    routing = Routing(2, expert_scales=torch.tensor([0.5, 1.5, -1]))
+    check_experts(both(ops), None, routing, values(3, 3), 32, 40, activation, biased=True)
 
 
 @pytest.mark.parametrize("rows", [2, 60, 300])

@@ -22,7 +22,7 @@ FIRST_ROW, ROWS, CACHED, FIRST_PAGE = (tl.constexpr(field) for field in range(4)
 
 @triton.jit(do_not_specialize=["count"])
 def attend_long(
-    tensors: tl.tuple, spans: tl.tensor, count: tl.tensor, target: tl.tensor, SHAPE: tl.constexpr
+    inputs: tl.tuple, spans: tl.tensor, count: tl.tensor, target: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
     """Grid: spans + queries of a kv head // tile, kv heads."""
     index = _owner(spans + FIRST_ROW, count, SHAPE.group, SHAPE.tile)
@@ -31,7 +31,7 @@ def attend_long(
     tile = tl.program_id(0) - index - first_row * SHAPE.group // SHAPE.tile
     if (rows <= SHAPE.short_rows) | (tile * SHAPE.tile >= rows * SHAPE.group):
         return
-    own_rows, heads, sums, _, totals = attend_tile(tensors, span, tile, 0, 1, SHAPE)
+    own_rows, heads, sums, _, totals = attend_tile(inputs, span, tile, 0, 1, SHAPE)
     dims = tl.arange(0, SHAPE.dim_block)[None, :]
     at = ((first_row + own_rows).to(tl.int64) * SHAPE.heads + heads)[:, None] * SHAPE.dim + dims
     tl.store(target + at, sums / totals[:, None], (own_rows < rows)[:, None] & (dims < SHAPE.dim))
@@ -39,7 +39,7 @@ def attend_long(
 
 @triton.jit(do_not_specialize=["count"])
 def attend_short(
-    tensors: tl.tuple,
+    inputs: tl.tuple,
     spans: tl.tensor,
     count: tl.tensor,
     part_sums: tl.tensor,  # [programs, short rows, heads, dim]
@@ -54,7 +54,7 @@ def attend_short(
     rows, part, tile = tl.load(span + ROWS), tl.program_id(0) - first_part, tl.program_id(2)
     if (rows > SHAPE.short_rows) | (part >= parts) | (tile * SHAPE.tile >= rows * SHAPE.group):
         return
-    own_rows, heads, sums, peaks, totals = attend_tile(tensors, span, tile, part, parts, SHAPE)
+    own_rows, heads, sums, peaks, totals = attend_tile(inputs, span, tile, part, parts, SHAPE)
     at = (tl.program_id(0).to(tl.int64) * SHAPE.short_rows + own_rows) * SHAPE.heads + heads
     dims, is_real = tl.arange(0, SHAPE.dim_block)[None, :], own_rows < rows
     tl.store(

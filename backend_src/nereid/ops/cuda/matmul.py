@@ -16,7 +16,6 @@ FP8_MOST = tl.constexpr(rounding.FP8_MOST)
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
     operands: tl.tuple,
-    bias: tl.tensor,
     residual: tl.tensor,
     target: tl.tensor,  # [rows, or their heads or choices; parts of the depth; outputs]
     rows: tl.tensor,
@@ -52,18 +51,19 @@ def multiply(
                 weights = _decoded(weights, operands.scales, lines, step, SHAPE).to(x.dtype)
             sums = tl.dot(weights, x, sums, input_precision="ieee")
 
+    if operands.bias is not None:  # once for all parts, and before an expert's share scales it
+        sums += tl.where(part == 0, tl.load(operands.bias + lines).to(tl.float32), 0.0)[:, None]
     if operands.shares is not None:
         sums *= tl.load(operands.shares + numbers, is_real, 0.0)[None, :]
     at = (numbers.to(tl.int64) * parts + part)[None, :] * SHAPE.target_width + outputs[:, None]
     is_stored = is_real[None, :] & (outputs < SHAPE.outputs)[:, None]
-    _finish(sums, bias, residual, target, outputs[:, None], at, is_stored, SHAPE.outputs)
+    _finish(sums, residual, target, at, is_stored)
 
 
 @triton.jit(do_not_specialize=["count"])
 def add_parts(
     parts: tl.tensor,  # [rows, count, width]: parts of the depth, or experts' results
     count: tl.tensor,
-    bias: tl.tensor,
     residual: tl.tensor,
     target: tl.tensor,
     WIDTH: tl.constexpr,
@@ -75,7 +75,7 @@ def add_parts(
     for part in range(count):
         at = (row * count + part) * WIDTH + columns
         sums += tl.load(parts + at, columns < WIDTH, 0.0).to(tl.float32)
-    _finish(sums, bias, residual, target, columns, row * WIDTH + columns, columns < WIDTH, WIDTH)
+    _finish(sums, residual, target, row * WIDTH + columns, columns < WIDTH)
 
 
 @triton.jit
@@ -186,17 +186,8 @@ def _product_of_codes(
 
 @triton.jit
 def _finish(
-    sums: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    target: tl.tensor,
-    columns: tl.tensor,
-    at: tl.tensor,
-    is_stored: tl.tensor,
-    WIDTH: tl.constexpr,
+    sums: tl.tensor, residual: tl.tensor, target: tl.tensor, at: tl.tensor, is_stored: tl.tensor
 ) -> None:
-    if bias is not None:
-        sums += tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)
     if residual is not None:
         sums += tl.load(residual + at, is_stored, 0.0).to(tl.float32)
     tl.store(target + at, sums, is_stored)

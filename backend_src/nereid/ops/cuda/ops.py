@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from nereid.ops.cuda import rowwise
+from nereid.ops.cuda import rotary, rowwise
 from nereid.ops.cuda.attention import (
     FEWEST_PAGES,
     MOST_PARTS,
@@ -17,7 +17,19 @@ from nereid.ops.cuda.attention import (
 from nereid.ops.cuda.launching import clamp, constant
 from nereid.ops.cuda.pool import codes_and_bounds
 from nereid.ops.cuda.products import choose, product
-from nereid.ops.interface import PAGE_SIZE, Activation, Attention, Batch, Experts, Matrix, Norm
+from nereid.ops.cuda.recurrence import convolve, recur
+from nereid.ops.interface import (
+    PAGE_SIZE,
+    Activation,
+    Attention,
+    Batch,
+    ClampedSwiglu,
+    Convolution,
+    Experts,
+    Matrix,
+    Norm,
+    Recurrence,
+)
 from nereid.ops.reference import ReferenceOps
 
 SHORT_ROWS = 8
@@ -25,8 +37,8 @@ SHORT_QUERIES = 256  # of a kv head: more would make the parts' sums too large
 ACTIVATION_BLOCK = 1024
 
 
-class Tensors(NamedTuple):
-    """What attention reads."""
+class AttentionInputs(NamedTuple):
+    """What the attention kernels read."""
 
     queries: Tensor
     key_pool: Tensor
@@ -34,18 +46,21 @@ class Tensors(NamedTuple):
     pages: Tensor
     ancestors: Tensor
     slopes: Tensor | None
+    sinks: Tensor | None
     scale: float
 
 
-class Shape(NamedTuple):
+class AttentionShape(NamedTuple):
     """What attention is compiled for. Nothing in it follows a batch's size."""
 
     heads: int
-    group: int
+    kv_heads: int
+    group: int  # queries of a kv head
     dim: int  # of a value
     dim_block: int
     rest: int  # of a key, beyond that
     rest_block: int
+    page_stride: int
     window: int  # 0 for none
     softcap: float  # likewise
     short_rows: int  # the most in a span whose context is split
@@ -59,11 +74,12 @@ class CudaOps(ReferenceOps):
     layout = "packed"
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        x, width = x.contiguous(), x.shape[-1]
+        x, width = x.contiguous(), x.shape[-1] // norm.groups
         residual = None if residual is None else residual.contiguous()
         result, block = torch.empty_like(x), next_power_of_2(width)
         rowwise.normalize[(x.numel() // width,)](
-            x, residual, result, *_fields(norm), width, block, num_warps=clamp(block // 512, 1, 16)
+            *(x, residual, result, rowwise.norm_arguments(norm), norm.groups, width, block),
+            num_warps=clamp(block // 512, 1, 16),
         )
         return result
 
@@ -87,19 +103,40 @@ class CudaOps(ReferenceOps):
     ) -> Tensor:
         choices, first, second = choose(logits, experts.routing), experts.mlp_in, experts.mlp_out
         x = product(x, first, self._rounding(first), choices=choices)
-        x = self.activate(x, experts.activation, gated=True)
+        x = self.activate(x, experts.activation, experts.gated)
         return product(x, second, self._rounding(second), residual, choices, gathers=True)
 
     def _rounding(self, matrix: Matrix) -> torch.dtype | None:
         return torch.int8 if self.takes_int8(matrix) else None
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        width = x.shape[-1] // (1 + gated)
-        result = x.new_empty(*x.shape[:-1], width)
-        rowwise.activate[result.numel() // width, cdiv(width, ACTIVATION_BLOCK)](
-            x.contiguous(), result, activation, gated, width, ACTIVATION_BLOCK
+        is_clamped = isinstance(activation, ClampedSwiglu)
+        width = x.shape[-1] // (2 if gated or is_clamped else 1)
+        x, result = x.contiguous(), x.new_empty(*x.shape[:-1], width)
+        grid = result.numel() // width, cdiv(width, ACTIVATION_BLOCK)
+        if is_clamped:
+            rowwise.clamped_swiglu[grid](
+                x, result, *map(float, activation), width, ACTIVATION_BLOCK
+            )
+        else:
+            rowwise.activate[grid](x, result, activation, gated, width, ACTIVATION_BLOCK)
+        return result
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        result, width = x.new_empty(x.shape), x.shape[-1]
+        rowwise.gate[x.numel() // width, cdiv(width, ACTIVATION_BLOCK)](
+            *(x.contiguous(), gates.contiguous(), result),
+            *(activation, gates.shape[-1] == 1, width, ACTIVATION_BLOCK),
         )
         return result
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        return convolve(x, convolution, states, batch)
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return recur(qkv, steps, recurrence, states, batch)
 
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         cache = super().kv_cache(layers, pages, attention)
@@ -123,14 +160,14 @@ class CudaOps(ReferenceOps):
         latents: Tensor | None = None,
     ) -> Tensor:
         pools = cache[0], None if attention.latent else cache[1]
-        queries = _store(qkv, latents, attention, pools, batch)
+        queries = rotary.store(qkv, latents, attention, pools, batch)
         read = (queries, *pools, batch.pages, batch.ancestors)
-        tensors = Tensors(*read, attention.slopes, float(attention.scale))
-        shape, spans, count = self._shape(attention, batch), batch.spans, len(batch.spans)
+        inputs = AttentionInputs(*read, attention.slopes, attention.sinks, float(attention.scale))
+        shape, spans, count = self._shape(attention, pools[0], batch), batch.spans, len(batch.spans)
         result = qkv.new_empty(len(qkv), shape.heads, shape.dim)
         if not 0 < batch.longest <= shape.short_rows:
             tiles = count + len(qkv) * shape.group // shape.tile
-            attend_long[tiles, attention.kv_heads](tensors, spans, count, result, constant(shape))
+            attend_long[tiles, attention.kv_heads](inputs, spans, count, result, constant(shape))
 
         most_queries = shape.short_rows * shape.group
         shape = shape._replace(tile=clamp(next_power_of_2(most_queries), 16, shape.tile))
@@ -140,23 +177,25 @@ class CudaOps(ReferenceOps):
             for width in (shape.dim, 2)
         ]
         grid = programs, attention.kv_heads, cdiv(most_queries, shape.tile)
-        attend_short[grid](tensors, spans, count, *parts, constant(shape))
+        attend_short[grid](inputs, spans, count, *parts, constant(shape))
         merge_parts[count, shape.heads](spans, count, *parts, result, constant(shape), num_warps=1)
         return result.flatten(1)
 
-    def _shape(self, attention: Attention, batch: Batch) -> Shape:
+    def _shape(self, attention: Attention, pool: Tensor, batch: Batch) -> AttentionShape:
         # Products need 16 a side. Tiles shrink for wide heads, to fit 99 KB of shared memory, and
         # again for float32, whose products use no tensor cores and so many more registers.
         dim, group = attention.latent or attention.head_dim, attention.heads // attention.kv_heads
         dim_block = max(16, next_power_of_2(dim))
         side = clamp(32768 // (dim_block * self.dtype.itemsize**2), 16, 64)
-        return Shape(
+        return AttentionShape(
             heads=attention.heads,
+            kv_heads=attention.kv_heads,
             group=group,
             dim=dim,
             dim_block=dim_block,
             rest=attention.head_dim - dim,
             rest_block=max(16, next_power_of_2(attention.head_dim - dim)),
+            page_stride=pool.stride(0),
             window=attention.window or 0,
             softcap=attention.softcap or 0.0,
             short_rows=1 if batch.longest == 1 else clamp(SHORT_QUERIES // group, 1, SHORT_ROWS),
@@ -164,30 +203,3 @@ class CudaOps(ReferenceOps):
             step=side,
             stages=3 if dim_block * self.dtype.itemsize <= 1024 else 1,
         )
-
-
-def _store(
-    qkv: Tensor,
-    latents: Tensor | None,
-    attention: Attention,
-    pools: tuple[Tensor, Tensor | None],
-    batch: Batch,
-) -> Tensor:
-    """Caches the keys and values, and gives the queries."""
-    kv_heads, dim, rotary = attention.kv_heads, attention.head_dim, attention.rotary
-    group, dim_block = attention.heads // kv_heads, next_power_of_2(dim)
-    group_block = clamp(4096 // dim_block, 1, next_power_of_2(group))
-    queries = qkv.new_empty(len(qkv), attention.heads, dim)
-    rowwise.rotate_and_store[len(qkv), kv_heads, cdiv(group, group_block)](
-        *(qkv.contiguous(), None if latents is None else latents.contiguous(), queries, *pools),
-        *(batch.slots, batch.positions, rotary),
-        *(*_fields(attention.query_norm), *_fields(attention.key_norm)),
-        *(kv_heads, group, dim, attention.latent or dim, 0 if rotary is None else rotary.shape[1]),
-        *(group_block, dim_block),
-        num_warps=clamp(group_block * dim_block // 512, 1, 8),
-    )
-    return queries
-
-
-def _fields(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float, bool]:
-    return (norm.gain, norm.bias, norm.eps, norm.centered) if norm else (None, None, 0.0, False)

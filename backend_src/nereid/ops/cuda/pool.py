@@ -2,6 +2,8 @@
 
 A page is [slots, kv heads, width]. In int8 it is that many codes, and then a byte for each head
 with the reference's logarithm of a bound. Keeping those apart leaves the codes aligned.
+
+Pages need not be adjacent: where page tables differ in their heads, other layers lie between.
 """
 
 import torch
@@ -23,18 +25,16 @@ def codes_and_bounds(cache: Tensor, attention: interface.Attention) -> list[Tens
 
 
 @triton.jit
-def write(
-    pool: tl.tensor, slot: tl.tensor, x: tl.tensor, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr
-) -> None:
-    """`x` is [1, block], with zeros past `WIDTH`."""
-    head, bound_at = _locate(pool, slot // PAGE_SIZE, slot, KV_HEADS, WIDTH)
+def write(pool: tl.tensor, slot: tl.tensor, x: tl.tensor, SHAPE: tl.constexpr) -> None:
+    """`x` is [1, block], with zeros past the head's end."""
+    head, bound_at = _locate(pool, slot // PAGE_SIZE, slot, SHAPE.dim, SHAPE)
     if pool.dtype.element_ty == tl.int8:
         bound = tl.ceil(tl.log2(tl.maximum(tl.max(tl.abs(x)), 2.0**-16)) * 8)
         bound = tl.minimum(bound, 127.0)
         tl.store(bound_at, bound.to(tl.int8))
         x = to_int8(x / _scale(bound))
     dims = tl.arange(0, x.shape[1])[None, :]
-    tl.store(head + dims, x, dims < WIDTH)
+    tl.store(head + dims, x, dims < SHAPE.dim)
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def read(
 
     Zeros also stand for unfilled slots, which may hold NaN: a weight of 0 would not hide that.
     """
-    heads, bounds = _locate(pool, pages, slots, SHAPE.heads // SHAPE.group, SHAPE.dim + SHAPE.rest)
+    heads, bounds = _locate(pool, pages, slots, SHAPE.dim + SHAPE.rest, SHAPE)
     x = tl.load(heads[:, None] + dims, is_filled[:, None] & (dims < END), 0)
     if pool.dtype.element_ty == tl.int8:
         x = from_int8(x) * _scale(from_int8(tl.load(bounds, is_filled, 0)))[:, None]
@@ -60,13 +60,12 @@ def read(
 
 @triton.jit
 def _locate(
-    pool: tl.tensor, pages: tl.tensor, slots: tl.tensor, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr
+    pool: tl.tensor, pages: tl.tensor, slots: tl.tensor, WIDTH: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tuple:
     """The kv head on the grid's second axis, and its bound."""
-    heads = slots % PAGE_SIZE * KV_HEADS + tl.program_id(1)
-    size: tl.constexpr = WIDTH + 1 if pool.dtype.element_ty == tl.int8 else WIDTH
-    pool += pages.to(tl.int64) * (PAGE_SIZE * KV_HEADS * size)
-    return pool + heads * WIDTH, pool + PAGE_SIZE * KV_HEADS * WIDTH + heads
+    heads = slots % PAGE_SIZE * SHAPE.kv_heads + tl.program_id(1)
+    pool += pages.to(tl.int64) * SHAPE.page_stride
+    return pool + heads * WIDTH, pool + PAGE_SIZE * SHAPE.kv_heads * WIDTH + heads
 
 
 @triton.jit

@@ -19,16 +19,16 @@ FEW_ROWS = 16
 BLOCK = 1024
 
 
-class Choices(NamedTuple):
-    """As `route` leaves them."""
+class ExpertAssignments(NamedTuple):
+    """Which rows each expert takes. A row's choices are numbered row * chosen + turn."""
 
-    counts: Tensor
-    members: Tensor
-    shares: Tensor
+    counts: Tensor  # [experts]
+    members: Tensor  # [experts, rows]: each expert's choices, in any order
+    shares: Tensor  # [choices]
 
 
-class Rule(NamedTuple):
-    """What routing is compiled for."""
+class RoutingConstants(NamedTuple):
+    """What `route` is compiled for."""
 
     chosen: int
     sigmoid: bool
@@ -43,10 +43,13 @@ class Rule(NamedTuple):
 
 
 class Operands(NamedTuple):
+    """What `multiply` reads. The last three are for experts."""
+
     x: Tensor
     x_scales: Tensor | None  # if it is in codes
     data: Tensor
     scales: Tensor | None
+    bias: Tensor | None
     counts: Tensor | None = None
     members: Tensor | None = None
     shares: Tensor | None = None
@@ -72,20 +75,21 @@ class Tiling(NamedTuple):
     unit: int  # of those, how many share all their scales
 
 
-def choose(logits: Tensor, routing: Routing) -> Choices:
+def choose(logits: Tensor, routing: Routing) -> ExpertAssignments:
     rows, count = logits.shape
-    choices = Choices(
+    choices = ExpertAssignments(
         logits.new_zeros(count, dtype=torch.int32),
         logits.new_empty(count, rows, dtype=torch.int32),
         logits.new_empty(rows * routing.chosen, dtype=torch.float32),
     )
     groups, size = routing.groups, count // routing.groups
-    rule = Rule(
+    constants = RoutingConstants(
         *(routing.chosen, routing.sigmoid, routing.normalized, routing.scale),
         *(groups, next_power_of_2(groups), size, next_power_of_2(size)),
         *(routing.chosen_groups, routing.group_top),
     )
-    route[(rows,)](logits.contiguous(), routing.bias, *choices, rows, constant(rule), num_warps=1)
+    inputs = logits.contiguous(), routing.bias, routing.expert_scales
+    route[(rows,)](*inputs, *choices, rows, constant(constants), num_warps=1)
     return choices
 
 
@@ -94,7 +98,7 @@ def product(
     matrix: Matrix,
     rounding: torch.dtype | None,
     residual: Tensor | None = None,
-    choices: Choices | None = None,
+    choices: ExpertAssignments | None = None,
     gathers: bool = False,
 ) -> Tensor:
     """`rounding` is the type of codes that `x` becomes first.
@@ -113,7 +117,8 @@ def product(
     if not rows:
         return result
     data = matrix.data.view(torch.int8) if shape.is_fp8 else matrix.data
-    operands = Operands(*_rounded(x, rounding, shape), data, matrix.scales, *choices or ())
+    inputs, scales = _rounded(x, rounding, shape)
+    operands = Operands(inputs, scales, data, matrix.scales, matrix.bias, *choices or ())
     operands = operands if gathers else operands._replace(shares=None)
 
     tiles = cdiv(rows, shape.rows) * matrix.count
@@ -125,12 +130,12 @@ def product(
         parts = clamp(enough // (tiles * across), 1, matrix.inputs // LEAST_DEPTH)
     launch, warps = multiply[tiles, across, parts], 8 if shape.rows > 64 else 4
     if parts == 1 and not gathers:
-        launch(operands, matrix.bias, residual, result, rows, constant(shape), num_warps=warps)
+        launch(operands, residual, result, rows, constant(shape), num_warps=warps)
         return result
     sums = x.new_empty(numbers, parts, matrix.outputs, dtype=torch.float32 if parts > 1 else None)
-    launch(operands, None, None, sums, rows, constant(shape), num_warps=warps)
+    launch(operands, None, sums, rows, constant(shape), num_warps=warps)
     add_parts[len(result), cdiv(matrix.outputs, BLOCK)](
-        sums, numbers // len(result) * parts, matrix.bias, residual, result, matrix.outputs, BLOCK
+        sums, numbers // len(result) * parts, residual, result, matrix.outputs, BLOCK
     )
     return result
 

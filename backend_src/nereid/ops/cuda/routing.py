@@ -14,18 +14,22 @@ ABSENT = tl.constexpr(float("-inf"))
 def route(
     logits: tl.tensor,
     bias: tl.tensor,
+    expert_scales: tl.tensor,
     counts: tl.tensor,  # [experts], zeros
     members: tl.tensor,  # [experts, rows]: choices, numbered row * chosen + turn, in any order
     shares: tl.tensor,  # [choices]
     rows: tl.tensor,
-    RULE: tl.constexpr,
+    ROUTING: tl.constexpr,
 ) -> None:
     """Grid: rows. Experts are held as [groups, experts in a group]."""
     row = tl.program_id(0)
-    groups, places = tl.arange(0, RULE.group_block)[:, None], tl.arange(0, RULE.size_block)[None, :]
-    ids, exists = groups * RULE.size + places, (groups < RULE.groups) & (places < RULE.size)
-    scores = tl.load(logits + row * RULE.groups * RULE.size + ids, exists, ABSENT).to(tl.float32)
-    if RULE.sigmoid:
+    groups = tl.arange(0, ROUTING.group_block)[:, None]
+    places = tl.arange(0, ROUTING.size_block)[None, :]
+    ids = groups * ROUTING.size + places
+    exists = (groups < ROUTING.groups) & (places < ROUTING.size)
+    experts: tl.constexpr = ROUTING.groups * ROUTING.size
+    scores = tl.load(logits + row * experts + ids, exists, ABSENT).to(tl.float32)
+    if ROUTING.sigmoid:
         scores = tl.sigmoid(scores)
     else:
         scores = tl.exp(scores - tl.max(scores))
@@ -36,16 +40,18 @@ def route(
     merits = tl.where(merits < MOST, tl.maximum(merits, -MOST), MOST)  # NaN wins, so it shows
     merits = tl.where(exists, merits, ABSENT)
 
-    if RULE.chosen_groups < RULE.groups:
-        is_top = _turns(merits, places, RULE.group_top, 1) >= 0
+    if ROUTING.chosen_groups < ROUTING.groups:
+        is_top = _turns(merits, places, ROUTING.group_top, 1) >= 0
         totals = tl.sum(tl.where(is_top, merits, 0.0), 1, keep_dims=True)
-        is_open = _turns(totals, groups, RULE.chosen_groups, 0) >= 0
+        is_open = _turns(totals, groups, ROUTING.chosen_groups, 0) >= 0
         merits = tl.where(is_open, merits, tl.minimum(merits, CLOSED))
-    turns = _turns(merits, tl.where(exists, ids, RULE.groups * RULE.size), RULE.chosen, None)
-    is_chosen, choices = turns >= 0, row * RULE.chosen + turns
-    if RULE.normalized:
+    turns = _turns(merits, tl.where(exists, ids, experts), ROUTING.chosen, None)
+    is_chosen, choices = turns >= 0, row * ROUTING.chosen + turns
+    if ROUTING.normalized:
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
-    tl.store(shares + choices, scores * RULE.scale, is_chosen)
+    if expert_scales is not None:
+        scores *= tl.load(expert_scales + ids, exists, 0.0)
+    tl.store(shares + choices, scores * ROUTING.scale, is_chosen)
     before = tl.atomic_add(counts + ids, 1, is_chosen, sem="relaxed")
     tl.store(members + ids * rows + before, choices, is_chosen)
 

@@ -1,9 +1,27 @@
-"""Kernels that treat each row alone. They compute in float32, and round once."""
+"""Norms and activations, which treat each row alone. They compute in float32, and round once."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from nereid.ops.cuda.pool import write
+from nereid.ops.interface import Norm
+
+
+class NormArguments(NamedTuple):
+    """A `Norm` in the form that a kernel can take."""
+
+    gain: Tensor
+    bias: Tensor | None
+    eps: tl.constexpr
+    centered: tl.constexpr
+
+
+def norm_arguments(norm: Norm | None) -> NormArguments | None:
+    if norm is None:
+        return None
+    return NormArguments(norm.gain, norm.bias, tl.constexpr(norm.eps), tl.constexpr(norm.centered))
 
 
 @triton.jit
@@ -11,18 +29,16 @@ def normalize(
     source: tl.tensor,
     residual: tl.tensor,
     target: tl.tensor,
-    gain: tl.tensor,
-    bias: tl.tensor,
-    EPS: tl.constexpr,
-    CENTERED: tl.constexpr,
+    norm: tl.tuple,
+    GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: rows."""
+    """Grid: the groups of every row. `WIDTH` is a group's."""
     columns = tl.arange(0, BLOCK)[None, :]
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     x = tl.load(source + at, columns < WIDTH, 0.0).to(tl.float32)
-    x = _normed(x, gain, bias, EPS, CENTERED, WIDTH)
+    x = normed(x, norm, tl.program_id(0) % GROUPS * WIDTH, WIDTH)
     if residual is not None:
         x += tl.load(residual + at, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(target + at, x, columns < WIDTH)
@@ -38,107 +54,82 @@ def activate(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of columns. `WIDTH` is the target's."""
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, columns = _row_and_columns(BLOCK)
     source += row * (2 * WIDTH if GATED else WIDTH) + columns
-    x = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
-    if ACTIVATION == "silu":
-        x *= tl.sigmoid(x)
-    elif ACTIVATION == "gelu_tanh":
-        x *= tl.sigmoid((8 / 3.141592653589793) ** 0.5 * (x + 0.044715 * x * x * x))
-    else:
-        tl.static_assert(ACTIVATION == "gelu")
-        x *= 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
+    x = _activated(tl.load(source, columns < WIDTH, 0.0).to(tl.float32), ACTIVATION)
     if GATED:
         x *= tl.load(source + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(target + row * WIDTH + columns, x, columns < WIDTH)
 
 
 @triton.jit
-def rotate_and_store(
-    qkv: tl.tensor,
-    latents: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    rotary: tl.tensor,
-    query_gain: tl.tensor,
-    query_bias: tl.tensor,
-    QUERY_EPS: tl.constexpr,
-    QUERY_CENTERED: tl.constexpr,
-    key_gain: tl.tensor,
-    key_bias: tl.tensor,
-    KEY_EPS: tl.constexpr,
-    KEY_CENTERED: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    NORMED: tl.constexpr,  # of a key, from its start
-    ROTATED: tl.constexpr,  # of a query or a key, up to its end
-    GROUP_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
+def clamped_swiglu(
+    source: tl.tensor,
+    target: tl.tensor,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: rows, kv heads, blocks of their queries. The first block also has the key and value."""
-    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    members = tl.program_id(2) * GROUP_BLOCK + tl.arange(0, GROUP_BLOCK)[:, None]
-    dims = tl.arange(0, DIM_BLOCK)[None, :]
-    query_at, in_group = (kv_head * GROUP + members) * DIM + dims, (members < GROUP) & (dims < DIM)
-    if latents is None:
-        qkv += row * (GROUP + 2) * KV_HEADS * DIM
-        key_at = qkv + (GROUP * KV_HEADS + kv_head) * DIM + dims
-    else:
-        qkv += row * GROUP * DIM
-        key_at = latents + row * DIM + dims
-
-    query = tl.load(qkv + query_at, in_group, 0.0).to(tl.float32)
-    if query_gain is not None:
-        query = _normed(query, query_gain, query_bias, QUERY_EPS, QUERY_CENTERED, DIM)
-    if rotary is not None:
-        rotary += tl.load(positions + row).to(tl.int64) * ROTATED
-        query = _rotated(query, rotary, DIM - ROTATED, ROTATED // 2)
-    tl.store(queries + row * GROUP * KV_HEADS * DIM + query_at, query, in_group)
-
-    if tl.program_id(2) == 0:
-        key, slot = tl.load(key_at, dims < DIM, 0.0).to(tl.float32), tl.load(slots + row)
-        if key_gain is not None:
-            start = tl.where(dims < NORMED, key, 0.0)
-            start = _normed(start, key_gain, key_bias, KEY_EPS, KEY_CENTERED, NORMED)
-            key = tl.where(dims < NORMED, start, key)
-        if rotary is not None:
-            key = _rotated(key, rotary, DIM - ROTATED, ROTATED // 2)
-        write(keys, slot, key, KV_HEADS, DIM)
-        if values is not None:
-            value = tl.load(key_at + KV_HEADS * DIM, dims < DIM, 0.0).to(tl.float32)
-            write(values, slot, value, KV_HEADS, DIM)
+    """Grid: rows, blocks of columns. `WIDTH` is the target's."""
+    row, columns = _row_and_columns(BLOCK)
+    source += row * 2 * WIDTH + columns
+    x = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
+    # A GPU's minimum and maximum would hide a NaN.
+    x = tl.where(x > LIMIT, LIMIT, x)
+    up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    tl.store(target + row * WIDTH + columns, x * tl.sigmoid(x * ALPHA) * (up + 1), columns < WIDTH)
 
 
 @triton.jit
-def _normed(
-    x: tl.tensor,
-    gain: tl.tensor,
-    bias: tl.tensor,
-    EPS: tl.constexpr,
-    CENTERED: tl.constexpr,
+def gate(
+    source: tl.tensor,
+    gates: tl.tensor,
+    target: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ONE_GATE: tl.constexpr,  # for the whole row
     WIDTH: tl.constexpr,
-) -> tl.tensor:
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: rows, blocks of columns."""
+    row, columns = _row_and_columns(BLOCK)
+    at = row * WIDTH + columns
+    own = tl.load(gates + row) if ONE_GATE else tl.load(gates + at, columns < WIDTH, 0.0)
+    x = tl.load(source + at, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(target + at, x * _activated(own.to(tl.float32), ACTIVATION), columns < WIDTH)
+
+
+@triton.jit
+def normed(x: tl.tensor, norm: tl.tuple, first_gain: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """`x` is [rows, block], with zeros past `WIDTH`."""
     columns = tl.arange(0, x.shape[1])[None, :]
-    if CENTERED:
+    if norm.centered:
         x = tl.where(columns < WIDTH, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + EPS)
-    x *= tl.load(gain + columns, columns < WIDTH, 0.0).to(tl.float32)
-    if bias is not None:
-        x += tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + norm.eps)
+    x *= tl.load(norm.gain + first_gain + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if norm.bias is not None:
+        x += tl.load(norm.bias + first_gain + columns, columns < WIDTH, 0.0).to(tl.float32)
     return x
 
 
 @triton.jit
-def _rotated(x: tl.tensor, angles: tl.tensor, START: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
-    dims = tl.arange(0, x.shape[1])[None, :]
-    is_rotated, is_low = (dims >= START) & (dims < START + 2 * HALF), dims < START + HALF
-    pairs = tl.where(is_rotated, (dims - START) % HALF, 0)
-    cos, sin = tl.load(angles + pairs).to(tl.float32), tl.load(angles + HALF + pairs).to(tl.float32)
-    partners = tl.gather(x, tl.broadcast_to(START + pairs + is_low * HALF, x.shape), 1)
-    return tl.where(is_rotated, x * cos + partners * tl.where(is_low, -sin, sin), x)
+def _row_and_columns(BLOCK: tl.constexpr) -> tl.tuple:
+    return tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu_tanh":
+        x *= tl.sigmoid((8 / 3.141592653589793) ** 0.5 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    else:
+        tl.static_assert(ACTIVATION == "identity")
+    return x

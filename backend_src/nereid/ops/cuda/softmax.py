@@ -17,7 +17,7 @@ NO_PEAK = tl.constexpr(-1e30)
 
 @triton.jit
 def attend_tile(
-    tensors: tl.tuple,
+    inputs: tl.tuple,
     span: tl.tensor,
     tile: tl.tensor,
     part: tl.tensor,
@@ -30,7 +30,7 @@ def attend_tile(
     the sum of weights. Weights are relative to the peak.
     """
     first_row, rows, cached = tl.load(span), tl.load(span + 1), tl.load(span + 2)
-    table, trunk = tensors.pages + tl.load(span + 3), tl.load(span + 4)
+    table, trunk = inputs.pages + tl.load(span + 3), tl.load(span + 4)
     numbers = tile * SHAPE.tile + tl.arange(0, SHAPE.tile)
     heads = tl.program_id(1) * SHAPE.group + numbers % SHAPE.group
     # Queries past the span's end repeat its last row, so that they need no mask.
@@ -39,12 +39,12 @@ def attend_tile(
 
     dims = tl.arange(0, SHAPE.dim_block)[None, :]
     query_at = (batch_rows * SHAPE.heads + heads)[:, None] * (SHAPE.dim + SHAPE.rest)
-    queries = tl.load(tensors.queries + query_at + dims, dims < SHAPE.dim, 0.0)
+    queries = tl.load(inputs.queries + query_at + dims, dims < SHAPE.dim, 0.0)
     if SHAPE.rest > 0:
         rest = SHAPE.dim + tl.arange(0, SHAPE.rest_block)[None, :]
-        query_rests = tl.load(tensors.queries + query_at + rest, rest < SHAPE.dim + SHAPE.rest, 0.0)
-    low = tl.load(tensors.ancestors + 2 * batch_rows).to(tl.uint32).to(tl.uint64)
-    high = tl.load(tensors.ancestors + 2 * batch_rows + 1).to(tl.uint32).to(tl.uint64)
+        query_rests = tl.load(inputs.queries + query_at + rest, rest < SHAPE.dim + SHAPE.rest, 0.0)
+    low = tl.load(inputs.ancestors + 2 * batch_rows).to(tl.uint32).to(tl.uint64)
+    high = tl.load(inputs.ancestors + 2 * batch_rows + 1).to(tl.uint32).to(tl.uint64)
     ancestors = high << 32 | low
     positions = tl.where(own_slots < trunk, own_slots, trunk - 1 + _bit_count(ancestors))
 
@@ -58,6 +58,10 @@ def attend_tile(
     sums = tl.zeros((SHAPE.tile, SHAPE.dim_block), tl.float32)
     peaks = tl.full((SHAPE.tile,), NO_PEAK, tl.float32)
     totals = tl.zeros((SHAPE.tile,), tl.float32)
+    if inputs.sinks is not None:
+        # A sink is a first key, whose value is zero. Only one part of the context may count it.
+        sinks = tl.maximum(tl.load(inputs.sinks + heads), NO_PEAK)
+        peaks, totals = tl.where(part == 0, sinks, peaks), tl.where(part == 0, 1.0, totals)
     # Two loops, so that the long one, over the trunk, has no bits to test.
     for in_tree in tl.static_range(2):
         first = tl.maximum(start, trunk) if in_tree else start
@@ -65,10 +69,10 @@ def attend_tile(
         for base in tl.range(first, last, SHAPE.step, num_stages=1 if in_tree else SHAPE.stages):
             slots = base + tl.arange(0, SHAPE.step)
             at = tl.load(table + slots // PAGE_SIZE, slots < last, 0), slots, slots < last
-            keys = read(tensors.key_pool, *at, dims, SHAPE.dim, SHAPE).to(queries.dtype)
+            keys = read(inputs.key_pool, *at, dims, SHAPE.dim, SHAPE).to(queries.dtype)
             values = keys
-            if tensors.value_pool is not None:
-                values = read(tensors.value_pool, *at, dims, SHAPE.dim, SHAPE).to(queries.dtype)
+            if inputs.value_pool is not None:
+                values = read(inputs.value_pool, *at, dims, SHAPE.dim, SHAPE).to(queries.dtype)
             if in_tree:
                 # What is left of a path after a node is as long as the distance to that node.
                 onward = ancestors[:, None] >> ((slots - trunk) & 63).to(tl.uint64)[None, :]
@@ -82,14 +86,14 @@ def attend_tile(
 
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
             if SHAPE.rest > 0:
-                key_rests = read(tensors.key_pool, *at, rest, SHAPE.dim + SHAPE.rest, SHAPE)
+                key_rests = read(inputs.key_pool, *at, rest, SHAPE.dim + SHAPE.rest, SHAPE)
                 key_rests = tl.trans(key_rests.to(queries.dtype))
                 scores = tl.dot(query_rests, key_rests, scores, input_precision="ieee")
-            scores *= tensors.scale
+            scores *= inputs.scale
             if SHAPE.softcap > 0:
                 scores = SHAPE.softcap * (2 * tl.sigmoid(scores * (2 / SHAPE.softcap)) - 1)
-            if tensors.slopes is not None:
-                scores -= tl.load(tensors.slopes + heads)[:, None] * distances
+            if inputs.slopes is not None:
+                scores -= tl.load(inputs.slopes + heads)[:, None] * distances
             scores = tl.where(is_seen, scores, float("-inf"))
 
             new_peaks = tl.maximum(peaks, tl.max(scores, 1))
