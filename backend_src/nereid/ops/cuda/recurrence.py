@@ -21,9 +21,10 @@ NO_SLOT = tl.constexpr(interface.NO_SLOT)
 ZERO_STATE = tl.constexpr(interface.ZERO_STATE)
 UNIT_LENGTH_EPS = tl.constexpr(recurrence.UNIT_LENGTH_EPS)
 
-# A program is one warp, so that a row's sums wait for no other warp.
-CHANNEL_BLOCK = 128
-STATE_BLOCK = 2048  # numbers of a recurrence's state in a program: 64 registers a thread
+CHANNEL_BLOCK = 128  # one for each thread of a program
+# How many numbers of a recurrence's state a program holds. With this many, several programs fit
+# in a multiprocessor's registers.
+STATE_BLOCK = 2048
 
 
 class RecurrenceShape(NamedTuple):
@@ -47,7 +48,6 @@ def convolve(x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) 
         *(x.contiguous(), convolution.weight.contiguous(), convolution.bias, result),
         *(states, batch.spans, batch.state_slots, states.stride(0)),
         *(convolution.silu, taps, next_power_of_2(taps), channels, CHANNEL_BLOCK),
-        num_warps=1,
     )
     return result
 
@@ -70,7 +70,6 @@ def recur(qkv: Tensor, steps: Tensor, layer: Recurrence, states: Tensor, batch: 
     recur_rows[len(batch.spans), layer.heads, cdiv(layer.value_dim, shape.value_block)](
         *(qkv.contiguous(), steps.contiguous(), layer.rates, layer.step_bias, layer.skip, result),
         *(states, batch.spans, batch.state_slots, constant(shape)),
-        num_warps=1,
     )
     return result
 
