@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.scheduler import Segment
+from nereid.engine.sequence import Segment
 from nereid.ops.interface import (
     Attention,
     ClampedSwiglu,

@@ -7,8 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.scheduler import Segment
-from nereid.ops.interface import NO_SLOT, ZERO_STATE, Convolution, Recurrence
+from nereid.engine.sequence import Segment
+from nereid.ops.interface import Convolution, Recurrence
+from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
 from support.tolerances import REFERENCE, check, exact, values
 
 SLOTS, PADDING = 10, 2

@@ -23,7 +23,7 @@ from nereid.processes import start_module
 from nereid.serving import protocol
 from nereid.serving.channel import Channel
 from nereid.serving.owner import kill_with_descendants
-from nereid.serving.protocol import Message
+from nereid.serving.protocol import EngineMessage
 from nereid.serving.watchdog import Backoff, Heartbeat, Watchdog, beat_seconds
 from nereid.settings import Settings
 
@@ -31,21 +31,24 @@ log = logging.getLogger(__name__)
 
 # Set by `nereid serve`, whose engine outlives a restart of Triton.
 OWNER_VARIABLE = "NEREID_ENGINE_OWNER"
-# Also set by it: the folder of its stubs' heartbeats, each named by its pid.
+# Set by `nereid serve`: the folder of its stubs' heartbeat files, each named by its pid.
 HEARTBEATS_VARIABLE = "NEREID_HEARTBEATS"
-# And how often it has restarted Triton, for the metrics.
+# Set by `nereid serve`: how often it has restarted Triton, for the metrics.
 RESTARTS_VARIABLE = "NEREID_TRITON_RESTARTS"
 EXIT_WAIT_SECONDS = 0.2
 
 
 class EngineLink:
-    """`on_message` runs on the link's thread, and gets None when the engine has died."""
+    """A client of the engine's socket, which starts the engine and reconnects as needed.
+
+    `on_message` runs on the link's thread, and gets None when the engine has died.
+    """
 
     def __init__(
         self,
         settings: Settings,
         owner_pid: int,
-        on_message: Callable[[Message | None], None] = lambda message: None,
+        on_message: Callable[[EngineMessage | None], None] = lambda message: None,
         subscribe: bool = False,
         replica: int | None = None,
     ) -> None:
@@ -57,7 +60,7 @@ class EngineLink:
         self.heartbeat = Heartbeat(Path(folder, str(os.getpid())) if folder else None)
         self._attach()
         self.heartbeat.beat()
-        for duty in (self._follow, self._watch):
+        for duty in (self._receive_loop, self._watch):
             threading.Thread(target=duty, daemon=True).start()
 
     @property
@@ -65,7 +68,7 @@ class EngineLink:
         """False while the engine is dead, silent or draining."""
         return self.connected and self._takes_requests and not self._watchdog.is_late
 
-    def send(self, message: Message) -> None:
+    def send(self, message: EngineMessage) -> None:
         with suppress(OSError):
             if self.connected:
                 self._channel.send(message)
@@ -81,16 +84,16 @@ class EngineLink:
 
     def close(self) -> None:
         self._closed.set()
-        self._channel.hang_up()
+        self._channel.shutdown()
 
-    def _follow(self) -> None:
+    def _receive_loop(self) -> None:
         while not self._closed.is_set():
             with suppress(OSError, EOFError):
                 while True:
-                    self._hear(self._channel.receive())
+                    self._handle(self._channel.receive())
             self.connected = False
             self._backoff.note_down()
-            self._channel.hang_up()
+            self._channel.shutdown()
             self._on_message(None)
             # The pause lets a dying engine release its address and its memory.
             while not self.connected and not self._closed.wait(EXIT_WAIT_SECONDS):
@@ -100,7 +103,7 @@ class EngineLink:
                     self._backoff.note_down()
                     log.error("the engine did not restart: %s", error)
 
-    def _hear(self, message: Message) -> None:
+    def _handle(self, message: EngineMessage) -> None:
         self._watchdog.feed()
         if isinstance(message, protocol.Pong):
             self._takes_requests = message.is_serving
@@ -127,7 +130,7 @@ class EngineLink:
                     return
                 self._channel = channel
                 greeting = self._channel.receive()
-                if isinstance(greeting, protocol.Failed):
+                if isinstance(greeting, protocol.StartupFailed):
                     raise StartupError(greeting.reason)
                 assert isinstance(greeting, protocol.Ready)
                 if self._subscribe:
@@ -144,7 +147,7 @@ class EngineLink:
         )
 
     def _connect(self) -> Channel | None:
-        """None if there is no engine, and it is too soon to start another."""
+        """Connects, starting the engine if there is none. None if it is too soon for a restart."""
         # An abstract address leaves no file behind. Containers may share addresses and reuse pids.
         namespace = Path("/proc/self/ns/pid").stat().st_ino
         address = f"\0nereid-engine-{namespace}-{self._owner_pid}"

@@ -7,101 +7,106 @@ from msgspec import Struct
 
 from nereid.engine.outputs import Output, Stats
 from nereid.options import EmbeddingOptions, Options
-from nereid.serving.update_folder import Pinned
+from nereid.serving.update_folder import PinnedCheckpoint
 from nereid.text.tokenizer import TokenizerData
 
-BEHIND_SECONDS = 0.1  # for which a Behind holds back chunks
+BACKPRESSURE_SECONDS = 0.1  # how long one Backpressure message holds back chunks
 
 
-class Message(Struct, tag=True, array_like=True):
-    pass
+class EngineMessage(Struct, tag=True, array_like=True):
+    """A message's tag on the socket is its class's name, unless the class sets another."""
 
 
-class Subscribe(Message):
+class Subscribe(EngineMessage):
     """To the engine: this process submits requests, so it hears of every cancellation."""
 
 
-class Submit(Message):
+class Submit(EngineMessage):
     request_id: str
     prompt: list[int]
     options: Options
     conversation: str = ""  # the same for all of its turns
 
 
-class Embed(Message):
+class Embed(EngineMessage):
     request_id: str
     prompt: list[int]
     options: EmbeddingOptions
 
 
-class Update(Message):
-    """A replica answers with an empty output when it could write, and then waits for Commit."""
+class Update(EngineMessage):
+    """To the engine: load other weights.
+
+    A replica answers with an empty output when it could write them, and then waits for Commit.
+    """
 
     request_id: str
-    checkpoint: Pinned
+    checkpoint: PinnedCheckpoint
 
 
-class Commit(Message):
-    pass
+class Commit(EngineMessage):
+    """From the router to a replica: all have checked the update, so write it."""
 
 
-class Cancel(Message):
+class Cancel(EngineMessage):
     request_id: str
 
 
-class Drain(Message):
+class Drain(EngineMessage):
     """To the engine: refuse new requests, and answer with Drained when the rest have ended."""
 
 
-class Ping(Message):
-    """To the engine, which answers between steps."""
+class Ping(EngineMessage):
+    """To the engine: a health check, which it answers with Pong between steps."""
 
 
-class Behind(Message):
+class Backpressure(EngineMessage, tag="Behind"):
     """From postprocessing, by way of the engine, to every subscriber: chunks are piling up."""
 
 
-class Pong(Message):
-    """Also sent unasked, when its answer changes."""
+class Pong(EngineMessage):
+    """The engine's answer to Ping. It is also sent unasked, when `is_serving` changes."""
 
     is_serving: bool
 
 
-class Ready(Message):
-    """The engine's first message, unless that is Failed."""
+class Ready(EngineMessage):
+    """The engine's first message on each connection, once it has loaded."""
 
     pid: int
     tokenizer: TokenizerData
 
 
-class Failed(Message):
+class StartupFailed(EngineMessage, tag="Failed"):
+    """Sent in place of Ready by an engine that could not load."""
+
     reason: str
 
 
-class Progress(Message):
-    """Sent after every step to each process with requests, which thus knows the steps' pace."""
+class Progress(EngineMessage):
+    """A step's outputs. Each process with requests gets one every step, and so knows the pace."""
 
     outputs: list[Output]
 
 
-class Report(Message):
-    """Sent to one subscriber. Totals are increases since the last report."""
+class Report(EngineMessage):
+    """The engine's statistics, for one subscriber. Totals are increases since the last report."""
 
     stats: Stats
     weights_version: int
-    is_first: bool  # of this process
+    is_first: bool  # whether this is the engine process's first report
 
 
-class Drained(Message):
+class Drained(EngineMessage):
     pass
 
 
 Request = Submit | Embed | Update
-_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Behind
-_FromEngine = Ready | Failed | Progress | Report | Drained | Pong
+_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Backpressure
+_FromEngine = Ready | StartupFailed | Progress | Report | Drained | Pong
 DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
 
 
 def new_id() -> str:
-    """Triton's request ids may be empty or repeated."""
+    """A unique id for an engine request. Triton's own ids may be empty or repeated."""
     return uuid.uuid4().hex

@@ -11,8 +11,8 @@ from pathlib import Path
 from nereid.serving.tritonserver import MODEL_REPOSITORY
 
 SENTINEL = "readiness"
-# An ensemble, because that needs no process.
-_SOUND = """platform: "ensemble"
+# The sentinel model is an ensemble, because that needs no process.
+_VALID_CONFIG = """platform: "ensemble"
 max_batch_size: 1
 input { name: "text_input" data_type: TYPE_STRING dims: [ 1 ] }
 output { name: "input_ids" data_type: TYPE_INT32 dims: [ -1 ] }
@@ -23,11 +23,11 @@ ensemble_scheduling { step {
   output_map { key: "input_ids" value: "input_ids" }
 } }
 """
-_BROKEN = 'backend: "nereid_is_not_ready"\n'
+_BROKEN_CONFIG = 'backend: "nereid_is_not_ready"\n'
 
 
-class Repository:
-    """A private copy, so that polling reloads nothing when Nereid's own files change."""
+class ModelRepository:
+    """A private copy of the repository, so polling reloads nothing when Nereid's files change."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.version = path, 1
@@ -38,10 +38,10 @@ class Repository:
         for version in "12":
             (path / SENTINEL / version).mkdir(parents=True)
         self._config = ""
-        self.show(is_ready=True, version_is_loaded=False)
+        self.set_ready(is_ready=True, version_is_loaded=False)
 
-    def show(self, is_ready: bool, version_is_loaded: bool) -> bool:
-        """Whether the sentinel changed.
+    def set_ready(self, is_ready: bool, version_is_loaded: bool) -> bool:
+        """Mends or breaks the sentinel's config, and returns whether that changed it.
 
         A loaded version survives a failed reload, so it is the other that has to break. A failed
         one counts until it loads, so the same one is mended.
@@ -49,7 +49,7 @@ class Repository:
         if version_is_loaded and not is_ready:
             self.version = 3 - self.version
         policy = f"version_policy {{ specific {{ versions: [ {self.version} ] }} }}\n"
-        config = (_SOUND if is_ready else _BROKEN) + policy
+        config = (_VALID_CONFIG if is_ready else _BROKEN_CONFIG) + policy
         if config == self._config:
             return False
         unfinished = self.path.with_name("sentinel.pbtxt")

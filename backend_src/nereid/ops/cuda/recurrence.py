@@ -12,13 +12,14 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from nereid.ops import interface, recurrence
+from nereid.ops import recurrence
+from nereid.ops import state_slots as slot_marks
 from nereid.ops.cuda.attention import FIRST_ROW, ROWS, SPAN_FIELDS
 from nereid.ops.cuda.launching import clamp, constant
 from nereid.ops.interface import Batch, Convolution, Recurrence
 
-NO_SLOT = tl.constexpr(interface.NO_SLOT)
-ZERO_STATE = tl.constexpr(interface.ZERO_STATE)
+NO_SLOT = tl.constexpr(slot_marks.NO_SLOT)
+ZERO_STATE = tl.constexpr(slot_marks.ZERO_STATE)
 UNIT_LENGTH_EPS = tl.constexpr(recurrence.UNIT_LENGTH_EPS)
 
 CHANNEL_BLOCK = 128  # one for each thread of a program
