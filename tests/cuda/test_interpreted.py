@@ -14,9 +14,16 @@ import pytest
 pytest.importorskip("triton")
 
 GPU_TESTS = Path(__file__).parents[1] / "gpu"
-# Two halves of like length. What tests only indices and masks is not repeated in float16.
+# What tests only indices and masks is not repeated in float16.
 INDICES = "routing or any_number or long_context or more_spans or shapes1 or shapes3 or shapes5"
-HALVES = ["float32", f"not float32 and not ({INDICES})"]
+# Each part runs as two halves of like length, at once.
+HALVES = {
+    "kernels": [
+        "not test_engine.py and float32",
+        f"not test_engine.py and not float32 and not ({INDICES})",
+    ],
+    "engine": ["test_engine.py and draft", "test_engine.py and not draft"],
+}
 
 
 def interpret(selection):
@@ -27,9 +34,10 @@ def interpret(selection):
     )
 
 
-def test_the_gpu_tests_pass_in_the_interpreter():
+@pytest.mark.parametrize("part", HALVES)
+def test_the_gpu_tests_pass_in_the_interpreter(part):
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(interpret, HALVES))
+        results = list(pool.map(interpret, HALVES[part]))
     for result in results:
         assert result.returncode == 0, result.stdout + result.stderr
         assert " passed" in result.stdout, result.stdout

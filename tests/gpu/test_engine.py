@@ -17,6 +17,17 @@ BARE = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads":
 BARE_FAMILIES = {
     "deepseek_v3": {"num_key_value_heads": 2, "first_k_dense_replace": 0},
     "gemma2": {"num_hidden_layers": 2, "sliding_window": 4},
+    "lfm2": {"num_hidden_layers": 2},
+    "nemotron_h": {"num_hidden_layers": 3, "hybrid_override_pattern": "ME*"},
+}
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+DRAFTED_FAMILIES = {
+    "qwen3_5_text": HYBRID | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "granitemoehybrid": HYBRID | {"mamba_n_heads": 2, "num_local_experts": 2},
+    # Two sizes of head in one pool, and a last layer that reads the second's keys and values.
+    "gemma4_text": {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "sliding_window": 4}
+    | {"layer_types": ["sliding_attention", "full_attention", "full_attention"]},
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 4},
 }
 
 
@@ -50,7 +61,9 @@ def test_the_engine_gives_the_tokens_of_transformers(settings, device, tmp_path,
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
-@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "gemma2", "bloom", "int4"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "deepseek_v3", "gemma2", "bloom", "int4", "lfm2", "nemotron_h"]
+)
 def test_families_give_the_logits_of_transformers(settings, device, tmp_path, family):
     is_slow = device.type == "cpu"
     sizes = {"hidden_size": 32} | (BARE | BARE_FAMILIES.get(family, {}) if is_slow else {})
@@ -69,6 +82,31 @@ def test_families_give_the_logits_of_transformers(settings, device, tmp_path, fa
     actual = np.concatenate(all_logits(runner, sequences, [5, 1] if is_slow else [20, 1, 1, 3]))
     expected = torch.cat([model(torch.tensor([ids])).logits[0] for ids in sequences]).numpy()
     np.testing.assert_allclose(actual, expected, atol=2e-4)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.parametrize("family", DRAFTED_FAMILIES)
+def test_a_reply_goes_on_from_a_draft_that_is_half_right(
+    settings, device, tmp_path, family, caplog
+):
+    is_slow = device.type == "cpu"
+    sizes = {"hidden_size": 32} | BARE | DRAFTED_FAMILIES[family] if is_slow else {}
+    model = save_tiny(tmp_path, family, **sizes)
+    prompt, count = (random_ids(5), 4) if is_slow else (random_ids(90), 40)
+    tokens = greedy(model, prompt, count, eos_token_id=None)
+    logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    with caplog.at_level("INFO"):
+        llm = LLM(str(tmp_path), **settings, speculation="off")
+    assert "Triton-language kernels" in caplog.text
+
+    options = {"max_tokens": count, "ignore_eos": True, "return_log_probs": True}
+    draft = [*tokens[:2], tokens[2] ^ 1]
+    reply = llm.generate(prompt, draft_input_ids=draft, **options)
+    assert reply.token_ids == tokens
+    assert 0 < reply.details.num_accepted_tokens < reply.details.num_drafted_tokens
+    np.testing.assert_allclose(reply.log_probs, logits.log_softmax(-1).amax(-1), atol=2e-4)
+    if not is_slow:  # lookahead's drafts are trees
+        assert llm.generate(prompt, speculation="lookahead", **options).token_ids == tokens
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
