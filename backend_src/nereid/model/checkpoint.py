@@ -23,10 +23,11 @@ from nereid.model.files import contents, read_json
 from nereid.model.folder import Folder
 from nereid.model.gguf.config import read_config, read_generation_config
 from nereid.model.gguf.header import Header, read_header
-from nereid.model.gguf.tensors import list_tensors, main_dtype, rope_factors
+from nereid.model.gguf.tensors import list_tensors, main_dtype
 from nereid.model.gguf.vocabulary import read_vocabulary
 from nereid.model.hub import fetch_gguf
 from nereid.model.loader import build_decoder
+from nereid.model.mxfp4 import split_mxfp4_experts
 from nereid.model.network import Network
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
@@ -156,7 +157,7 @@ def open_folder(folder: Folder) -> Checkpoint:
 
 
 def open_gguf(header: Header) -> Checkpoint:
-    values = read_config(header, rope_factors(header))
+    values = read_config(header)
     config = make_config(values.pop("model_type"), values)
     spec = family_spec(config)
     spec = replace(spec, names=replace(spec.names, transposed=False))
@@ -206,4 +207,4 @@ def _weights(tensors: list[Stored], spec: DecoderSpec) -> Weights:
         # Their scales would be elsewhere, so casting them gives nonsense.
         if stored.key.endswith("weight") and stored.dtype not in FLOATS.values():
             raise StartupError(f"{stored.key} in {stored.path.name} is quantized ({stored.dtype})")
-    return Weights(tensors, spec.names.prefix, spec.names.ignored)
+    return Weights(split_mxfp4_experts(tensors), spec.names.prefix, spec.names.ignored)

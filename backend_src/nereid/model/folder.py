@@ -51,11 +51,10 @@ class Folder:
     def read_config(self) -> Any:
         values = read_json(self.path / "config.json")
         kind, has_code = values.pop("model_type", None), "AutoConfig" in values.get("auto_map", {})
-        if values.get("quantization_config"):
-            raise StartupError(
-                "config.json has a quantization_config, and only GGUF files may come quantized; "
-                "use one, or the original with --quantize"
-            )
+        if quantization := values.pop("quantization_config", None):
+            _check_quantization(quantization, kind)
+            # transformers too computes an MXFP4 model in bfloat16, if config.json gives no dtype.
+            values["dtype"] = values.get("dtype") or values.pop("torch_dtype", None) or "bfloat16"
         if kind not in FAMILIES and has_code and self.trusts_code:
             with self._clean_copy() as clean:
                 config = transformers.AutoConfig.from_pretrained(clean, trust_remote_code=True)
@@ -101,6 +100,16 @@ class Folder:
             for path in chain.from_iterable(map(self.path.glob, [*DESCRIPTION_FILES, "*.py"])):
                 Path(clean, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
             yield Path(clean)
+
+
+def _check_quantization(given: object, model_type: str | None) -> None:
+    method = given.get("quant_method") if isinstance(given, dict) else None
+    if method != "mxfp4" or model_type not in FAMILIES:
+        raise StartupError(
+            f"config.json has a quantization_config with the quant_method {method!r}, and only "
+            "GGUF files and the MXFP4 experts of a built-in family may come quantized; "
+            "use a GGUF file, or the original with --quantize"
+        )
 
 
 def _sharded_tensors(index: Path) -> list[Stored]:

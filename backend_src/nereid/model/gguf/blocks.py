@@ -14,6 +14,9 @@ Bytes = NDArray[Any]  # uint8 [blocks, bytes]
 Floats = NDArray[Any]  # float32
 Parts = tuple[Bytes, Floats] | tuple[Bytes, Floats, Floats]  # codes wrap around to signed ones
 
+_FP4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_DOUBLED_FP4 = (2 * np.r_[_FP4_MAGNITUDES, -_FP4_MAGNITUDES]).astype(np.int8).view(np.uint8)
+
 
 def unpack(rows: Bytes, kind: str) -> Quantized:
     format, split = QUANTIZED[kind]
@@ -61,6 +64,12 @@ def _iq4_nl(b: Bytes) -> Parts:
     return levels[_fields(b[:, 2:], 4, 16)], _half(b, 0)
 
 
+def _mxfp4(b: Bytes) -> Parts:
+    """A 4-bit float times 2 ** (exponent - 127). Doubling the float makes it an integer code."""
+    halved_scales = np.ldexp(np.float32(1), b[:, :1].astype(np.int32) - 128)
+    return _DOUBLED_FP4[_fields(b[:, 1:], 4, 16)], halved_scales
+
+
 def _q2_k(b: Bytes) -> Parts:
     steps = b[:, :16]
     return _fields(b[:, 16:80], 2, 32), _half(b, 80) * (steps & 15), -_half(b, 82) * (steps >> 4)
@@ -91,11 +100,11 @@ def _k_factors(b: Bytes) -> tuple[Floats, Floats]:
 
 
 def _centered(codes: Bytes, scales: Floats, offsets: Floats) -> Parts:
-    """Signed, to stay within 4 bits. Float32 holds the sum unless its terms are far apart."""
+    """Makes 4-bit codes signed. The new offset is exact unless its two terms are far apart."""
     return codes - 8, scales, offsets + 8 * scales
 
 
-# Other types with offsets keep their unsigned codes, and so claim one more bit.
+# Q5_1, Q2_K and Q5_K keep their unsigned codes, which take one more bit as signed ones.
 QUANTIZED: dict[str, tuple[Format, Callable[[Bytes], Parts]]] = {
     "Q8_0": (Format(8, 32), _q8_0),
     "Q5_0": (Format(5, 32), _q5_0),
@@ -103,6 +112,7 @@ QUANTIZED: dict[str, tuple[Format, Callable[[Bytes], Parts]]] = {
     "Q4_0": (Format(4, 32), _q4_0),
     "Q4_1": (Format(4, 32, has_offsets=True, wide_scales=True), _q4_1),
     "IQ4_NL": (Format(8, 32), _iq4_nl),
+    "MXFP4": (Format(5, 32, wide_scales=True), _mxfp4),
     "Q2_K": (Format(3, 16, has_offsets=True, wide_scales=True), _q2_k),
     "Q3_K": (Format(3, 16, wide_scales=True), _q3_k),
     "Q4_K": (Format(4, 32, has_offsets=True, wide_scales=True), _q4_k),

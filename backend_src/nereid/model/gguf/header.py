@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nereid.errors import StartupError
 from nereid.model.extents import Extent, stamp_of
+from nereid.model.gguf.ollama import is_vision_tensor, standard_metadata
 
 SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 REQUIRED: Any = object()
@@ -23,7 +24,7 @@ class Entry(NamedTuple):
 
 
 class Section:
-    """The keys under a prefix. One that is never asked for might change results."""
+    """The metadata under a prefix. It tracks unread keys, since one might change the results."""
 
     def __init__(self, metadata: dict[str, Any], prefix: str) -> None:
         self._prefix = prefix
@@ -41,6 +42,15 @@ class Section:
         if isinstance(value, list | str):
             raise StartupError(f"its {self._prefix}{key} is not one number")
         return value
+
+    def per_layer(self, key: str, layers: int, default: Any = REQUIRED) -> list[Any]:
+        """The file gives a list, or one value for all the layers."""
+        value = self.take(key, default)
+        if isinstance(value, list) and len(value) != layers:
+            raise StartupError(
+                f"its {self._prefix}{key} has {len(value)} values for {layers} layers"
+            )
+        return value if isinstance(value, list) else [value] * layers
 
     def expect(self, key: str, *allowed: Any) -> None:
         if (value := self.take(key, allowed[0])) not in allowed:
@@ -79,7 +89,8 @@ def read_header(name: str, find: Callable[[str], Path]) -> Header:
         whole.tensors.update(part.tensors)
     if (count := whole.metadata.get("split.tensors.count")) not in (None, len(whole.tensors)):
         raise StartupError(f"its splits hold {len(whole.tensors)} tensors, and should hold {count}")
-    return whole
+    text = {k: v for k, v in whole.tensors.items() if not is_vision_tensor(k, whole.metadata)}
+    return Header(whole.path, standard_metadata(whole.metadata), text)
 
 
 def _read_one(path: Path) -> Header:

@@ -1,0 +1,125 @@
+"""Experts that a folder stores as MXFP4, listed one matrix at a time and still packed.
+
+A projection is three stacks with a row for each expert: `_blocks` has two 4-bit floats in each
+byte, `_scales` a power of two for each 32 of those, and `_bias` plain floats.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nereid.errors import StartupError
+from nereid.model.gguf.blocks import QUANTIZED, Bytes
+from nereid.model.gguf.converted import Converted
+from nereid.model.weights.source import Stored
+
+FORMAT = QUANTIZED["MXFP4"][0]
+BLOCKS = re.compile(r"(.*\.experts\.)(gate_up_proj|down_proj)_blocks")
+# The matrices whose rows alternate in each stack.
+INTERLEAVED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+@dataclass(frozen=True)
+class ExpertRows:
+    """One matrix's rows in a stack: every `step`th of an expert's, from `first`."""
+
+    expert: int
+    first: int
+    step: int
+
+    def read(self, stack: Stored, rows: range) -> Tensor:
+        span = slice(rows.start * self.step, rows.stop * self.step)
+        return stack.read(slice(self.expert, self.expert + 1), span)[0, self.first :: self.step]
+
+
+@dataclass(frozen=True)
+class PackedExpert(Converted):
+    place: ExpertRows = field(kw_only=True)
+    blocks: Stored = field(kw_only=True)
+    scales: Stored = field(kw_only=True)
+
+    def read_bytes(self, rows: range) -> Bytes:
+        """A byte here holds neighbouring values. One of ggml's holds values half a block apart."""
+        pairs, exponents = (
+            self.place.read(stack, rows).numpy() for stack in (self.blocks, self.scales)
+        )
+        first, second = np.split(pairs, 2, axis=-1)
+        blocks = np.empty((*exponents.shape, 1 + pairs.shape[-1]), np.uint8)
+        blocks[..., 0] = exponents
+        blocks[..., 1::2] = first & 0x0F | second << 4
+        blocks[..., 2::2] = first >> 4 | second & 0xF0
+        return blocks.reshape(len(rows), -1)
+
+
+@dataclass(frozen=True)
+class ExpertBias(Stored):
+    place: ExpertRows = field(kw_only=True)
+    biases: Stored = field(kw_only=True)
+
+    def read(self, *part: slice) -> Tensor:
+        return self.place.read(self.biases, self.ranges(part)[0])
+
+
+def split_mxfp4_experts(tensors: list[Stored]) -> list[Stored]:
+    """Replaces each MXFP4 projection's stacks by its experts' tensors. Other tensors are kept."""
+    by_key = {stored.key: stored for stored in tensors}
+    experts: list[Stored] = []
+    replaced = set()
+    for match in filter(None, map(BLOCKS.fullmatch, by_key)):
+        parent, projection = match.groups()
+        keys = [f"{parent}{projection}_{part}" for part in ("blocks", "scales", "bias")]
+        for key in sorted(set(keys) - by_key.keys()):
+            raise StartupError(f"{by_key[match[0]].path.name} holds {match[0]} without {key}")
+        experts += _experts(parent, INTERLEAVED[projection], *(by_key[key] for key in keys))
+        replaced |= set(keys)
+    return [stored for stored in tensors if stored.key not in replaced] + experts
+
+
+def _experts(
+    parent: str, modules: tuple[str, ...], blocks: Stored, scales: Stored, biases: Stored
+) -> Iterator[Stored]:
+    _check_stacks(len(modules), blocks, scales, biases)
+    count, rows, groups = scales.shape
+    outputs = rows // len(modules)
+    for expert in range(count):
+        for first, module in enumerate(modules):
+            name, place = f"{parent}{expert}.{module}", ExpertRows(expert, first, len(modules))
+            yield PackedExpert(
+                blocks.path,
+                f"{name}.weight",
+                (outputs, groups * FORMAT.group),
+                format=FORMAT,
+                kind="MXFP4",
+                place=place,
+                blocks=blocks,
+                scales=scales,
+            )
+            yield ExpertBias(
+                biases.path,
+                f"{name}.bias",
+                (outputs,),
+                dtype=biases.dtype,
+                place=place,
+                biases=biases,
+            )
+
+
+def _check_stacks(matrices: int, blocks: Stored, scales: Stored, biases: Stored) -> None:
+    for stack in (blocks, scales):
+        if stack.dtype != torch.uint8:
+            raise StartupError(f"{stack.key} in {stack.path.name} is {stack.dtype}, not bytes")
+    if blocks.shape[3:] != (FORMAT.group // 2,) or blocks.shape[1] % matrices:
+        raise StartupError(
+            f"{blocks.key} in {blocks.path.name} has shape {list(blocks.shape)}, "
+            "which is not that of experts' MXFP4 blocks"
+        )
+    for stack, shape in ((scales, blocks.shape[:3]), (biases, blocks.shape[:2])):
+        if stack.shape != shape:
+            raise StartupError(
+                f"{stack.key} in {stack.path.name} has shape {list(stack.shape)}, "
+                f"but its blocks imply {list(shape)}"
+            )
