@@ -16,19 +16,16 @@ from nereid.model.checkpoint import open_checkpoint, open_weights
 from nereid.model.files import contents
 from nereid.ops.quantized import as_floats
 from nereid.text.tokenizer import Tokenizer
-from support.gguf_files import TYPES, converted, random_blocks, write
-from support.logits import all_logits, make_engine
+from support.gguf_files import TYPES, assert_same_logits, converted, random_blocks, write
 from support.models import (
     PASSAGE,
     TEMPLATE,
     greedy,
-    random_ids,
     save_tiny,
     sentencepiece_style_tokenizer,
     user,
 )
 
-SEQUENCES = [random_ids(length, seed=length) for length in (60, 17)]
 TEXTS = [
     PASSAGE,
     " two  spaces\n\n\tand 12345 I'M it's",
@@ -43,6 +40,7 @@ QUANTIZED = [
     "Q4_0",
     "Q4_1",
     "IQ4_NL",
+    "MXFP4",
     "Q2_K",
     "Q3_K",
     "Q4_K",
@@ -109,12 +107,6 @@ def parts(tiny):
     return converted(tiny[0], tiny[1].config)
 
 
-def assert_same_logits(path, model, **how):
-    runner = make_engine(path, kv_cache_tokens=512, threads=1, dtype="float32", **how).runner
-    for ids, actual in zip(SEQUENCES, all_logits(runner, SEQUENCES, [7, 1, 30]), strict=True):
-        np.testing.assert_allclose(actual, model(torch.tensor([ids])).logits[0], atol=5e-4)
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_the_model_that_was_converted(name, tmp_path):
     family, overrides, keys = MODELS[name]
@@ -125,6 +117,27 @@ def test_logits_match_the_model_that_was_converted(name, tmp_path):
         plain = 10000 ** -(torch.arange(0, 12, 2) / 12)
         tensors["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq).numpy()
     assert_same_logits(write(tmp_path / "m.gguf", metadata, tensors), model)
+
+
+@pytest.mark.parametrize("has_vision", [True, False])
+def test_ollamas_gemma3_has_the_logits_and_ids_of_the_original(has_vision, tmp_path):
+    scaling = {"rope_scaling": {"rope_type": "linear", "factor": 8.0} if has_vision else None}
+    model = save_tiny(tmp_path, "gemma3_text", **MODELS["gemma3"][1] | scaling)
+    metadata, tensors = converted(tmp_path, model.config)
+    metadata["gemma3.attention.layer_norm_rms_epsilon"] = None
+    metadata |= {"tokenizer.ggml.add_padding_token": False, "tokenizer.ggml.eos_token_ids": [2, 9]}
+    if has_vision:
+        metadata |= {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 1}
+        tensors["v.blk.0.attn_q.weight"] = random_blocks("IQ4_XS", (2, 256))
+        tensors["mm.mm_soft_emb_norm.weight"] = np.ones(8, np.float32)
+    else:
+        metadata |= {"gemma3.rope.global.freq_base": 1e6, "gemma3.rope.local.freq_base": 1e4}
+        metadata["gemma3.final_logit_softcapping"] = 30.0
+    path = write(tmp_path / "m.gguf", metadata, tensors)
+    assert_same_logits(path, model)
+    checkpoint, tokens = open_checkpoint(path), metadata["tokenizer.ggml.tokens"]
+    assert [tokens[i] for i in Tokenizer(checkpoint.tokenizer).encode("a")] == ["<s>", "a"]
+    assert checkpoint.eos_ids == {2, 9}
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", *QUANTIZED])
@@ -158,7 +171,9 @@ def test_a_mix_of_quantized_types_gives_the_dequantized_logits(kernels, tmp_path
     model = save_tiny(tmp_path / "a", hidden_size=256, intermediate_size=256)
     metadata, tensors = converted(tmp_path / "a", model.config)
     for index, name in enumerate(name for name, values in tensors.items() if values.ndim == 2):
-        tensors[name] = random_blocks(QUANTIZED[-index % 11], tensors[name].shape, index)
+        tensors[name] = random_blocks(
+            QUANTIZED[-index % len(QUANTIZED)], tensors[name].shape, index
+        )
     path = write(tmp_path / "m.gguf", metadata, tensors)
     model.load_state_dict(
         {each.key: each.read() for each in open_checkpoint(path).weights.unclaimed()}

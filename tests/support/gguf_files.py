@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from support.logits import all_logits, make_engine
+from support.models import random_ids
+
 TYPES = gguf.GGMLQuantizationType
 ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 KEYS = {
@@ -91,6 +94,9 @@ def random_blocks(name, shape, seed=0):
     kind, random = TYPES[name], np.random.default_rng(seed)
     size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(256, size=(np.prod(shape) // size, block_bytes), dtype=np.uint8)
+    if name == "MXFP4":  # its one factor is a byte, an exponent
+        blocks[:, 0] = random.integers(120, 124, len(blocks))
+        return kind, blocks.reshape(*shape[:-1], -1)
 
     def set_factors(scale):
         for at in FACTORS.get(name, [0]):
@@ -102,3 +108,10 @@ def random_blocks(name, shape, seed=0):
     set_factors(1)
     set_factors(0.1 / gguf.dequantize(blocks, kind).std())
     return kind, blocks.reshape(*shape[:-1], -1)
+
+
+def assert_same_logits(path, model, **how):
+    sequences = [random_ids(length, seed=length) for length in (60, 17)]
+    runner = make_engine(path, kv_cache_tokens=512, threads=1, dtype="float32", **how).runner
+    for ids, actual in zip(sequences, all_logits(runner, sequences, [7, 1, 30]), strict=True):
+        np.testing.assert_allclose(actual, model(torch.tensor([ids])).logits[0], atol=5e-4)

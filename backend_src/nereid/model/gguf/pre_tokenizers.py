@@ -28,7 +28,8 @@ _CASED_LETTER = _one_of("""
     FF41-FF5A 10400-1044F 104B0-104D3 104D8-104FB 10C80-10CB2 10CC0-10CF2 118A0-118DF
     1E900-1E943
 """)
-_WIDE_OR_ASCII_SIGN = _one_of("21-2F 3A-7E FF01-FF0F FF1A-FF5E 2018-201F 3000-3002")
+# ASCII letters are in it too, so a word is also cut where it leaves ASCII.
+_SIGN_OR_ASCII_LETTER = _one_of("21-2F 3A-7E FF01-FF0F FF1A-FF5E 2018-201F 3000-3002")
 _ASIAN_LETTER = _one_of("800-9FA5 AC00-D7FF")
 
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -54,7 +55,7 @@ _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", f"{_ASIAN_LETTER}+", r
 _DEEPSEEK_LLM = (
     r"[\r\n]",
     rf"\s?{_CASED_LETTER}+",
-    rf"\s?{_WIDE_OR_ASCII_SIGN}+",
+    rf"\s?{_SIGN_OR_ASCII_LETTER}+",
     r"\s+$",
     f"{_ASIAN_LETTER}+",
     r"\p{N}+",

@@ -1,12 +1,12 @@
 """What llama.cpp's converter does to each architecture, by `general.architecture`."""
 
-from nereid.model.gguf.architectures import gemma, gemma4, gpt2, gpt_oss, llamas, qwen35
+from nereid.model.gguf.architectures import gemma, gemma4, gpt2, gpt_oss, llama, qwen35
 
 ARCHITECTURES = {
-    "llama": llamas.LLAMA,
-    "qwen2": llamas.QWEN2,
-    "qwen3": llamas.QWEN3,
-    "qwen3moe": llamas.QWEN3_MOE,
+    "llama": llama.LLAMA,
+    "qwen2": llama.QWEN2,
+    "qwen3": llama.QWEN3,
+    "qwen3moe": llama.QWEN3_MOE,
     "qwen35": qwen35.DENSE,
     "qwen35moe": qwen35.MOE,
     "gemma2": gemma.GEMMA2,

@@ -18,7 +18,7 @@ from nereid.model.gguf.architectures.common import (
     read_rope_scaling,
     read_sizes,
 )
-from nereid.model.gguf.architectures.llamas import QWEN_EXPERT_NAMES
+from nereid.model.gguf.architectures.llama import QWEN_EXPERT_NAMES
 from nereid.model.gguf.converted import Converted, Order
 from nereid.model.gguf.header import Header, Section
 
