@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def train(arguments: argparse.Namespace) -> int:
-    extras.need("server", *extras.ENGINE)
+    extras.require("server", *extras.ENGINE)
     from nereid.training.prompts import built_in_prompts, read_prompts
 
     settings = Settings.from_environment(**flags.given(arguments, SETTINGS))
@@ -54,7 +54,7 @@ def train(arguments: argparse.Namespace) -> int:
 
 
 def _empty_folder(folder: Path) -> Path:
-    """Made now, so that a bad path does not cost the training."""
+    """Makes an output folder before training, so that a bad path does not waste the run."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as cause:

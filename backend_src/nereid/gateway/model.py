@@ -11,12 +11,12 @@ from nereid.gateway.vocabulary import Vocabulary
 from nereid.settings import Settings
 from nereid_client import AsyncClient, Completion, ModelCard, NereidError, Prompt, Tls
 
-# Triton may come back with another model, so what it said is believed only this long.
-CARD_SECONDS = 2
-QUESTION_SECONDS = 60
+# Triton may restart with another model, so the model card is cached only this long.
+CARD_CACHE_SECONDS = 2
+METADATA_TIMEOUT_SECONDS = 60
 HEALTH_SECONDS = 5
 
-Parts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's place
+Parts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's index
 
 
 def tls_of(settings: Settings) -> Tls | None:
@@ -29,19 +29,19 @@ def guide(kind: str, value: str | dict[str, Any] | None) -> dict[str, Any]:
 
 
 def likeliest_first(replies: list[Completion]) -> list[Completion]:
-    """By the mean over their tokens, or the shortest would always win."""
+    """Sorts by mean log probability. By the sum, the shortest reply would always win."""
     return sorted(replies, key=lambda reply: -sum(reply.log_probs) / (len(reply.log_probs) or 1))
 
 
-class Model:
+class ServedModel:
     def __init__(self, client: AsyncClient) -> None:
         self.client = client
         self._card_time, self._digest = -math.inf, ""
         self._fetching = asyncio.Lock()
 
     async def card(self) -> ModelCard:
-        if time.monotonic() - self._card_time > CARD_SECONDS:
-            self._card = await self.client.describe(QUESTION_SECONDS)
+        if time.monotonic() - self._card_time > CARD_CACHE_SECONDS:
+            self._card = await self.client.describe(METADATA_TIMEOUT_SECONDS)
             self._card_time = time.monotonic()
         return self._card
 
@@ -49,12 +49,14 @@ class Model:
         digest = (await self.card()).vocabulary_digest
         async with self._fetching:
             if digest != self._digest:
-                self._vocabulary = Vocabulary(await self.client.vocabulary(QUESTION_SECONDS))
+                self._vocabulary = Vocabulary(
+                    await self.client.vocabulary(METADATA_TIMEOUT_SECONDS)
+                )
                 self._digest = digest
         return self._vocabulary
 
     async def is_serving(self) -> bool:
-        # The card needs the key, which readiness does not, and comes from a live stub.
+        # Unlike Triton's readiness, fetching the card proves that the key works and a stub lives.
         try:
             return (
                 await self.client.is_ready(HEALTH_SECONDS)
@@ -83,16 +85,16 @@ class Model:
             return
         ready: asyncio.Queue[tuple[int, Completion] | Exception | None] = asyncio.Queue(1)
 
-        async def forward(place: int) -> None:
+        async def forward(prompt_index: int) -> None:
             try:
-                async with aclosing(streams[place]) as parts:
+                async with aclosing(streams[prompt_index]) as parts:
                     async for part in parts:
-                        await ready.put((place, part))
+                        await ready.put((prompt_index, part))
             except Exception as error:
                 await ready.put(error)
             await ready.put(None)
 
-        tasks = [asyncio.create_task(forward(place)) for place in range(len(streams))]
+        tasks = [asyncio.create_task(forward(prompt_index)) for prompt_index in range(len(streams))]
         try:
             for _ in tasks:
                 while item := await ready.get():

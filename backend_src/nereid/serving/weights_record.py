@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from nereid.errors import NereidError, StartupError
-from nereid.serving.update_folder import Pinned
+from nereid.serving.update_folder import PinnedCheckpoint
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -23,12 +23,12 @@ log = logging.getLogger(__name__)
 RECORD_VARIABLE = "NEREID_WEIGHTS_RECORD"
 
 
-class Entry(Struct):
-    checkpoint: Pinned
+class RecordedWeights(Struct):
+    checkpoint: PinnedCheckpoint
     version: int
 
 
-class Record:
+class WeightsRecord:
     def __init__(self, owner_pid: int) -> None:
         # Unlike Path's, this does not raise for a user who has no home.
         default = os.path.expanduser("~/.local/state")  # noqa: PTH111
@@ -37,11 +37,14 @@ class Record:
 
     @contextmanager
     def applied_to(self, settings: Settings) -> Iterator[Settings]:
-        """The settings to load with. The files must be the same before and after the loading."""
+        """Yields the settings with the recorded weights, whose files must not change meanwhile.
+
+        They are checked before and after the loading.
+        """
         if settings.update_dir is None or not self.path.exists():
             yield settings
             return
-        entry = msgspec.json.decode(self.path.read_bytes(), type=Entry)
+        entry = msgspec.json.decode(self.path.read_bytes(), type=RecordedWeights)
         _check(entry)
         yield structs.replace(
             settings, weights=entry.checkpoint.path, weights_version=entry.version
@@ -49,7 +52,7 @@ class Record:
         _check(entry)
 
     def prepare(self) -> None:
-        """Before an update, which must not begin if it cannot be recorded."""
+        """Checks that the record can be written, since an update must not begin otherwise."""
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             TemporaryFile(dir=self.path.parent).close()
@@ -58,14 +61,14 @@ class Record:
                 f"cannot record an update ({cause.strerror}); set the server's XDG_STATE_HOME to "
                 "a folder that it may write"
             ) from None
-        # Those of servers that ended without a chance to remove theirs.
+        # Removes the records of servers that ended without a chance to remove their own.
         for other in self.path.parent.glob(f"{_scope()}-*.json"):
             if other.name != _name_for(int(other.name.split("-")[-2])):
                 other.unlink(missing_ok=True)
 
-    def save(self, checkpoint: Pinned, version: int) -> None:
+    def save(self, checkpoint: PinnedCheckpoint, version: int) -> None:
         unfinished = self.path.with_suffix(".new")
-        unfinished.write_bytes(msgspec.json.encode(Entry(checkpoint, version)))
+        unfinished.write_bytes(msgspec.json.encode(RecordedWeights(checkpoint, version)))
         unfinished.replace(self.path)
         log.info("now serving --weights %s --weights-version %d", checkpoint.path, version)
 
@@ -74,7 +77,7 @@ class Record:
             self.path.unlink()
 
 
-def _check(entry: Entry) -> None:
+def _check(entry: RecordedWeights) -> None:
     if not entry.checkpoint.is_unchanged:
         raise StartupError(
             f"the files of weights version {entry.version}, {entry.checkpoint.path}, have changed "
@@ -83,14 +86,14 @@ def _check(entry: Entry) -> None:
 
 
 def _scope() -> str:
-    """Where a pid means one process. Hosts and containers may share a home."""
+    """Names this boot and pid namespace, because hosts and containers may share a home."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"weights-{boot}-{Path('/proc/self/ns/pid').stat().st_ino}"
 
 
 def _name_for(pid: int) -> str:
     started = "0"
-    # In ticks since boot. psutil's creation time moves when the clock is set.
+    # The start time in ticks since boot. psutil's creation time moves when the clock is set.
     with suppress(FileNotFoundError, ProcessLookupError):
         started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
     return f"{_scope()}-{pid}-{started}.json"

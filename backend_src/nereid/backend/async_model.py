@@ -1,19 +1,19 @@
-"""A model that sends requests to the engine, and answers from its pump's thread."""
+"""The base of the models that submit engine requests, and answer later from a response loop."""
 
 import triton_python_backend_utils as pb_utils
 
-from nereid.backend.attached import AttachedModel
-from nereid.backend.pump import Pump
+from nereid.backend.base_model import BaseTritonModel
+from nereid.backend.response_loop import ResponseLoop
 from nereid.serving.link import EngineLink
 
 
-class PumpedModel(AttachedModel):
+class AsyncTritonModel(BaseTritonModel):
     def attach(self, owner_pid: int) -> EngineLink:
-        self.pump = Pump(self.settings, owner_pid, self._is_loaded)
-        return self.pump.link
+        self.loop = ResponseLoop(self.settings, owner_pid, self._is_loaded)
+        return self.loop.link
 
     def finalize(self) -> None:
-        self.pump.close()
+        self.loop.close()
         super().finalize()
 
     def _is_loaded(self) -> bool:
