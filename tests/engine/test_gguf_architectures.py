@@ -69,7 +69,8 @@ MODELS = {
     "gpt-oss": (
         "gpt_oss",
         {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16, "sliding_window": 20}
-        | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+        | {"num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"swiglu_limit": 7.0},  # a file cannot give another
     ),
 }
 

@@ -13,7 +13,7 @@ from support.gguf_files import assert_same_logits
 from support.models import edit_json, save_tiny
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "sliding_window": 20}
-SIZES |= {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072}
+SIZES |= {"num_local_experts": 4, "num_experts_per_tok": 2}
 STACK = "model.layers.0.mlp.experts.gate_up_proj"
 
 
