@@ -65,7 +65,13 @@ def keys_of(backend, user_defined=()):
     return {"tokens": sorted(ids, key=ids.get), "token_type": types, "merges": merges}
 
 
+def words_of(text, backend):
+    return [text[start:end] for _, (start, end) in backend.pre_tokenizer.pre_tokenize_str(text)]
+
+
 def assert_alike(ours, theirs, marked_text, bos=()):
+    if (backend := tokenizers.Tokenizer.from_str(ours.data.definition)).pre_tokenizer:
+        assert words_of("".join(TEXTS), backend) == words_of("".join(TEXTS), theirs)
     for text in [*TEXTS, marked_text]:
         ids = theirs.encode(text, add_special_tokens=False).ids
         assert ours.encode(text) == [*bos, *ids]
@@ -130,8 +136,7 @@ def test_ids_match_transformers(pre, kind):
 )
 def test_words_are_cut_in_stages(pre, words):
     ours, _ = read(model="gpt2", pre=pre, tokens=BYTES, merges=[])
-    text, backend = "".join(words), tokenizers.Tokenizer.from_str(ours.data.definition)
-    assert [text[a:b] for _, (a, b) in backend.pre_tokenizer.pre_tokenize_str(text)] == words
+    assert words_of("".join(words), tokenizers.Tokenizer.from_str(ours.data.definition)) == words
 
 
 @pytest.mark.parametrize("model", ["gpt2", "llama"])

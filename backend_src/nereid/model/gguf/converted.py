@@ -84,7 +84,7 @@ class Converted(Stored):
         groups: slice | Tensor = slice(columns.start // group, columns.stop // group)
         if self.column_order is not None:
             groups = torch.from_numpy(self.column_order[::group] // group)[groups]
-        codes = whole.codes.unflatten(1, (-1, group))[:, groups].flatten(1)
+        codes = whole.codes.view(len(whole), -1, group)[:, groups].flatten(1)
         offsets = None if whole.offsets is None else whole.offsets[:, groups]
         return Quantized(self.format, codes, whole.scales[:, groups], offsets)
 
@@ -97,7 +97,8 @@ class Converted(Stored):
         ascending = np.sort(wanted)
         runs = np.split(ascending, np.flatnonzero(np.diff(ascending) > MAX_ROW_GAP) + 1)
         pieces = [self.extent.read(range(run[0], run[-1] + 1))[run - run[0]] for run in runs]
-        return np.concatenate(pieces)[np.searchsorted(ascending, wanted)]
+        data: Bytes = np.concatenate(pieces)
+        return data[np.searchsorted(ascending, wanted)]
 
     def _read_rows(self, rows: range) -> Weight:
         shape = (len(rows), *self.shape[1:])
