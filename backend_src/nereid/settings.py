@@ -57,9 +57,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ]
         | None
     ) = None
-    int8_activations: Annotated[
-        bool, Meta(description="Also round the inputs of integer weights to 8 bits (W8A8).")
-    ] = False
+    int8_activations: (
+        Annotated[
+            bool,
+            Meta(description="Round integer weights' inputs to 8 bits. Unset: only a file's."),
+        ]
+        | None
+    ) = None
     kv_precision: Annotated[
         Literal["auto", "int8"], Meta(description="Of the KV cache. auto is the model's dtype.")
     ] = "auto"

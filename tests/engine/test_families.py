@@ -225,7 +225,7 @@ class Rounded(Stored):
 
 @pytest.mark.parametrize("name", ["bloom", "deepseek_v3"])
 def test_quantized_weights_stay_so_unless_they_are_transposed(name, saved):
-    folder, format = saved(name)[0], Format(8, 0, wide_scales=True)
+    folder, format = saved(name)[0], Format(8, 0, scale_type="float32")
     spec, ops = open_checkpoint(str(folder)).spec, ReferenceOps(CPU, torch.float32)
     stored = [
         Rounded(Path(), key, tuple(values.shape), values, format)

@@ -158,9 +158,12 @@ def test_any_part_of_a_tensor_is_what_the_library_dequantizes(kind, parts, tmp_p
             assert own.read(*part).float().equal(expected[part])
             if kind in QUANTIZED:
                 top = 2 ** (own.format.bits - 1)
-                assert block.format == own.format
+                assert block.format == own.format_of(
+                    range(512)[(*part, slice(None), slice(None))[1]]
+                )
                 assert -top <= int(block.codes.min()) <= int(block.codes.max()) < top
-                assert own.format.wide_scales or block.scales.half().float().equal(block.scales)
+                exact = block.factors if block.format.steps else block.scales
+                assert exact.to(getattr(torch, block.format.scale_type)).float().equal(exact)
     if kind in QUANTIZED:
         with pytest.raises(StartupError, match="cannot be cut inside"):
             own.read_packed(slice(0, 16), slice(8, 64))

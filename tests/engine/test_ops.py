@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
+import gguf
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,11 +12,12 @@ from torch.testing import assert_close
 
 from nereid.engine.runners.batches import make_batch, slot_of
 from nereid.engine.sequence import Segment
-from nereid.errors import StartupError
+from nereid.model.gguf.blocks import DOUBLED_FP4, QUANTIZED
 from nereid.ops.cpu import CpuOps
-from nereid.ops.interface import Attention, Experts, Norm, Routing
-from nereid.ops.quantized import Format, Quantized, as_floats, pick_rows
+from nereid.ops.interface import Attention, Experts, Matrix, Norm, Routing
+from nereid.ops.quantized import Format, as_floats, pick_rows
 from nereid.ops.reference import ReferenceOps
+from support.quantized import random_codes
 
 CPU = torch.device("cpu")
 REFERENCE = ReferenceOps(CPU, torch.float32)
@@ -36,9 +38,11 @@ def has_shorts(ops):
     return ops.dtype == torch.bfloat16 and ops.description.startswith("avx2")
 
 
-def check_product(ops, actual, expected, x, weight):
+def check_product(ops, actual, expected, x, weight, in_shorts=False):
     """256 inputs, each off by half a step, are off by 8 steps of a length of 2^15."""
-    slack = has_shorts(ops) * 2**-12 * x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
+    slack = (
+        (in_shorts or has_shorts(ops)) * 2**-12 * x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
+    )
     assert ((actual - expected).abs() <= 3e-5 + 1e-5 * expected.abs() + slack).all()
 
 
@@ -97,18 +101,6 @@ def stack(ops, weights):
     return matrix
 
 
-def random_codes(format, outputs, inputs):
-    """With every code, and with scales of both signs, some of them subnormal in float16."""
-    top = 2 ** (format.bits - 1)
-    codes = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
-    codes[0] = -top
-    scales, offsets = torch.randn(2, outputs, inputs // (format.group or inputs)) / 4
-    scales = scales / top * torch.logspace(0, -3, outputs)[:, None]
-    if not format.wide_scales:
-        scales, offsets = scales.half().float(), offsets.half().float()
-    return Quantized(format, codes, scales, offsets if format.has_offsets else None)
-
-
 def in_bytes(x):
     groups = F.pad(x, (0, -x.shape[1] % 32)).view(len(x), -1, 32)
     scales = groups.abs().amax(2, keepdim=True) / 127
@@ -116,19 +108,27 @@ def in_bytes(x):
 
 
 FORMATS = [
-    (Format(8, 0, wide_scales=True), 101),
-    (Format(8, 0, wide_scales=True), 300),
+    (Format(8, 0, scale_type="float32"), 101),
+    (Format(8, 0, scale_type="float32"), 300),
     (Format(8, 32), 96),
     (Format(8, 16, True), 48),
     (Format(7, 0, True), 3),
-    (Format(6, 16, wide_scales=True), 80),
+    (Format(6, 16, scale_type="float32"), 80),
     (Format(5, 32, True), 64),
     (Format(4, 32), 160),
-    (Format(4, 32, True, True), 64),
+    (Format(4, 32, True, "float32"), 64),
     (Format(4, 16), 48),
     (Format(4, 0), 70),
     (Format(3, 16), 32),
-    (Format(2, 16, True, True), 112),
+    (Format(2, 16, True, "float32"), 112),
+    *((format, 1280) for format, _ in QUANTIZED.values()),
+    (Format(4, 128, True, zero_points=True), 640),
+    (Format(4, 96, True, "bfloat16", zero_points=True, reordered=True), 672),
+    (Format(8, 64, True, zero_points=True), 128),
+    (Format(6, 32), 64),
+    (Format(4, 16, scale_type="float32", levels=DOUBLED_FP4, steps="e4m3"), 304),
+    (Format(8, 0, scale_type="float32", is_float=True), 70),
+    (Format(8, 128, scale_type="float32", is_float=True), 384),
 ]
 
 
@@ -141,11 +141,15 @@ def test_quantized_matrices(ops, kernels, format, inputs, int8_activations):
     ops.int8_activations = alone.int8_activations = int8_activations
     matrix, floats = stack(ops, [weight]), weight.dequantize()
     whole = ops.linear(x, matrix)
-    expected = (in_bytes(x) if int8_activations else x) @ floats.T
-    check_product(ops, whole, expected, x * (not int8_activations), floats)
+    # AVX2 has no product of full bytes, and keeps more digits for those.
+    is_wide = format.bits > 6 or max(format.levels, default=0) > 31
+    rounds = int8_activations and not (format.is_float or (is_wide and kernels == "avx2"))
+    order = slice(None) if weight.order is None else weight.order
+    expected = (in_bytes(x[:, order]) if rounds else x[:, order]) @ floats[:, order].T
+    check_product(ops, whole, expected, x * (not rounds), floats, int8_activations and is_wide)
     for rows in [*range(1, 8), 13, 30]:
         assert torch.equal(alone.linear(x[-rows:], matrix), whole[-rows:])
-    assert torch.equal(ops.lookup(matrix, torch.arange(91, dtype=torch.int32)), floats)
+    assert torch.equal(ops.lookup(matrix, torch.arange(91, dtype=torch.int32)), floats[:, order])
     x[0, -1] = torch.nan
     assert ops.linear(x[:1], matrix).isnan().all()
 
@@ -156,9 +160,26 @@ def test_codes_take_only_their_own_bits(bits):
     assert matrix.data.nbytes * 8 == 32 * 256 * (bits + 16 / 32)
 
 
-def test_fp8_is_refused():
-    with pytest.raises(StartupError, match="fp8"):
-        CpuOps(torch.float32, "auto", 1).blank(1, 1, Format(8, 0, is_float=True), 1, None)
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K", "Q3_K", "Q4_1", "IQ4_NL", "MXFP4"])
+def test_a_gguf_type_takes_little_more_than_in_its_file(kind):
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    matrix = CpuOps(torch.float32, "auto", 1).blank(32, 2048, QUANTIZED[kind][0], 1, None)
+    assert matrix.data.nbytes <= 1.06 * 32 * 2048 * size / values
+
+
+def test_modules_of_different_formats_fill_their_own_columns(ops):
+    weights = [
+        random_codes(Format(4, 32), 21, 64),
+        values(5, 64),
+        random_codes(Format(6, 16), 40, 64),
+    ]
+    parts, x, residual = (
+        tuple(ops.matrix(w, values(len(w))) for w in weights),
+        values(9, 64),
+        values(9, 66),
+    )
+    whole = ops.linear(x, Matrix(torch.empty(0), None, 66, 64, parts=parts), residual)
+    assert torch.equal(whole, torch.cat([ops.linear(x, part) for part in parts], 1) + residual)
 
 
 @pytest.mark.parametrize(("rows", "extra"), [(1, 0), (7, 5), (80, 16)])

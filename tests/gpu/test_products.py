@@ -13,16 +13,16 @@ from support.tolerances import REFERENCE, check, exact, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold NaN
 
-INT8, INT4 = Format(8, 0, wide_scales=True), Format(4, 32)
-FP8 = Format(8, 0, wide_scales=True, is_float=True)
+INT8, INT4 = Format(8, 0, scale_type="float32"), Format(4, 32)
+FP8 = Format(8, 0, scale_type="float32", is_float=True)
 FORMATS = [
     INT8,
     INT4,
     FP8,
     Format(8, 32),
     Format(5, 0, has_offsets=True),
-    Format(6, 16, wide_scales=True),
-    Format(2, 16, has_offsets=True, wide_scales=True),
+    Format(6, 16, scale_type="float32"),
+    Format(2, 16, has_offsets=True, scale_type="float32"),
 ]
 
 

@@ -51,6 +51,6 @@ class Places:
 
     def _add(self, device: Device, ops: Ops) -> Ops:
         ops.int8_kv = device.settings.kv_precision == "int8"
-        ops.int8_activations = device.settings.int8_activations
+        ops.int8_activations = bool(device.settings.int8_activations)
         self.devices[ops] = device
         return ops

@@ -86,6 +86,9 @@ def _plan_load(device: Device, places: Places, checkpoint: Checkpoint, shard: Sh
     if not shard.rank:  # the others lack some modules
         policy.check_all_used([m for item in plan.matrices.values() for m in item.modules])
     _check_formats(device, plan)
+    if device.settings.int8_activations is None and _kept_as_stored(plan):
+        for ops in places.devices:
+            ops.int8_activations = ops.is_faster_in_int8
     return plan
 
 
@@ -109,13 +112,18 @@ def _check_formats(device: Device, plan: LoadPlan) -> None:
             "--int8-activations needs integer weights: add --quantize int8 or int4, or serve a "
             "quantized GGUF file"
         )
-    kept = [i for i in items if i.placement.format and i.placement.format == i.stack[0].format]
-    if settings.quantize and kept:
+    if settings.quantize and (kept := _kept_as_stored(plan)):
         log.warning(
             "--quantize %s does not apply to %d of %d matrices, which come quantized; "
             "only --rules can round them again",
             *(settings.quantize, len(kept), len(items)),
         )
+
+
+def _kept_as_stored(plan: LoadPlan) -> list[str]:
+    """The matrices that come quantized, and are not rounded again."""
+    items = plan.matrices.items()
+    return [key for key, i in items if i.stack[0].format == i.placement.format is not None]
 
 
 def _check_room(places: Places, plan: LoadPlan) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -172,6 +172,13 @@ class ModuleLoader:
         A second matrix from the same module needs a `key` of its own.
         """
         names = tuple(at + module for module in modules)
+        if len(runs := self._runs_of_one_format(names, inputs)) > 1 and not order:
+            parts = tuple(
+                self.linear(at, modules[run], outputs[run], inputs, biased, key=f"{names[0]}.{n}")
+                for n, run in enumerate(runs)
+            )
+            width = sum(part.outputs for part in parts)
+            return Matrix(torch.empty(0), None, width, parts[0].inputs, parts=parts)
         source, read_bias = self.stacked(names, outputs, inputs, biased)
 
         def bias() -> Tensor:
@@ -180,6 +187,14 @@ class ModuleLoader:
         source = source.reordered(order) if order else source
         has_bias = biased and self.adds_bias(inputs)
         return self.placer.matrix(names, [source], bias if has_bias else None, key)
+
+    def _runs_of_one_format(self, modules: tuple[str, ...], inputs: int | Cut) -> list[slice]:
+        """Modules of different formats stay apart, since a common format would be larger."""
+        names = [f"{module}.weight" for module in modules]
+        found = [self._claimed.get(name) or self.weights.peek(name) for name in names]
+        formats = [stored.format_of(Cut.of(inputs).kept[0]) for stored in found]
+        starts = [n for n in range(len(modules)) if not n or formats[n] != formats[n - 1]]
+        return [slice(*ends) for ends in pairwise([*starts, len(modules)])]
 
     def adds_bias(self, inputs: int | Cut) -> bool:
         """The ranks' products over split inputs are summed, so only one may add the bias."""

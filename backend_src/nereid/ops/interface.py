@@ -81,6 +81,9 @@ class Matrix:
     format: Format | None = field(default=None, kw_only=True)
     count: int = field(default=1, kw_only=True)  # of such matrices, for experts or heads
     scales: Tensor | None = field(default=None, kw_only=True)  # and offsets, unless `data` has them
+    order: Tensor | None = field(default=None, kw_only=True)  # [count, inputs]; see `Quantized`
+    # Stacked modules of different formats. Only `linear` takes such a matrix, which has no data.
+    parts: tuple["Matrix", ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,7 @@ class Experts:
 
 class Ops(ABC):
     layout: Layout | None = None  # set by ops that never read a tensor's values on the host
+    is_faster_in_int8 = False  # so they round a quantized file's inputs, unless told not to
     page_axis = 2  # of a `kv_cache`
     # Both are set before any weight is placed.
     int8_kv = False  # with a scale for each token's key or value in each head

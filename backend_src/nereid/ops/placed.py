@@ -68,6 +68,9 @@ class PlacedOps(Ops):
         return rows
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if matrix.parts:
+            product = torch.cat([self.linear(x, part) for part in matrix.parts], 1)
+            return product if residual is None else product + residual
         ops, own = self._find(matrix)
         if ops is self._main:
             return ops.linear(x, own, residual)

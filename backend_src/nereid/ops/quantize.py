@@ -17,7 +17,7 @@ def format_for(precision: Precision, inputs: int) -> Format:
     """int4 needs small groups, so a width that none divides gets int8."""
     if precision == "int4" and inputs % 16 == 0:
         return Format(4, 16 if inputs % 32 else 32)
-    return Format(8, 0, wide_scales=True, is_float=precision == "fp8")
+    return Format(8, 0, scale_type="float32", is_float=precision == "fp8")
 
 
 def quantize(weight: Tensor, to: Format) -> Quantized:
@@ -26,7 +26,7 @@ def quantize(weight: Tensor, to: Format) -> Quantized:
     top = torch.finfo(torch.float8_e4m3fn).max if to.is_float else 2 ** (to.bits - 1) - 1
     lowest = -top if to.bits == 8 else -top - 1
     scales = groups.abs().amax(2) / top if to.bits == 8 else _fitted_scales(groups, lowest, top)
-    scales = scales if to.wide_scales else scales.half().float()
+    scales = scales.to(getattr(torch, to.scale_type)).float()
     codes = (groups / scales[..., None]).nan_to_num_(0).clamp_(lowest, top).flatten(1)
     return Quantized(
         to, codes.to(torch.float8_e4m3fn) if to.is_float else codes.round_().char(), scales

@@ -60,7 +60,9 @@ class ReferenceOps(Ops):
         else:
             data = make(rows, inputs, dtype=torch.float8_e4m3fn if format.is_float else torch.int8)
         shape = rows, inputs // (format.group or inputs), 1 + format.has_offsets
-        scales = make(shape, dtype=torch.float32 if format.wide_scales else torch.float16)
+        # Offsets are kept for the code 0, which takes more digits than the file's have.
+        scale_type = "float32" if format.has_offsets else format.with_float_scales().scale_type
+        scales = make(shape, dtype=getattr(torch, scale_type))
         return Matrix(data, bias, outputs, inputs, format=format, count=count, scales=scales)
 
     def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
@@ -68,7 +70,9 @@ class ReferenceOps(Ops):
         rows = slice(first_row, first_row + len(block))
         if isinstance(block, Quantized):
             assert matrix.scales is not None
-            parts = [block.scales] if block.offsets is None else [block.scales, block.offsets]
+            parts = [block.scales]
+            if block.offsets is not None:
+                parts.append(block.offsets + block.format.bias * block.scales)
             matrix.scales[rows] = torch.stack(parts, -1)
             is_paired, block = block.format.bits <= 4, block.codes
             if is_paired:
@@ -87,6 +91,8 @@ class ReferenceOps(Ops):
             return data
         if matrix.format.bits <= 4:
             data = torch.stack([data & 15, data >> 4], -1).float() - 8
+        if matrix.format.levels:
+            data = torch.tensor(matrix.format.levels, device=self.device)[data.int() + 8]
         scales = pick(matrix.scales).float()
         values = data.float().view(*scales.shape[:2], -1) * scales[..., :1]
         values = values + scales[..., 1:] if matrix.format.has_offsets else values
@@ -159,7 +165,9 @@ class ReferenceOps(Ops):
         return normed.to(x.dtype) * norm.gain
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        if self.takes_fp8(matrix):
+        if matrix.parts:
+            product = torch.cat([self.linear(x, part) for part in matrix.parts], 1)
+        elif self.takes_fp8(matrix):
             product = fp8_product(x, matrix)
         else:
             product = F.linear(self.rounded(x, matrix), self.unpack(matrix), matrix.bias)

@@ -12,6 +12,9 @@ typedef uint16_t __m256i __attribute__((vector_size(32), aligned(1), may_alias))
 typedef uint8_t Unsigned8 __attribute__((vector_size(64)));
 typedef int8_t Signed8 __attribute__((vector_size(64)));
 #define _mm256_loadu_si256(from) (*(from))
+typedef int8_t __m128i __attribute__((vector_size(16), aligned(1), may_alias));
+#define _mm_loadu_si128(from) (*(from))
+#define _mm512_cvtepi8_epi32(bytes) __builtin_convertvector(bytes, __m512i)
 #define EMULATED static __attribute__((noinline))
 
 EMULATED __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {

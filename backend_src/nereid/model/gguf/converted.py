@@ -14,7 +14,7 @@ from nereid.errors import StartupError
 from nereid.model.gguf.blocks import QUANTIZED, Bytes, unpack
 from nereid.model.gguf.header import Entry
 from nereid.model.weights.source import Stored
-from nereid.ops.quantized import Quantized, Weight, as_floats
+from nereid.ops.quantized import Format, Quantized, Weight, as_floats, picked_format
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # Wanted rows at most this far apart are read in one call, with the rows between them.
@@ -81,12 +81,18 @@ class Converted(Stored):
             )
         whole = self._read_rows(rows)
         assert isinstance(whole, Quantized)
-        groups: slice | Tensor = slice(columns.start // group, columns.stop // group)
-        if self.column_order is not None:
-            groups = torch.from_numpy(self.column_order[::group] // group)[groups]
-        codes = whole.codes.view(len(whole), -1, group)[:, groups].flatten(1)
-        offsets = None if whole.offsets is None else whole.offsets[:, groups]
-        return Quantized(self.format, codes, whole.scales[:, groups], offsets)
+        is_whole = len(columns) == self.shape[1] and self.column_order is None
+        return whole if is_whole else whole.pick_groups(self._groups(columns))
+
+    def format_of(self, columns: range) -> Format | None:
+        return self.format and picked_format(self.format, self._groups(columns))
+
+    def _groups(self, columns: range) -> Tensor:
+        """Where the file has the groups of these columns."""
+        assert self.format
+        group, order = self.format.group, self.column_order
+        firsts = np.arange(columns.start, columns.stop, group)
+        return torch.from_numpy((firsts if order is None else order[firsts]) // group)
 
     def read_bytes(self, rows: range) -> Bytes:
         """[rows, bytes], in ggml's encoding of `kind`."""

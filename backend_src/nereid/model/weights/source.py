@@ -39,6 +39,10 @@ class Stored:
         """As `read`, but a quantized matrix stays so."""
         return self.read(*part)
 
+    def format_of(self, columns: range) -> Format | None:
+        """What `read_packed` gives for these columns."""
+        return self.format
+
     def read(self, *part: slice) -> Tensor:
         if self.loaded is not None:
             return self.loaded[part]
@@ -105,10 +109,14 @@ class Weights:
         """Renames the tensors in `new_names`, and drops all others."""
         self._unread = {new: self._unread[old] for old, new in new_names.items()}
 
-    def shape(self, name: str) -> tuple[int, ...]:
+    def peek(self, name: str) -> Stored:
+        """Leaves it unclaimed."""
         if name not in self._unread:
             raise StartupError(f"{self._title} has no tensor {name}")
-        return self._unread[name].shape
+        return self._unread[name]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.peek(name).shape
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self.claim(name, *shape).read()
@@ -175,7 +183,7 @@ class Source:
                 return values.T if transposed else values
             return stored.read(*part).T if transposed else stored.read_packed(*part)
 
-        format = None if transposed else stored.format
+        format = None if transposed else stored.format_of(range(across.start, across.stop))
         return cls(len(kept), across.stop - across.start, format, read)
 
     @classmethod

@@ -23,6 +23,8 @@ Op = IntEnum(
 )
 TYPES = {torch.float32: 0, torch.bfloat16: 1}
 ACTIVATIONS = ["silu", "gelu_tanh", "gelu", "relu2", "sigmoid", "identity", "clamped_swiglu"]
+SCALE_TYPES = {"float32": 0, "bfloat16": 1, "float16": 4}
+STEPS = [None, "int8", "e4m3"]
 STRIP = 16
 STATE_BLOCK = 32
 CHANNELS_PER_TASK = 512

@@ -1,14 +1,17 @@
 """The ops as calls to the C kernels. Weights and KV have the dtype's size; activations float32."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from nereid.errors import StartupError
 from nereid.ops.cpu.calls import (
     ACTIVATIONS,
     CHANNELS_PER_TASK,
     INT8,
+    SCALE_TYPES,
     STATE_BLOCK,
+    STEPS,
     STRIP,
     TYPES,
     Argument,
@@ -73,6 +76,7 @@ class CpuOps(Ops):
         self._target = (instruction_set, threads)
         # AVX2 cannot multiply bfloat16, and is faster at 16-bit integers than at float32.
         self._full = SHORTS if (instruction_set, dtype) == ("avx2", torch.bfloat16) else None
+        self.is_faster_in_int8 = dtype != torch.float32  # which asks for unrounded inputs
         self._arena = Arena()
         self._recorder: Recorder | None = None
 
@@ -82,18 +86,23 @@ class CpuOps(Ops):
     def blank(
         self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
     ) -> Matrix:
-        if format and format.is_float:
-            raise StartupError("the CPU has no fp8 arithmetic; use int8, which is the same size")
+        if format:
+            _about_format(format)  # now, as a recording may not make a tensor
         lines = lines_of(inputs, format or self._full, self.dtype)
         shape = count, -(-outputs // STRIP), lines, STRIP
         data = self._arena.empty(shape, torch.int32)
-        return Matrix(data, bias, outputs, inputs, format=format, count=count)
+        order = (
+            torch.empty(count, inputs, dtype=torch.int32) if format and format.reordered else None
+        )
+        return Matrix(data, bias, outputs, inputs, format=format, count=count, order=order)
 
     def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
         strips = matrix.data[index, first_row // STRIP :][: -(-len(block) // STRIP)]
         assert matrix.format == (None if isinstance(block, Tensor) else block.format)
         if not isinstance(block, Tensor):
             pack_codes(strips, block)
+            if matrix.order is not None and block.order is not None:
+                matrix.order[index] = block.order
         elif self._full:
             pack_codes(strips, as_shorts(block.to(self.dtype)))
         else:
@@ -161,7 +170,14 @@ class CpuOps(Ops):
         )
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        return self._multiply(x, matrix, 1, 0, residual=residual)
+        out, first = self._empty(len(x), matrix.outputs), 0
+        for part in matrix.parts or [matrix]:
+            # Each writes its own columns.
+            starts = {"out": out, "residual": residual}
+            own = {k: v.data_ptr() + first * v.itemsize for k, v in starts.items() if v is not None}
+            self._call(Op.LINEAR, x, out, **self._about_product(part, 1, 0) | own)
+            first += part.outputs
+        return out
 
     def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply(x, matrix, matrix.count, x.shape[1] // matrix.count)
@@ -293,26 +309,24 @@ class CpuOps(Ops):
         }
 
     def _about(self, matrix: Matrix) -> dict[str, Argument]:
-        format = matrix.format or self._full or _FLOATS
-        return {
+        return _about_format(matrix.format or self._full or _FLOATS) | {
             "weight": matrix.data,
             "matrices": matrix.count,
             "outputs": matrix.outputs,
             "inputs": matrix.inputs,
             "int8_activations": self.int8_activations and matrix.format is not None,
-            "bits": format.bits,
-            "group": format.group,
-            "has_offsets": format.has_offsets,
-            "wide_scales": format.wide_scales,
         }
+
+    def _about_product(self, matrix: Matrix, parts: int, step: int) -> dict[str, Argument]:
+        own = {"bias": matrix.bias, "indices": matrix.order, "parts": parts, "part_step": step}
+        return self._about(matrix) | own
 
     def _multiply(
         self, x: Tensor, matrix: Matrix, parts: int, step: int, **arguments: Argument
     ) -> Tensor:
         """A row's parts begin `step` columns apart."""
         out = self._empty(x.shape[0], parts * (matrix.outputs + max(0, step - matrix.inputs)))
-        arguments |= self._about(matrix) | {"bias": matrix.bias}
-        return self._call(Op.LINEAR, x, out, parts=parts, part_step=step, **arguments)
+        return self._call(Op.LINEAR, x, out, **self._about_product(matrix, parts, step) | arguments)
 
     def _activate(self, x: Tensor, activation: Activation, width: int, parts: int) -> Tensor:
         out = self._empty(len(x), width)
@@ -323,7 +337,7 @@ class CpuOps(Ops):
             return self._recorder.empty(rows, width)
         return torch.empty(rows, width, dtype=torch.float32)
 
-    def _call(self, op: Op, x: Tensor | None, out: Tensor, **arguments: Argument) -> Tensor:
+    def _call(self, op: Op, x: Tensor | None, out: Tensor, /, **arguments: Argument) -> Tensor:
         common: dict[str, Argument] = {
             "op": op,
             "type": TYPES[self.dtype],
@@ -342,6 +356,23 @@ class CpuOps(Ops):
 
     def _run(self, calls: Calls | bytes) -> None:
         _kernels.run(calls, *self._target)
+
+
+@cache
+def _about_format(format: Format) -> dict[str, Argument]:
+    """Cached for good, since calls hold the address of its levels."""
+    widths = ((level if level >= 0 else ~level).bit_length() + 1 for level in format.levels)
+    return {
+        "levels": torch.tensor(format.levels, dtype=torch.int8) if format.levels else None,
+        "bits": format.bits,
+        "value_bits": max(widths, default=format.bits),
+        "group": format.group,
+        "has_offsets": format.has_offsets,
+        "scale_type": SCALE_TYPES[format.scale_type],
+        "is_float": format.is_float,
+        "steps": STEPS.index(format.steps),
+        "zero_points": format.zero_points,
+    }
 
 
 def _about_activation(activation: Activation) -> dict[str, Argument]:

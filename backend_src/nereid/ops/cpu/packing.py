@@ -1,4 +1,4 @@
-"""Packs weights into strips of 16 outputs, as csrc/product.h, codes.h and matrix.h describe."""
+"""Packs weights into strips of 16 outputs, as csrc/product.h, encoding.h and matrix.h describe."""
 
 import numpy as np
 import torch
@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nereid.ops.cpu.calls import STRIP
-from nereid.ops.quantized import Format, Quantized
+from nereid.ops.quantized import STEP_BLOCK, Format, Quantized
 
 CHUNK = 32
-SHORTS = Format(16, 0, wide_scales=True)
+SHORTS = Format(16, 0, scale_type="float32")
 SHORT_SEGMENT = 256
 
 
@@ -17,10 +17,18 @@ def lines_of(inputs: int, format: Format | None, dtype: torch.dtype) -> int:
     """How many lines of sixteen 32-bit words a strip has."""
     if format is None:
         return (inputs + inputs % 2) * dtype.itemsize // 4
-    chunks = -(-inputs // CHUNK)
-    groups = chunks * CHUNK // format.group if format.group else 1
-    numbers = groups * (1 + format.has_offsets)
-    return chunks * format.bits + (numbers if format.wide_scales else -(-numbers // 2))
+    depth = inputs + -inputs % CHUNK
+    floats, groups = _header_rows(format, depth)
+    header: int = floats * getattr(torch, format.scale_type).itemsize + groups
+    return depth // CHUNK * format.bits + -(-header // 4)
+
+
+def _header_rows(format: Format, depth: int) -> tuple[int, int]:
+    """How many rows of floats a strip's header has, and how many of bytes."""
+    groups, each = -(-depth // format.group) if format.group else 1, 1 + format.has_offsets
+    if format.steps:
+        return -(-depth // STEP_BLOCK) * each, groups * each
+    return (groups, groups) if format.zero_points else (groups * each, 0)
 
 
 def pack_floats(strips: Tensor, block: Tensor, dtype: torch.dtype) -> None:
@@ -39,20 +47,37 @@ def as_shorts(block: Tensor) -> Quantized:
 
 
 def pack_codes(strips: Tensor, block: Quantized) -> None:
-    format, codes = block.format, _padded(block.codes, CHUNK)
+    format, codes = block.format, block.codes
+    codes = _padded(codes.view(torch.int8) if format.is_float else codes, CHUNK)
     if format.bits == 16:
         # Many times faster than transposing each two by two.
         fours, codes = codes.view(-1, 4), codes.clone()
         codes.view(-1, 4)[:, 1], codes.view(-1, 4)[:, 2] = fours[:, 2], fours[:, 1]
-    words = codes.view(torch.int32) if format.bits >= 8 else _planes(codes, format.bits)
+    words = codes.view(torch.int32) if format.bits >= 8 else _planes(codes, format)
     strips[:, -words.shape[1] :] = _as_strips(words)
 
-    parts = [block.scales] if block.offsets is None else [block.scales, block.offsets]
-    numbers = _as_strips(_padded(torch.stack(parts, -1).flatten(1), 1))
-    kind = torch.float32 if format.wide_scales else torch.float16
-    room = strips[:, : -words.shape[1]].view(kind).view(len(strips), -1, STRIP)
-    room[:, : numbers.shape[1]] = numbers
-    room[:, numbers.shape[1] :] = 0
+    header = strips[:, : -words.shape[1]].view(torch.uint8).view(len(strips), -1).zero_()
+    floats, small = _header_parts(block)
+    dtype, (float_rows, _) = getattr(torch, format.scale_type), _header_rows(format, codes.shape[1])
+    for part, start in (floats.to(dtype), 0), (small, float_rows * STRIP * dtype.itemsize):
+        if part is not None:
+            rows = _as_strips(_padded(part.flatten(1), 1)).flatten(1).contiguous().view(torch.uint8)
+            header[:, start : start + rows.shape[1]] = rows
+
+
+def _header_parts(block: Quantized) -> tuple[Tensor, Tensor | None]:
+    """Its floats, and its steps or zero points as bytes."""
+    format, scales, offsets = block.format, block.scales, block.offsets
+    if format.zero_points and offsets is not None:
+        return scales, (-offsets / scales).nan_to_num_(0).round_().byte()
+    numbers = torch.stack([scales] if offsets is None else [scales, offsets], -1)
+    if not format.steps:
+        return numbers, None
+    assert block.factors is not None
+    factors = block.factors.repeat_interleave(STEP_BLOCK // format.group, 1)[:, : scales.shape[1]]
+    steps = (numbers / factors).nan_to_num_(0)
+    small = steps.round_().char() if format.steps == "int8" else steps.to(torch.float8_e4m3fn)
+    return block.factors, small.view(torch.uint8)
 
 
 def _padded(block: Tensor, column_unit: int) -> Tensor:
@@ -65,15 +90,15 @@ def _as_strips(rows: Tensor) -> Tensor:
     return rows.view(len(rows) // STRIP, STRIP, -1).transpose(1, 2)
 
 
-def _planes(codes: Tensor, bits: int) -> Tensor:
-    """Each chunk's eight words of bytes become `bits` words."""
-    words = codes.numpy().view(np.uint32).reshape(-1, 8)
-    packed = np.zeros((len(words), bits), np.uint32)
+def _planes(codes: Tensor, format: Format) -> Tensor:
+    """Each chunk's eight words of signed bytes become `bits` words of unsigned codes."""
+    words = (codes + format.bias).numpy().view(np.uint32).reshape(-1, 8)
+    packed = np.zeros((len(words), format.bits), np.uint32)
     done = 0
-    for width in (each for each in (4, 2, 1) if bits & each):
+    for width in (each for each in (4, 2, 1) if format.bits & each):
         mask, fields = np.uint32((2**width - 1) * 0x01010101), 8 // width
         for line in range(8):
-            part = words[:, line] >> np.uint32(bits - done - width) & mask
-            packed[:, done + line // fields] |= part << np.uint32(8 - (line % fields + 1) * width)
+            part = words[:, line] >> np.uint32(done) & mask
+            packed[:, done + line // fields] |= part << np.uint32(line % fields * width)
         done += width
     return torch.from_numpy(packed.view(np.int32)).view(len(codes), -1)

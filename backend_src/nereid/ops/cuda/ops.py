@@ -84,6 +84,8 @@ class CudaOps(ReferenceOps):
         return result
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if matrix.parts:
+            return super().linear(x, matrix, residual)
         if self.takes_fp8(matrix):
             return product(x, matrix, torch.float8_e4m3fn, residual)
         if matrix.format:

@@ -192,7 +192,7 @@ INLINE void scale_weights(const Call *c, float *weights, int length, int kv_head
 
 INLINE void multiply_cached(Product *p, Type type) {
     p->type = type == INT8 ? FLOAT32 : type;
-    p->format = (Format){.bits = 8, .wide_scales = true};
+    p->format = (Format){.bits = 8};
     if (type == INT8) cover(p, BYTE_TILES, ceil_div(p->depth, 4));
     else multiply_floats(p);
 }

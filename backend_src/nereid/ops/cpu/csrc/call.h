@@ -13,7 +13,8 @@
 typedef enum {
     LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND, MOVE, ROUTE, COMBINE, COLUMNS, SCALE, GATE, CONVOLVE, RECUR
 } Op;
-typedef enum { FLOAT32, BFLOAT16, INT8, INT16 } Type;
+typedef enum { FLOAT32, BFLOAT16, INT8, INT16, FLOAT16 } Type;
+typedef enum { NO_STEPS, INT8_STEPS, E4M3_STEPS } Steps;
 typedef enum { SILU, GELU_TANH, GELU, RELU2, SIGMOID, IDENTITY, CLAMPED_SWIGLU } Activation;
 
 /* One sequence's share of a step. Its slots from `trunk` on are the nodes of a tree. */
@@ -29,7 +30,9 @@ typedef struct {
 
 /* As in ops/quantized.py. With no bits, a weight is of the call's type. */
 typedef struct {
-    int32_t bits, group, has_offsets, wide_scales;
+    const int8_t *levels;
+    int32_t bits, group, has_offsets, scale_type, is_float, steps, zero_points;
+    int32_t value_bits; /* that a code's signed value takes: more than `bits` with levels */
 } Format;
 
 /* Activations are dense float32 rows. A field that an op does not use is zero. */
@@ -50,13 +53,13 @@ typedef struct {
     const StateSlots *state_slots;
     const float *gates, *rates, *skip, *expert_scales;
 
+    Format format;
     size_t layer_stride, head_stride, page_stride; /* of the KV cache, in bytes */
 
     int32_t op, type, rows, width, out_width, centered, activation;
     /* A row may be several parts side by side: heads, or what each of its experts takes or gives. */
     int32_t parts, part_step;
     int32_t matrices, outputs, inputs, int8_activations;
-    Format format;
     int32_t sigmoid, groups, chosen_groups, group_top, normalized;
     int32_t heads, kv_heads, head_dim, window, latent, rotated, shares_kv;
     int32_t first_column, gate_width, taps, value_dim;

@@ -1,50 +1,13 @@
-/* The product for strips of integer codes: quantized weights, and pages of int8 KV.
+/* The product of integer codes with floats or 16-bit integers: for quantized weights whose inputs are
+ * not rounded to bytes, for 16-bit weights, and for pages of int8 KV.
  *
- * A line of such a strip has a signed byte for each of four rows in each word. The depth is cut into
- * segments in which no scale changes. An output is a running sum over each segment, in order, and a
- * running sum of those times their scales, whatever the tile's shape.
- *
- * Codes of fewer bits are the top bits of those bytes. For each 32 rows they are stored as planes
- * of 4, 2 and 1 bits, whichever add up to their width. Codes of 16 bits take two lines for each four
- * rows: the even ones, then the odd. packing.py writes them. */
-
-#define CHUNK 32
-#define CHUNK_LINES (CHUNK / 4)
+ * The depth is cut into segments in which no scale changes. An output is a running sum over each
+ * segment, in order, and a running sum of those times their scales, whatever the tile's shape. */
 
 /* What a product needs to know of a segment of one row of its operand. */
 typedef struct {
     float scale, sum;
-    int32_t start; /* cancels CODE_BIAS */
 } Summary;
-
-/* A vector of the line-th line of bytes, from planes that begin at `chunk`. */
-INLINE Words join_planes(const char *chunk, int line, const int bits) {
-    Words bytes = {0};
-    int done = 0;
-    UNROLL for (int width = 8; width; width /= 2) {
-        if (!(bits & width)) continue;
-        const int fields = 8 / width, shift = line % fields * width - done;
-        const Words plane = (Words)load(chunk + (done + line / fields) * LINE_BYTES);
-        bytes |= (shift < 0 ? plane >> -shift : plane << shift) & ((0xff00 >> width & 0xff) >> done) * 0x01010101u;
-        done += width;
-    }
-    return bytes;
-}
-
-INLINE void widen_from(char *to, const char *from, int depth, const int bits) {
-    for (; depth > 0; depth -= CHUNK, from += bits * LINE_BYTES, to += CHUNK_LINES * LINE_BYTES)
-        for (int at = 0; at < LINE_BYTES; at += sizeof(Words)) {
-            Words lines[CHUNK_LINES];
-            UNROLL for (int line = 0; line < CHUNK_LINES; line++) lines[line] = join_planes(from + at, line, bits);
-            UNROLL for (int line = 0; line < CHUNK_LINES; line++) store(to + line * LINE_BYTES + at, (Floats)lines[line]);
-        }
-}
-
-/* Turns a strip of planes into one of bytes. */
-KERNEL void widen(char *to, const char *from, int depth, int bits) {
-    UNROLL for (int known = 2; known <= 8; known++)
-        if (bits == known) widen_from(to, from, depth, known);
-}
 
 /* For x86's byte shuffles, which work within 16 bytes and give zero for an index with its top bit. */
 #define TO_TOP(byte) (byte) << 24 | 0x808080
@@ -63,8 +26,6 @@ INLINE Floats code_floats(Words words, int byte) {
     return __builtin_convertvector((Ints)(is_top ? words & 0xff000000 : TOP_BYTE(words, byte)), Floats);
 }
 
-typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-
 /* What the k-th word of x multiplies: one code, or two as integers or bfloat16, which holds them exactly. */
 INLINE Floats weight_words(Words codes, int k, const Type operand) {
     if (operand == INT16) return (Floats)((k ? (Shorts)codes : (Shorts)(codes << 8)) >> 8);
@@ -72,42 +33,10 @@ INLINE Floats weight_words(Words codes, int k, const Type operand) {
     return (Floats)((Words)code_floats(codes, 2 * k) >> 16 | (Words)code_floats(codes, 2 * k + 1));
 }
 
-#ifndef DOT_BYTES
-#define CODE_BIAS 0
-#define DOT_BYTES dot_bytes
-/* A product of two bytes fits 16 bits, and so does the sum of two, since x is never -128. */
-INLINE Ints dot_bytes(Ints sums, Words codes, Words x) {
-    const Shorts even = ((Shorts)(codes << 8) >> 8) * ((Shorts)(x << 8) >> 8);
-    const Words both = (Words)(even + ((Shorts)codes >> 8) * ((Shorts)x >> 8));
-    return sums + ((Ints)(both << 16) >> 16) + ((Ints)both >> 16);
-}
-#endif
-
-#ifndef FROM_FLOAT16
-#define FROM_FLOAT16 from_float16
-/* For finite numbers. */
-INLINE Floats from_float16(const void *from) {
-    Halves halves;
-    memcpy(&halves, from, sizeof halves);
-    const Words bits = __builtin_convertvector(halves, Words);
-    return (Floats)((bits & 0x7fff) << 13 | bits >> 15 << 31) * 0x1p112f;
-}
-#endif
-
-/* A group has 16 scales, and then 16 offsets if any. */
-INLINE size_t group_bytes(Format format) { return STRIP * (format.wide_scales ? 4 : 2) << format.has_offsets; }
-
-INLINE Floats load_scales(Format format, const char *group, int index) {
-    return format.wide_scales ? load(group + 4 * index) : (Floats)FROM_FLOAT16(group + 2 * index);
-}
-
-/* What a code of 1 is once it is widened. */
-INLINE float code_unit(Format format) { return 1 << (8 - min(format.bits, 8)); }
-
-INLINE Words splat_word(const char *from) {
-    uint32_t word;
-    memcpy(&word, from, sizeof word);
-    return word + (Words){0};
+/* The field-th line of signed bytes in a stored line. A 4-bit code becomes 16 times its value. */
+INLINE Words signed_codes(const char *line, int field, const int bits) {
+    const Words words = (Words)load(line);
+    return bits == 8 ? words : (field ? words ^ 0x88888888 : (words ^ 0x88888888) << 4) & 0xf0f0f0f0;
 }
 
 /* A word of x is a float32, or a pair of bfloat16 or of integers. The sums of integers are integers. */
@@ -127,11 +56,10 @@ INLINE Words splat_word(const char *from) {
 /* Beside the sums of several rows, no register is free to keep what has been read. */
 #define READ_AGAIN() ({ OPAQUE(x); OPAQUE(at); if (R > 3) OPAQUE(x3); })
 
-/* As `tile`. `bits` is 16, 8 or 4: how the strips are stored. */
+/* As `tile`. `bits` is 16, 8 or 4: how the strips are stored. Scales are SegmentScales. */
 INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, size_t ahead_step,
                        const int R, const int S, const Type operand, const int bits) {
     Floats sums[TILE_ROWS][MAX_STRIPS * STRIP_VECTORS], weights[MAX_STRIPS * STRIP_VECTORS];
-    Ints dots[TILE_ROWS][MAX_STRIPS * STRIP_VECTORS];
     float *out = p->out + row * p->out_stride + strip * STRIP;
     for (int r = 0; r < R; r++) EACH_VECTOR store(out + r * p->out_stride + v * LANES, splat(0));
 
@@ -140,7 +68,7 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
     const char *x = p->x + row * x_stride, *x3 = x + 3 * x_stride, *strips[MAX_STRIPS];
     UNROLL for (int s = 0; s < S; s++) strips[s] = p->strips[strip + s];
 #define SUMMARY(r) ((const Summary *)(p->summaries + (row + (r)) * x_stride))[segment]
-#define CODES(v) join_planes(strips[(v) / STRIP_VECTORS] + at + (v) % STRIP_VECTORS * 4 * LANES, field, bits)
+#define CODES(v) signed_codes(strips[(v) / STRIP_VECTORS] + at + (v) % STRIP_VECTORS * 4 * LANES, field, bits)
 #define ADD_CODES(k) { \
         READ_AGAIN(); \
         EACH_VECTOR weights[v] = weight_words(CODES(v), k, operand); \
@@ -151,10 +79,7 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
         x += 4, x3 += 4; \
     }
     for (int segment = 0, line = 0; line < lines; segment++) {
-        EACH_ROW EACH_VECTOR {
-            if (operand == INT8) dots[r][v] = (CODE_BIAS ? SUMMARY(r).start : 0) + (Ints){0};
-            else sums[r][v] = splat(0);
-        }
+        EACH_ROW EACH_VECTOR sums[r][v] = splat(0);
         for (int last = min(line + segment_lines, lines), run; line < last; line += run) {
             run = p->pages ? min(PAGE / 4, last - line) : last - line;
             size_t at = p->pages ? p->pages[line / (PAGE / 4)] * p->page_bytes : (size_t)line * 8 * bits;
@@ -173,14 +98,7 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
                     x += 8, x3 += 8, at += LINE_BYTES, ahead += ahead_step;
                     FETCH_AHEAD();
                 } else UNROLL for (int field = 0; field < 8 / bits; field++) {
-                    if (operand == INT8) {
-                        EACH_VECTOR {
-                            const Words codes = CODES(v);
-                            if (R > 1) READ_AGAIN();
-                            EACH_ROW dots[r][v] = (Ints)DOT_BYTES(dots[r][v], codes, splat_word(X(r)));
-                        }
-                        x += 4, x3 += 4;
-                    } else if (R == 1) {
+                    if (R == 1) {
                         /* Four vectors at a time leave registers for their codes. */
                         UNROLL for (int first = 0; first < S * STRIP_VECTORS; first += 4) {
 #define FOUR_VECTORS UNROLL for (int v = first; v < first + 4; v++) if (v < S * STRIP_VECTORS)
@@ -198,20 +116,18 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
                 }
             }
         }
-        const Format format = p->format;
-        const float unit = (is_integer(operand) ? 1 : 0x1p-24f) / code_unit(format);
-        const size_t group = format.group ? segment * group_bytes(format) : 0;
-#define SCALES(v, first) load_scales(format, p->scales[strip + (v) / STRIP_VECTORS] + group, first + (v) % STRIP_VECTORS * LANES)
+        const float unit = (operand == INT16 ? 1 : 0x1p-24f) / (bits == 4 ? 16 : 1);
+        const size_t group = p->format.group ? segment * sizeof(SegmentScales) : 0;
+#define SCALES(v, first) load((const float *)(p->scales[strip + (v) / STRIP_VECTORS] + group) + first + (v) % STRIP_VECTORS * LANES)
 #define ADD_TO_OUT(a, b) store(out + r * p->out_stride + v * LANES, FMA(a, b, load(out + r * p->out_stride + v * LANES)))
         EACH_VECTOR {
             const Floats scales = SCALES(v, 0) * unit;
             EACH_ROW {
-                if (operand == INT16) dots[r][v] = (Ints)sums[r][v];
-                if (!is_integer(operand)) ADD_TO_OUT(sums[r][v], scales);
-                else ADD_TO_OUT(__builtin_convertvector(dots[r][v], Floats), scales * SUMMARY(r).scale);
+                if (operand != INT16) ADD_TO_OUT(sums[r][v], scales);
+                else ADD_TO_OUT(__builtin_convertvector((Ints)sums[r][v], Floats), scales * SUMMARY(r).scale);
             }
         }
-        if (!format.has_offsets) continue;
+        if (!p->format.has_offsets) continue;
         EACH_VECTOR weights[v] = SCALES(v, STRIP);
         for (int r = 0; r < R; r++) EACH_VECTOR ADD_TO_OUT(weights[v], splat(SUMMARY(r).sum));
     }
@@ -219,18 +135,16 @@ INLINE void coded_tile(const Product *p, int row, int strip, const char *ahead, 
 
 #define CODED_TILE(name, R, S, operand, bits) \
     KERNEL void name(const Product *p, int row, int strip, const char *ahead, size_t step) { \
-        if (R <= TILE_ROWS && (is_integer(operand) ? HAS_SHORTS == (operand == INT16) : operand == operand_type(operand))) \
+        if (R <= TILE_ROWS && (operand == INT16 ? HAS_SHORTS : operand == operand_type(operand))) \
             coded_tile(p, row, strip, ahead, step, R, S, operand, bits); \
     }
 #define CODED_PAIR(name, R, operand, bits) \
     CODED_TILE(name, R, 1, operand, bits) CODED_TILE(wide_##name, R, TILE_STRIPS(R), operand, bits)
 #define DEFINE_CODED(R, bits) \
     CODED_PAIR(float_##R##_##bits, R, FLOAT32, bits) CODED_PAIR(bfloat_##R##_##bits, R, BFLOAT16, bits) \
-    CODED_PAIR(byte_##R##_##bits, R, INT8, bits) CODED_PAIR(short_##R##_##bits, R, INT16, bits)
-#define NAME_PAIR(name) {name, wide_##name}
+    CODED_PAIR(short_##R##_##bits, R, INT16, bits)
 #define NAME_CODED(R, bits) \
-    [R] = {NAME_PAIR(float_##R##_##bits), NAME_PAIR(bfloat_##R##_##bits), NAME_PAIR(byte_##R##_##bits), \
-           NAME_PAIR(short_##R##_##bits)},
+    [R] = {NAME_PAIR(float_##R##_##bits), NAME_PAIR(bfloat_##R##_##bits), [INT16] = NAME_PAIR(short_##R##_##bits)},
 EACH_HEIGHT(DEFINE_CODED, 8)
 static Tiles BYTE_TILES[] = {EACH_HEIGHT(NAME_CODED, 8)};
 DEFINE_CODED(1, 4)
@@ -263,52 +177,51 @@ KERNEL void multiply_expanded(Product *p, char *room, int lines) {
     if (p->type == INT16) return cover(p, SHORT_TILES, 2 * lines);
     multiply_floats(p);
     for (int i = 0; i < p->strip_count * STRIP; i += LANES) {
-        const Floats scales = load_scales(p->format, p->scales[i / STRIP], i % STRIP) * (0x1p-24f / code_unit(p->format));
+        const Floats scales = load((const float *)p->scales[i / STRIP] + i % STRIP) * 0x1p-24f;
         for (float *out = p->out + i; out < p->out + p->rows * p->out_stride; out += p->out_stride)
             store(out, FMA(load(out), scales, splat(0)));
     }
 }
 
 /* Whether tiles read a weight as it is stored. */
-INLINE bool reads_in_place(int bits, int rows) { return bits % 8 == 0 || (bits == 4 && rows == 1); }
+INLINE bool reads_in_place(const Format *f, int rows) {
+    return !f->is_float && (f->bits % 8 == 0 || (f->bits == 4 && !f->levels && rows == 1));
+}
 
-/* For weights. Narrow codes are first widened, once for all rows. Uses the task's scratch memory. */
+/* Float codes are no integers, so they become float32 weights, with their scales applied. */
+KERNEL void multiply_e4m3(Product *p, char *room) {
+    for (int s = 0; s < p->strip_count; s++) {
+        const SegmentScales *scales = (const SegmentScales *)p->scales[s];
+        const char *codes = p->strips[s];
+        p->strips[s] = room;
+        for (int first = 0; first < p->depth; first += p->segment, scales++)
+            for (int i = first; i < min(first + p->segment, p->depth); i += 4, codes += LINE_BYTES, room += 4 * LINE_BYTES)
+                EACH_STRIP_VECTOR UNROLL for (int k = 0; k < 4; k++)
+                    store(room + k * LINE_BYTES + 4 * v, from_e4m3((Words)load(codes + 4 * v) << 8 * (3 - k)) * load(scales->scales + v));
+    }
+    multiply_floats(p);
+}
+
+/* For weights: `scales` are the strips' headers. Narrow codes are first widened, once for all rows. */
 KERNEL void multiply_codes(Product *p) {
-    const int bits = p->format.bits, lines = p->depth / 4;
-    if (bits == 16) return cover(p, SHORT_TILES, 2 * lines);
-    if (bits == 4 && reads_in_place(bits, p->rows)) return cover(p, NIBBLE_TILES, lines / 2);
-    const bool is_plain = p->segment == p->depth && !is_integer(p->type) && !p->format.has_offsets;
-    const bool expands = p->rows >= MANY_ROWS && (is_plain || p->type == INT16);
-    char *room = scratch(FOR_TASK, (size_t)p->strip_count * lines * LINE_BYTES * (1 + expands * type_bytes(p->type)));
-    for (int s = 0; bits < 8 && s < p->strip_count; s++, room += lines * LINE_BYTES) {
-        widen(room, p->strips[s], p->depth, bits);
+    const Format *f = &p->format;
+    const int lines = p->depth / 4, segments = group_count(*f, p->depth);
+    for (int s = 0; p->fetches_headers && s < p->strip_count; s++) fetch_next_header(p, s, 0, p->depth);
+    if (f->bits == 16) return cover(p, SHORT_TILES, 2 * lines);
+    const bool is_plain = p->segment == p->depth && p->type != INT16 && !f->has_offsets;
+    const bool expands = f->is_float || (p->rows >= MANY_ROWS && (is_plain || p->type == INT16));
+    const size_t bytes = segments * sizeof(SegmentScales) + (size_t)lines * LINE_BYTES * (1 + expands * type_bytes(p->type));
+    char *room = scratch(FOR_TASK, p->strip_count * bytes);
+    for (int s = 0; s < p->strip_count; s++, room += segments * sizeof(SegmentScales)) {
+        decode_scales((SegmentScales *)room, p->scales[s], f, p->depth, 0, segments, p->segment, 1 << (f->bits - 1));
+        p->scales[s] = room;
+    }
+    if (f->is_float) return multiply_e4m3(p, room);
+    if (f->bits == 4 && reads_in_place(f, p->rows)) return cover(p, NIBBLE_TILES, lines / 2);
+    for (int s = 0; f->bits < 8 && s < p->strip_count; s++, room += lines * LINE_BYTES) {
+        widen(room, p->strips[s], p->depth, f, 0);
         p->strips[s] = room;
     }
     if (expands) multiply_expanded(p, room, lines);
     else cover(p, BYTE_TILES, lines);
-}
-
-/* The largest size, which is not finite if any value is not. */
-INLINE float peak_of(const float *x, int width) {
-    Ints peaks = (Ints)splat(1e-30f);
-    for (int i = 0; i < width; i += LANES) {
-        const Ints sizes = (Ints)load_upto(x + i, width - i) & 0x7fffffff;
-        peaks = (Ints)choose(sizes > peaks, (Floats)sizes, (Floats)peaks);
-    }
-    union { int32_t bits; float value; } peak = {0};
-    for (int lane = 0; lane < LANES; lane++) peak.bits = peaks[lane] > peak.bits ? peaks[lane] : peak.bits;
-    return peak.value;
-}
-
-/* Rounds to bytes from -127 to 127, with zeros up to a multiple of 16. Gives their scale. */
-INLINE float round_to_bytes(int8_t *bytes, const float *x, int width) {
-    const float scale = peak_of(x, width) / 127;
-    for (int i = 0; i < width; i += STRIP) {
-        /* The addition leaves the integer in the low bits. Compilers narrow whole arrays best. */
-        uint32_t rounded[STRIP];
-        UNROLL for (int v = 0; v < STRIP; v += LANES)
-            store(rounded + v, load_upto(x + i + v, width - i - v) / scale + 0x1.8p23f);
-        for (int k = 0; k < STRIP; k++) bytes[i + k] = rounded[k];
-    }
-    return scale;
 }

@@ -13,7 +13,18 @@
 #define MAX _mm256_max_ps
 #define SHUFFLE_BYTES(bytes, order) _mm256_shuffle_epi8((__m256i)(bytes), (__m256i)(order))
 #define FROM_FLOAT16(from) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))
-/* Twice the products of an FMA in the same time. Bytes would need as many instructions, and their signs moved. */
+#define FROM_BYTES(from) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(from)))
+#define BYTE_PAIRS(codes, x) ({ \
+    __m256i pairs; \
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(pairs) : "x"(codes), "x"(x)); \
+    pairs; \
+})
+#define ADD_DOTS(dots, codes, x) ({ \
+    __m256i pairs; \
+    __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(dots), "=&x"(pairs) : "x"(codes), "x"(x)); \
+})
+#define SUM_PAIRS(dots) _mm256_madd_epi16((__m256i)(dots), _mm256_set1_epi16(1))
+/* Twice the products of an FMA in the same time. Full bytes would overflow BYTE_PAIRS. */
 #define ADD_SHORTS(sum, a, b) ({ \
     __m256i pairs; \
     __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "x"(b)); \

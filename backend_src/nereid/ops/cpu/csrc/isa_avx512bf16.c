@@ -12,8 +12,7 @@
 #define DOT_PAIRS(sums, a, b) _mm512_dpbf16_ps(sums, (__m512bh)(a), (__m512bh)(b))
 #define SHUFFLE_BYTES(bytes, order) _mm512_shuffle_epi8((__m512i)(bytes), (__m512i)(order))
 #define FROM_FLOAT16(from) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from)))
-/* The instruction takes its first bytes as unsigned. */
-#define CODE_BIAS 128
-#define DOT_BYTES(sums, codes, x) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)((codes) ^ 0x80808080), (__m512i)(x))
+#define FROM_BYTES(from) _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(from)))
+#define DOT_BYTES(sums, codes, x) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(codes), (__m512i)(x))
 #include "kernels.h"
 #endif

@@ -6,10 +6,14 @@
  *   FMA, MAX        a * b + c, and the larger of two vectors
  *   ACCUMULATE      optional: sum += a * b, in the sum's own register
  *   DOT_PAIRS       optional: sums plus the dot products of bfloat16 pairs
- *   DOT_BYTES       optional: sums plus the dot products of four codes, each plus CODE_BIAS, and four bytes
- *   ADD_SHORTS      optional: sum += the dot products of 16-bit pairs. It then stands in for DOT_BYTES.
+ *   DOT_BYTES       optional: sums plus the dot products of four unsigned and four signed bytes
+ *   FULL_BYTE_LIFT  with that: 0 if its first bytes are signed too
+ *   BYTE_PAIRS      in its place: 16-bit dot products of two unsigned and two signed bytes. ADD_DOTS adds
+ *                   them to a sum, and SUM_PAIRS adds neighbours into 32 bits
+ *   ADD_SHORTS      with that: sum += the dot products of 16-bit pairs, for codes too wide for it
  *   STORE_SHORTS    with that: narrows a vector of integers, and orders each four as 0, 2, 1, 3
  *   SHUFFLE_BYTES   optional: as x86 does it
+ *   FROM_BYTES      optional: loads a vector of integers from signed bytes
  *   FROM_FLOAT16    optional: loads a vector from float16 */
 #include "pool.h"
 #include "vector.h"
@@ -17,6 +21,10 @@
 #include "product.h"
 #include "rowwise.h"
 
+#include "encoding.h"
+#include "rounding.h"
+
+#include "bytes.h"
 #include "codes.h"
 #include "experts.h"
 #include "matrix.h"

@@ -5,8 +5,6 @@
 
 /* A block of parts stays in the level 2 cache while the weights stream past it. */
 #define BLOCK_ROWS 72
-/* How far ahead a strip that is read only once is fetched. A longer lead is wasted at a share's end. */
-#define LEAD_BYTES 1536
 
 typedef struct {
     int matrix, first, rows, panels, first_task;
@@ -20,14 +18,23 @@ typedef struct {
     Block *blocks;
 } LinearJob;
 
+INLINE int matrix_of(const Call *c, int part) { return c->choices ? c->choices[part] : part % c->parts; }
+
 KERNEL void stage_part(const void *job, int place) {
     const LinearJob *j = job;
     const Call *c = j->call;
     const int part = j->order[place], out_step = c->out_width / c->parts;
     const float *x = c->x + (size_t)(part / c->parts) * c->width + part % c->parts * c->part_step;
-    stage(c, &j->layout, j->operand + place * j->layout.operand_stride, x);
     /* What a part has beyond the matrix's inputs passes through. */
-    memcpy(c->out + (size_t)part * out_step + c->outputs, x + c->inputs, (out_step - c->outputs) * sizeof(float));
+    if (c->part_step > c->inputs)
+        memcpy(c->out + (size_t)part * out_step + c->outputs, x + c->inputs, (c->part_step - c->inputs) * sizeof(float));
+    if (c->indices) { /* each matrix's order of inputs */
+        const int32_t *order = c->indices + (size_t)matrix_of(c, part) * c->inputs;
+        float *reordered = scratch(FOR_TASK, c->inputs * sizeof(float));
+        for (int i = 0; i < c->inputs; i++) reordered[i] = x[order[i]];
+        x = reordered;
+    }
+    stage(c, &j->layout, j->operand + place * j->layout.operand_stride, x);
 }
 
 INLINE const Block *block_of(const LinearJob *j, int task) {
@@ -61,12 +68,12 @@ KERNEL void linear_panel(const void *job, int task) {
         p.strips[s] = p.scales[s] + l->scale_bytes;
     }
     p.ahead = p.scales[0] + l->strip_bytes;
-    if (p.rows <= TILE_ROWS && reads_in_place(c->format.bits, p.rows)) {
-        /* The one tile fetches a line for each line of weights, so the scales' share is fetched here. */
+    const bool is_in_place = l->operand == INT8 ? !!tiles_in_place(&c->format, p.rows) : reads_in_place(&c->format, p.rows);
+    if (p.rows <= TILE_ROWS && is_in_place) {
+        /* The one tile fetches a line for each line of codes that it reads. */
         p.ahead = p.strips[0] + LEAD_BYTES;
         p.strip_bytes -= l->scale_bytes;
-        for (int s = 0; s < p.strip_count; s++)
-            for (size_t at = 0; at < l->scale_bytes; at += LINE_BYTES) __builtin_prefetch(p.scales[s] + LEAD_BYTES + at);
+        p.fetches_headers = true;
     }
 #define EACH_OUTPUT(step) \
     for (int s = 0, start = first * STRIP; s < p.strip_count; s++, start += b->panels * STRIP) \
@@ -77,7 +84,8 @@ KERNEL void linear_panel(const void *job, int task) {
         __builtin_prefetch(c->out + parts[r] * out_step + column, 1, 2);
         if (c->residual) __builtin_prefetch(c->residual + parts[r] * out_step + column, 0, 2);
     }
-    if (c->format.bits) multiply_codes(&p);
+    if (l->operand == INT8) multiply_bytes(&p);
+    else if (c->format.bits) multiply_codes(&p);
     else multiply_floats(&p);
     EACH_OUTPUT(LANES) {
         const size_t at = parts[r] * out_step + column, left = c->outputs - column;
@@ -87,8 +95,6 @@ KERNEL void linear_panel(const void *job, int task) {
         store_upto(c->out + at, value, left);
     }
 }
-
-INLINE int matrix_of(const Call *c, int part) { return c->choices ? c->choices[part] : part % c->parts; }
 
 /* Sorts the parts, cuts them into blocks, and gives the number of tasks. */
 INLINE int plan(LinearJob *j) {

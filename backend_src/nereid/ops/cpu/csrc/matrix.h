@@ -1,5 +1,4 @@
-/* A weight as it lies in memory, and a row of inputs as a product with it takes them.
- * A strip of codes is padded to whole chunks, and its groups' scales come first. */
+/* A weight as it lies in memory, and a row of inputs as a product with it takes them. */
 
 INLINE size_t strip_bytes(Type type, int depth) {
     return (size_t)round_up(depth, 2) * STRIP * type_bytes(type);
@@ -23,64 +22,45 @@ INLINE Layout layout_of(const Call *c) {
     Layout l = {operand_type(c->type), c->inputs, .strip_bytes = strip_bytes(c->type, c->inputs)};
     size_t summary_bytes = 0;
     if (format.bits) {
-        if (c->int8_activations) l.operand = INT8;
         if (HAS_SHORTS && (c->int8_activations || c->type == BFLOAT16)) l.operand = INT16;
+        if (c->int8_activations && format.value_bits <= WIDEST_BYTE_VALUE) l.operand = INT8;
+        if (format.is_float) l.operand = FLOAT32;
         l.depth = round_up(c->inputs, CHUNK);
-        l.segment = format.group ? format.group : c->int8_activations ? CHUNK : l.operand == INT16 ? SHORT_SEGMENT : l.depth;
-        l.scale_bytes = round_up((format.group ? l.depth / format.group : 1) * group_bytes(format), LINE_BYTES);
+        l.segment = format.group ?: l.operand == INT16 ? SHORT_SEGMENT : l.depth;
+        l.scale_bytes = header_bytes(format, l.depth);
         l.strip_bytes = l.scale_bytes + (size_t)l.depth / CHUNK * format.bits * LINE_BYTES;
         summary_bytes = ceil_div(l.depth, l.segment) * sizeof(Summary);
     }
     l.value_bytes = round_up(l.depth * type_bytes(l.operand), LINE_BYTES);
+    if (l.operand == INT8) summary_bytes = l.depth / byte_segment(&format) * sizeof(ByteSummary);
     /* The spare line keeps rows of a power-of-two width out of each other's cache sets. */
     l.operand_stride = round_up(l.value_bytes + summary_bytes, LINE_BYTES) | LINE_BYTES;
     return l;
 }
 
-INLINE void stage_bytes(const Layout *l, int8_t *bytes, Summary *summary, const float *x, int width) {
-    for (int first = 0; first < width; first += CHUNK) {
-        const float scale = first + CHUNK <= width ? round_to_bytes(bytes + first, x + first, CHUNK)
-                                                   : round_to_bytes(bytes + first, x + first, width - first);
-        for (int at = first; at < first + CHUNK;) {
-            int sum = 0;
-            for (const int end = at + l->segment; at < end; at += STRIP)
-                for (int i = 0; i < STRIP; i++) sum += bytes[at + i];
-            *summary++ = (Summary){scale, scale * sum, -CODE_BIAS * sum};
-        }
-    }
-}
-
 #ifdef ADD_SHORTS
 INLINE void stage_shorts(const Call *c, const Layout *l, int16_t *shorts, Summary *summary, const float *x) {
-    const int span = c->int8_activations ? CHUNK : l->segment, width = c->inputs;
-    for (int first = 0; first < l->depth; first += span) {
-        const int count = min(span, width - first);
-        const float scale = c->int8_activations ? peak_of(x + first, count) / 127
-                                                : sqrtf(sum_of_squares(x + first, count) + 1e-30f) / SHORT_LENGTH;
-        for (int at = first; at < min(first + span, l->depth);) {
-            Floats sums = {0};
-            for (const int end = min(at + l->segment, l->depth); at < end; at += LANES) {
-                const Floats rounded = load_upto(x + at, width - at) / scale + 0x1.8p23f - 0x1.8p23f;
-                STORE_SHORTS(shorts + at, __builtin_convertvector(rounded, Ints));
-                sums += rounded;
-            }
-            *summary++ = (Summary){scale, c->format.has_offsets ? scale * sum_lanes(sums) : 0};
+    for (int first = 0, width = c->inputs; first < l->depth; first += l->segment) {
+        const float scale = sqrtf(sum_of_squares(x + first, min(l->segment, width - first)) + 1e-30f) / SHORT_LENGTH;
+        Floats sums = {0};
+        for (int at = first; at < min(first + l->segment, l->depth); at += LANES) {
+            const Floats rounded = load_upto(x + at, width - at) / scale + 0x1.8p23f - 0x1.8p23f;
+            STORE_SHORTS(shorts + at, __builtin_convertvector(rounded, Ints));
+            sums += rounded;
         }
+        *summary++ = (Summary){scale, c->format.has_offsets ? scale * sum_lanes(sums) : 0};
     }
 }
 #endif
 
 INLINE void stage(const Call *c, const Layout *l, char *operand, const float *x) {
+    if (l->operand == INT8) return stage_bytes(&c->format, operand, x, c->inputs);
     const size_t used = c->inputs * type_bytes(l->operand);
     Summary *summary = (Summary *)(operand + l->value_bytes);
     memset(operand + used, 0, l->value_bytes - used);
 #ifdef ADD_SHORTS
     if (l->operand == INT16) return stage_shorts(c, l, (int16_t *)operand, summary, x);
 #endif
-    if (l->operand == INT8) {
-        stage_bytes(l, (int8_t *)operand, summary, x, c->inputs);
-        return;
-    }
     convert_row(l->operand, operand, x, c->inputs);
     for (int first = 0; c->format.has_offsets && first < l->depth; first += l->segment) {
         Floats sums = {0};
@@ -98,17 +78,20 @@ INLINE void read_floats(const Call *c, float *out, const void *strip, int column
     }
 }
 
-INLINE void read_codes(const Call *c, float *out, const char *strip, const char *scales, int column) {
-    const Format format = c->format;
-    const int lane = column % LANES;
-    _Alignas(64) char bytes[CHUNK_LINES * LINE_BYTES];
+INLINE void read_codes(const Call *c, float *out, const char *strip, const char *header, int column) {
+    const Format *f = &c->format;
+    const int depth = round_up(c->inputs, CHUNK), lift = f->has_offsets ? 1 << (f->bits - 1) : 0;
+    _Alignas(64) char widened[CHUNK_LINES * LINE_BYTES];
+    SegmentScales own;
     for (int first = 0; first < c->inputs; first += STRIP) {
-        if (first % CHUNK == 0) widen(bytes, strip + first / CHUNK * format.bits * LINE_BYTES, CHUNK, format.bits);
-        const char *group = scales + (format.group ? first / format.group * group_bytes(format) : 0);
-        const float scale = load_scales(format, group, column - lane)[lane] / code_unit(format);
-        const float offset = format.has_offsets ? load_scales(format, group, STRIP + column - lane)[lane] : 0;
-        for (int i = first; i < min(first + STRIP, c->inputs); i++)
-            out[i] = (int8_t)bytes[strip_index(INT8, i % CHUNK, column)] * scale + offset;
+        const char *chunk = strip + first / CHUNK * f->bits * LINE_BYTES;
+        if (first % CHUNK == 0 && f->bits < 8) widen(widened, chunk, CHUNK, f, 0);
+        decode_scales(&own, header, f, depth, first / STRIP, 1, STRIP, 0);
+        for (int i = first; i < min(first + STRIP, c->inputs); i++) {
+            const int8_t code = (f->bits < 8 ? widened : chunk)[strip_index(INT8, i % CHUNK, column)];
+            const float value = f->is_float ? from_e4m3(((uint32_t)code << 24) + (Words){0})[0] : code + lift;
+            out[i] = value * own.scales[column] + (f->has_offsets ? own.offsets[column] : 0);
+        }
     }
 }
 

@@ -6,6 +6,8 @@
 
 #define MAX_STRIPS 4
 #define LINE_BYTES 64
+/* How far ahead a strip that is read only once is fetched. A longer lead is wasted at a share's end. */
+#define LEAD_BYTES 1536
 #define STRIP_VECTORS (STRIP / LANES)
 
 typedef struct {
@@ -22,7 +24,8 @@ typedef struct {
     size_t ahead_stride, strip_bytes;
     float *out;
     size_t out_stride;
-    /* Only for codes.h. A segment of 0 is the whole depth. Summaries have the stride of `x`. */
+    bool fetches_headers; /* `ahead` covers only codes, and the next strip's header is fetched apart */
+    /* Only for codes. A segment of 0 is the whole depth. Summaries have the stride of `x`. */
     Format format;
     int segment;
     const char *scales[MAX_STRIPS], *summaries;
@@ -121,6 +124,7 @@ typedef void Tile(const Product *p, int row, int strip, const char *ahead, size_
 EACH_HEIGHT(DEFINE_TILES, )
 /* Those of one height, by type, and then by whether they are wide. */
 typedef Tile *const Tiles[4][2];
+#define NAME_PAIR(name) {name, wide_##name}
 static Tiles FLOAT_TILES[] = {EACH_HEIGHT(NAME_TILES, )};
 
 /* Rows are spread evenly over tiles, because a tile with few rows wastes the multipliers. */

@@ -21,9 +21,14 @@ INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE int round_up(int a, int b) { return ceil_div(a, b) * b; }
 INLINE size_t type_bytes(Type type) { return type == FLOAT32 ? 4 : type == INT8 ? 1 : 2; }
-INLINE bool is_integer(Type type) { return type == INT8 || type == INT16; }
 
 INLINE Floats splat(float value) { return value - (Floats){0}; }
+
+INLINE Words splat_word(const char *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (Words){0};
+}
 
 INLINE Floats load(const void *from) {
     Floats value;
