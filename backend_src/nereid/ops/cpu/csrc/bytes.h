@@ -72,71 +72,102 @@ INLINE void stage_bytes(const Format *format, char *operand, const float *x, int
 
 /* How a tile finds its codes. */
 typedef struct {
-    int bits;        /* as they are stored: 8 if they have been widened */
-    int lines;       /* in a segment */
+    int bits;  /* as they are stored: 8 if they have been widened */
+    int lines; /* in a segment */
     bool has_start, is_signed, has_levels;
 } ByteKind;
 
-/* As `tile`, but it adds to `out`, and its depth is whole chunks. */
+INLINE Words codes_at(const char *chunk, int line, Words levels, const ByteKind kind) {
+    const Words codes = join_planes(chunk, line, kind.bits);
+    return kind.has_levels ? look_up(levels, codes) : kind.is_signed ? codes ^ FULL_BYTE_LIFT * 0x01010101u : codes;
+}
+
+#define BYTE_SUMMARY(x) ((const ByteSummary *)((x) + 4 * kind.lines))
+#define ADD_LINE(dots, codes, x, line) ({ \
+    if (!(line) && kind.has_start) dots = BYTE_SUMMARY(x)->start + (Ints){0}; \
+    if ((line) || kind.has_start) ADD_DOTS(dots, codes, inputs); \
+    else dots = (Ints)FIRST_DOTS(codes, inputs); \
+})
+
+/* Adds a segment to an output. Every tile must do it in just this way. */
+INLINE void add_segment(float *out, Ints dots, ScaleVectors weight, const ByteSummary *input, bool has_offsets) {
+    const Floats sum = FMA(__builtin_convertvector((Ints)FINISH_DOTS(dots), Floats), weight.scales * input->scale, load(out));
+    store(out, has_offsets ? (Floats)FMA(weight.offsets, splat(input->sum), sum) : sum);
+}
+
+/* As `tile`, but it adds to `out`. Its codes are bytes, and `scales` are SegmentScales. */
 INLINE void byte_tile(const Product *p, int row, int strip, const char *ahead, size_t ahead_step, const int R, const int S,
                       const ByteKind kind) {
     Ints dots[TILE_ROWS][MAX_STRIPS * STRIP_VECTORS];
     Words codes[MAX_STRIPS * STRIP_VECTORS];
-    const size_t ahead_stride = p->ahead_stride, x_stride = p->x_stride, out_stride = p->out_stride;
-    const size_t strip_stride = p->strips[1] - p->strips[0];
-    const char *x = p->x + row * x_stride, *x3 = x + 3 * x_stride, *chunk = p->strips[strip];
+    const size_t ahead_stride = p->ahead_stride, out_stride = p->out_stride, strip_stride = p->strips[1] - p->strips[0];
+    size_t x_stride = p->x_stride;
+    const char *x = p->x + row * x_stride, *x3 = x + 3 * x_stride, *lines = p->strips[strip];
     const SegmentScales *scales = (const SegmentScales *)p->scales[strip];
-    const Words levels = kind.has_levels ? load_levels(p->format.levels, lift_of(&p->format)) : (Words){0};
     const bool has_offsets = !kind.has_start || p->format.has_offsets;
     float *const first_out = p->out + row * out_stride + strip * STRIP;
-#define BYTE_SUMMARY(r) ((const ByteSummary *)(X(r) + 4 * kind.lines))
-#define OWN_SCALES(v, field) load(scales[(v) / STRIP_VECTORS * (DECODED_INPUTS / 16)].field + (v) % STRIP_VECTORS * LANES)
-    for (const char *end = chunk + p->depth / CHUNK * kind.bits * LINE_BYTES; chunk < end; chunk += kind.bits * LINE_BYTES)
-        UNROLL for (int first = 0; first < CHUNK_LINES; first += kind.lines, scales++) {
-            UNROLL for (int line = 0; line < kind.lines; line++) {
-                if (first + line < kind.bits) {
-                    FETCH_AHEAD();
-                    ahead += ahead_step;
-                }
-                OPAQUE(x);
-                if (R > 3) OPAQUE(x3);
-                EACH_VECTOR {
-                    const char *own = chunk + v / STRIP_VECTORS * strip_stride + v % STRIP_VECTORS * 4 * LANES;
-                    codes[v] = join_planes(own, first + line, kind.bits);
-                    if (kind.has_levels) codes[v] = look_up(levels, codes[v]);
-                    if (kind.is_signed) codes[v] ^= FULL_BYTE_LIFT * 0x01010101u;
-                    /* One row's codes are used as they are made, which leaves registers for many strips. */
-                    if (R > 1) continue;
-                    const Words inputs = splat_word(x + 4 * line);
-                    if (!line && kind.has_start) dots[0][v] = BYTE_SUMMARY(0)->start + (Ints){0};
-                    if (line || kind.has_start) ADD_DOTS(dots[0][v], codes[v], inputs);
-                    else dots[0][v] = (Ints)FIRST_DOTS(codes[v], inputs);
-                }
-                if (R > 1) EACH_ROW {
-                    const Words inputs = splat_word(X(r) + 4 * line);
-                    EACH_VECTOR {
-                        if (!line && kind.has_start) dots[r][v] = BYTE_SUMMARY(r)->start + (Ints){0};
-                        if (line || kind.has_start) ADD_DOTS(dots[r][v], codes[v], inputs);
-                        else dots[r][v] = (Ints)FIRST_DOTS(codes[v], inputs);
-                    }
-                }
-            }
-            float *out = first_out;
+    for (const char *end = lines + p->depth * STRIP; lines < end; lines += kind.lines * LINE_BYTES, scales++) {
+        UNROLL for (int line = 0; line < kind.lines; line++) {
+            FETCH_AHEAD();
+            ahead += ahead_step;
+            OPAQUE(ahead);
+            OPAQUE(x);
+            OPAQUE(x_stride);
+            if (R > 3) OPAQUE(x3);
+            EACH_VECTOR codes[v] = codes_at(lines + v / STRIP_VECTORS * strip_stride + v % STRIP_VECTORS * 4 * LANES, line, (Words){0}, kind);
             EACH_ROW {
-                /* Or the compiler would keep scales and addresses in registers that the sums need. */
-                OPAQUE(out);
-                OPAQUE(scales);
-                const Floats input_scale = splat(BYTE_SUMMARY(r)->scale);
-                EACH_VECTOR {
-                    const Floats dot = __builtin_convertvector((Ints)FINISH_DOTS(dots[r][v]), Floats);
-                    Floats sum = FMA(dot, OWN_SCALES(v, scales) * input_scale, load(out + v * LANES));
-                    if (has_offsets) sum = FMA(OWN_SCALES(v, offsets), splat(BYTE_SUMMARY(r)->sum), sum);
-                    store(out + v * LANES, sum);
-                }
-                out += out_stride;
+                const Words inputs = splat_word(X(r) + 4 * line);
+                EACH_VECTOR ADD_LINE(dots[r][v], codes[v], X(r), line);
             }
-            x += SEGMENT_STRIDE(4 * kind.lines), x3 += SEGMENT_STRIDE(4 * kind.lines);
         }
+        float *out = first_out;
+        EACH_ROW {
+            /* Or the compiler would keep scales and addresses in registers that the sums need. */
+            OPAQUE(out);
+            OPAQUE(scales);
+            OPAQUE(x_stride);
+            const ByteSummary input = *BYTE_SUMMARY(X(r));
+            EACH_VECTOR {
+                const SegmentScales *own = scales + v / STRIP_VECTORS * (DECODED_INPUTS / 16);
+                const int column = v % STRIP_VECTORS * LANES;
+                const ScaleVectors weight = {load(own->scales + column), load(own->offsets + column)};
+                add_segment(out + v * LANES, dots[r][v], weight, &input, has_offsets);
+            }
+            out += out_stride;
+        }
+        x += SEGMENT_STRIDE(4 * kind.lines), x3 += SEGMENT_STRIDE(4 * kind.lines);
+    }
+}
+
+/* One row is bound by memory, which would idle during a pass that only decodes. So this reads codes and
+ * headers as they are stored, a chunk of each strip in turn, and fetches as evenly as it reads. */
+INLINE void one_row_as(const Product *p, const Format f, const ByteKind kind) {
+    const Words levels = kind.has_levels ? load_levels(p->format.levels, lift_of(&p->format)) : (Words){0};
+    const size_t chunks = p->depth / CHUNK, chunk_bytes = kind.bits * LINE_BYTES, header_bytes = p->strips[0] - p->scales[0];
+    const size_t header_step = ceil_div(header_bytes, chunks), strip_bytes = header_bytes + chunks * chunk_bytes;
+    const float lift = kind.has_start ? 1 << (kind.bits - 1) : 0;
+    HeaderCursor cursor = cursor_at(f, p->depth, 4 * kind.lines, 0);
+    const char *x = p->x;
+    for (size_t chunk = 0, at = 0; chunk < chunks; chunk++, at += chunk_bytes) {
+        const size_t lead = LEAD_BYTES + (at + LEAD_BYTES < chunks * chunk_bytes ? 0 : header_bytes);
+        UNROLL for (int first = 0; first < CHUNK_LINES; first += kind.lines) {
+            for (int s = 0; s < p->strip_count; s++) {
+                const char *codes = p->strips[s] + at, *header = p->scales[s];
+                if (!first) __builtin_prefetch(header + strip_bytes + chunk * header_step, 0, 2);
+                UNROLL for (int line = first; line < first + kind.lines; line++)
+                    if (line * kind.bits / 8 < (line + 1) * kind.bits / 8) __builtin_prefetch(codes + lead + line * kind.bits / 8 * LINE_BYTES);
+                Ints dots[STRIP_VECTORS];
+                UNROLL for (int line = 0; line < kind.lines; line++) {
+                    const Words inputs = splat_word(x + 4 * line);
+                    EACH_STRIP_VECTOR ADD_LINE(dots[v / LANES], codes_at(codes + 4 * v, first + line, levels, kind), x, line);
+                }
+                EACH_STRIP_VECTOR
+                    add_segment(p->out + s * STRIP + v, dots[v / LANES], scales_at(f, header, &cursor, v, lift), BYTE_SUMMARY(x), f.has_offsets);
+            }
+            x += SEGMENT_STRIDE(4 * kind.lines);
+            next_segment(&cursor);
+        }
+    }
 }
 
 #define BYTE_TILE(name, R, S, ...) \
@@ -151,37 +182,43 @@ INLINE void byte_tile(const Product *p, int row, int strip, const char *ahead, s
 EACH_HEIGHT(DEFINE_LIFTED, 4) EACH_HEIGHT(DEFINE_LIFTED, 8)
 EACH_HEIGHT(DEFINE_SIGNED, 4) EACH_HEIGHT(DEFINE_SIGNED, 8)
 EACH_HEIGHT(DEFINE_UNSIGNED, 8)
-/* One row is bound by memory, so it reads the commonest codes where they are stored. */
-BYTE_PAIR(stored_unsigned_4_1, 1, 4, 8, false)
-BYTE_PAIR(stored_4_1, 1, 4, 8, true)
-BYTE_PAIR(stored_5_1, 1, 5, 8, true)
-BYTE_PAIR(stored_6_1, 1, 6, 4, true)
-BYTE_PAIR(stored_levels_4_1, 1, 4, 4, true, false, true)
-BYTE_PAIR(stored_levels_8_1, 1, 4, 8, true, false, true)
 #define NAME_BYTE_TILES(R, name) [R] = {[INT8] = NAME_PAIR(name##_##R)},
 #define ANY_HEIGHT(name) ({ static Tiles tiles[] = {EACH_HEIGHT(NAME_BYTE_TILES, name)}; tiles; })
-#define ONE_ROW(name) ({ static Tiles tiles[] = {NAME_BYTE_TILES(1, name)}; tiles; })
 
-/* Tiles that read the codes as they are stored, if there are any. */
-INLINE Tiles *tiles_in_place(const Format *f, int rows) {
-    const bool is_short = byte_segment(f) == 16;
-    if (f->bits == 8) return is_short ? ANY_HEIGHT(signed_4) : ANY_HEIGHT(signed_8);
-    if (rows > 1) return NULL;
-    if (f->levels) return is_short ? ONE_ROW(stored_levels_4) : ONE_ROW(stored_levels_8);
-    if (f->bits == 4 && !is_short) return needs_start(f) ? ONE_ROW(stored_4) : ONE_ROW(stored_unsigned_4);
-    return f->bits == 5 && !is_short ? ONE_ROW(stored_5) : f->bits == 6 ? ONE_ROW(stored_6) : NULL;
+typedef void OneRow(const Product *p);
+#define ONE_ROW(name, ...) \
+    KERNEL void name(const Product *p) { \
+        const ByteKind kind = {__VA_ARGS__}; \
+        if (kind.bits <= WIDEST_BYTE_VALUE) WITH_KNOWN_FORMAT(p->format, one_row_as(p, known, kind)); \
+    }
+ONE_ROW(row_of_2_by_16, 2, 4, true) ONE_ROW(row_of_3_by_16, 3, 4, true) ONE_ROW(row_of_4_by_16, 4, 4, true)
+ONE_ROW(row_of_6_by_16, 6, 4, true) ONE_ROW(row_of_levels_by_16, 4, 4, true, false, true)
+ONE_ROW(row_of_4, 4, 8, true) ONE_ROW(row_of_unsigned_4, 4, 8, false) ONE_ROW(row_of_5, 5, 8, true)
+ONE_ROW(row_of_8, 8, 8, true, true) ONE_ROW(row_of_levels, 4, 8, true, false, true)
+
+/* NULL for a rare format. */
+INLINE OneRow *one_row_for(const Format *f) {
+    static OneRow *const by_16[9] = {[2] = row_of_2_by_16, row_of_3_by_16, row_of_4_by_16, [6] = row_of_6_by_16};
+    static OneRow *const by_32[9] = {[4] = row_of_4, row_of_5, [8] = row_of_8};
+    if (byte_segment(f) == 16) return f->levels ? row_of_levels_by_16 : by_16[f->bits];
+    return f->levels ? row_of_levels : needs_start(f) ? by_32[f->bits] : row_of_unsigned_4;
 }
 
 /* `scales` are the strips' headers. */
 KERNEL void multiply_bytes(const Product *whole) {
     const Format *f = &whole->format;
     const int segment = byte_segment(f), code_bytes = f->bits * LINE_BYTES / CHUNK; /* for each input */
-    Tiles *const in_place = tiles_in_place(f, whole->rows);
-    Tiles *const tiles = in_place ?: segment == 16 ? ANY_HEIGHT(lifted_4) : needs_start(f) ? ANY_HEIGHT(lifted_8) : ANY_HEIGHT(unsigned_8);
+    memset(whole->out, 0, whole->rows * whole->out_stride * sizeof(float));
+    OneRow *const one_row = whole->rows == 1 ? one_row_for(f) : NULL;
+    if (one_row) return one_row(whole);
+
+    const bool in_place = f->bits == 8;
+    Tiles *const tiles = in_place        ? (segment == 16 ? ANY_HEIGHT(signed_4) : ANY_HEIGHT(signed_8))
+                         : segment == 16 ? ANY_HEIGHT(lifted_4)
+                                         : (needs_start(f) ? ANY_HEIGHT(lifted_8) : ANY_HEIGHT(unsigned_8));
     _Alignas(64) SegmentScales scales[MAX_STRIPS][DECODED_INPUTS / 16];
     _Alignas(64) char widened[MAX_STRIPS][DECODED_INPUTS * STRIP];
     Product p = *whole;
-    memset(p.out, 0, p.rows * p.out_stride * sizeof(float));
     for (int first = 0; first < whole->depth; first += DECODED_INPUTS) {
         p.depth = min(DECODED_INPUTS, whole->depth - first);
         p.x = whole->x + first / segment * SEGMENT_STRIDE(segment);
@@ -194,8 +231,7 @@ KERNEL void multiply_bytes(const Product *whole) {
                           needs_start(f) ? 1 << (f->bits - 1) : 0);
             p.strips[s] = in_place ? codes : widened[s];
             p.scales[s] = (const char *)scales[s];
-            if (whole->fetches_headers) fetch_next_header(whole, s, first, p.depth);
         }
-        cover(&p, tiles, p.depth / CHUNK * (in_place ? f->bits : 8));
+        cover(&p, tiles, p.depth / 4);
     }
 }

@@ -206,7 +206,6 @@ KERNEL void multiply_e4m3(Product *p, char *room) {
 KERNEL void multiply_codes(Product *p) {
     const Format *f = &p->format;
     const int lines = p->depth / 4, segments = group_count(*f, p->depth);
-    for (int s = 0; p->fetches_headers && s < p->strip_count; s++) fetch_next_header(p, s, 0, p->depth);
     if (f->bits == 16) return cover(p, SHORT_TILES, 2 * lines);
     const bool is_plain = p->segment == p->depth && p->type != INT16 && !f->has_offsets;
     const bool expands = f->is_float || (p->rows >= MANY_ROWS && (is_plain || p->type == INT16));

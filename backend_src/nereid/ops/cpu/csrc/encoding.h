@@ -74,37 +74,61 @@ INLINE Floats load_steps(Steps steps, const char *from) {
     return steps == E4M3_STEPS ? from_e4m3((Words)bytes << 24) : __builtin_convertvector(bytes, Floats);
 }
 
-INLINE void decode_scales_as(SegmentScales *to, const char *header, const Format f, int depth, int first, int count,
-                             int segment, float lift) {
-    const char *bytes = header + header_float_bytes(f, depth);
-    const int segments_a_group = f.group ? f.group / segment : 1 << 30, block_shift = f.group == 16 ? 4 : 3;
-    for (int group = first / segments_a_group, within = first % segments_a_group; count; count--, to++) {
-        const int floats = (f.steps ? group >> block_shift : group) * float_rows_each(f) * STRIP;
-        const char *own = bytes + group * byte_rows_each(f) * STRIP;
-        EACH_STRIP_VECTOR {
-            Floats scales = load_floats(f.scale_type, header, floats + v), offsets;
-            if (f.steps) scales *= load_steps(f.steps, own + v);
-            store(to->scales + v, scales);
-            if (!f.has_offsets) continue;
-            if (f.zero_points) offsets = -scales * __builtin_convertvector((Ints)FROM_BYTES(own + v) & 255, Floats);
-            else offsets = load_floats(f.scale_type, header, floats + STRIP + v);
-            if (f.steps) offsets *= load_steps(f.steps, own + STRIP + v);
-            store(to->offsets + v, lift ? (Floats)FMA(scales, splat(lift), offsets) : offsets);
-        }
-        if (++within == segments_a_group) group++, within = 0;
-    }
+/* Walks through a header, a segment at a time. */
+typedef struct {
+    int group, segments_left, segments_a_group;
+    size_t float_bytes;
+} HeaderCursor;
+
+INLINE HeaderCursor cursor_at(Format f, int depth, int segment, int first) {
+    const int count = f.group ? f.group / segment : 1 << 30;
+    return (HeaderCursor){first / count, count - first % count, count, header_float_bytes(f, depth)};
 }
 
-/* Decodes `count` segments from the `first`. An offset is the weight of the code `lift` above the lowest. */
+INLINE void next_segment(HeaderCursor *at) {
+    if (!--at->segments_left) at->group++, at->segments_left = at->segments_a_group;
+}
+
+typedef struct {
+    Floats scales, offsets;
+} ScaleVectors;
+
+/* From `column` on. An offset is the weight of the code `lift` above the lowest. */
+INLINE ScaleVectors scales_at(const Format f, const char *header, const HeaderCursor *at, int column, float lift) {
+    const int floats = (f.steps ? at->group >> (f.group == 16 ? 4 : 3) : at->group) * float_rows_each(f) * STRIP + column;
+    const char *bytes = header + at->float_bytes + at->group * byte_rows_each(f) * STRIP + column;
+    Floats scales = load_floats(f.scale_type, header, floats), offsets;
+    if (f.steps) scales *= load_steps(f.steps, bytes);
+    if (!f.has_offsets) return (ScaleVectors){scales};
+    if (f.zero_points) offsets = -scales * __builtin_convertvector((Ints)FROM_BYTES(bytes) & 255, Floats);
+    else offsets = load_floats(f.scale_type, header, floats + STRIP);
+    if (f.steps) offsets *= load_steps(f.steps, bytes + STRIP);
+    return (ScaleVectors){scales, lift ? (Floats)FMA(scales, splat(lift), offsets) : offsets};
+}
+
+/* Runs a statement with `known` for a format. The commonest are compiled apart, with their choices as constants. */
+#define WITH_KNOWN_FORMAT(f, ...) ({ \
+    const bool is_usual = (f).scale_type == FLOAT16 && !(f).zero_points && (f).steps != E4M3_STEPS; \
+    if (is_usual && (f).steps && (f).has_offsets) { KNOWN(f, .steps = INT8_STEPS, .has_offsets = true); __VA_ARGS__; } \
+    else if (is_usual && (f).steps) { KNOWN(f, .steps = INT8_STEPS); __VA_ARGS__; } \
+    else if (is_usual && !(f).has_offsets) { KNOWN(f); __VA_ARGS__; } \
+    else { const Format known = (f); __VA_ARGS__; } \
+})
+#define KNOWN(f, ...) const Format known = {.group = (f).group, .scale_type = FLOAT16, __VA_ARGS__}
+
+INLINE void decode_scales_as(SegmentScales *to, const char *header, const Format f, HeaderCursor at, int count, float lift) {
+    for (; count; count--, to++, next_segment(&at))
+        EACH_STRIP_VECTOR {
+            const ScaleVectors own = scales_at(f, header, &at, v, lift);
+            store(to->scales + v, own.scales);
+            if (f.has_offsets) store(to->offsets + v, own.offsets);
+        }
+}
+
+/* Decodes `count` segments from the `first`. */
 KERNEL void decode_scales(SegmentScales *to, const char *header, const Format *format, int depth, int first, int count,
                           int segment, float lift) {
-    /* The commonest formats are compiled apart, with their choices as constants. */
-#define DECODE(...) decode_scales_as(to, header, (Format){.group = format->group, __VA_ARGS__}, depth, first, count, segment, lift)
-    if (format->scale_type != FLOAT16 || format->zero_points || format->steps == E4M3_STEPS)
-        decode_scales_as(to, header, *format, depth, first, count, segment, lift);
-    else if (format->steps && format->has_offsets) DECODE(.scale_type = FLOAT16, .steps = INT8_STEPS, .has_offsets = true);
-    else if (format->steps) DECODE(.scale_type = FLOAT16, .steps = INT8_STEPS);
-    else DECODE(.scale_type = FLOAT16, .has_offsets = format->has_offsets);
+    WITH_KNOWN_FORMAT(*format, decode_scales_as(to, header, known, cursor_at(known, depth, segment, first), count, lift));
 }
 
 /* A vector of a chunk's line-th line of unsigned codes, a byte for each. */
@@ -156,15 +180,4 @@ KERNEL void widen(char *to, const char *from, int depth, const Format *format, i
     if (format->levels) return widen_from(to, from, depth, lift, format->levels, 4);
     UNROLL for (int bits = 2; bits < 8; bits++)
         if (format->bits == bits) widen_from(to, from, depth, lift, NULL, bits);
-}
-
-/* Fetches the part of the next strip's header that corresponds to these inputs of strip `s`. */
-INLINE void fetch_next_header(const Product *p, int s, int first, int inputs) {
-    const size_t bytes = p->strips[s] - p->scales[s];
-    const char *next = p->strips[s] + p->strip_bytes;
-    for (size_t at = bytes * first / p->depth; at < bytes * (first + inputs) / p->depth; at += LINE_BYTES)
-        __builtin_prefetch(next + at, 0, 2);
-    /* The codes' fetches run into that header, and so fall short of the codes after it. */
-    for (size_t at = 0; first + inputs == p->depth && at < (size_t)min(bytes, LEAD_BYTES); at += LINE_BYTES)
-        __builtin_prefetch(next + (bytes > LEAD_BYTES ? bytes : LEAD_BYTES) + at, 0, 2);
 }

@@ -68,12 +68,12 @@ KERNEL void linear_panel(const void *job, int task) {
         p.strips[s] = p.scales[s] + l->scale_bytes;
     }
     p.ahead = p.scales[0] + l->strip_bytes;
-    const bool is_in_place = l->operand == INT8 ? !!tiles_in_place(&c->format, p.rows) : reads_in_place(&c->format, p.rows);
-    if (p.rows <= TILE_ROWS && is_in_place) {
-        /* The one tile fetches a line for each line of codes that it reads. */
+    if (p.rows <= TILE_ROWS && l->operand != INT8 && reads_in_place(&c->format, p.rows)) {
+        /* The one tile fetches a line for each line of weights, so the scales' share is fetched here. */
         p.ahead = p.strips[0] + LEAD_BYTES;
         p.strip_bytes -= l->scale_bytes;
-        p.fetches_headers = true;
+        for (int s = 0; s < p.strip_count; s++)
+            for (size_t at = 0; at < l->scale_bytes; at += LINE_BYTES) __builtin_prefetch(p.scales[s] + LEAD_BYTES + at);
     }
 #define EACH_OUTPUT(step) \
     for (int s = 0, start = first * STRIP; s < p.strip_count; s++, start += b->panels * STRIP) \

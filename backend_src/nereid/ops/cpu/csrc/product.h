@@ -24,7 +24,6 @@ typedef struct {
     size_t ahead_stride, strip_bytes;
     float *out;
     size_t out_stride;
-    bool fetches_headers; /* `ahead` covers only codes, and the next strip's header is fetched apart */
     /* Only for codes. A segment of 0 is the whole depth. Summaries have the stride of `x`. */
     Format format;
     int segment;
