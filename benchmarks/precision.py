@@ -123,6 +123,8 @@ def main() -> None:
         report(name, *load(arguments.model, "bfloat16", **options), texts)
     for file in arguments.files:
         report(Path(file).name, *load(file, "bfloat16"), texts)
+        unrounded = load(file, "bfloat16", int8_activations=False)
+        report(f"{Path(file).name}, inputs unrounded", *unrounded, texts)
 
 
 if __name__ == "__main__":

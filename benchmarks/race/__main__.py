@@ -1,4 +1,4 @@
-"""Races Nereid against other servers and against the machine's limits: `make bench`."""
+"""Races Nereid, through its gateway, against other servers and the machine's limits."""
 
 import argparse
 import asyncio
@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from limits import Limits
+from limits import Limits, weight_count
 from matplotlib.figure import Figure
 from own_server import serving
-from workloads import WORKLOADS, Workload, interference
+from workloads import SHORT_WORKLOADS, WORKLOADS, Workload, interference
 
 from nereid import LLM
 from nereid.cli.bench import run as bench
@@ -23,6 +23,7 @@ from nereid.model.checkpoint import open_checkpoint
 
 OWN = {
     "16 bits": [],
+    "file": [],  # a quantized one, as it is
     "int8": ["--quantize=int8"],
     "W8A8": ["--quantize=int8", "--int8-activations"],
 }
@@ -40,7 +41,8 @@ def parse() -> argparse.Namespace:
     parts, about = [*WORKLOADS, "costs"], "The costs are start-up, memory, idling and stalls."
     add("--only", nargs="+", choices=parts, default=parts, help=about)
     add("--own", nargs="+", choices=OWN, default=["16 bits", "int8"], help="Nereid's precisions.")
-    add("--overheads", action="store_true", help="Also the gateway, and the engine without Triton.")
+    add("--short", action="store_true", help="Fewer tokens, for a billion weights or more.")
+    add("--overheads", action="store_true", help="Also gRPC, and the engine without Triton.")
     add("--rounds", type=int, default=3, help="Of the workloads with one request.")
     add("--long-rounds", type=int, default=1, help="Of the others, which take minutes.")
     add("--plot", type=Path, metavar="FILE")
@@ -79,7 +81,13 @@ async def turn(runner: Runner, workload: Workload, seed: object) -> float:
 
 
 async def race(arguments: argparse.Namespace) -> None:
-    spec, run = open_checkpoint(arguments.model).spec, time.time_ns()
+    checkpoint, run = open_checkpoint(arguments.model), time.time_ns()
+    spec, workloads = checkpoint.spec, SHORT_WORKLOADS if arguments.short else WORKLOADS
+    file_bits = (
+        8 * sum(path.stat().st_size for path in checkpoint.weights.paths) / weight_count(spec)
+    )
+    bits = {"16 bits": 16, "file": round(file_bits, 1)}
+    widths = list(dict.fromkeys(bits.get(name, 8) for name in arguments.own))
     runners: dict[str, Runner] = {}
     costs: Table = {}
     async with AsyncExitStack() as held:
@@ -89,29 +97,29 @@ async def race(arguments: argparse.Namespace) -> None:
                 with serving([*flags, "--kv-cache-tokens=16"]) as server:
                     costs[name] = server.footprint()
             server = held.enter_context(serving(flags))
-            stream = await held.enter_async_context(connected(server.url))
+            stream = await held.enter_async_context(connected(server.gateway_url))
             if costs:
                 costs[name] |= await interference(stream, min(4000, spec.context_length - 24), run)
             runners[name] = partial(served, stream)
-            if arguments.overheads and name == "16 bits":
-                stream = await held.enter_async_context(connected(server.gateway_url))
-                runners["gateway"] = partial(served, stream)
+            if arguments.overheads and not OWN[name]:
+                stream = await held.enter_async_context(connected(server.url))
+                runners["gRPC"] = partial(served, stream)
                 runners["in process"] = partial(in_process, arguments.model)
         show("Nereid", costs, decimals=1)
         for name, _, url in (peer.partition("=") for peer in arguments.peers):
             runners[name] = partial(served, await held.enter_async_context(connected(url)))
 
         rates: Table = {}
-        limits = Limits.measure(spec)
-        for title in filter(WORKLOADS.__contains__, arguments.only):
-            workload, rounds = WORKLOADS[title].within(spec.context_length), []
+        limits = Limits.measure(spec, widths)
+        for title in filter(workloads.__contains__, arguments.only):
+            workload, rounds = workloads[title].within(spec.context_length), []
             for index in range(arguments.long_rounds if workload.streams > 1 else arguments.rounds):
                 # In turns, since a shared machine's speed drifts.
                 seed = run, title, index
                 rounds.append({n: await turn(r, workload, (seed, n)) for n, r in runners.items()})
             rates[title] = {name: statistics.median(r[name] for r in rounds) for name in runners}
             print(title, rates[title], file=sys.stderr, flush=True)
-            rates[title] |= {f"limit, {n} bits": limits.rate(spec, workload, n) for n in (16, 8)}
+            rates[title] |= {f"limit, {n} bits": limits.rate(spec, workload, n) for n in widths}
     show("tokens a second", rates)
     machine = {"GB/s": (limits.streamed_bytes, 1e-9), "GOP/s": (limits.products, 2e-9)}
     show("machine", {k: {f"{n} bits": s * v[n] for n in v} for k, (v, s) in machine.items()})
@@ -133,7 +141,7 @@ def plot(rates: Table, own: list[str]) -> Figure:
     figure = Figure(figsize=(3 * len(rates), 3), layout="constrained")
     all_axes = figure.subplots(1, len(rates), sharey=True, squeeze=False)[0]
     for axes, (title, row) in zip(all_axes, rates.items(), strict=True):
-        shown = {name: row[name] for name in row if name not in ("gateway", "in process")}
+        shown = {name: row[name] for name in row if name not in ("gRPC", "in process")}
         colours = ["C0" if n in own else "0.85" if n.startswith("limit") else "C1" for n in shown]
         labels = [f"Nereid, {name}" if name in own else name for name in shown]
         axes.bar_label(

@@ -69,3 +69,11 @@ REPEAT(Ints, BYTES, sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)
 #else
 { return multiply_floats(rounds); }
 #endif
+
+/* Codes of a few bits, whose products can be summed in 16 bits. */
+double multiply_narrow_codes(long rounds)
+#if !defined(__AVX512VNNI__) && defined(__AVX2__) && BYTES == 32
+REPEAT(Ints, BYTES, _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)x, (__m256i)x)))
+#else
+{ return multiply_bytes(rounds); }
+#endif

@@ -23,12 +23,12 @@ ROUNDS = 5_000_000
 class Limits:
     """Each is a second's worth on all cores, at the best of some tries."""
 
-    streamed_bytes: dict[int, float]  # by the bits of a weight, since caches hold part of a model
-    products: dict[int, float]  # by bits, in whichever type is the fastest
+    streamed_bytes: dict[float, float]  # by a weight's bits, since caches hold part of a model
+    products: dict[float, float]  # by bits, in whichever type is the fastest
     float_products: float
 
     @classmethod
-    def measure(cls, spec: DecoderSpec) -> "Limits":
+    def measure(cls, spec: DecoderSpec, widths: list[float]) -> "Limits":
         with TemporaryDirectory() as folder:
             built, source = Path(folder, "limits.so"), Path(__file__).with_suffix(".c")
             flags = ["-O2", "-march=native", "-shared", "-fPIC"]
@@ -36,8 +36,8 @@ class Limits:
             library = ctypes.CDLL(str(built))
         cores = len(os.sched_getaffinity(0))
 
-        def streaming(bits: int) -> float:
-            parts = np.ones((cores, _weights(spec) * bits // 64 // cores), np.int64)
+        def streaming(bits: float) -> float:
+            parts = np.ones((cores, int(weight_count(spec) * bits) // 64 // cores), np.int64)
 
             def read(core: int) -> float:
                 for _ in range(8):
@@ -52,11 +52,11 @@ class Limits:
             multiply.restype = ctypes.c_double
             return _best_rate(lambda core: multiply(ctypes.c_long(ROUNDS)), cores)
 
-        products = {16: multiplying("multiply_16_bits"), 8: multiplying("multiply_bytes")}
-        streamed = {bits: streaming(bits) for bits in (16, 8)}
+        products = {bits: multiplying(_product_for(bits)) for bits in widths}
+        streamed = {bits: streaming(bits) for bits in widths}
         return cls(streamed, products, multiplying("multiply_floats"))
 
-    def rate(self, spec: DecoderSpec, workload: Workload, bits: int) -> float:
+    def rate(self, spec: DecoderSpec, workload: Workload, bits: float) -> float:
         """If only the slower of reading and multiplying took time. Attention is in floats."""
         shapes = workload.shapes()
         new = sum(made for _, made in shapes)
@@ -67,12 +67,16 @@ class Limits:
         in_attention = pairs * spec.products / spec.attention_cost_position
         multiplying = in_matrices / self.products[bits] + in_attention / self.float_products
         cached = sum(made * (own + made / 2) for own, made in shapes) * spec.cache.token_values
-        read = new / workload.streams * _weights(spec) * bits / 8 + 2 * cached
+        read = new / workload.streams * weight_count(spec) * bits / 8 + 2 * cached
         return workload.counted() / max(multiplying, read / self.streamed_bytes[bits])
 
 
-def _weights(spec: DecoderSpec) -> int:
+def weight_count(spec: DecoderSpec) -> int:
     return spec.products + spec.hidden_size * spec.vocab_size
+
+
+def _product_for(bits: float) -> str:
+    return "multiply_" + ("16_bits" if bits > 12 else "bytes" if bits > 7 else "narrow_codes")
 
 
 def _best_rate(work: Callable[[int], float], cores: int) -> float:

@@ -72,6 +72,13 @@ WORKLOADS = {
     "prefill": Workload(1, 1, (2048, 2048), (1, 1)),
     "shared": Workload(16, 32, (32, 32), (32, 32), shared=1024),
 }
+# The same shapes with fewer tokens, for a model of a billion weights or more.
+SHORT_WORKLOADS = {
+    "single": Workload(1, 1, (8, 8), (48, 48)),
+    "batch": Workload(16, 16, (8, 40), (16, 48)),
+    "prefill": Workload(1, 1, (512, 512), (1, 1)),
+    "shared": Workload(16, 16, (16, 16), (16, 16), shared=512),
+}
 
 
 async def interference(stream: Stream, tokens: int, seed: object) -> dict[str, float]:

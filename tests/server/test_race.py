@@ -16,12 +16,22 @@ RACE = Path(__file__).parents[2] / "benchmarks" / "race"
 
 def test_it_gives_a_table_and_a_plot(tmp_path):
     save_tiny(tmp_path, max_position_embeddings=1024)
-    flags = ["--model", tmp_path, "--own", "16 bits", "--only", "single", "--rounds", "1"]
+    flags = [
+        "--model",
+        tmp_path,
+        "--own",
+        "16 bits",
+        "--only",
+        "single",
+        "--rounds",
+        "1",
+        "--short",
+    ]
     command = [sys.executable, RACE, *flags, "--overheads", "--plot", tmp_path / "race.png"]
     report = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert report.returncode == 0, report.stderr
-    assert "| 16 bits | gateway | in process | limit, 16 bits | limit, 8 bits |" in report.stdout
-    *rates, limit, _ = map(int, re.search(r"\| single \| (.*) \|", report.stdout)[1].split("|"))
+    assert "| 16 bits | gRPC | in process | limit, 16 bits |" in report.stdout
+    *rates, limit = map(int, re.search(r"\| single \| (.*) \|", report.stdout)[1].split("|"))
     assert 0 < min(rates) <= max(rates) < limit
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
 
