@@ -121,13 +121,13 @@ def eagle(model, variant):
     else:
         layer.input_layernorm = torch.nn.Identity()
         own.fc, own.embed_tokens = torch.nn.Linear(2 * H, H), torch.nn.Embedding(V, H)
-    if variant == "third":
+    if variant in ("third", "specforge"):
         own.midlayer = layer
     else:
         own.layers = torch.nn.ModuleList([layer])
     for parameter in own.parameters():
         parameter.data = random(*parameter.shape)
-    taps = [0, 3, 6] if variant == "speculators" else [2, 4, 5]
+    taps = {"speculators": [0, 3, 6], "specforge": [1, 3, 7]}.get(variant, [2, 4, 5])
 
     def logits(states, tokens, path):
         features = own.fc(torch.cat([states[i] for i in taps], 1)) if third else states[-1]
@@ -153,6 +153,8 @@ def eagle(model, variant):
     if variant == "speculators":
         values = {"speculators_model_type": "eagle3", "transformer_layer_config": LAYER}
         values |= {"eagle_aux_hidden_state_layer_ids": taps, "norm_before_residual": True}
+    if variant == "specforge":  # which names the layers whose outputs it reads
+        values = LAYER | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 6]}}
     return (
         values | {"draft_vocab_size": SHORT},
         "model.safetensors",
@@ -198,7 +200,7 @@ def check_drafts(llm, model, logits, monkeypatch):
     [
         *((medusa, v) for v in ("heads", "legacy", "whole", "vllm", "vllm shared")),
         *((redrafter, v) for v in ("rnn", "sum")),
-        *((eagle, v) for v in ("first", "third", "speculators")),
+        *((eagle, v) for v in ("first", "third", "speculators", "specforge")),
     ],
 )
 def test_the_drafts_are_those_of_the_published_network(

@@ -55,9 +55,11 @@ def pool_size(
     settings, free, layout = device.settings, device.free_bytes(), spec.cache_of(shard)
     weight_bytes += drafter.parameters * ops.dtype.itemsize
     layouts = [layout, *([drafter.spec.cache] if drafter.spec else [])]
-    if spec.mtp and not shard.rank:
-        layouts.append(CacheLayout(*[[spec.mtp.layer.cache(WHOLE)]] * 2))
     token_bytes = sum(_token_bytes(each, ops) for each in layouts)
+    if spec.mtp:  # its layer's pages, and a hidden state in float32 for each
+        caches = [spec.mtp.layer.cache(WHOLE)]
+        token_bytes += _token_bytes(CacheLayout(caches, caches), ops)
+        token_bytes += 4 * spec.hidden_size // PAGE_SIZE
     state_bytes = 4 * sum(each.state_values for each in layouts)
     is_cpu = ops.device.type == "cpu"
     if is_cpu:
@@ -88,6 +90,8 @@ def pool_size(
     if weight_bytes + tokens * token_bytes + states_bytes > free:
         with_states = f", {states} recurrent states {states_bytes / GIB:.1f} GiB" if states else ""
         counting = ", counting the drafter's" if drafter.parameters else ""
+        if spec.mtp:
+            counting = ", counting the MTP layer's, which --speculation ngram leaves out"
         flags = "--kv-cache-tokens" + " or --recurrent-states," * bool(states)
         raise StartupError(
             f"too little memory on {ops.device}: the weights need {weight_bytes / GIB:.1f} GiB"

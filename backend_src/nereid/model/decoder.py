@@ -86,10 +86,8 @@ def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Sh
         positions = None if shard.rank else placer.matrix((names.positions,), [table])
     if spec.logit_scale != 1:
         logit_scale = loader.constant("logit_scale", partial(torch.tensor, [spec.logit_scale]))
-    size, progress = (
-        spec.layer_input_size,
-        tqdm(spec.layers, "Loading layers", delay=2, leave=False),
-    )
+    size = spec.layer_input_size
+    progress = tqdm(spec.layers, "Loading layers", delay=2, leave=False)
     decoder = Decoder(
         spec=spec,
         ops=placer.ops,
@@ -109,7 +107,7 @@ def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Sh
 
 
 def load_mtp(loader: ModuleLoader) -> MtpLayer | None:
-    """If the checkpoint has that layer. Rank 0 holds it whole, as it does any drafter."""
+    """None if the checkpoint lacks the layer. Rank 0 holds it whole, as it does any drafter."""
     spec = loader.spec.mtp
     if not spec or f"{spec.at}{spec.projection}.weight" not in loader:
         return None

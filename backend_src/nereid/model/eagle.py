@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nereid.errors import StartupError
 from nereid.model.decoder import Decoder
-from nereid.model.families.llama import eagle_layers
+from nereid.model.families.eagle import eagle_layers
 from nereid.model.layers.attention import AttentionSpec
 from nereid.model.layers.base import LayerContext
 from nereid.model.layers.block import LayerSpec

@@ -30,7 +30,7 @@ class Text:
     states: Tensor  # for each token but the last: the final state, then the taps', side by side
 
 
-class Recorder(LevelDrafter):
+class StateRecorder(LevelDrafter):
     """Sits where a drafter would, which is where the states pass."""
 
     name = "draft"

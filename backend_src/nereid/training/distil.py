@@ -22,16 +22,16 @@ from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 from nereid.training import eagle, heads
 from nereid.training.bigram import Bigram
-from nereid.training.corpus import Recorder, Text, commonest_tokens, run_all, write_corpus
+from nereid.training.corpus import StateRecorder, Text, commonest_tokens, run_all, write_corpus
 from nereid.training.fitting import fit
 from nereid.training.prompts import Prompt
 from nereid.training.student import Student, Teacher
 
 STUDENTS: dict[str, Callable[[Teacher], Student]] = {
-    "medusa": heads.Medusa,
-    "eagle": eagle.Eagle,
+    "medusa": heads.MedusaStudent,
+    "eagle": eagle.EagleStudent,
     "eagle3": eagle.Eagle3,
-    "redrafter": heads.ReDrafter,
+    "redrafter": heads.ReDrafterStudent,
 }
 SHORT_VOCABULARY = 8192
 PROMPT_TOKENS = 512
@@ -53,7 +53,7 @@ def distil(
     training, held_out = (_encode(checkpoint, each) for each in prompts)
     layers = len(checkpoint.spec.layers)
     taps = tuple(max(0, min(tap, layers - 1)) for tap in usual_taps(layers))
-    recorder = Recorder(taps if "eagle3" in folders else ())
+    recorder = StateRecorder(taps if "eagle3" in folders else ())
     write_corpus(_engine(settings, recorder), training, tokens)
     if not recorder.texts:
         raise StartupError("the model ended every reply at once, so there is no text to learn from")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nereid.model.families.llama import EAGLE3_IDENTITY, EAGLE_IDENTITY
+from nereid.model.families.eagle import EAGLE3_IDENTITY, EAGLE_IDENTITY
 from nereid.training.student import EvenLinear, Guess, Lesson, Student, Teacher, ahead
 
 ROPE_THETA = 10000.0
@@ -52,7 +52,7 @@ class DraftLayer(nn.Module):
         return result
 
 
-class Eagle(Student):
+class EagleStudent(Student):
     depth = 2
 
     def __init__(self, teacher: Teacher) -> None:

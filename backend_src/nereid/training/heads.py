@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nereid.training.student import EvenLinear, Guess, Lesson, Student, Teacher, ahead
 
 
-class Medusa(Student):
+class MedusaStudent(Student):
     """In vLLM's format, which lets the heads have a short vocabulary."""
 
     depth = 4
@@ -48,7 +48,7 @@ class Medusa(Student):
         return {"token_map": self._teacher.vocabulary}
 
 
-class ReDrafter(Student):
+class ReDrafterStudent(Student):
     """Its last matrix is the model's head, so the rest learns to make the model's state."""
 
     BLOCKS = 2

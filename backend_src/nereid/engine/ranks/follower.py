@@ -16,6 +16,7 @@ from nereid.engine.ranks import wire
 from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group, own_device
 from nereid.engine.ranks.wire import Wire
 from nereid.engine.runners.choice import make_runner
+from nereid.engine.speculation.loading import without_mtp
 from nereid.errors import InvalidRequest, StartupError, Unavailable
 from nereid.logs import log_to_stderr
 from nereid.model.checkpoint import open_model
@@ -46,7 +47,8 @@ class Follower(Group):
         try:
             device = own_device(settings, replica, self.rank)
             monitor = StepMonitor(device, replica, self.rank)
-            loaded = self.load(device, open_model(settings).within_context(settings))
+            checkpoint = without_mtp(open_model(settings).within_context(settings))
+            loaded = self.load(device, checkpoint)
         except StartupError as error:
             self._leader.send(wire.Failed(str(error)))
             return

@@ -80,10 +80,8 @@ class StaticRunner(Runner):
                 self._upload(table, self._padded(run.bucket, table, members, rows))
             replay()
         padding = sum(run.bucket.rows for run in passes) - sum(len(s.tokens) for s in segments)
-        self.shape_stats.buckets, self.shape_stats.padding = (
-            [run.bucket[:3] for run in passes],
-            padding,
-        )
+        self.shape_stats.buckets = [run.bucket[:3] for run in passes]
+        self.shape_stats.padding = padding
         return self._states
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:

@@ -58,8 +58,7 @@ class OpenedDrafter:
 
 def with_mtp_if_used(checkpoint: Checkpoint, device: Device, has_drafter: bool) -> Checkpoint:
     """Keeps the layer for multi-token prediction only if it is there, and will draft."""
-    settings, spec = device.settings, checkpoint.spec
-    without = replace(checkpoint, spec=replace(spec, mtp=None))
+    settings, without = device.settings, without_mtp(checkpoint)
     has_drafter |= bool(settings.draft_model)
     if settings.speculation == "mtp":
         if has_drafter:
@@ -78,14 +77,17 @@ def with_mtp_if_used(checkpoint: Checkpoint, device: Device, has_drafter: bool) 
         return without
 
 
+def without_mtp(checkpoint: Checkpoint) -> Checkpoint:
+    """Loading then ignores that layer's tensors, as every rank but 0 does."""
+    return replace(checkpoint, spec=replace(checkpoint.spec, mtp=None))
+
+
 def _has_mtp(checkpoint: Checkpoint) -> bool:
     """Raises if one of the layer's tensors is missing or misshapen."""
     if not checkpoint.spec.mtp:
         return False
-    weights, checker = (
-        copy(checkpoint.weights),
-        Placer(ReferenceOps(torch.device("meta"), torch.float32)),
-    )
+    weights = copy(checkpoint.weights)
+    checker = Placer(ReferenceOps(torch.device("meta"), torch.float32))
     keep_decoder(weights, checkpoint.spec)
     return load_mtp(ModuleLoader(checkpoint.spec, weights, checker)) is not None
 

@@ -18,7 +18,7 @@ POOLED_FOR_EACH_TOKEN = 16
 
 
 @dataclass
-class Window:
+class JacobiWindow:
     columns: list[tuple[int, int]] = field(default_factory=list)  # (older, newer)
     draft: Tree | None = None
     tips: list[int] = field(default_factory=list)  # the newer row's nodes in the draft
@@ -36,7 +36,7 @@ class Lookahead(Drafter):
     default_nodes = 12
 
     def __init__(self) -> None:
-        self._windows: dict[Branch, Window] = {}
+        self._windows: dict[Branch, JacobiWindow] = {}
 
     def propose(self, asks: list[DraftRequest]) -> None:
         for ask in asks:
@@ -64,9 +64,9 @@ class Lookahead(Drafter):
     def forget(self, branch: Branch) -> None:
         self._windows.pop(branch, None)
 
-    def _window(self, branch: Branch) -> Window:
+    def _window(self, branch: Branch) -> JacobiWindow:
         if branch not in self._windows:
-            window, tokens = Window(), branch.tokens[-POOLED_PROMPT_TOKENS:]
+            window, tokens = JacobiWindow(), branch.tokens[-POOLED_PROMPT_TOKENS:]
             for trigram in zip(tokens, tokens[1:], tokens[2:], strict=False):
                 window.remember(*trigram)
             self._windows[branch] = window

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nereid.errors import StartupError
 
 HOOKED = "nereid"
-PROBED = "nereid_probe"  # the same hook, but it is given a Mask
+PROBED = "nereid_probe"  # the same hook, but it is given a MaskRule
 
 Attend = Callable[..., Tensor]  # module, queries, keys, values, mask, options
 _attend: ContextVar[Attend] = ContextVar("attend")
@@ -24,7 +24,7 @@ OWN_MASK = "it makes its own attention mask, or adds a bias such as ALiBi to it"
 
 
 @dataclass(frozen=True)
-class Mask:
+class MaskRule:
     """The rule that would make a mask, for any positions. Modules may only pass it on."""
 
     is_seen: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # sequence, head, query, key
@@ -97,7 +97,7 @@ def register_hooks() -> None:
     for name in (HOOKED, PROBED):
         transformers.AttentionInterface.register(name, _hook)
     transformers.AttentionMaskInterface.register(
-        PROBED, lambda mask_function, **_: Mask(mask_function)
+        PROBED, lambda mask_function, **_: MaskRule(mask_function)
     )
 
 

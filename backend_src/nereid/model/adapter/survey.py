@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nereid.errors import StartupError
 from nereid.model.adapter.operands import NeedsValues, Operand
-from nereid.model.adapter.skeleton import OWN_MASK, PROBED, Mask, Skeleton, register_hooks
+from nereid.model.adapter.skeleton import OWN_MASK, PROBED, MaskRule, Skeleton, register_hooks
 from nereid.model.compat import IS_OLD
 from nereid.model.families.configs import ORIGINAL
 from nereid.model.layers.attention import AttentionSpec
@@ -99,7 +99,7 @@ class Call:
         )
 
     def _window(self, length: int) -> int | None:
-        if not isinstance(self.mask, Mask):
+        if not isinstance(self.mask, MaskRule):
             raise StartupError(OWN_MASK)
         keys = torch.arange(min(length, 1 << 20))
         queries = torch.tensor([0, 1, len(keys) // 3, len(keys) - 2, len(keys) - 1])[:, None]
