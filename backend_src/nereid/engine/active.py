@@ -28,16 +28,16 @@ class BranchRows:
     """One branch's part of a step's results."""
 
     branch: Branch
-    known: int  # its tokens that the step has computed
+    known: int  # how many of its tokens are computed after the step, without the draft
     draft: Tree
-    rows: range  # of the states: those of known tokens, without the draft's after them
+    rows: range  # its known tokens' rows in the step's states; the draft's follow them
     logit_rows: range  # empty if the branch has not caught up
-    first_draw: int | None = None  # if the device chooses its tokens
-    logits: list[Row] = field(default_factory=list)  # or else these come back
+    first_draw: int | None = None  # its place in the step's draws, if the device samples
+    logits: list[Row] = field(default_factory=list)  # if the host samples
 
 
 class ActiveRequests(dict[str, Generation]):
-    """By request id."""
+    """The search of each unfinished request, by request id."""
 
     def __init__(
         self, runner: Runner, scheduler: Scheduler[Branch], speculator: Speculator
@@ -132,7 +132,7 @@ class ActiveRequests(dict[str, Generation]):
         return path
 
     def _slide_window(self, generation: Generation) -> None:
-        """What is kept is computed afresh, so that its positions stay within the context."""
+        """Cuts branches that outgrew the attention window, and has what they keep recomputed."""
         for branch in generation.branches:
             if branch.room < 0:
                 self._scheduler.restart(branch)

@@ -22,8 +22,8 @@ SAMPLING_ROWS = 12
 # Static attention in plain torch gathers up to a layer's whole pool, and copies that twice.
 GATHERED_LAYERS = 3
 SCORE_BYTES = 12  # an attention score in plain torch, with its temporary copies
-INT8_KV_BYTES = 1.07  # a value, and its share of a scale
-STATES_SHARE = 0.5  # of the memory for both pools, at most
+INT8_KV_BYTES = 1.07  # one int8 value, and its share of its head's scale
+STATES_SHARE = 0.5  # the most that states take of the memory for pages and states
 STATES_A_SEQUENCE = 4  # its own, and room for snapshots and drafts
 
 
@@ -36,7 +36,7 @@ class Footprint(NamedTuple):
     """What a drafter will put on the device."""
 
     parameters: int = 0
-    # If it has pools, which hold as many tokens and states as the model's.
+    # Set if the drafter has a cache. That holds as many tokens and states as the model's.
     spec: DecoderSpec | None = None
 
 
@@ -51,7 +51,7 @@ def pool_size(
     drafter: Footprint = NO_DRAFTER,
     shard: Shard = WHOLE,
 ) -> PoolSize:
-    """To be asked before any weights are loaded."""
+    """Sizes the pools from the free memory, so call it before any weights are loaded."""
     settings, free, layout = device.settings, device.free_bytes(), spec.cache_of(shard)
     weight_bytes += drafter.parameters * ops.dtype.itemsize
     layouts = [layout, *([drafter.spec.cache] if drafter.spec else [])]
@@ -106,7 +106,7 @@ def _value_bytes(ops: Ops) -> float:
 
 
 def _token_bytes(layout: CacheLayout, ops: Ops) -> int:
-    """A table that is smaller than the others still takes whole pages. Never 0."""
+    """One token's KV bytes, at least 1. Every table's pages are as large as the largest's."""
     return max(1, int(layout.slot_values * len(layout.tables) * _value_bytes(ops)))
 
 

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
-GONE = -1  # in place of a page
+GONE = -1  # in a page table, a page that is not held
 
 
 def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
@@ -13,7 +13,7 @@ def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
 
 
 def salt_key(salt: str) -> bytes:
-    """Stands before a first page. It is hashed apart, so that no salt can pose as a prefix."""
+    """The key before a sequence's first page. It is hashed apart, so no salt equals a prefix."""
     return hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
 
 

@@ -12,22 +12,22 @@ class Sequence:
     def __init__(self, tokens: list[int], priority: int = 0, salt: str = "") -> None:
         self.tokens = tokens  # the last is negative while a device is still choosing it
         self.priority = priority  # lower is more urgent
-        self.salt = salt  # it shares pages only with those that have the same
+        self.salt = salt  # only sequences with the same salt share pages
         self.paused = False  # it keeps its place, and is not computed
         self.batch_slots = 1  # its share of the batch: more if it is going to fork
-        # Tokens from here on need their hidden states, as the last always does.
+        # The first position whose hidden state is wanted. The last token's always is.
         self.outputs_from = sys.maxsize
-        self.needs_all_outputs = False  # even of tokens that are in the prefix cache
-        self.outputs_every_row = False  # whatever is computed needs them, but may be skipped
+        self.needs_all_outputs = False  # wanted states are computed even if their pages are cached
+        self.outputs_every_row = False  # the state of every token that is computed is wanted
         self.computed = 0
         self.tables: Tables = []
         self.page_keys: list[bytes] = []
-        self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
+        self.cached_tokens: int | None = None  # its prefix cache hit, when it first ran
         # For a model with recurrent layers; see `RecurrentStates`.
         self.state = ZERO_STATE  # the slot of the state after its computed tokens
-        self.draft_states: list[int] = []  # and after each node of its draft
+        self.draft_states: list[int] = []  # the slots of the states after its draft's nodes
         self.snapshot_positions: frozenset[int] = frozenset()
-        self.rolling_snapshot = b""  # its key
+        self.rolling_snapshot = b""  # the page key of the snapshot that its next one replaces
 
     @property
     def is_new(self) -> bool:
@@ -60,9 +60,9 @@ class Segment:
     output_rows: int  # how many of the last tokens need their hidden states
     # The last slots may be a tree. This is each node's parent, or -1 for the slot before them.
     parents: list[int] = field(default_factory=list)
-    copies: list[PageCopy] = field(default_factory=list)  # to be made before it writes
-    more_pages: Tables = field(default_factory=list)  # of a model with several tables
-    sequence: Sequence | None = None  # for a runner that keeps state for each
+    copies: list[PageCopy] = field(default_factory=list)  # of shared pages, before it writes
+    more_pages: Tables = field(default_factory=list)  # its page tables after the first
+    sequence: Sequence | None = None  # for runners and drafters that follow sequences
     # With recurrent layers, two for each token: the slot that it reads, and the one that it writes.
     state_slots: list[int] = field(default_factory=list)
 

@@ -54,9 +54,10 @@ def start_engine(
     replica: int = 0,
     on_broken: Callable[[str], object] = log.error,
 ) -> Engine:
-    """`drafter` is one that needs no loading.
+    """Loads the model, sizes its pools and warms it up.
 
-    `on_broken` is called on another thread, with the cause, if a rank dies.
+    `drafter` is a ready one, in place of `--draft-model`. `on_broken` is called on another thread,
+    with the cause, if a rank dies.
     """
     defaults = Defaults.read(checkpoint.generation_config, settings)
     device = own_device(settings, replica, rank=0)

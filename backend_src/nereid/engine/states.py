@@ -33,7 +33,8 @@ class Snapshot(NamedTuple):
 class RecurrentStates:
     def __init__(self, slot_count: int, page_size: int) -> None:
         self.pool, self._page_size = PagePool(slot_count), page_size
-        # Both are held until the next step is planned. Within a step, sequences run in any order.
+        # The slots that a step reads, and its snapshots, are held until the next step is planned,
+        # because within a step sequences run in any order.
         self._being_read: list[int] = []
         self._being_written: list[Snapshot] = []
         self._draft_slots_left = 0
@@ -41,12 +42,13 @@ class RecurrentStates:
     def begin_step(self) -> None:
         """Publishes the snapshots that the last step wrote."""
         for sequence, position, slot in self._being_written:
-            if position <= len(sequence.tokens):  # or it failed before its last token was known
+            if position <= len(sequence.tokens):  # unless it ended with its last token unknown
                 self._publish(sequence, position, slot)
         self._end_holds()
         self._draft_slots_left = int(self.pool.page_count * DRAFTS_SHARE)
 
     def forget(self) -> None:
+        """Drops every snapshot."""
         self._end_holds()
         self.pool.forget()
 
@@ -65,7 +67,7 @@ class RecurrentStates:
         )
 
     def admit(self, sequence: Sequence, matched: int) -> None:
-        """Starts it from the snapshot at `computed`. `matched` tokens are in cached pages."""
+        """Starts a sequence from the snapshot at its `computed`. Cached pages reach `matched`."""
         if pages := sequence.computed // self._page_size:
             (sequence.state,) = self.pool.find([sequence.page_keys[pages - 1]])
             self.pool.acquire([sequence.state], 0)
@@ -86,7 +88,7 @@ class RecurrentStates:
         return bool(self.pool.available) or self._is_sole_user(sequence)
 
     def advance(self, sequence: Sequence, end: int, follower: Sequence | None) -> list[int]:
-        """The slots for its tokens up to `end`. `follower` is the next in the queue."""
+        """A segment's `state_slots`, for the tokens up to `end`. `follower` is next in line."""
         start, size, read = sequence.computed, self._page_size, sequence.state
         self._make_writable(sequence)
         slots = [read] + [NO_SLOT] * (2 * (end - start) - 2) + [sequence.state]
@@ -115,7 +117,7 @@ class RecurrentStates:
         return slots
 
     def keep_path(self, sequence: Sequence, path: list[int]) -> None:
-        """The state after the last of these nodes becomes the sequence's."""
+        """Makes the state after a draft's accepted `path` the sequence's, and frees the rest."""
         own = sequence.draft_states
         for position, node in enumerate(path, sequence.computed + 1):
             self._snapshot_if_at_page_end(sequence, position, own[node])
@@ -149,14 +151,14 @@ class RecurrentStates:
             self._being_written.append(Snapshot(sequence, position, slot))
 
     def _is_lasting(self, sequence: Sequence, position: int) -> bool:
-        """Whether a snapshot there is kept until it is evicted, unlike the rolling one."""
+        """Whether a snapshot at this position stays until evicted, unlike the rolling one."""
         interval = SHORTEST_INTERVAL_PAGES * self._page_size
         while interval * PERIODIC_SNAPSHOTS < len(sequence.tokens):
             interval *= 2
         return position in sequence.snapshot_positions or position % interval == 0
 
     def _common_prefix(self, sequence: Sequence, follower: Sequence, end: int) -> int:
-        """Where, in whole pages, the two part. 0 if that is after `end`."""
+        """The tokens, in whole pages, that two sequences share. 0 if they part after `end`."""
         size = self._page_size
         usable = (len(follower.tokens) - 1) // size
         count = min(usable, (len(sequence.tokens) - 1) // size, end // size + 1)

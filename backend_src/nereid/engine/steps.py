@@ -27,8 +27,8 @@ class InFlightStep:
     """A step that has been launched, and whose results have not been read."""
 
     started: float
-    rows: int  # of decoding and drafts
-    work: float  # on prompts
+    rows: int  # how many decoding and draft tokens it has
+    work: float  # its prompt tokens, weighted by `Scheduler.work_of`
     shares: list[BranchRows]
     states: list[Tensor]
     drawn: Callable[[], list[Drawn]]
@@ -46,14 +46,14 @@ class Stepper:
         self.runner, self._scheduler, self._speculator = runner, scheduler, speculator
         self._budget, self._monitor = budget, monitor
         self.active = ActiveRequests(runner, scheduler, speculator)
-        self.seconds = 0.0  # that the last step took
-        self.begun: list[Generation] = []  # whose first step the last call launched
+        self.seconds = 0.0  # how long the last step took
+        self.begun: list[Generation] = []  # the requests that the last `step` started
         self._ahead: InFlightStep | None = None
         self._is_working = False
         self._collected_at = 0.0
 
     def step(self) -> list[Output] | None:
-        """None if nothing could run."""
+        """Runs one step and gives its outputs, or None if nothing could run."""
         self.begun = []
         try:
             flight, self._ahead = self._ahead, None
@@ -69,7 +69,7 @@ class Stepper:
             raise
 
     def rest_if_idle(self) -> None:
-        """To be called after requests have ended."""
+        """Tells the runner and the monitor if no request is left. Call it after any has ended."""
         if self._is_working and not self.active:
             self._ahead, self._is_working = None, False
             self.runner.rest()
@@ -118,9 +118,9 @@ class Stepper:
                 branch.paused = paused
 
     def _is_self_contained(self, share: BranchRows) -> bool:
-        """Whether it needs nothing of the step but its token, and that only to pass it on."""
+        """Whether a branch's next step can start before the host has read this one's results."""
         branch = share.branch
-        if share.draft:  # even a cancelled one's draws may push the others' off the device
+        if share.draft:  # a draft's draws, even if cancelled, may displace the others' tokens
             return False
         return branch.has_ended or (
             share.first_draw is not None and len(share.rows) == 1 and not branch.follows_tokens

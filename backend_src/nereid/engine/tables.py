@@ -31,7 +31,7 @@ class PageTables:
         self._sliding = [(number, window) for number, window in enumerate(windows) if window]
 
     def cached(self, keys: list[bytes]) -> Tables:
-        """The tables of the longest prefix from which every layer can go on. Nothing is taken."""
+        """The tables of the longest cached prefix that every layer can continue. Takes no page."""
         found = [self._pool.find(_own(keys, table)) for table in range(len(self.windows))]
         count, settled = len(keys), None
         while count != settled:
@@ -46,7 +46,7 @@ class PageTables:
     def extend(self, tables: Tables, known: int, end: int, is_new: bool = False) -> bool:
         """Makes room for all known tokens, or only up to `end` in a window. All or nothing.
 
-        New tables also take the pages that they already name.
+        If `is_new`, the tables also acquire the cached pages that they already list.
         """
         if not is_new and known <= self._size * min(map(len, tables)):  # as in most steps
             return True

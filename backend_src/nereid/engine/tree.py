@@ -11,15 +11,15 @@ class Tree:
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.parents: list[int] = []
-        self.confidences: list[float] = []  # that the node is right, if its parent is
-        self.chances: list[float] = []  # that its whole path is
+        self.confidences: list[float] = []  # the chance that a node is right if its parent is
+        self.chances: list[float] = []  # the chance that a node's whole path is right
         self._nodes: dict[tuple[int, int], int] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def add(self, parent: int, token: int, confidence: float = 1) -> int:
-        """Gives the node, which may have been there already."""
+        """Adds a child to `parent`, unless it has one with this token, and gives its number."""
         node = self._nodes.setdefault((parent, token), len(self.tokens))
         if node == len(self.tokens):
             self.tokens.append(token)

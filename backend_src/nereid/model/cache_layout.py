@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-MAX_TABLES = 12  # about; each costs the host some work in every step
+MAX_TABLES = 12  # a rough limit, since each page table costs the host work in every step
 
 
 class Pages(NamedTuple):

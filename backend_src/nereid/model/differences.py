@@ -16,7 +16,7 @@ IDLE_KEYS = (
     *("_version", "dtype", "_path", "_token_id", "dropout", "pdrop", "use_cache"),
     *("architectures", "auto_map", "initializer_range"),
 )
-NAMED_PARTS = ("rope", "norm", "routing", "shared")  # whose fields mean little alone
+NAMED_PARTS = ("rope", "norm", "routing", "shared")  # reported with their field: rope.amplitude
 
 
 def spec_differences(served: DecoderSpec, new: DecoderSpec) -> list[str]:
@@ -31,7 +31,7 @@ def config_differences(served: dict[str, Any], new: dict[str, Any]) -> list[str]
 
 
 def _settled(values: dict[str, Any]) -> dict[str, Any]:
-    """With defaults filled in, if that takes no code from the checkpoint."""
+    """A config with its defaults filled in, if that takes no code from the checkpoint."""
     if (kind := values.get("model_type", "")) in transformers.CONFIG_MAPPING:
         values = make_config(kind, {k: v for k, v in values.items() if k != "model_type"}).to_dict()
     return _without_idle(values)

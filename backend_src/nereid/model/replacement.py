@@ -21,7 +21,7 @@ class Given(Stored):
 
 class ReplacementWeights:
     def __init__(self, served: Checkpoint) -> None:
-        """To be made before loading claims the served weights."""
+        """Notes the served checkpoint's tensors, so make it before loading claims them."""
         self._served = replace(served, weights=Weights([]))
         self._others = {s.key for s in served.weights.unclaimed() if s.dtype not in FLOATS.values()}
 

@@ -39,7 +39,7 @@ class NormSpec:
 class MtpSpec(NamedTuple):
     """A layer for multi-token prediction, which a checkpoint may or may not come with."""
 
-    at: str  # begins the names of all its tensors
+    at: str  # the prefix of all its tensors' names
     layer: LayerSpec
     layer_at: str
     embedding_norm: str
@@ -59,7 +59,7 @@ class DecoderSpec:
     names: Names = Names()
     learned_positions: int = 0
     embedding_scale: float = 1
-    layer_input_size: int = 0  # of each layer's own embedding
+    layer_input_size: int = 0  # the width of per-layer embeddings, if it has them
     logit_scale: float = 1
     logit_softcap: float | None = None
     mtp: MtpSpec | None = None
@@ -69,7 +69,7 @@ class DecoderSpec:
         return self.cache_of(WHOLE)
 
     def cache_of(self, shard: Shard) -> CacheLayout:
-        """With one rank's sizes. Refuses more ranks than a layer has heads."""
+        """The cache's layout on one rank. Refuses more ranks than a layer has heads."""
         whole, own = ([layer.cache(each) for layer in self.layers] for each in (WHOLE, shard))
         return CacheLayout(whole, own)
 

@@ -20,7 +20,7 @@ class Terms(NamedTuple):
     keys: Tensor
     values: Tensor
     log_decays: Tensor
-    strengths: Tensor  # of what a row adds to the state
+    strengths: Tensor  # how much of a row's news enters the state
 
 
 def terms_of(qkv: Tensor, steps: Tensor, recurrence: Recurrence) -> Terms:
@@ -53,7 +53,7 @@ def with_skip(outputs: Tensor, values: Tensor, recurrence: Recurrence) -> Tensor
 
 
 def convolved(windows: Tensor, convolution: Convolution) -> Tensor:
-    """From [..., taps, channels]."""
+    """The convolution's output for each window of inputs, [..., taps, channels]."""
     sums = (windows * convolution.weight).sum(-2)
     sums = sums if convolution.bias is None else sums + convolution.bias
     return F.silu(sums) if convolution.silu else sums

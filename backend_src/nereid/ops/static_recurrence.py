@@ -38,7 +38,7 @@ class GridStates:
         return found.masked_fill((self._first_reads < 0).view(-1, *[1] * (found.dim() - 1)), 0)
 
     def write(self, after_rows: Tensor) -> None:
-        """Takes the state after each of `written_rows`."""
+        """Stores the states that follow each of `written_rows` in their slots."""
         self._states.index_copy_(0, self._targets, after_rows.flatten(0, 1))
 
     def first_chunk_mask(self) -> Tensor:

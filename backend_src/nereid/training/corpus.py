@@ -19,7 +19,7 @@ from nereid.options import Options
 
 REPLY_TOKENS = 160
 AT_ONCE = 48
-# Enough that a prompt which comes round again gets a new reply.
+# Random enough that a prompt which comes round again gets a new reply.
 TEMPERATURE = 0.5
 
 
@@ -31,7 +31,7 @@ class Text:
 
 
 class StateRecorder(LevelDrafter):
-    """Sits where a drafter would, which is where the states pass."""
+    """A drafter that proposes nothing, and keeps the model's states for training."""
 
     name = "draft"
     context = sys.maxsize

@@ -30,7 +30,7 @@ from nereid.training.student import Student, Teacher
 STUDENTS: dict[str, Callable[[Teacher], Student]] = {
     "medusa": heads.MedusaStudent,
     "eagle": eagle.EagleStudent,
-    "eagle3": eagle.Eagle3,
+    "eagle3": eagle.Eagle3Student,
     "redrafter": heads.ReDrafterStudent,
 }
 SHORT_VOCABULARY = 8192

@@ -77,7 +77,7 @@ class EagleStudent(Student):
         return {"embed_tokens.weight": self._teacher.embedding}
 
 
-class Eagle3(Student):
+class Eagle3Student(Student):
     depth = 2
 
     def __init__(self, teacher: Teacher) -> None:

@@ -12,7 +12,7 @@ from nereid.training.corpus import Text
 from nereid.training.student import Lesson, Student, Teacher, ahead
 
 TEXTS_IN_A_STEP = 2
-# Divided by the width, because a step changes an output by the sum over its inputs.
+# The rate is divided by the width, because a step changes an output by the sum over its inputs.
 LEARNING_RATE = 1.0
 WEIGHT_DECAY = 0.1
 # A guess is right only if it is the very token, so the teacher's favourite is stressed.

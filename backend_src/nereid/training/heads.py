@@ -11,7 +11,7 @@ from nereid.training.student import EvenLinear, Guess, Lesson, Student, Teacher,
 
 
 class MedusaStudent(Student):
-    """In vLLM's format, which lets the heads have a short vocabulary."""
+    """Medusa's heads, saved in vLLM's format, which lets them have a short vocabulary."""
 
     depth = 4
 
@@ -49,7 +49,7 @@ class MedusaStudent(Student):
 
 
 class ReDrafterStudent(Student):
-    """Its last matrix is the model's head, so the rest learns to make the model's state."""
+    """ReDrafter with the model's head as its last matrix, so the rest learns a model's state."""
 
     BLOCKS = 2
 

@@ -31,7 +31,7 @@ HELD_OUT = 16
 
 
 def built_in_prompts() -> tuple[list[Prompt], list[Prompt]]:
-    """Those to train on and those held out, which have topics of their own."""
+    """The prompts to train on, and the held-out ones, which have topics of their own."""
     tasks, topics = TASKS.split("|"), TOPICS.split(",")
     held_out: list[Prompt] = [
         task.format(topic) for task, topic in zip(tasks, topics[:HELD_OUT], strict=False)

@@ -75,7 +75,7 @@ class Student(nn.Module):
     depth = 3
 
     def guesses(self, lesson: Lesson) -> Iterator[Guess]:
-        """The d-th stands for the state d + 1 places after each start."""
+        """A guess for each depth. The d-th is for the state d + 1 places after each start."""
         raise NotImplementedError
 
     def config(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ PATIENCE_SECONDS = 30
 
 
 class Leader(Group):
-    """Its followers end when it is closed or dropped."""
+    """Rank 0's end of the group. The other ranks end when it is closed or dropped."""
 
     rank = 0
 

@@ -90,7 +90,7 @@ _DECODER = msgspec.msgpack.Decoder(
 
 
 class Wire:
-    """A peer that has gone raises OSError or EOFError."""
+    """A connection to another rank. If that has gone, its methods raise OSError or EOFError."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(True)
@@ -113,7 +113,7 @@ class Wire:
         return message
 
     def when_broken(self, act: Callable[[], object]) -> None:
-        """On a thread, because a collective may wait for ever for a rank that has died."""
+        """Calls `act` from a thread if the peer goes, since a collective could wait for ever."""
 
         def watch() -> None:
             poll = select.poll()

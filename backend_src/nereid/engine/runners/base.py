@@ -18,25 +18,25 @@ from nereid.ops.state_slots import NO_SLOT
 
 @dataclass
 class ShapeStats:
-    """How steps were shaped."""
+    """How static steps were padded, for the step trace and the metrics."""
 
-    # Of the last: the sequences, queries and pages of each pass, and its rows of padding.
+    # The last step's sequences, queries and pages in each pass, and its rows of padding.
     buckets: list[tuple[int, int, int]] = field(default_factory=list)
     padding: int = 0
-    late_shapes: int = 0  # that any step has met unwarmed
+    late_shapes: int = 0  # how many shapes were prepared after the warm-up
 
 
 class Runner(ABC):
     page_size = PAGE_SIZE
     windows: tuple[int | None, ...] = (None,)  # of each page table
     draws = False  # it has `draw`, and takes tokens that are still on the device
-    # A vendor's whole model may lack any of these.
-    can_move = True  # forks need it
-    has_every_row = True  # states of more than a segment's last token, for drafts and scoring
+    # What the runner can do. One for a vendor's whole model may lack any of the four.
+    can_move = True  # it copies KV slots, as forks need
+    has_every_row = True  # it gives every token's state, as drafts and scoring need
     can_chunk = True
     can_reuse_prefixes = True
 
-    shape_count = 0  # for `warm`
+    shape_count = 0  # how many shapes `warm` can prepare
 
     def __init__(self, page_count: int, state_count: int = 0) -> None:
         """The scheduler gets that many pages and recurrent states. One more of each is spare."""
@@ -52,10 +52,10 @@ class Runner(ABC):
 
     @abstractmethod
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        """For rows of the last step's states, in rising order. Waits for the step."""
+        """The logits of these rows of the last step's states, in rising order. Waits for it."""
 
     def states(self, rows: range) -> NDArray[np.float32]:
-        """As `logits`, for the final states themselves."""
+        """These rows of the last step's final states, on the host. Waits for the step."""
         raise NotImplementedError
 
     def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
@@ -76,7 +76,7 @@ class Runner(ABC):
         """Prepares one of the `shape_count` shapes, touching no request's pages."""
 
     def rest(self) -> None:  # noqa: B027
-        """The engine has fallen idle."""
+        """Called when the engine has no request left."""
 
     def rehearse(self, rows: int) -> None:
         """A decoding step to be timed. It overwrites recurrent states, so none may be in use."""

@@ -70,7 +70,7 @@ class Columns:
         self.pages += [spare_page] * (pages - len(self.pages))
 
     def packed(self) -> NDArray[np.int32]:
-        """`struct` reads a list of numbers several times as fast as NumPy does."""
+        """All fields in one buffer. `struct` reads lists several times as fast as NumPy does."""
         data = bytearray(self.ancestors)
         for values in self._lists():
             data += bytes(-len(data) % (4 * ALIGNMENT))
@@ -78,7 +78,7 @@ class Columns:
         return np.frombuffer(data, np.int32)
 
     def batch_in(self, buffer: Buffer, place: Callable[[Buffer], Tensor], longest: int) -> Batch:
-        """From the parts of a buffer that begins with `packed`."""
+        """A Batch of views into a buffer that begins with the values of `packed`."""
         end = len(self.ancestors) // 4
         ancestors, parts = buffer[:end], []
         for values in self._lists():
@@ -114,7 +114,7 @@ class Columns:
 
 
 def make_batch(segments: list[Segment], device: torch.device | str) -> Batch:
-    """Without padding."""
+    """The segments as one Batch, with no padding."""
     longest, batches = max(len(segment.tokens) for segment in segments), []
     for table in range(1 + len(segments[0].more_pages)):
         columns = Columns()
@@ -133,7 +133,7 @@ def slot_of(pages: list[int], index: int) -> int:
 
 
 def pages_read(segment: Segment) -> int:
-    """From its first table, which is the longest."""
+    """How many pages a segment attends over in its first table, which is the longest."""
     return -(-(segment.cached + len(segment.tokens)) // PAGE_SIZE) - count_gone(segment.pages)
 
 

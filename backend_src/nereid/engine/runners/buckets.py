@@ -20,7 +20,7 @@ DRAFT_QUERIES = (8, MAX_DRAFT_LENGTH + 1)
 class Bucket(NamedTuple):
     sequences: int
     queries: int  # the most rows of one sequence
-    pages: int  # in all
+    pages: int  # of all its sequences together
     rows: int
 
 
@@ -54,7 +54,7 @@ class Pass:
     """One run of the decoder."""
 
     bucket: Bucket
-    members: list[int] = field(default_factory=list)  # places in the step
+    members: list[int] = field(default_factory=list)  # its segments' places in the step
     longest: int = 0  # in pages
     blocks: int = 0
 

@@ -56,7 +56,7 @@ class Head:
         self._scores = floats(most_rows * self._vocab_size + 1)  # the last takes padding's edits
         self._chosen, self._top_ids = integers(most_rows), integers(most_rows, tops)
         self._log_probs = floats(most_rows, 1 + tops)
-        self.tokens = integers(most_rows)  # the last draw's, fit to be the next step's input
+        self.tokens = integers(most_rows)  # the last draw's tokens, as the next step's input
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         return self._fetch(rows, self._project, self._logits)

@@ -52,7 +52,7 @@ def cut_unlikely(scores: Tensor, temperature: Tensor, epsilon: Tensor, eta: Tens
 
 
 def choose_best(scores: Tensor, chosen: Tensor) -> None:
-    """Comes first, and marks the rows that have no token to give."""
+    """Chooses greedily, and marks rows with no finite score. Runs before `choose_at_random`."""
     peak, best = scores.max(1)
     fault = torch.where(peak == -torch.inf, NONE_LEFT, NOT_FINITE)
     chosen.copy_(torch.where(peak.isfinite(), best, fault))
@@ -77,7 +77,7 @@ def describe(logits: Tensor, chosen: Tensor, top_ids: Tensor, log_probs: Tensor)
 
 
 def _weights(scores: Tensor, temperature: Tensor) -> Tensor:
-    """The largest is 1."""
+    """Probabilities at this temperature, scaled so that each row's largest is 1."""
     peak = scores.amax(1, keepdim=True)
     return ((scores - peak) / torch.where(temperature > 0, temperature, 1)).exp()
 

@@ -99,7 +99,7 @@ class StaticRunner(Runner):
             self._moves[fit(MOVES, len(some)) or MOVES[-1]](table, some)
 
     def rehearse(self, rows: int) -> None:
-        """Rows beyond a full batch are drafts. As in most steps, only tokens come back."""
+        """A step to be timed, with sampling on the device. Rows past a full batch are drafts."""
         count = min(rows, self.capacity.sequences)
         length = min(rows // count, self.capacity.queries, PAGE_SIZE)
         self.submit(self._rehearsed(count, length))
@@ -144,7 +144,7 @@ class StaticRunner(Runner):
     def _padded(
         self, bucket: Bucket, table: int, segments: list[Segment], state_rows: list[int]
     ) -> Columns:
-        """Every row is an output, so `output_rows` holds where each one's state goes instead."""
+        """A pass's padded inputs. `output_rows` holds where each row's state is to be written."""
         columns, spare, has_states = Columns(), self.page_count, self.state_count > 0
         pages_each = BLOCK_PAGES if bucket.queries == 1 else bucket.pages // bucket.sequences
         for count, segment in enumerate(segments, 1):

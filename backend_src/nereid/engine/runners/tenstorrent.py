@@ -78,7 +78,7 @@ class TenstorrentRunner(Runner):
         return {sequence: logits[row] for sequence, row in rows.items()}
 
     def _prefill(self, sequence: scheduled.Sequence, segment: Segment) -> Tensor:
-        """Alone, because the model may batch a call's prompts, and then ignore their prefixes."""
+        """One prompt a call, because the model may batch several and then ignore their prefixes."""
         row = min(set(range(self._model.rows)) - {row for row, _ in self._seats.values()})
         self._seats[sequence] = (row, sequence.pages)
         return self._model.prefill(row, sequence.tokens, segment.cached, self._table(segment))
@@ -91,7 +91,7 @@ class TenstorrentRunner(Runner):
 
 
 def _pool_pages(device: Tenstorrent, page_bytes: int, context_pages: int) -> int:
-    """To be asked after the weights are loaded."""
+    """Sizes the KV pool from the free memory, so call it after the weights are loaded."""
     settings, free = device.settings, device.free_bytes()
     if settings.kv_cache_tokens is None:
         affordable = int(free * settings.memory_share - WORKING_BYTES) // page_bytes

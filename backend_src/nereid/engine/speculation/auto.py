@@ -18,11 +18,11 @@ BUSY = 0.8
 GOOD_LOOK_UP = 0.6
 # A network that is not paying for itself may still use this share of the time, to try again.
 TRIAL_SHARE = 0.02
-# What it may lose before it rests, at first and at most, in steps.
+# The time, in steps, that a network may lose for a request before it rests: at first, and at most.
 FIRST_CREDIT, MOST_CREDIT = 2, 8
 # Drafts must promise this many tokens for each sequence before the device waits for the host.
 TEMPTING = 0.5
-SAMPLED = 8
+SAMPLED = 8  # branches whose look-ups stand for a whole batch's
 
 
 class Acceptance:
@@ -43,7 +43,7 @@ class Acceptance:
         return result
 
     def record(self, tree: Tree, tokens: list[int]) -> None:
-        """Nodes that were never verified count too: the real tokens show if they were right."""
+        """Scores a draft against the tokens that followed, its unverified nodes included."""
         truth = dict(zip([ROOT, *tree.follow(tokens)], tokens, strict=False))
         for parent, token, claim in zip(tree.parents, tree.tokens, tree.confidences, strict=True):
             if parent in truth:
@@ -67,7 +67,7 @@ class Auto:
         self._records: dict[Branch, DraftRecord] = defaultdict(DraftRecord)
 
     def propose(self, asks: list[DraftRequest], rows: int) -> dict[Branch, Tree]:
-        """`rows` is what the step holds without these drafts."""
+        """Gives each branch the draft that pays. The step has `rows` rows without them."""
         if self._is_busy(rows):
             return {}
         plain = self.cost.of(rows)

@@ -10,7 +10,7 @@ from nereid.engine.runners.base import Runner
 
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 ROUNDS = 3
-PATIENCE_SECONDS = 3  # after which no further round begins
+PATIENCE_SECONDS = 3  # no further round of timing begins after this long
 # A step this many times as slow as one of a single row is limited by arithmetic, as all larger are.
 SATURATED = 3
 
@@ -24,7 +24,7 @@ class StepCost:
 
     @classmethod
     def assumed(cls) -> "StepCost":
-        """For when steps cannot be timed: a typical accelerator's."""
+        """A typical accelerator's costs, for when steps cannot be timed."""
         return cls({1: 0.01, 128: 0.015, 512: 0.04})
 
     @classmethod

@@ -52,7 +52,7 @@ class Drafter(ABC):
     taps: tuple[int, ...] = ()  # the model's layers whose inputs it reads
     context = 0  # how many of a prompt's last tokens it needs states for
     reads_every_row = False  # it needs the state of each token that is computed
-    reads_logits = False  # so they must come to the host
+    reads_logits = False  # it needs logits, which must then come to the host
 
     @abstractmethod
     def propose(self, asks: list[DraftRequest]) -> None: ...
@@ -64,13 +64,13 @@ class Drafter(ABC):
         pass
 
     def after_step(self) -> None:  # noqa: B027
-        """Every branch of the step has been observed, and no page has changed hands yet."""
+        """Called once a step's branches have all been observed, before any page is reused."""
 
     def forget(self, branch: Branch) -> None:  # noqa: B027
         pass
 
     def start_over(self) -> None:  # noqa: B027
-        """A step was interrupted, so no cache can be trusted."""
+        """Called when a step was interrupted, after which no cache can be trusted."""
 
 
 Pick = tuple[DraftRequest, int]  # a node whose children are wanted
@@ -83,7 +83,7 @@ class LevelDrafter(Drafter):
     width = 4  # nodes of a tree that one pass expands
     levels = 6
     level_seconds = 0.0
-    runner: Runner | None = None  # if its network has one
+    runner: Runner | None = None  # set if its network runs through a runner of its own
 
     def grow(
         self, asks: list[DraftRequest], expand: Callable[[int, list[Pick]], list[Guesses]]

@@ -13,7 +13,7 @@ from nereid.engine.tree import ROOT
 
 
 class FeatureDrafter(LevelDrafter):
-    """An entry of its cache pairs the feature at one position with the token at the next."""
+    """A drafter whose cache entries each pair a position's feature with the next token."""
 
     @abstractmethod
     def run(self, segments: list[Segment], features: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ class FeatureDrafter(LevelDrafter):
         contexts: dict[DraftRequest, tuple[list[int], int]],
         root_features: Callable[[], Tensor],
     ) -> None:
-        """A context is its pages, and how many entries they hold once `root_features` has run."""
+        """Grows the trees. A context is its pages, and their entries after `root_features` ran."""
         features: dict[Pick, Tensor] = {}
         # The nodes in the drafter's pages: where each is, and its parent's place.
         places: dict[Pick, int] = {(ask, ROOT): ROOT for ask in contexts}

@@ -26,5 +26,5 @@ class Jacobi(Drafter):
 
 
 def filler(branch: Branch, count: int) -> list[int]:
-    """A start for places that have no guess yet. Any tokens would do."""
+    """Tokens for the places of a window that have no guess yet. Any would do."""
     return (branch.tokens[-count:] * count)[:count]

@@ -42,7 +42,7 @@ MEDUSA_PREFIXES = ("medusa_head.", "medusa_heads.")
 
 @dataclass(frozen=True)
 class OpenedDrafter:
-    """Checked as far as it can be before the model's own weights are loaded."""
+    """A drafter that has been checked, and is loaded after the model's own weights."""
 
     name: str
     kind: str
@@ -83,7 +83,7 @@ def without_mtp(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _has_mtp(checkpoint: Checkpoint) -> bool:
-    """Raises if one of the layer's tensors is missing or misshapen."""
+    """Whether it has an MTP layer. Raises if a tensor of the layer is missing or misshapen."""
     if not checkpoint.spec.mtp:
         return False
     weights = copy(checkpoint.weights)

@@ -46,7 +46,7 @@ class Speculator:
     def propose(
         self, step: dict[Branch, Segment], room: Callable[[Segment], int]
     ) -> dict[Branch, Tree]:
-        """`room` gives the most nodes that the scheduler can add to a segment."""
+        """The step's drafts. `room` gives the most nodes that a segment can take."""
         if self._network:
             self._network.before_step(list(step.values()))
         drafts: dict[Branch, Tree] = {}
@@ -81,7 +81,7 @@ class Speculator:
         return any(drafter.reads_logits for drafter in self._observers[branch.request.speculation])
 
     def can_spare(self, branches: list[Branch]) -> bool:
-        """Whether the next step may start without drafts, before these have their new tokens."""
+        """Whether the next step may start without drafts, before these branches' new tokens."""
         if any(self._observers[b.request.speculation] or b.supplied_draft() for b in branches):
             return False
         adaptive = [branch for branch in branches if branch.request.speculation == "auto"]

@@ -26,7 +26,7 @@ WRAPPERS = {
 
 
 def make_config(model_type: str, values: dict[str, Any]) -> Any:
-    """From a config.json that either version saved. It has `dtype` and any `rope_parameters`."""
+    """transformers' config of a config.json, with `dtype` and any `rope_parameters` set."""
     if model_type in WRAPPERS:
         return _with_text_config(model_type, values)
     if model_type == "gemma3_text" and "type" in (scaling := values.get("rope_scaling") or {}):

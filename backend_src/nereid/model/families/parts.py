@@ -41,7 +41,7 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 def require(config: PretrainedConfig, **honoured: object) -> None:
-    """Each of these must be absent, or have the one value that is honoured."""
+    """Refuses a config in which any of these keys has another value than the one given."""
     for name, value in honoured.items():
         given = getattr(config, name, None)
         if (tuple(given) if isinstance(given, list) else given) not in (None, value):
@@ -54,7 +54,7 @@ def require_multiple(config: PretrainedConfig, name: str, divisor: str) -> None:
 
 
 def positive(config: PretrainedConfig, name: str) -> Any:
-    """Or None. transformers takes 0 at its word, where the ops would take it for none."""
+    """A key's value, positive or None. The ops would take 0 for None, and transformers not."""
     if (given := getattr(config, name)) is not None and given <= 0:
         raise StartupError(f"{name} = {given!r} in its config is not supported")
     return given
@@ -106,7 +106,7 @@ def attention(
     partial_rope: bool = False,
     layer_type: str | None = None,
 ) -> AttentionSpec:
-    """`layer_type` picks the rope, where the config has several."""
+    """Grouped-query attention. `layer_type` picks the rope, where the config has several."""
     require_multiple(config, "num_attention_heads", "num_key_value_heads")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     bias = getattr(config, "attention_bias", False)
@@ -145,7 +145,7 @@ def activation(name: str) -> Activation:
 def rope(
     config: PretrainedConfig, head_dim: int, layer_type: str | None = None, partial: bool = False
 ) -> Rope:
-    """`partial` says that the family can turn only the start of a head.
+    """The config's rope. `partial` says that the family can turn only the start of a head.
 
     Past their original length, `dynamic` and `longrope` change the rotation of tokens that are
     already cached, so the context ends there.

@@ -59,12 +59,12 @@ class AttentionSpec(SublayerSpec):
     slopes: tuple[float, ...] | None = None  # ALiBi's, for each head
     query_scaling: QueryScaling | None = None
     kv_layer: int | None = None  # an earlier layer, whose keys and values it reads
-    norms_values: bool = False  # with no gain
+    norms_values: bool = False  # values pass through an RMSNorm without a gain
     output_gate: bool = False  # each head's query is followed by a gate for its output
     inputs: int | None = None  # the width of what it reads, if that is not the hidden size
     qkv_bias: bool = False
     out_bias: bool = False
-    # Tensor names. Three modules are stacked into one matrix, and one module holds all three.
+    # Tensor names. `qkv` is three modules to be stacked, or one that holds all three.
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     qkv_by_head: bool = False  # each head's query, key and value lie together
     out: str = "self_attn.o_proj"

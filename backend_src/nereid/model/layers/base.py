@@ -23,19 +23,19 @@ class LayerContext(NamedTuple):
 
 
 class Sublayer(ABC):
-    """Runs in two halves, so that the last layer can drop unwanted rows between them."""
+    """A loaded sublayer. It runs in two halves, so that the last layer can drop rows between."""
 
     @property
     def cache_owners(self) -> tuple[CacheOwner, ...]:
         return ()
 
     def mix(self, ops: Ops, x: Tensor, context: LayerContext) -> Tensor:
-        """All that needs the step's other rows or the cache."""
+        """The first half: whatever needs the cache or the step's other rows."""
         return x
 
     @abstractmethod
     def project(self, ops: Ops, x: Tensor, total: Tensor | None) -> Tensor:
-        """The rest, row by row: this rank's part of the output, added to `total`."""
+        """The second half, row by row: this rank's part of the output, added to `total`."""
 
 
 class SublayerSpec(ABC):
@@ -58,4 +58,4 @@ class SublayerSpec(ABC):
 
     @abstractmethod
     def build(self, loader: "ModuleLoader", at: str) -> Sublayer:
-        """`at` begins the names of its layer's tensors."""
+        """Claims the sublayer's tensors, whose names all begin with `at`."""

@@ -51,7 +51,7 @@ class Layer:
     def forward(
         self, ops: Ops, x: Tensor, residual: Tensor, context: LayerContext, is_last: bool
     ) -> Tensor:
-        """`x` is the residual too, except in a drafter whose first layer reads more."""
+        """Runs the blocks. `residual` is `x`, except in a drafter whose first layer is wider."""
         for block in self.blocks:
             x = block.sublayer.mix(ops, block.normed(ops, x), context)
             if is_last and block is self.blocks[0]:

@@ -56,7 +56,7 @@ class LatentAttentionSpec(SublayerSpec):
     rope: Rope
     size: int  # of the latent
     query_size: int | None  # of the queries' own latent
-    # Of a head, as the checkpoint has it.
+    # The widths of one head's key, rotated part and value, as the checkpoint has them.
     key_dim: int
     rope_dim: int
     value_dim: int

@@ -40,7 +40,7 @@ class LayerInputs:
         return ops.norm(ops.linear(embedded, self.projection), self.norm, looked_up)
 
     def of_layer(self, ops: Ops, all_layers: Tensor, layer: int) -> Tensor:
-        """This rank's columns."""
+        """This rank's columns of one layer's vectors."""
         own, start = self.shard.columns(self.size), layer * self.size
         return ops.columns(all_layers, start + own.start, start + own.stop)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 class Rope:
     frequencies: Tensor = field(repr=False)  # half as many as the dimensions that it turns
     amplitude: float
-    length: int = field(compare=False)  # of the context within which it holds
+    length: int = field(compare=False)  # the longest context for which it is valid
 
     def table(self, length: int) -> Tensor:
         angles = torch.outer(torch.arange(length).float(), self.frequencies)
