@@ -180,6 +180,10 @@ def test_an_update_replaces_the_layer_only_if_it_has_one(family, saved, tmp_path
     drafts.llm.update_weights(drafts.model.state_dict())
     drafts.check(prompts)
 
+    drafts.model.save_pretrained(tmp_path / "update")
+    restarted = Drafts(saved(family)[0], drafts.model, drafts.layer, weights=f"{tmp_path}/update")
+    restarted.check(prompts)
+
     drafts.model = save_tiny(tmp_path, family)
     drafts.layer = add_mtp(tmp_path, drafts.model, seed=1)
     drafts.llm.update_weights(tmp_path)

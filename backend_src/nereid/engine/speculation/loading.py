@@ -17,7 +17,14 @@ from nereid.engine.speculation.eagle import Eagle
 from nereid.engine.speculation.medusa import Medusa
 from nereid.engine.speculation.redrafter import ReDrafter
 from nereid.errors import StartupError
-from nereid.model.checkpoint import Checkpoint, blame, is_gguf, open_folder, open_gguf
+from nereid.model.checkpoint import (
+    Checkpoint,
+    blame,
+    is_gguf,
+    open_checkpoint,
+    open_folder,
+    open_gguf,
+)
 from nereid.model.decoder import Decoder, load_mtp
 from nereid.model.eagle import EagleNetwork, eagle_spec
 from nereid.model.files import contents, read_json
@@ -31,6 +38,7 @@ from nereid.model.weights.fill import DirectFill
 from nereid.model.weights.plan import Placer
 from nereid.model.weights.source import Weights
 from nereid.ops.reference import ReferenceOps
+from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +71,7 @@ def with_mtp_if_used(checkpoint: Checkpoint, device: Device, has_drafter: bool) 
     if settings.speculation == "mtp":
         if has_drafter:
             raise StartupError("--speculation mtp takes no --draft-model")
+        checkpoint = _with_models_mtp(checkpoint, settings)
         if not _has_mtp(checkpoint):
             raise StartupError(
                 "--speculation mtp: the checkpoint has no layer for multi-token prediction"
@@ -71,6 +80,7 @@ def with_mtp_if_used(checkpoint: Checkpoint, device: Device, has_drafter: bool) 
     if settings.speculation != "auto" or has_drafter or device.compiles_every_shape:
         return without
     try:
+        checkpoint = _with_models_mtp(checkpoint, settings)
         return checkpoint if _has_mtp(checkpoint) else without
     except StartupError as fault:
         log.warning("not drafting with the layer for multi-token prediction: %s", fault)
@@ -80,6 +90,17 @@ def with_mtp_if_used(checkpoint: Checkpoint, device: Device, has_drafter: bool) 
 def without_mtp(checkpoint: Checkpoint) -> Checkpoint:
     """Loading then ignores that layer's tensors, as every rank but 0 does."""
     return replace(checkpoint, spec=replace(checkpoint.spec, mtp=None))
+
+
+def _with_models_mtp(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    """Takes the layer from `--model` if `--weights` has none, as a live update need not."""
+    names, mtp, given = checkpoint.spec.names, checkpoint.spec.mtp, checkpoint.weights
+    if not (settings.weights and mtp) or any(name.startswith(mtp.at) for name in given):
+        return checkpoint
+    own = open_checkpoint(settings.model, settings.revision, settings.trust_remote_code).weights
+    own.keep_as({name: name for name in own if name.startswith(mtp.at)})
+    tensors = [*given.unclaimed(), *own.unclaimed()]
+    return replace(checkpoint, weights=Weights(tensors, names.prefix, names.ignored))
 
 
 def _has_mtp(checkpoint: Checkpoint) -> bool:
