@@ -162,11 +162,10 @@ def test_any_path_of_a_tree_can_be_kept(family, ops, saved, monkeypatch):
 
 def test_a_draft_has_at_most_15_nodes(saved):
     (folder, model), prompt = saved("lfm2"), random_ids(9)
-    expected = greedy(model, prompt, 17)
+    expected = greedy(model, prompt, 24)
     llm = LLM(folder, kv_cache_tokens=256)
-    reply = llm.generate(prompt, max_tokens=18, draft_input_ids=[*expected, 5], speculation="ngram")
-    assert reply.token_ids[:17] == expected
-    assert (reply.details.num_steps, reply.details.num_drafted_tokens) == (3, 15)
+    steps = [part.token_ids for part in llm.stream(prompt, max_tokens=24, draft_input_ids=expected)]
+    assert steps == [expected[:1], expected[1:17], expected[17:]]
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
