@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nereid.model.families.llama import EAGLE3_IDENTITY, EAGLE_IDENTITY
+from nereid.model.families.eagle import EAGLE3_IDENTITY, EAGLE_IDENTITY
 from nereid.training.student import EvenLinear, Guess, Lesson, Student, Teacher, ahead
 
 ROPE_THETA = 10000.0
@@ -52,7 +52,7 @@ class DraftLayer(nn.Module):
         return result
 
 
-class Eagle(Student):
+class EagleStudent(Student):
     depth = 2
 
     def __init__(self, teacher: Teacher) -> None:
@@ -77,7 +77,7 @@ class Eagle(Student):
         return {"embed_tokens.weight": self._teacher.embedding}
 
 
-class Eagle3(Student):
+class Eagle3Student(Student):
     depth = 2
 
     def __init__(self, teacher: Teacher) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from nereid.training.student import EvenLinear, Guess, Lesson, Student, Teacher, ahead
 
 
-class Medusa(Student):
-    """In vLLM's format, which lets the heads have a short vocabulary."""
+class MedusaStudent(Student):
+    """Medusa's heads, saved in vLLM's format, which lets them have a short vocabulary."""
 
     depth = 4
 
@@ -48,8 +48,8 @@ class Medusa(Student):
         return {"token_map": self._teacher.vocabulary}
 
 
-class ReDrafter(Student):
-    """Its last matrix is the model's head, so the rest learns to make the model's state."""
+class ReDrafterStudent(Student):
+    """ReDrafter with the model's head as its last matrix, so the rest learns a model's state."""
 
     BLOCKS = 2
 
