@@ -8,6 +8,7 @@ import torch
 
 from nereid.engine.runners.batches import make_batch
 from nereid.engine.sequence import Segment
+from nereid.model.gguf.blocks import DOUBLED_FP4
 from nereid.ops.interface import (
     Attention,
     ClampedSwiglu,
@@ -202,6 +203,8 @@ def test_deepseek_v3(compiled, int8_kv):
         (90, Format(4, 16, has_offsets=True), False, "bf16.bf16"),
         (90, format_for("int4", 4096), True, "s8.s8"),
         (90, format_for("fp8", 4096), True, "e4m3.e4m3"),
+        (80, Format(8, 128, scale_type="float32", is_float=True), False, "bf16.bf16"),
+        (80, Format(4, 16, levels=DOUBLED_FP4, steps="e4m3"), False, "bf16.bf16"),
     ],
     indirect=["compiled"],
     ids=str,
@@ -213,3 +216,12 @@ def test_quantized_products_use_one_type_for_every_batch(compiled, form, rounds,
         x = empty(ops, rows, 4096)
         ops.linear(x, ops.blank(4096, 4096, form, 1, None), x)
     assert [operands in code for code in code_of(compiled, "multiply")] == [True, True]
+
+
+@pytest.mark.parametrize("compiled", [80], indirect=True)
+def test_experts_with_zero_points_and_their_own_orders(compiled):
+    ops, form = make_ops(torch.bfloat16), Format(4, 128, True, zero_points=True, reordered=True)
+    first, second = (ops.blank(*size, form, 128, None) for size in [(1536, 2048), (2048, 768)])
+    x = empty(ops, 2, 2048)
+    ops.experts(x, empty(ops, 2, 128), Experts(Routing(8), first, "silu", second), x)
+    assert ["bf16.bf16" in code for code in code_of(compiled, "multiply")] == [True, True]

@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nereid.model.gguf.blocks import DOUBLED_FP4, IQ4_LEVELS
 from nereid.ops.interface import ClampedSwiglu, Experts, Routing
 from nereid.ops.quantized import Format, Quantized
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.routing import route
+from support.quantized import random_codes
 from support.tolerances import REFERENCE, check, exact, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold NaN
@@ -30,6 +32,9 @@ def weight(outputs, inputs, form):
     """With every code, and of a size that keeps products near 1."""
     if form is None:
         return exact(values(outputs, inputs) / inputs**0.5)
+    if form.reordered:
+        block = random_codes(form, outputs, inputs)
+        return replace(block, scales=block.scales / 8, offsets=block.offsets / 8)
     top = 2 ** (form.bits - 1)
     codes = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
     if form.is_float:
@@ -76,6 +81,36 @@ def test_every_format(ops, form, int8_activations):
     check_linear(both(ops, int8_activations), form, 3, 67, inputs)
 
 
+ACT_ORDER = Format(4, 96, True, zero_points=True, reordered=True)
+PUBLISHED = [
+    (ACT_ORDER, 192),
+    (Format(8, 256, True, zero_points=True), 512),
+    (Format(4, 32, levels=IQ4_LEVELS, steps="int8"), 288),
+    (Format(4, 16, scale_type="float32", levels=DOUBLED_FP4, steps="e4m3"), 272),
+    (Format(3, 32, True, steps="int8"), 288),
+    (Format(8, 128, scale_type="bfloat16", is_float=True), 256),
+]
+
+
+@pytest.mark.parametrize(("form", "inputs"), PUBLISHED, ids=str)
+def test_published_formats_multiply_by_their_dequantized_values(ops, form, inputs):
+    block, x = random_codes(form, 19, inputs), exact(values(3, inputs) / inputs**0.5)
+    floats, (_, reference) = block.dequantize(), both(ops)
+    own, matrix = ops.matrix(block), reference.matrix(block)
+    assert reference.unpack(matrix).equal(floats if block.order is None else floats[:, block.order])
+    torch.testing.assert_close(reference.linear(x, matrix), x @ floats.T)
+    check(ops, ops.linear(ops.constant(x), own), x @ floats.T)
+    ops.int8_activations = reference.int8_activations = True
+    check(ops, ops.linear(ops.constant(x), own), reference.linear(x, matrix))
+
+
+def test_each_expert_and_head_has_its_own_order_of_inputs(ops):
+    pair = both(ops, int8_activations=True)
+    check_experts(pair, ACT_ORDER, Routing(2), values(3, 3), 96, 96)
+    (own, matrix), x = stacks(pair, 2, 10, 96, ACT_ORDER), values(2, 2 * 100)
+    check(ops, ops.per_head(ops.constant(x), own), pair[1].per_head(x, matrix))
+
+
 @pytest.mark.parametrize("int8_activations", [False, True])
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 1056), (40, 64), (131, 96), (0, 32)])
 def test_any_number_of_rows(ops, rows, inputs, int8_activations):
@@ -92,10 +127,11 @@ def test_a_product_of_floats_adds_its_residual_and_leaves_it_unchanged(ops, bias
     check(ops, kept, residual)
 
 
-def test_fp8_products_round_their_inputs(fp8_ops):
+def test_fp8_products_round_their_inputs_unless_in_float32(fp8_ops):
     block, x, bias = weight(16, 176, FP8), values(3, 176), values(16)
     scales = x.abs().amax(1, keepdim=True) / 448
     rounded = (x / scales).to(torch.float8_e4m3fn).float() * scales
+    rounded = x if fp8_ops.dtype == torch.float32 else rounded
     actual = fp8_ops.linear(fp8_ops.constant(x), fp8_ops.matrix(block, bias))
     # Tensor cores keep fewer bits of a sum of fp8 products than float32 has.
     check(fp8_ops, actual, rounded @ block.dequantize().T + bias, least=2e-3)

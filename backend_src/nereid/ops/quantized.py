@@ -75,6 +75,20 @@ class Quantized:
             values.flatten(1) if self.order is None else values.flatten(1)[:, self.order.argsort()]
         )
 
+    def compact_scales(self) -> tuple[Tensor, Tensor | None]:
+        """The floats that are kept of scales and offsets, and the steps or zero points as bytes."""
+        format, scales, offsets = self.format, self.scales[..., None], self.offsets
+        if format.zero_points and offsets is not None:
+            return scales, (-offsets[..., None] / scales).nan_to_num_(0).round_().byte()
+        numbers = scales if offsets is None else torch.cat([scales, offsets[..., None]], -1)
+        if not format.steps:
+            return numbers, None
+        assert self.factors is not None
+        factors = self.factors.repeat_interleave(STEP_BLOCK // format.group, 1)
+        steps = (numbers / factors[:, : scales.shape[1]]).nan_to_num_(0)
+        small = steps.round_().char() if format.steps == "int8" else steps.to(torch.float8_e4m3fn)
+        return self.factors, small.view(torch.uint8)
+
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
         parts = self.codes, self.scales, self.offsets, self.factors
         codes, scales, offsets, factors = (None if each is None else change(each) for each in parts)

@@ -25,6 +25,7 @@ from nereid.ops.quantized import Format, Quantized, Weight
 from nereid.ops.recurrence import Terms, convolved, recur_once, scan, terms_of
 from nereid.ops.rounding import fp8_product, from_bytes, through_int8, to_bytes
 from nereid.ops.routing import route
+from nereid.ops.stored_rows import CodedMatrix, blank_codes, decode, fill_codes
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -43,6 +44,7 @@ class ReferenceOps(Ops):
         super().__init__(self.name, device, dtype)
         is_gpu = device.type == "cuda" and torch.cuda.is_available()
         self.multiplies_fp8 = is_gpu and torch.cuda.get_device_capability(device) >= (8, 9)
+        self._codebooks: dict[tuple[int, ...], Tensor] = {}
 
     def constant(self, values: Tensor, exact: bool = False) -> Tensor:
         # A copy, so that nothing stays mapped to a checkpoint file that may be replaced.
@@ -51,59 +53,46 @@ class ReferenceOps(Ops):
     def blank(
         self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
     ) -> Matrix:
-        """Rows of floats or codes. Codes of up to 4 bits are stored plus 8, even inputs low."""
-        make, rows = partial(torch.empty, device=self.device), count * outputs
         if format is None:
-            return Matrix(make(rows, inputs, dtype=self.dtype), bias, outputs, inputs, count=count)
-        if format.bits <= 4:
-            data = make(rows, inputs // 2, dtype=torch.uint8)
-        else:
-            data = make(rows, inputs, dtype=torch.float8_e4m3fn if format.is_float else torch.int8)
-        shape = rows, inputs // (format.group or inputs), 1 + format.has_offsets
-        # Offsets are kept for the code 0, which takes more digits than the file's have.
-        scale_type = "float32" if format.has_offsets else format.with_float_scales().scale_type
-        scales = make(shape, dtype=getattr(torch, scale_type))
-        return Matrix(data, bias, outputs, inputs, format=format, count=count, scales=scales)
+            data = torch.empty(count * outputs, inputs, device=self.device, dtype=self.dtype)
+            return Matrix(data, bias, outputs, inputs, count=count)
+        if format.levels and format.levels not in self._codebooks:
+            # Now, since a graph's capture may not copy from the host.
+            self._codebooks[format.levels] = self.constant(torch.tensor(format.levels), exact=True)
+        return blank_codes(outputs, inputs, format, count, bias, self.device)
 
     def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
         first_row += index * matrix.outputs
         rows = slice(first_row, first_row + len(block))
         if isinstance(block, Quantized):
-            assert matrix.scales is not None
-            parts = [block.scales]
-            if block.offsets is not None:
-                parts.append(block.offsets + block.format.bias * block.scales)
-            matrix.scales[rows] = torch.stack(parts, -1)
-            is_paired, block = block.format.bits <= 4, block.codes
-            if is_paired:
-                block = (block + 8).byte()
-                block = block[:, ::2] | block[:, 1::2] << 4
-        matrix.data[rows] = block
+            fill_codes(matrix, index, rows, block)
+        else:
+            matrix.data[rows] = block
 
     def unpack(self, matrix: Matrix, rows: Tensor | slice = slice(None)) -> Tensor:
-        """These rows of all its weights, in the ops' dtype."""
+        """These rows of all its weights, in the ops' dtype. Their columns follow its `order`."""
 
         def pick(whole: Tensor) -> Tensor:
             return whole[rows] if isinstance(rows, slice) else whole.index_select(0, rows)
 
-        data = pick(matrix.data)
-        if matrix.format is None or matrix.scales is None:
-            return data
-        if matrix.format.bits <= 4:
-            data = torch.stack([data & 15, data >> 4], -1).float() - 8
-        if matrix.format.levels:
-            data = torch.tensor(matrix.format.levels, device=self.device)[data.int() + 8]
-        scales = pick(matrix.scales).float()
-        values = data.float().view(*scales.shape[:2], -1) * scales[..., :1]
-        values = values + scales[..., 1:] if matrix.format.has_offsets else values
-        return values.flatten(1).to(self.dtype)
+        if not (isinstance(matrix, CodedMatrix) and matrix.format):
+            return pick(matrix.data)
+        return decode(matrix, pick, self._codebooks.get(matrix.format.levels)).to(self.dtype)
 
     def takes_int8(self, matrix: Matrix) -> bool:
-        """Whether a product with it rounds its inputs so."""
-        return self.int8_activations and matrix.format is not None and not matrix.format.is_float
+        """Whether a product with it rounds its inputs so.
+
+        Not if each weight of a stack has its own order, since they share the rounded inputs.
+        """
+        format = matrix.format
+        if format is None or format.is_float or (format.reordered and matrix.count > 1):
+            return False
+        return self.int8_activations
 
     def takes_fp8(self, matrix: Matrix) -> bool:
-        """Likewise, but only for `linear`."""
+        """Likewise, but only for `linear`. In float32, inputs stay as they are."""
+        if self.dtype == torch.float32:
+            return False
         is_fp8 = matrix.format is not None and matrix.format.is_float and not matrix.format.group
         return is_fp8 and self.multiplies_fp8 and matrix.inputs % 16 == matrix.outputs % 16 == 0
 
@@ -170,6 +159,7 @@ class ReferenceOps(Ops):
         elif self.takes_fp8(matrix):
             product = fp8_product(x, matrix)
         else:
+            x = x if matrix.order is None else x.index_select(1, matrix.order[0])
             product = F.linear(self.rounded(x, matrix), self.unpack(matrix), matrix.bias)
         return product if residual is None else product + residual
 
@@ -177,6 +167,8 @@ class ReferenceOps(Ops):
         heads = torch.unflatten(x, 1, (matrix.count, -1))
         weights = self.unpack(matrix).view(matrix.count, matrix.outputs, matrix.inputs)
         inputs = self.rounded(heads[..., : matrix.inputs], matrix)
+        if matrix.order is not None:
+            inputs = inputs.gather(-1, matrix.order.long().expand_as(inputs))
         products = torch.einsum("rhi,hoi->rho", inputs, weights)
         return torch.cat([products, heads[..., matrix.inputs :]], -1).flatten(1)
 
@@ -204,6 +196,8 @@ class ReferenceOps(Ops):
             rows = slice(chosen * size, (chosen + 1) * size)
         else:
             rows = (chosen[:, None] * size + torch.arange(size, device=self.device)).flatten()
+        if matrix.order is not None:
+            x = x.gather(-1, matrix.order[chosen].long().unsqueeze(-2).expand_as(x))
         product = self.rounded(x, matrix) @ self.unpack(matrix, rows).view(*stack, size, -1).mT
         return product if matrix.bias is None else product + matrix.bias[rows].view(*stack, 1, -1)
 

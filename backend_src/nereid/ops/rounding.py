@@ -38,8 +38,9 @@ def fp8_product(x: Tensor, matrix: Matrix) -> Tensor:
     """The rows' scales are applied afterwards, as not every device with fp8 can take them."""
     assert matrix.scales is not None
     scales = x.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / FP8_MOST
-    codes = (x / scales).clamp(-FP8_MOST, FP8_MOST).to(matrix.data.dtype)
+    codes = (x / scales).clamp(-FP8_MOST, FP8_MOST).to(torch.float8_e4m3fn)
     one = scales.new_ones(())
-    product = torch._scaled_mm(codes, matrix.data.T, one, one, out_dtype=torch.float32)
+    weights = matrix.data.view(torch.float8_e4m3fn)
+    product = torch._scaled_mm(codes, weights.T, one, one, out_dtype=torch.float32)
     product = product * scales * matrix.scales[:, 0, 0]
     return (product if matrix.bias is None else product + matrix.bias).to(x.dtype)

@@ -1,4 +1,4 @@
-"""Products with weights as the reference stores them, which are decoded a tile at a time.
+"""Products with weights as `stored_rows` lays them out, which are decoded a tile at a time.
 
 Tiles are [outputs, rows]: tensor cores take their left side from registers, where decoding leaves
 it, and let their right side be narrow.
@@ -7,10 +7,11 @@ it, and let their right side be narrow.
 import triton
 import triton.language as tl
 
-from nereid.ops import rounding
+from nereid.ops import quantized, rounding
 from nereid.ops.cuda.codes import from_fp8, from_int8, to_int8
 
 FP8_MOST = tl.constexpr(rounding.FP8_MOST)
+STEP_BLOCK = tl.constexpr(quantized.STEP_BLOCK)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -46,9 +47,12 @@ def multiply(
             sums += _product_of_codes(operands, weights, lines, sources, step, SHAPE)
         else:
             depths = step * SHAPE.step + tl.arange(0, SHAPE.step)[:, None]
-            x = tl.load(operands.x + sources * SHAPE.x_width + depths, depths < SHAPE.inputs, 0.0)
+            is_read = depths < SHAPE.inputs
+            if operands.order is not None:
+                depths = tl.load(operands.order + index * SHAPE.inputs + depths, is_read, 0)
+            x = tl.load(operands.x + sources * SHAPE.x_width + depths, is_read, 0.0)
             if operands.scales is not None:
-                weights = _decoded(weights, operands.scales, lines, step, SHAPE).to(x.dtype)
+                weights = _decoded(weights, operands, lines, step, SHAPE).to(x.dtype)
             sums = tl.dot(weights, x, sums, input_precision="ieee")
 
     if operands.bias is not None:  # once for all parts, and before an expert's share scales it
@@ -119,33 +123,65 @@ def _expert_tile(counts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
 def _load_weights(
     data: tl.tensor, lines: tl.tensor, step: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    """Floats, or a byte for each code."""
+    """Floats, or a byte for each code: its value, if it has a codebook."""
     packed: tl.constexpr = 2 if data.dtype.element_ty == tl.uint8 else 1
     width: tl.constexpr = SHAPE.inputs // packed
     columns = step * (SHAPE.step // packed) + tl.arange(0, SHAPE.step // packed)[None, :]
     weights = tl.load(data + lines[:, None] * width + columns, columns < width, 0)
     if packed == 2:
-        weights = tl.interleave(weights & 15, weights >> 4).to(tl.int8) - 8
+        weights = tl.interleave(weights & 15, weights >> 4).to(tl.int8)
+        weights = _look_up(weights, SHAPE) if SHAPE.has_levels else weights - 8
     return weights
 
 
 @triton.jit
+def _look_up(codes: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The codebook is four constant words, so a code costs no load."""
+    low = tl.where(codes < 4, SHAPE.levels_0, SHAPE.levels_4)
+    high = tl.where(codes < 12, SHAPE.levels_8, SHAPE.levels_12)
+    return (tl.where(codes < 8, low, high) >> (codes.to(tl.int32) & 3) * 8).to(tl.int8)
+
+
+@triton.jit
 def _load_scales(
-    scales: tl.tensor, lines: tl.tensor, depths: tl.tensor, SHAPE: tl.constexpr
+    operands: tl.tuple, lines: tl.tensor, depths: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """And offsets."""
-    groups = tl.minimum(depths, SHAPE.inputs - 1) // SHAPE.group
-    at = scales + (lines * (SHAPE.inputs // SHAPE.group) + groups) * (1 + SHAPE.has_offsets)
-    return tl.load(at).to(tl.float32), tl.load(at + 1).to(tl.float32) if SHAPE.has_offsets else 0.0
+    """And offsets, as the weight of the code 0."""
+    each: tl.constexpr = 2 if SHAPE.has_offsets and not SHAPE.zero_points else 1
+    depths = tl.minimum(depths, SHAPE.inputs - 1)
+    at = (lines * (SHAPE.inputs // SHAPE.group) + depths // SHAPE.group) * each
+    if SHAPE.has_steps:
+        blocks: tl.constexpr = (SHAPE.inputs + STEP_BLOCK - 1) // STEP_BLOCK
+        floats = operands.scales + (lines * blocks + depths // STEP_BLOCK) * each
+    else:
+        floats = operands.scales + at
+    scales, offsets = _load_number(floats, operands, at, SHAPE), 0.0
+    if SHAPE.zero_points:
+        offsets = scales * (SHAPE.bias - (tl.load(operands.group_bytes + at).to(tl.int32) & 255))
+    elif SHAPE.has_offsets:
+        offsets = _load_number(floats + 1, operands, at + 1, SHAPE) + scales * SHAPE.bias
+    return scales, offsets
+
+
+@triton.jit
+def _load_number(
+    floats: tl.tensor, operands: tl.tuple, at: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """A scale or an offset: a float, times the step that is `at` that place, if it has one."""
+    number = tl.load(floats).to(tl.float32)
+    if SHAPE.has_steps:
+        steps = tl.load(operands.group_bytes + at)
+        number *= from_fp8(steps) if SHAPE.has_fp8_steps else from_int8(steps)
+    return number
 
 
 @triton.jit
 def _decoded(
-    codes: tl.tensor, scales: tl.tensor, lines: tl.tensor, step: tl.tensor, SHAPE: tl.constexpr
+    codes: tl.tensor, operands: tl.tuple, lines: tl.tensor, step: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
     groups: tl.constexpr = SHAPE.step // SHAPE.unit
     depths = step * SHAPE.step + tl.arange(0, groups)[None, :, None] * SHAPE.unit
-    own, offsets = _load_scales(scales, lines[:, None, None], depths, SHAPE)
+    own, offsets = _load_scales(operands, lines[:, None, None], depths, SHAPE)
     values = from_fp8(codes) if SHAPE.is_fp8 else from_int8(codes)
     values = values.reshape(SHAPE.columns, groups, SHAPE.unit) * own
     if SHAPE.has_offsets:
@@ -175,7 +211,7 @@ def _product_of_codes(
         first = step * SHAPE.step + unit * SHAPE.unit
         is_read = (depths >= first) & (depths < first + SHAPE.unit) & (depths < SHAPE.inputs)
         x = tl.load(operands.x + sources * SHAPE.x_width + depths, is_read, 0.0)
-        own, offsets = _load_scales(operands.scales, lines[:, None], first, SHAPE)
+        own, offsets = _load_scales(operands, lines[:, None], first, SHAPE)
         product = tl.dot(codes, x).to(tl.float32) * own
         if SHAPE.has_offsets:
             product += offsets * tl.sum(x.to(tl.float32), 0)[None, :]

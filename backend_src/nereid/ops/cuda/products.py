@@ -1,5 +1,7 @@
 """Launches the kernels of products, for one weight, a weight for each head, or experts."""
 
+import struct
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -10,13 +12,16 @@ from nereid.ops.cuda.launching import clamp, constant
 from nereid.ops.cuda.matmul import add_parts, multiply, round_inputs
 from nereid.ops.cuda.routing import route
 from nereid.ops.interface import Matrix, Routing
+from nereid.ops.quantized import Format
 from nereid.ops.rounding import INPUT_GROUP
+from nereid.ops.stored_rows import CodedMatrix
 
 # With fewer programs than this the depth is split. Tiles of few rows share a multiprocessor.
 ENOUGH_PROGRAMS, ENOUGH_SMALL_PROGRAMS = 128, 512
 LEAST_DEPTH = 512  # of a part
 FEW_ROWS = 16
 BLOCK = 1024
+FLOATS = Format(16, 0)
 
 
 class ExpertAssignments(NamedTuple):
@@ -49,6 +54,8 @@ class Operands(NamedTuple):
     x_scales: Tensor | None  # if it is in codes
     data: Tensor
     scales: Tensor | None
+    group_bytes: Tensor | None
+    order: Tensor | None  # unless `x` is in that order already
     bias: Tensor | None
     counts: Tensor | None = None
     members: Tensor | None = None
@@ -64,7 +71,16 @@ class Tiling(NamedTuple):
     stack_block: int
     group: int  # inputs that share a scale of the weight
     has_offsets: bool
+    zero_points: bool
+    has_steps: bool
+    has_fp8_steps: bool
+    bias: int  # what makes a code unsigned
     is_fp8: bool
+    has_levels: bool
+    levels_0: int  # a word of the codebook: the four bytes from this code on
+    levels_4: int
+    levels_8: int
+    levels_12: int
     x_group: int  # and of `x`
     x_width: int
     target_width: int
@@ -116,9 +132,14 @@ def product(
     result = x.new_empty(rows if gathers else numbers, shape.target_width)
     if not rows:
         return result
-    data = matrix.data.view(torch.int8) if shape.is_fp8 else matrix.data
+    order = matrix.order
+    if order is not None and matrix.count == 1:  # once, and not in every program
+        x, order = x.index_select(1, order[0]), None
+        shape = shape._replace(x_width=matrix.inputs)
     inputs, scales = _rounded(x, rounding, shape)
-    operands = Operands(inputs, scales, data, matrix.scales, matrix.bias, *choices or ())
+    group_bytes = matrix.group_bytes if isinstance(matrix, CodedMatrix) else None
+    weights = matrix.data, matrix.scales, group_bytes, order, matrix.bias
+    operands = Operands(inputs, scales, *weights, *choices or ())
     operands = operands if gathers else operands._replace(shares=None)
 
     tiles = cdiv(rows, shape.rows) * matrix.count
@@ -141,7 +162,7 @@ def product(
 
 
 def _tiling(x: Tensor, matrix: Matrix, rounding: torch.dtype | None, numbers: int) -> Tiling:
-    form, is_few = matrix.format, numbers <= FEW_ROWS * matrix.count
+    form, is_few = matrix.format or FLOATS, numbers <= FEW_ROWS * matrix.count
     if rounding == torch.int8:
         rows, columns, step = (FEW_ROWS, 64, 64) if is_few else (64, 64, 32)
     elif x.dtype == torch.float32:  # which uses no tensor cores, and so many more registers
@@ -151,15 +172,24 @@ def _tiling(x: Tensor, matrix: Matrix, rounding: torch.dtype | None, numbers: in
     else:
         rows, columns, step = 64 if numbers <= 64 * matrix.count else 128, 128, 64
     x_group = INPUT_GROUP if rounding == torch.int8 else next_power_of_2(matrix.inputs)
-    unit = form.group if form and form.group else step
+    unit, words = gcd(form.group, step), struct.unpack("<4i", _codebook(form))
     return Tiling(
         outputs=matrix.outputs,
         inputs=matrix.inputs,
         stack=matrix.count,
         stack_block=next_power_of_2(matrix.count),
-        group=form.group if form and form.group else matrix.inputs,
-        has_offsets=bool(form and form.has_offsets),
-        is_fp8=bool(form and form.is_float),
+        group=form.group or matrix.inputs,
+        has_offsets=form.has_offsets,
+        zero_points=form.zero_points,
+        has_steps=bool(form.steps),
+        has_fp8_steps=form.steps == "e4m3",
+        bias=form.bias,
+        is_fp8=form.is_float,
+        has_levels=bool(form.levels),
+        levels_0=words[0],
+        levels_4=words[1],
+        levels_8=words[2],
+        levels_12=words[3],
         x_group=x_group,
         x_width=x.shape[1],
         target_width=matrix.outputs + x.shape[1] - matrix.inputs,
@@ -169,6 +199,10 @@ def _tiling(x: Tensor, matrix: Matrix, rounding: torch.dtype | None, numbers: in
         step=step,
         unit=min(unit, x_group) if rounding == torch.int8 else unit,
     )
+
+
+def _codebook(form: Format) -> bytes:
+    return struct.pack("16b", *form.levels) if form.levels else bytes(16)
 
 
 def _rounded(x: Tensor, dtype: torch.dtype | None, shape: Tiling) -> tuple[Tensor, Tensor | None]:
