@@ -46,6 +46,8 @@ QUANTIZED = [
     "Q4_K",
     "Q5_K",
     "Q6_K",
+    *("IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"),
+    *("TQ2_0", "TQ1_0", "NVFP4"),
 ]
 ORIGINAL = {"original_max_position_embeddings": 64}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 20}
@@ -150,9 +152,10 @@ def test_any_part_of_a_tensor_is_what_the_library_dequantizes(kind, parts, tmp_p
     weights = open_checkpoint(write(tmp_path / "m.gguf", parts[0], tensors)).weights
     plain = torch.tensor(gguf.dequantize(stored[1], stored[0]))
     unpermuted = plain.view(4, 6, 2, 512).transpose(1, 2).flatten(0, 2)
+    columns = slice(256, 512) if kind.startswith("TQ") else slice(96, 320)
     for module, expected in {"q_proj": unpermuted, "v_proj": plain}.items():
         own = weights.claim(f"layers.0.self_attn.{module}.weight", 48, 512)
-        for part in [(), (slice(16, 32),), (slice(5, 29), slice(96, 320))]:
+        for part in [(), (slice(16, 32),), (slice(5, 29), columns)]:
             block = own.read_packed(*part)
             assert as_floats(block).float().equal(expected[part])
             assert own.read(*part).float().equal(expected[part])
@@ -170,8 +173,8 @@ def test_any_part_of_a_tensor_is_what_the_library_dequantizes(kind, parts, tmp_p
 
 
 @pytest.mark.parametrize("kernels", ["reference", "auto"])
-def test_a_mix_of_quantized_types_gives_the_dequantized_logits(kernels, tmp_path):
-    model = save_tiny(tmp_path / "a", hidden_size=256, intermediate_size=256)
+def test_a_mix_of_quantized_types_gives_the_dequantized_logits(kernels, tmp_path, caplog):
+    model = save_tiny(tmp_path / "a", hidden_size=256, intermediate_size=256, num_hidden_layers=3)
     metadata, tensors = converted(tmp_path / "a", model.config)
     for index, name in enumerate(name for name, values in tensors.items() if values.ndim == 2):
         tensors[name] = random_blocks(
@@ -182,6 +185,8 @@ def test_a_mix_of_quantized_types_gives_the_dequantized_logits(kernels, tmp_path
         {each.key: each.read() for each in open_checkpoint(path).weights.unclaimed()}
     )
     assert_same_logits(path, model, kernels=kernels)
+    assert "IQ2_XS is widened without loss to 4-bit codes" in caplog.text
+    assert "IQ4_XS" not in caplog.text
 
 
 def test_sentencepiece_gives_the_same_ids_text_and_chat(parts, tmp_path):
@@ -273,7 +278,7 @@ def test_a_file_can_be_the_draft_model(parts, tiny, tmp_path):
         ({"tokenizer.ggml.model": "gpt2"}, {}, "no tokenizer.ggml.pre"),
         ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "new"}, {}, "pre-tokenizer 'new'"),
         ({"tokenizer.ggml.remove_extra_whitespaces": True}, {}, "remove_extra_whitespaces"),
-        ({}, {"output.weight": random_blocks("IQ4_XS", (2, 256))}, "output.weight .* is IQ4_XS"),
+        ({}, {"output.weight": np.zeros((2, 256), np.int32)}, "output.weight .* is I32"),
         ({}, {"blk.0.attn_sinks.weight": np.ones(4, np.float32)}, "holds blk.0.attn_sinks"),
     ],
 )

@@ -8,7 +8,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from nereid import StartupError
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.files import contents
-from nereid.model.mxfp4 import split_mxfp4_experts
+from nereid.model.quantized.mxfp4 import split_mxfp4_experts
 from support.gguf_files import assert_same_logits
 from support.models import edit_json, save_tiny
 
@@ -69,10 +69,4 @@ def test_stacks_that_do_not_fit_together_are_named(part, change, message, packed
     values = state.pop(key)
     save_file(state | ({key: change(values)} if change else {}), tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=message):
-        open_checkpoint(str(tmp_path))
-
-
-def test_another_quantization_is_refused_by_name(packed, tmp_path):
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "awq"})
-    with pytest.raises(StartupError, match="quant_method 'awq'"):
         open_checkpoint(str(tmp_path))

@@ -1,11 +1,20 @@
 """Each other way to load a model reaches the engine's process, and answers through Triton."""
 
 import pytest
+import torch
 
 from nereid import LLM
 from nereid_client import Client
 from support.gguf_files import converted, write
-from support.models import TEMPLATE, greedy, random_ids, save_tiny, user
+from support.models import (
+    TEMPLATE,
+    greedy,
+    random_ids,
+    save_tiny,
+    sentencepiece_style_tokenizer,
+    user,
+)
+from support.published import copy_of, truth_of
 from support.server import serving
 
 PROMPT = random_ids(40)
@@ -21,6 +30,17 @@ def test_a_gguf_file_with_its_own_tokenizer_and_template(tmp_path):
         assert client.generate(PROMPT, max_tokens=12).token_ids == greedy(model, PROMPT, 12)
         parts = list(client.stream(user("the sea"), **OPTIONS))
     assert "".join(part.text for part in parts) == expected.text != ""
+
+
+def test_a_folder_that_comes_quantized_needs_no_flag(tmp_path):
+    folder, truth = copy_of("gptq-act-order", tmp_path), truth_of("gptq-act-order")
+    sentencepiece_style_tokenizer().save_pretrained(folder)
+    expected = torch.tensor(truth["logits"][-1]).log_softmax(0)
+    with serving(tmp_path, folder, "--no-gateway") as server, Client(server.url) as client:
+        reply = client.generate(truth["ids"], **OPTIONS)
+    assert reply.token_ids[0] == expected.argmax()
+    assert reply.log_probs[0] == pytest.approx(float(expected.max()), abs=0.1)
+    assert reply.token_ids == LLM(str(folder)).generate(truth["ids"], **OPTIONS).token_ids
 
 
 def test_an_adapted_architecture_quantized_by_flag_and_by_rules(tmp_path):

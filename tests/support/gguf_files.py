@@ -86,7 +86,7 @@ def write(path, metadata, tensors, **options):
 
 # Where each type's block has its float16 factors.
 FACTORS = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2]}
-FACTORS |= {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208]}
+FACTORS |= {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "TQ1_0": [52], "TQ2_0": [64]}
 
 
 def random_blocks(name, shape, seed=0):
@@ -97,13 +97,21 @@ def random_blocks(name, shape, seed=0):
     if name == "MXFP4":  # its one factor is a byte, an exponent
         blocks[:, 0] = random.integers(120, 124, len(blocks))
         return kind, blocks.reshape(*shape[:-1], -1)
+    if name == "NVFP4":  # four bytes of e4m3
+        blocks[:, :4] = random.integers(32, size=(len(blocks), 4))
+        return kind, blocks.reshape(*shape[:-1], -1)
 
     def set_factors(scale):
         for at in FACTORS.get(name, [0]):
             factors = random.uniform(1, 4, (len(blocks), 1)) * random.choice(
                 [-1, 1], (len(blocks), 1)
             )
-            blocks[:, at : at + 2] = (scale * factors).astype(np.float16).view(np.uint8)
+            halves = (scale * factors).astype(np.float16)
+            if name == "IQ1_M":  # the top nibbles of its last four pairs of bytes
+                nibbles = halves.view(np.uint16) >> np.arange(0, 16, 4) & 15
+                blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+            else:
+                blocks[:, at : at + 2] = halves.view(np.uint8)
 
     set_factors(1)
     set_factors(0.1 / gguf.dequantize(blocks, kind).std())

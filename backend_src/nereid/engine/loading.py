@@ -1,6 +1,7 @@
 """Puts a checkpoint's weights on a device, at start-up and for an update."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -49,7 +50,8 @@ class LoadedModel:
         folder = cache_folder(device.settings.weight_cache, plan, checkpoint.weights)
         buffers = WeightBuffers(places.joined(), plan)
         network = checkpoint.build(spec, checkpoint.weights, buffers, shard)
-        entry = CacheEntry.of(folder, files, spec, shard, buffers) if folder else None
+        read_as = checkpoint.weights.read_as
+        entry = CacheEntry.of(folder, files, read_as, spec, shard, buffers) if folder else None
         _fill(buffers, plan, files, entry, shard.count)
         self._buffers = None if device.converts_weights else buffers
         del buffers, entry  # so that a device frees each weight as it converts it
@@ -86,6 +88,8 @@ def _plan_load(device: Device, places: Places, checkpoint: Checkpoint, shard: Sh
     if not shard.rank:  # the others lack some modules
         policy.check_all_used([m for item in plan.matrices.values() for m in item.modules])
     _check_formats(device, plan)
+    if not shard.rank:
+        _log_widenings(plan)
     if device.settings.int8_activations is None and _kept_as_stored(plan):
         for ops in places.devices:
             ops.int8_activations = ops.is_faster_in_int8
@@ -110,7 +114,7 @@ def _check_formats(device: Device, plan: LoadPlan) -> None:
     if settings.int8_activations and all(format.is_float for format in formats):
         raise StartupError(
             "--int8-activations needs integer weights: add --quantize int8 or int4, or serve a "
-            "quantized GGUF file"
+            "checkpoint with such weights"
         )
     if settings.quantize and (kept := _kept_as_stored(plan)):
         log.warning(
@@ -118,6 +122,15 @@ def _check_formats(device: Device, plan: LoadPlan) -> None:
             "only --rules can round them again",
             *(settings.quantize, len(kept), len(items)),
         )
+
+
+def _log_widenings(plan: LoadPlan) -> None:
+    counts: Counter[str] = Counter()
+    for item in plan.matrices.values():
+        if item.placement.format == item.stack[0].format:
+            counts.update({how for source in item.stack for how in source.widenings})
+    for how, count in sorted(counts.items()):
+        log.warning("%d of %d matrices are larger than stored: %s", count, len(plan.matrices), how)
 
 
 def _kept_as_stored(plan: LoadPlan) -> list[str]:

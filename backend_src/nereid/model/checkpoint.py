@@ -21,14 +21,15 @@ from nereid.model.differences import config_differences, spec_differences
 from nereid.model.families import FAMILIES, family_spec
 from nereid.model.families.configs import make_config
 from nereid.model.files import contents, read_json
-from nereid.model.folder import Folder
+from nereid.model.folder import Folder, scheme_in
 from nereid.model.gguf.config import read_config, read_generation_config
 from nereid.model.gguf.header import Header, read_header
 from nereid.model.gguf.tensors import list_tensors, main_dtype
 from nereid.model.gguf.vocabulary import read_vocabulary
 from nereid.model.hub import fetch_gguf
-from nereid.model.mxfp4 import split_mxfp4_experts
 from nereid.model.network import Network
+from nereid.model.quantized.scheme import Scheme, take_scheme
+from nereid.model.quantized.tensors import join_quantized
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.plan import LoadPlan, Placer
@@ -53,6 +54,7 @@ class Checkpoint:
     build: Build = build_decoder
     # Its config.json, if it is of no family. The spec then gives only its sizes.
     adapted_config: dict[str, Any] | None = None
+    scheme: Scheme | None = None  # of a folder that comes quantized
 
     def plan(self, ops: Ops, policy: PlacementPolicy, shard: Shard) -> LoadPlan:
         """Checks every tensor, and leaves them all unclaimed."""
@@ -108,19 +110,20 @@ def open_weights(path: str, like: Checkpoint) -> Weights:
     with blame(path, "weights"):
         if is_gguf(path):
             header = read_header(local.name, local.with_name)
-            tensors, other = list_tensors(header), open_gguf(header)
+            tensors, other, scheme = list_tensors(header), open_gguf(header), None
             described_in, differences = local, spec_differences(like.spec, other.spec)
             differences += [] if other.has_tokens_of(like) else ["vocabulary"]
         else:
             tensors = Folder(str(local)).tensors if local.is_dir() else contents(local)
             described_in = (local if local.is_dir() else local.parent) / "config.json"
+            scheme = scheme_in(described_in.parent) if described_in.exists() else like.scheme
             differences = _config_differences(like, described_in)
         if differences:
             raise StartupError(
                 f"{described_in.name} describes another architecture: it differs in "
                 + ", ".join(differences)
             )
-        return _weights(tensors, like.spec)
+        return _weights(tensors, like.spec, scheme)
 
 
 def is_gguf(name: str) -> bool:
@@ -128,7 +131,7 @@ def is_gguf(name: str) -> bool:
 
 
 def open_folder(folder: Folder) -> Checkpoint:
-    config, adapted_config = folder.read_config(), None
+    config, scheme, adapted_config = folder.read_config(), scheme_in(folder.path), None
     build: Build = build_decoder
     if config.model_type in FAMILIES:
         spec = family_spec(config)
@@ -136,7 +139,7 @@ def open_folder(folder: Folder) -> Checkpoint:
         with adapting(config):
             found = survey(config, folder.trusts_code)
         spec, build = found.spec, partial(Adapted, found)
-        adapted_config = read_json(folder.path / "config.json")
+        adapted_config = _plain_config(folder.path / "config.json")
     path = folder.path / "generation_config.json"
     generation_config = read_json(path) if path.exists() else {}
     eos = generation_config.get("eos_token_id", getattr(config, "eos_token_id", None))
@@ -147,12 +150,13 @@ def open_folder(folder: Folder) -> Checkpoint:
         spec=spec,
         dtype=config.dtype or torch.float32,
         # Only now, so that an unsupported model is refused before its weights are downloaded.
-        weights=_weights(folder.tensors, spec),
+        weights=_weights(folder.tensors, spec, scheme),
         tokenizer=folder.read_tokenizer(config, spec.context_length),
         generation_config=generation_config,
         eos_ids=_eos_ids(eos),
         build=build,
         adapted_config=adapted_config,
+        scheme=scheme,
     )
 
 
@@ -184,10 +188,17 @@ def blame(model: str, role: str = "model") -> Iterator[None]:
         raise StartupError(f"cannot load {role} {model!r}: {' '.join(reason.split())}") from cause
 
 
+def _plain_config(path: Path) -> dict[str, Any]:
+    """Without its quantization, which is no part of the architecture."""
+    values = read_json(path)
+    take_scheme(values, path.parent)
+    return values
+
+
 def _config_differences(served: Checkpoint, path: Path) -> list[str]:
     if not path.exists():
         return []
-    values = read_json(path)
+    values = _plain_config(path)
     if served.adapted_config:
         return config_differences(served.adapted_config, values)
     if (kind := values.pop("model_type", None)) not in FAMILIES:
@@ -202,9 +213,6 @@ def _eos_ids(given: object) -> frozenset[int]:
     return frozenset(ids)
 
 
-def _weights(tensors: list[Stored], spec: DecoderSpec) -> Weights:
-    for stored in tensors:
-        # Their scales would be elsewhere, so casting them gives nonsense.
-        if stored.key.endswith("weight") and stored.dtype not in FLOATS.values():
-            raise StartupError(f"{stored.key} in {stored.path.name} is quantized ({stored.dtype})")
-    return Weights(split_mxfp4_experts(tensors), spec.names.prefix, spec.names.ignored)
+def _weights(tensors: list[Stored], spec: DecoderSpec, scheme: Scheme | None = None) -> Weights:
+    joined = join_quantized(tensors, scheme)
+    return Weights(joined, spec.names.prefix, spec.names.ignored, scheme)

@@ -15,6 +15,8 @@ from nereid.model.extents import Extent, stamp_of
 from nereid.model.weights.source import FLOATS, Stored
 
 DTYPES = FLOATS | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,

@@ -17,6 +17,7 @@ from nereid.model.families import FAMILIES
 from nereid.model.families.configs import make_config
 from nereid.model.files import contents, read_json
 from nereid.model.hub import fetch
+from nereid.model.quantized.scheme import Scheme, take_scheme
 from nereid.model.weights.source import Stored
 from nereid.text.tokenizer import TokenizerData
 
@@ -52,13 +53,17 @@ class Folder:
     def read_config(self) -> Any:
         values = read_json(self.path / "config.json")
         kind, has_code = values.pop("model_type", None), "AutoConfig" in values.get("auto_map", {})
-        if quantization := values.pop("quantization_config", None):
-            _check_quantization(quantization, kind)
+        if scheme := take_scheme(values, self.path):
+            if scheme.packing == "mxfp4" and kind not in FAMILIES:
+                raise StartupError(f"the quant_method 'mxfp4' is not supported for a {kind} model")
             # transformers too computes an MXFP4 model in bfloat16, if config.json gives no dtype.
-            values["dtype"] = values.get("dtype") or values.pop("torch_dtype", None) or "bfloat16"
+            holders = values, values.get("text_config") or {}
+            if not any(each.get("dtype") or each.get("torch_dtype") for each in holders):
+                values["dtype"] = "bfloat16"
         if kind not in FAMILIES and has_code and self.trusts_code:
             with self._clean_copy() as clean:
                 config = transformers.AutoConfig.from_pretrained(clean, trust_remote_code=True)
+            vars(config).pop("quantization_config", None)
             config.name_or_path = self.path  # where the model's code will be looked for
             return config
         if kind not in transformers.CONFIG_MAPPING:
@@ -103,14 +108,9 @@ class Folder:
             yield Path(clean)
 
 
-def _check_quantization(given: object, model_type: str | None) -> None:
-    method = given.get("quant_method") if isinstance(given, dict) else None
-    if method != "mxfp4" or model_type not in FAMILIES:
-        raise StartupError(
-            f"config.json has a quantization_config with the quant_method {method!r}, and only "
-            "GGUF files and the MXFP4 experts of a built-in family may come quantized; "
-            "use a GGUF file, or the original with --quantize"
-        )
+def scheme_in(folder: Path) -> Scheme | None:
+    """How its config.json says that it is quantized."""
+    return take_scheme(read_json(folder / "config.json"), folder)
 
 
 def _sharded_tensors(index: Path) -> list[Stored]:

@@ -14,7 +14,7 @@ from nereid.model.layers.rope import Rope
 from nereid.model.shard import WHOLE, Shard, scaled
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.plan import Placer, Read
-from nereid.model.weights.source import Source, Stored, Weights
+from nereid.model.weights.source import Source, Stored, Weights, same_order
 from nereid.ops.interface import Convolution, Matrix, Norm
 
 
@@ -173,9 +173,11 @@ class ModuleLoader:
         """
         names = tuple(at + module for module in modules)
         if len(runs := self._runs_of_one_format(names, inputs)) > 1 and not order:
+            # An update whose modules are grouped otherwise must not fit these buffers.
+            keys = [f"{at}({', '.join(modules[run])})" for run in runs]
             parts = tuple(
-                self.linear(at, modules[run], outputs[run], inputs, biased, key=f"{names[0]}.{n}")
-                for n, run in enumerate(runs)
+                self.linear(at, modules[run], outputs[run], inputs, biased, key=own_key)
+                for run, own_key in zip(runs, keys, strict=True)
             )
             width = sum(part.outputs for part in parts)
             return Matrix(torch.empty(0), None, width, parts[0].inputs, parts=parts)
@@ -189,12 +191,18 @@ class ModuleLoader:
         return self.placer.matrix(names, [source], bias if has_bias else None, key)
 
     def _runs_of_one_format(self, modules: tuple[str, ...], inputs: int | Cut) -> list[slice]:
-        """Modules of different formats stay apart, since a common format would be larger."""
-        names = [f"{module}.weight" for module in modules]
-        found = [self._claimed.get(name) or self.weights.peek(name) for name in names]
-        formats = [stored.format_of(Cut.of(inputs).kept[0]) for stored in found]
-        starts = [n for n in range(len(modules)) if not n or formats[n] != formats[n - 1]]
+        """Modules that differ in format or order stay apart, since one matrix would be larger."""
+        found, columns = list(map(self._weight_of, modules)), Cut.of(inputs).kept[0]
+        starts = [0] + [
+            n
+            for n, (last, stored) in enumerate(pairwise(found), 1)
+            if stored.format_of(columns) != last.format_of(columns)
+            or not same_order(stored.order_of(columns), last.order_of(columns))
+        ]
         return [slice(*ends) for ends in pairwise([*starts, len(modules)])]
+
+    def _weight_of(self, module: str) -> Stored:
+        return self._claimed.get(f"{module}.weight") or self.weights.peek(f"{module}.weight")
 
     def adds_bias(self, inputs: int | Cut) -> bool:
         """The ranks' products over split inputs are summed, so only one may add the bias."""
@@ -209,12 +217,12 @@ class ModuleLoader:
     ) -> tuple[Source, Read]:
         """The weight and its bias. A single module holds all the outputs already stacked."""
         cuts, (width, (columns,)) = list(map(Cut.of, outputs)), Cut.of(inputs)
-        transposed = self.spec.names.transposed
         weights: list[Source] = []
         biases: list[tuple[Stored, Cut]] = []
         for module, cut in zip(
             modules, cuts if modules[1:] else [Cut.end_to_end(cuts)], strict=True
         ):
+            transposed = self.spec.names.transposed and not self._weight_of(module).is_upright
             shape = (width, cut.size) if transposed else (cut.size, width)
             stored = self.claim(f"{module}.weight", *shape)
             weights += [Source.of(stored, rows, columns, transposed) for rows in cut.kept]

@@ -116,7 +116,10 @@ class Filling:
                 Source.stack([Source.of(each, transposed=slot.is_flipped) for each in own])
                 for own in claims
             ]
-        stored = self._weights.claim(self._keys.get(name, name), *slot.shape)
+        key = self._keys.get(name, name)
+        if slot.is_flipped and self._weights.peek(key).is_upright:
+            return [Source.of(self._weights.claim(key, *reversed(slot.shape)))]
+        stored = self._weights.claim(key, *slot.shape)
         experts = range(slot.shape[0]) if len(slot.shape) == 3 else [None]
         return [Source.of(stored, transposed=slot.is_flipped, expert=each) for each in experts]
 

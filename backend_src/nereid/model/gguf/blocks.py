@@ -1,27 +1,16 @@
 """Unpacks ggml's quantized blocks into codes, scales and offsets."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nereid.ops.quantized import Format, Quantized
-
-Bytes = NDArray[Any]  # uint8 [blocks, bytes]
-Floats = NDArray[Any]  # float32
-
-
-class Parts(NamedTuple):
-    """Of each block, as in `Quantized`."""
-
-    codes: Bytes  # unsigned
-    scales: Floats
-    offsets: Floats | None = None
-    factors: Floats | None = None
-
+from nereid.model.gguf import lattices
+from nereid.model.gguf.fields import Bytes, Floats, Parts, fields, half, stepped
+from nereid.ops.quantized import STEP_BLOCK, Format, Quantized
 
 # E2M1 floats, doubled to make them integers.
 DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -30,95 +19,107 @@ IQ4_LEVELS = tuple(gguf.quants.IQ4_NL.kvalues)
 
 def unpack(rows: Bytes, kind: str) -> Quantized:
     format, split = QUANTIZED[kind]
-    _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     parts = split(rows.reshape(-1, block_bytes))
 
     def by_row(values: NDArray[Any], *rest: int) -> torch.Tensor:
         return torch.from_numpy(values.reshape(len(rows), -1, *rest))
 
+    factors = None if parts.factors is None else by_row(parts.factors, 1 + format.has_offsets)
+    if factors is not None and block_values < STEP_BLOCK:  # such a type's factors are all the same
+        factors = factors[:, :: STEP_BLOCK // block_values]
     return Quantized(
         format,
         by_row((parts.codes - np.uint8(format.bias)).view(np.int8)),
         by_row(parts.scales),
         None if parts.offsets is None else by_row(parts.offsets),
-        None if parts.factors is None else by_row(parts.factors, 1 + format.has_offsets),
+        factors,
     )
-
-
-def _fields(data: Bytes, bits: int, run: int) -> Bytes:
-    """Each run of bytes gives the lowest field of all its bytes, then the next, and so on."""
-    if run == 1 and bits == 1:
-        return np.unpackbits(data, axis=1, bitorder="little")
-    runs = data.reshape(len(data), -1, run)
-    fields: list[Bytes] = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(fields, 2).reshape(len(data), -1)
-
-
-def _half(blocks: Bytes, at: int) -> Floats:
-    return blocks[:, at : at + 2].copy().view(np.float16).astype(np.float32)
-
-
-def _stepped(codes: Bytes, factor: Floats, steps: NDArray[Any]) -> Parts:
-    return Parts(codes, factor * steps, factors=factor)
 
 
 def _with_minima(codes: Bytes, b: Bytes, at: int, steps: Bytes, minima: Bytes) -> Parts:
     """The two factors are at byte `at`."""
-    factor, minimum = _half(b, at), -_half(b, at + 2)
+    factor, minimum = half(b, at), -half(b, at + 2)
     return Parts(codes, factor * steps, minimum * minima, np.hstack([factor, minimum]))
 
 
 def _q4_0(b: Bytes) -> Parts:
-    return Parts(_fields(b[:, 2:], 4, 16), _half(b, 0))
+    return Parts(fields(b[:, 2:], 4, 16), half(b, 0))
 
 
 def _q4_1(b: Bytes) -> Parts:
-    return Parts(_fields(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))
+    return Parts(fields(b[:, 4:], 4, 16), half(b, 0), half(b, 2))
 
 
 def _q5_0(b: Bytes) -> Parts:
-    return Parts(_fields(b[:, 6:], 4, 16) | _fields(b[:, 2:6], 1, 1) << 4, _half(b, 0))
+    return Parts(fields(b[:, 6:], 4, 16) | fields(b[:, 2:6], 1, 1) << 4, half(b, 0))
 
 
 def _q5_1(b: Bytes) -> Parts:
-    codes = _fields(b[:, 8:], 4, 16) | _fields(b[:, 4:8], 1, 1) << 4
-    return Parts(codes, _half(b, 0), _half(b, 2))
+    codes = fields(b[:, 8:], 4, 16) | fields(b[:, 4:8], 1, 1) << 4
+    return Parts(codes, half(b, 0), half(b, 2))
 
 
 def _q8_0(b: Bytes) -> Parts:
-    return Parts(b[:, 2:] ^ 128, _half(b, 0))
+    return Parts(b[:, 2:] ^ 128, half(b, 0))
 
 
 def _mxfp4(b: Bytes) -> Parts:
     """A 4-bit float times 2 ** (exponent - 127)."""
     halved_scales = np.ldexp(np.float32(1), b[:, :1].astype(np.int32) - 128)
-    return Parts(_fields(b[:, 1:], 4, 16), halved_scales)
+    return Parts(fields(b[:, 1:], 4, 16), halved_scales)
 
 
 def _q2_k(b: Bytes) -> Parts:
-    return _with_minima(_fields(b[:, 16:80], 2, 32), b, 80, b[:, :16] & 15, b[:, :16] >> 4)
+    return _with_minima(fields(b[:, 16:80], 2, 32), b, 80, b[:, :16] & 15, b[:, :16] >> 4)
 
 
 def _q3_k(b: Bytes) -> Parts:
-    steps = (_fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) << 4) - 32
-    codes = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2
-    return _stepped(codes, _half(b, 108), steps.view(np.int8))
+    steps = (fields(b[:, 96:104], 4, 8) | fields(b[:, 104:108], 2, 4) << 4) - 32
+    codes = fields(b[:, 32:96], 2, 32) | fields(b[:, :32], 1, 32) << 2
+    return stepped(codes, half(b, 108), steps.view(np.int8))
 
 
 def _q4_k(b: Bytes) -> Parts:
-    return _with_minima(
-        _fields(b[:, 16:], 4, 32), b, 0, *gguf.quants.Q4_K.get_scale_min(b[:, 4:16])
-    )
+    return _with_minima(fields(b[:, 16:], 4, 32), b, 0, *gguf.quants.Q4_K.get_scale_min(b[:, 4:16]))
 
 
 def _q5_k(b: Bytes) -> Parts:
-    codes = _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) << 4
+    codes = fields(b[:, 48:], 4, 32) | fields(b[:, 16:48], 1, 32) << 4
     return _with_minima(codes, b, 0, *gguf.quants.Q4_K.get_scale_min(b[:, 4:16]))
 
 
 def _q6_k(b: Bytes) -> Parts:
-    codes = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4
-    return _stepped(codes, _half(b, 208), b[:, 192:208].view(np.int8))
+    codes = fields(b[:, :128], 4, 64) | fields(b[:, 128:192], 2, 32) << 4
+    return stepped(codes, half(b, 208), b[:, 192:208].view(np.int8))
+
+
+def _iq4_xs(b: Bytes) -> Parts:
+    steps = (fields(b[:, 4:8], 4, 1) | fields(b[:, 2:4], 2, 1) << 4) - 32
+    return stepped(fields(b[:, 8:], 4, 16), half(b, 0), steps.view(np.int8))
+
+
+def _nvfp4(b: Bytes) -> Parts:
+    """A 4-bit float times an unsigned e4m3."""
+    halved_scales = gguf.quants.NVFP4.ue4m3_to_fp32(b[:, :4]).astype(np.float32)
+    factors = np.full((len(b), 1), 0.5, np.float32)
+    return Parts(fields(b[:, 4:], 4, 8), halved_scales, factors=factors)
+
+
+def _ternary(digits: Bytes, scale: Floats) -> Parts:
+    """A value is its digit less 1. Negating both makes room for the digit 3."""
+    return Parts(np.uint8(3) - digits, -scale)
+
+
+def _tq1_0(b: Bytes) -> Parts:
+    """A byte is a fraction of 256, and holds its first digits in base 3."""
+    runs = (b[:, :32], 5), (b[:, 32:48], 5), (b[:, 48:52], 4)
+    fractions = np.hstack([run * np.uint8(3**n) for run, count in runs for n in range(count)])
+    return _ternary((fractions.astype(np.uint16) * 3 >> 8).astype(np.uint8), half(b, 52))
+
+
+def _tq2_0(b: Bytes) -> Parts:
+    return _ternary(fields(b[:, :64], 2, 32), half(b, 64))
 
 
 QUANTIZED: dict[str, tuple[Format, Callable[[Bytes], Parts]]] = {
@@ -134,4 +135,24 @@ QUANTIZED: dict[str, tuple[Format, Callable[[Bytes], Parts]]] = {
     "Q4_K": (Format(4, 32, has_offsets=True, steps="int8"), _q4_k),
     "Q5_K": (Format(5, 32, has_offsets=True, steps="int8"), _q5_k),
     "Q6_K": (Format(6, 16, steps="int8"), _q6_k),
+    "IQ4_XS": (Format(4, 32, levels=IQ4_LEVELS, steps="int8"), _iq4_xs),
+    "IQ3_S": (lattices.IQ3_S, lattices.iq3_s),
+    "IQ3_XXS": (lattices.IQ3_XXS, lattices.iq3_xxs),
+    "IQ2_S": (lattices.IQ2, lattices.iq2_s),
+    "IQ2_XS": (lattices.IQ2, lattices.iq2_xs),
+    "IQ2_XXS": (lattices.IQ2._replace(group=32), lattices.iq2_xxs),
+    "IQ1_M": (lattices.IQ1_M, lattices.iq1_m),
+    "IQ1_S": (lattices.IQ1_S, lattices.iq1_s),
+    "TQ2_0": (Format(2, 256), _tq2_0),
+    "TQ1_0": (Format(2, 256), _tq1_0),
+    "NVFP4": (Format(4, 16, levels=DOUBLED_FP4, steps="e4m3"), _nvfp4),
 }
+
+
+def widening(kind: str) -> str | None:
+    """For the log, if a type's codes alone take more room than its blocks do in the file."""
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    bits = QUANTIZED[kind][0].bits
+    return (
+        f"{kind} is widened without loss to {bits}-bit codes" if bits > 8 * size / values else None
+    )

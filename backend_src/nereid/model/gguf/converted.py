@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.gguf.blocks import QUANTIZED, Bytes, unpack
+from nereid.model.gguf.blocks import QUANTIZED, unpack, widening
+from nereid.model.gguf.fields import Bytes
 from nereid.model.gguf.header import Entry
 from nereid.model.weights.source import Stored
 from nereid.ops.quantized import Format, Quantized, Weight, as_floats, picked_format
@@ -86,6 +87,11 @@ class Converted(Stored):
 
     def format_of(self, columns: range) -> Format | None:
         return self.format and picked_format(self.format, self._groups(columns))
+
+    def widening_of(self, columns: range) -> str | None:
+        if self.kind in QUANTIZED and not self.format:
+            return f"{self.kind} with its columns in another order is dequantized to floats"
+        return self.format and widening(self.kind)
 
     def _groups(self, columns: range) -> Tensor:
         """Where the file has the groups of these columns."""

@@ -20,6 +20,7 @@ class DirectFill(Placer):
     def matrix(
         self, modules: tuple[str, ...], stack: list[Source], bias: Read | None = None, key: str = ""
     ) -> Matrix:
+        stack = Source.alike(stack)
         first = stack[0]
         placed = None if bias is None else self.ops.constant(bias())
         matrix = self.ops.blank(first.outputs, first.inputs, first.format, len(stack), placed)

@@ -70,6 +70,7 @@ class LoadPlan(Placer):
     def matrix(
         self, modules: tuple[str, ...], stack: list[Source], bias: Read | None = None, key: str = ""
     ) -> Matrix:
+        stack = Source.alike(stack)
         name, placement = modules[0], self._policy.choose(modules, stack)
         assert (key or name) not in self.matrices
         item = self.matrices[key or name] = PlannedMatrix(modules, stack, bias, placement)

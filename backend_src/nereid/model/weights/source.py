@@ -5,8 +5,9 @@ A format's reader lists them as `Stored`. No value is read until a block of rows
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -17,7 +18,15 @@ from nereid.errors import StartupError
 from nereid.model.extents import Extent
 from nereid.ops.interface import ROW_UNIT
 from nereid.ops.quantize import quantize
-from nereid.ops.quantized import Format, Weight, as_floats, common_format, join_rows, pick_rows
+from nereid.ops.quantized import (
+    Format,
+    Quantized,
+    Weight,
+    as_floats,
+    common_format,
+    join_rows,
+    pick_rows,
+)
 
 BLOCK_VALUES = 1 << 18
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -34,6 +43,10 @@ class Stored:
     format: Format | None = None
     extent: Extent | None = None  # unless it is loaded
     dtype: torch.dtype = torch.float32
+    is_optional: bool = field(default=False, kw_only=True)  # a model need not have a place for it
+    # It is [outputs, inputs] even in a family that stores floats the other way round.
+    is_upright: ClassVar[bool] = False
+    block_multiple: ClassVar[int] = 1  # of the usual size of a block of rows
 
     def read_packed(self, *part: slice) -> Weight:
         """As `read`, but a quantized matrix stays so."""
@@ -42,6 +55,28 @@ class Stored:
     def format_of(self, columns: range) -> Format | None:
         """What `read_packed` gives for these columns."""
         return self.format
+
+    def order_of(self, columns: range) -> Tensor | None:
+        """Likewise, the `order` of what it gives."""
+        return None
+
+    def widening_of(self, columns: range) -> str | None:
+        """For the log, if that takes clearly more room than the file does."""
+        return None
+
+    def expert(self, index: int) -> "Stored | None":
+        """One matrix of a quantized stack."""
+        return None
+
+    def sliced(self, index: int) -> "Stored":
+        """At this index of its first axis. Only for a tensor that needs no decoding."""
+        shape, extent = self.shape[1:], self.extent
+        if extent:
+            row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
+            offset = extent.offset + index * extent.row_bytes
+            extent = replace(extent, offset=offset, row_bytes=row_bytes)
+        loaded = None if self.loaded is None else self.loaded[index]
+        return replace(self, shape=shape, extent=extent, loaded=loaded)
 
     def read(self, *part: slice) -> Tensor:
         if self.loaded is not None:
@@ -69,8 +104,13 @@ class Weights:
     """A checkpoint's tensors by name. A missing, misshapen or unclaimed one is an error."""
 
     def __init__(
-        self, tensors: Iterable[Stored], prefix: str = "", ignored: tuple[str, ...] = ()
+        self,
+        tensors: Iterable[Stored],
+        prefix: str = "",
+        ignored: tuple[str, ...] = (),
+        read_as: object = None,
     ) -> None:
+        self.read_as = read_as  # what, besides their files, decides the tensors' values
         self._unread: dict[str, Stored] = {}
         for stored in tensors:
             name = stored.key.removeprefix(prefix)
@@ -141,8 +181,8 @@ class Weights:
         return ids
 
     def check_all_taken(self) -> None:
-        if self._unread:
-            stored = self._unread[min(self._unread)]
+        if left := [name for name, stored in self._unread.items() if not stored.is_optional]:
+            stored = self._unread[min(left)]
             raise StartupError(
                 f"{stored.path.name} holds {stored.key}, for which the config has no place"
             )
@@ -157,6 +197,9 @@ class Source:
     format: Format | None
     rows: Callable[[int, int], Weight]  # from, up to
     is_one_block: bool = False  # a part costs as much to make as the whole
+    order: Tensor | None = field(default=None, compare=False)  # of its blocks, if it is reordered
+    widenings: frozenset[str] = frozenset()  # see `Stored.widening_of`
+    block_multiple: int = 1
 
     @classmethod
     def of(
@@ -171,6 +214,8 @@ class Source:
 
         If transposed, that is stored [inputs, outputs].
         """
+        if expert is not None and (own := stored.expert(expert)):
+            stored, expert = own, None
         outputs, inputs = stored.shape[:-3:-1] if transposed else stored.shape[-2:]
         kept = range(outputs) if rows is None else rows
         across = slice(0, inputs) if columns is None else slice(columns.start, columns.stop)
@@ -183,12 +228,22 @@ class Source:
                 return values.T if transposed else values
             return stored.read(*part).T if transposed else stored.read_packed(*part)
 
-        format = None if transposed else stored.format_of(range(across.start, across.stop))
-        return cls(len(kept), across.stop - across.start, format, read)
+        wanted = range(across.start, across.stop)
+        if transposed:
+            return cls(len(kept), len(wanted), None, read)
+        return cls(
+            *(len(kept), len(wanted), stored.format_of(wanted), read),
+            order=stored.order_of(wanted),
+            widenings=frozenset(filter(None, [stored.widening_of(wanted)])),
+            block_multiple=stored.block_multiple,
+        )
 
     @classmethod
     def stack(cls, parts: list["Source"]) -> "Source":
-        joined = common_format([part.format for part in parts])
+        """One below another."""
+        formats, first = [part.format for part in parts], parts[0]
+        is_one_order = all(same_order(part.order, first.order) for part in parts)
+        joined = common_format(formats) if is_one_order else None
 
         def read(start: int, stop: int) -> Weight:
             pieces = []
@@ -198,7 +253,41 @@ class Source:
                 start, stop = start - part.outputs, stop - part.outputs
             return join_rows(pieces, joined)
 
-        return cls(sum(part.outputs for part in parts), parts[0].inputs, joined, read)
+        return cls(
+            *(sum(part.outputs for part in parts), first.inputs, joined, read),
+            order=first.order if joined else None,
+            widenings=_joining(formats, joined).union(*(part.widenings for part in parts)),
+            block_multiple=first.block_multiple,
+        )
+
+    @classmethod
+    def alike(cls, stack: list["Source"]) -> list["Source"]:
+        """Experts' matrices in one format that holds them all. Each keeps its own order."""
+        if len({source.format for source in stack}) == 1:
+            return stack
+        formats = [source.format and source.format._replace(reordered=False) for source in stack]
+        joined = common_format(formats)
+        is_reordered = any(source.order is not None for source in stack)
+        to = joined and joined._replace(reordered=is_reordered)
+
+        def converted(source: Source) -> Source:
+            order = source.order
+            if is_reordered and order is None:
+                order = torch.arange(source.inputs, dtype=torch.int32)
+
+            def read(start: int, stop: int) -> Weight:
+                block = source.rows(start, stop)
+                if not (to and isinstance(block, Quantized)):
+                    return as_floats(block)
+                own = block.format._replace(reordered=is_reordered)
+                return replace(block, format=own, order=order).widened(to)
+
+            widenings = source.widenings | _joining(formats, joined)
+            return replace(
+                source, format=to, rows=read, order=order if to else None, widenings=widenings
+            )
+
+        return list(map(converted, stack))
 
     @classmethod
     def computed(cls, outputs: int, inputs: int, make: Callable[[], Weight]) -> "Source":
@@ -217,7 +306,7 @@ class Source:
 
     def blocks(self, to: Format | None) -> Iterator[tuple[int, Weight]]:
         """Each block's first row, and its rows in the format `to`."""
-        rows = max(1, BLOCK_VALUES // self.inputs // ROW_UNIT) * ROW_UNIT
+        rows = max(1, BLOCK_VALUES * self.block_multiple // self.inputs // ROW_UNIT) * ROW_UNIT
         rows = self.outputs if self.is_one_block else rows
         for start in range(0, self.outputs, rows):
             block = self.rows(start, min(start + rows, self.outputs))
@@ -237,4 +326,16 @@ class Source:
             first = int(wanted.min())
             return pick_rows(self.rows(first, int(wanted.max()) + 1), wanted - first)
 
-        return Source(len(order), self.inputs, self.format, read)
+        return replace(self, outputs=len(order), rows=read, is_one_block=False)
+
+
+def same_order(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other if one is None or other is None else one.equal(other)
+
+
+def _joining(formats: list[Format | None], joined: Format | None) -> frozenset[str]:
+    """What the log says of matrices that must share a format."""
+    if all(format == joined for format in formats):
+        return frozenset()
+    fate = "widened without loss" if joined else "dequantized to floats"
+    return frozenset([f"experts that are not all quantized alike are {fate}"])

@@ -63,13 +63,14 @@ class CacheEntry:
         cls,
         folder: Path,
         files: FileStamps,
+        read_as: object,
         spec: DecoderSpec,
         shard: Shard,
         buffers: WeightBuffers,
     ) -> "CacheEntry":
         # The config says how tensors are cut and ordered.
         config = replace(spec, context_length=0)
-        shaped_by = files.marks, config, shard.rank, shard.count, buffers.layout()
+        shaped_by = files.marks, read_as, config, shard.rank, shard.count, buffers.layout()
         return cls(folder, shaped_by, buffers.buffers())
 
     def read(self) -> bool:

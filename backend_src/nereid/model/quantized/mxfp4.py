@@ -6,18 +6,17 @@ byte, `_scales` a power of two for each 32 of those, and `_bias` plain floats.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.gguf.blocks import QUANTIZED, Bytes
-from nereid.model.gguf.converted import Converted
+from nereid.model.quantized.bit_fields import signed, unpack_fields
+from nereid.model.quantized.matrix import ScaledMatrix
+from nereid.model.quantized.rows import MXFP4, scale_values
 from nereid.model.weights.source import Stored
 
-FORMAT = QUANTIZED["MXFP4"][0]
 BLOCKS = re.compile(r"(.*\.experts\.)(gate_up_proj|down_proj)_blocks")
 # The matrices whose rows alternate in each stack.
 INTERLEAVED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -36,29 +35,23 @@ class ExpertRows:
         return stack.read(slice(self.expert, self.expert + 1), span)[0, self.first :: self.step]
 
 
-@dataclass(frozen=True)
-class PackedExpert(Converted):
-    place: ExpertRows = field(kw_only=True)
-    blocks: Stored = field(kw_only=True)
-    scales: Stored = field(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
+class PackedExpert(ScaledMatrix):
+    place: ExpertRows
+    blocks: Stored
+    exponents: Stored
 
-    def read_bytes(self, rows: range) -> Bytes:
-        """A byte here holds neighbouring values. One of ggml's holds values half a block apart."""
-        pairs, exponents = (
-            self.place.read(stack, rows).numpy() for stack in (self.blocks, self.scales)
-        )
-        first, second = np.split(pairs, 2, axis=-1)
-        blocks = np.empty((*exponents.shape, 1 + pairs.shape[-1]), np.uint8)
-        blocks[..., 0] = exponents
-        blocks[..., 1::2] = first & 0x0F | second << 4
-        blocks[..., 2::2] = first >> 4 | second & 0xF0
-        return blocks.reshape(len(rows), -1)
+    def codes(self, rows: range) -> Tensor:
+        return signed(unpack_fields(self.place.read(self.blocks, rows).flatten(1), 4), 4)
+
+    def scales(self, rows: range) -> Tensor:
+        return scale_values(self.place.read(self.exponents, rows)) / 2  # the codebook is doubled
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExpertBias(Stored):
-    place: ExpertRows = field(kw_only=True)
-    biases: Stored = field(kw_only=True)
+    place: ExpertRows
+    biases: Stored
 
     def read(self, *part: slice) -> Tensor:
         return self.place.read(self.biases, self.ranges(part)[0])
@@ -91,17 +84,18 @@ def _experts(
             yield PackedExpert(
                 blocks.path,
                 f"{name}.weight",
-                (outputs, groups * FORMAT.group),
-                format=FORMAT,
-                kind="MXFP4",
+                (outputs, groups * MXFP4.group),
+                extent=blocks.extent,
+                encoding=MXFP4,
                 place=place,
                 blocks=blocks,
-                scales=scales,
+                exponents=scales,
             )
             yield ExpertBias(
                 biases.path,
                 f"{name}.bias",
                 (outputs,),
+                extent=biases.extent,
                 dtype=biases.dtype,
                 place=place,
                 biases=biases,
@@ -112,7 +106,7 @@ def _check_stacks(matrices: int, blocks: Stored, scales: Stored, biases: Stored)
     for stack in (blocks, scales):
         if stack.dtype != torch.uint8:
             raise StartupError(f"{stack.key} in {stack.path.name} is {stack.dtype}, not bytes")
-    if blocks.shape[3:] != (FORMAT.group // 2,) or blocks.shape[1] % matrices:
+    if blocks.shape[3:] != (MXFP4.group // 2,) or blocks.shape[1] % matrices:
         raise StartupError(
             f"{blocks.key} in {blocks.path.name} has shape {list(blocks.shape)}, "
             "which is not that of experts' MXFP4 blocks"
