@@ -15,6 +15,7 @@ from nereid.model.checkpoint import open_checkpoint
 from nereid.model.folder import Folder
 from nereid.model.shard import Shard
 from nereid.ops.quantized import as_floats
+from nereid.ops.reference import ReferenceOps
 from support.gguf_files import assert_same_logits
 from support.loading import load, write_rules
 from support.models import edit_json, save_tiny
@@ -182,6 +183,15 @@ def test_fp8_with_inverse_scales(family, block, options, tmp_path):
     model = save_fp8(tmp_path, family, block, hidden_size=64, **options)
     assert_same_logits(tmp_path, model)
     assert any(form and form.is_float for form in load(tmp_path)._buffers._stored.values())
+
+
+def test_a_gpu_rounds_inputs_to_fp8_only_if_it_can_and_never_in_float32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    rounds = []
+    for capability, dtype in [((9, 0), torch.half), ((9, 0), torch.float), ((8, 0), torch.half)]:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, own=capability: own)
+        rounds.append(ReferenceOps(torch.device("cuda"), dtype).multiplies_fp8)
+    assert rounds == [True, False, False]
 
 
 def test_each_rank_gets_its_own_part():

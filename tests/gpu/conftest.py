@@ -40,7 +40,7 @@ def fp8_ops(ops, monkeypatch):
         monkeypatch.setattr(interpreter, "_convert_float", convert)
         ops.multiplies_fp8 = True
     if not ops.multiplies_fp8:
-        pytest.skip("it needs sm_89")
+        pytest.skip("it needs sm_89, and 16-bit activations")
     return ops
 
 

@@ -127,11 +127,10 @@ def test_a_product_of_floats_adds_its_residual_and_leaves_it_unchanged(ops, bias
     check(ops, kept, residual)
 
 
-def test_fp8_products_round_their_inputs_unless_in_float32(fp8_ops):
+def test_fp8_products_round_their_inputs(fp8_ops):
     block, x, bias = weight(16, 176, FP8), values(3, 176), values(16)
     scales = x.abs().amax(1, keepdim=True) / 448
     rounded = (x / scales).to(torch.float8_e4m3fn).float() * scales
-    rounded = x if fp8_ops.dtype == torch.float32 else rounded
     actual = fp8_ops.linear(fp8_ops.constant(x), fp8_ops.matrix(block, bias))
     # Tensor cores keep fewer bits of a sum of fp8 products than float32 has.
     check(fp8_ops, actual, rounded @ block.dequantize().T + bias, least=2e-3)

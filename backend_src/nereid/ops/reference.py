@@ -43,7 +43,8 @@ class ReferenceOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(self.name, device, dtype)
         is_gpu = device.type == "cuda" and torch.cuda.is_available()
-        self.multiplies_fp8 = is_gpu and torch.cuda.get_device_capability(device) >= (8, 9)
+        has_fp8 = is_gpu and torch.cuda.get_device_capability(device) >= (8, 9)
+        self.multiplies_fp8 = has_fp8 and dtype != torch.float32  # which asks for unrounded inputs
         self._codebooks: dict[tuple[int, ...], Tensor] = {}
 
     def constant(self, values: Tensor, exact: bool = False) -> Tensor:
@@ -90,9 +91,7 @@ class ReferenceOps(Ops):
         return self.int8_activations
 
     def takes_fp8(self, matrix: Matrix) -> bool:
-        """Likewise, but only for `linear`. In float32, inputs stay as they are."""
-        if self.dtype == torch.float32:
-            return False
+        """Likewise, but only for `linear`."""
         is_fp8 = matrix.format is not None and matrix.format.is_float and not matrix.format.group
         return is_fp8 and self.multiplies_fp8 and matrix.inputs % 16 == matrix.outputs % 16 == 0
 
