@@ -356,3 +356,10 @@ def test_distilgpt2_continues_as_transformers_does():
     expected = greedy(model, tokenizer.encode(prompt), 24)
     reply = LLM(DISTILGPT2, kv_cache_tokens=256).generate(prompt, max_tokens=24)
     assert (reply.token_ids, reply.text) == (expected, tokenizer.decode(expected))
+
+
+def test_without_a_generation_config_a_chat_also_ends_at_the_tokenizers_eos(tmp_path):
+    save_tiny(tmp_path, "qwen3_5", eos_token_id=7)
+    assert open_checkpoint(str(tmp_path)).eos_ids == {7}
+    (tmp_path / "generation_config.json").unlink()
+    assert open_checkpoint(str(tmp_path)).eos_ids == {2, 7}

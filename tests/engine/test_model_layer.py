@@ -40,8 +40,7 @@ def test_no_family_is_named_outside_its_own_files():
 )
 def test_plain_torch_in_a_recorded_pass_raises(change, tiny, monkeypatch):
     monkeypatch.setattr(Mlp, "mix", lambda self, ops, x, context: change(x))
-    # torch turns a TypeError inside an operator into Python's own.
-    with pytest.raises((TypeError, RuntimeError), match=r"cannot be recorded|unsupported operand"):
+    with pytest.raises(RuntimeError, match="cannot be recorded"):
         LLM(str(tiny[0]), kv_cache_tokens=64)
 
 

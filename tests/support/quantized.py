@@ -18,7 +18,7 @@ def random_codes(format, outputs, inputs):
     if format.steps:
         count, steps = STEP_BLOCK // format.group, torch.randint(-63, 64, numbers.shape)
         steps = (steps / 4).to(torch.float8_e4m3fn) if format.steps == "e4m3" else steps
-        factors = (numbers[:, ::count] / 32).to(stored).float()
+        factors = (numbers[:, ::count] / 32).half().to(stored).float()
         numbers = factors.repeat_interleave(count, 1)[:, :groups] * steps.float()
         factors = factors[..., : 1 + format.has_offsets]
     scales, offsets = numbers.unbind(-1)

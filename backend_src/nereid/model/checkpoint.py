@@ -145,15 +145,17 @@ def open_folder(folder: Folder) -> Checkpoint:
     eos = generation_config.get("eos_token_id", getattr(config, "eos_token_id", None))
     if config.dtype and config.dtype not in FLOATS.values():
         raise StartupError(f"the dtype in config.json, {config.dtype}, is not a plain float")
+    # Only now, so that an unsupported model is refused before its weights are downloaded.
+    weights = _weights(folder.tensors, spec, scheme)
+    tokenizer = folder.read_tokenizer(config, spec.context_length)
     return Checkpoint(
         folder=folder.path,
         spec=spec,
         dtype=config.dtype or torch.float32,
-        # Only now, so that an unsupported model is refused before its weights are downloaded.
-        weights=_weights(folder.tensors, spec, scheme),
-        tokenizer=folder.read_tokenizer(config, spec.context_length),
+        weights=weights,
+        tokenizer=tokenizer,
         generation_config=generation_config,
-        eos_ids=_eos_ids(eos),
+        eos_ids=_eos_ids(eos) | (frozenset() if path.exists() else _end_of_turn(tokenizer)),
         build=build,
         adapted_config=adapted_config,
         scheme=scheme,
@@ -204,6 +206,14 @@ def _config_differences(served: Checkpoint, path: Path) -> list[str]:
     if (kind := values.pop("model_type", None)) not in FAMILIES:
         return ["model_type"]
     return spec_differences(served.spec, family_spec(make_config(kind, values)))
+
+
+def _end_of_turn(data: TokenizerData | None) -> frozenset[int]:
+    """A chat model without a generation config may name only the end of a text in config.json."""
+    if not (data and data.chat_template and "eos_token" in data.special_tokens):
+        return frozenset()
+    tokenizer = tokenizers.Tokenizer.from_str(data.definition)
+    return _eos_ids(tokenizer.token_to_id(data.special_tokens["eos_token"]))
 
 
 def _eos_ids(given: object) -> frozenset[int]:

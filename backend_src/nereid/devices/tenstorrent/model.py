@@ -152,6 +152,8 @@ def _power_of_two(least: int) -> int:
 def _check_model(settings: Settings, checkpoint: Checkpoint) -> None:
     if checkpoint.folder.is_file():
         raise StartupError("tt cannot read GGUF files")
+    if checkpoint.scheme:
+        raise StartupError("tt cannot read quantized checkpoints")
     spec, family = checkpoint.spec, read_json(checkpoint.folder / "config.json")["model_type"]
     if family not in PLAIN_FAMILIES:
         raise StartupError(f"tt cannot run {family} models: it has {', '.join(PLAIN_FAMILIES)}")

@@ -28,7 +28,7 @@ from nereid.model.checkpoint import (
 from nereid.model.decoder import Decoder, load_mtp
 from nereid.model.eagle import EagleNetwork, eagle_spec
 from nereid.model.files import contents, read_json
-from nereid.model.folder import Folder
+from nereid.model.folder import Folder, scheme_in
 from nereid.model.hub import fetch_gguf
 from nereid.model.modules import ModuleLoader, keep_decoder
 from nereid.model.network import Network
@@ -125,9 +125,12 @@ def _open(name: str, target: Checkpoint, device: Device) -> OpenedDrafter:
     if is_gguf(name):
         return _small_model(name, open_gguf(fetch_gguf(name, None)), target, device)
     folder = Folder(name, trusts_code=device.settings.trust_remote_code)
+    scheme = scheme_in(folder.path)  # refuses an unknown one before the weights are downloaded
     config, weights = read_json(folder.path / "config.json"), _open_weights(folder)
     if (kind := _kind(config, weights)) == "draft":
         return _small_model(name, open_folder(folder), target, device)
+    if scheme:
+        raise StartupError(f"quantized {kind} weights are not supported")
     target.require_family(kind)
     _check_sizes(config, target.spec)
 

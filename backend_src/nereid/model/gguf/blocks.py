@@ -150,7 +150,9 @@ QUANTIZED: dict[str, tuple[Format, Callable[[Bytes], Parts]]] = {
 
 
 def widening(kind: str) -> str | None:
-    """For the log, if a type's codes alone take more room than its blocks do in the file."""
+    """For the log, if a type takes clearly more room than its blocks do in the file."""
+    if kind == "Q2_K":
+        return "Q2_K's 4-bit scales are widened without loss to bytes"
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     bits = QUANTIZED[kind][0].bits
     return (

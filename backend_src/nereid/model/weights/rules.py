@@ -39,6 +39,7 @@ class PlacementRule:
     def matches(self, module: str) -> bool:
         layer = layer_of(module)
         is_chosen = layer is not None and any(layer in each for each in self.layers)
+        is_chosen &= "mtp" not in module.split(".")  # which numbers its own layers from 0
         either = "|".join(".*".join(map(re.escape, each.split("*"))) for each in self.patterns)
         return (is_chosen or not self.layers) and bool(
             re.search(rf"(^|\.)({either})(\.|$)", module)

@@ -57,27 +57,12 @@ def pack_codes(strips: Tensor, block: Quantized) -> None:
     strips[:, -words.shape[1] :] = _as_strips(words)
 
     header = strips[:, : -words.shape[1]].view(torch.uint8).view(len(strips), -1).zero_()
-    floats, small = _header_parts(block)
+    floats, small = block.compact_scales()
     dtype, (float_rows, _) = getattr(torch, format.scale_type), _header_rows(format, codes.shape[1])
     for part, start in (floats.to(dtype), 0), (small, float_rows * STRIP * dtype.itemsize):
         if part is not None:
             rows = _as_strips(_padded(part.flatten(1), 1)).flatten(1).contiguous().view(torch.uint8)
             header[:, start : start + rows.shape[1]] = rows
-
-
-def _header_parts(block: Quantized) -> tuple[Tensor, Tensor | None]:
-    """Its floats, and its steps or zero points as bytes."""
-    format, scales, offsets = block.format, block.scales, block.offsets
-    if format.zero_points and offsets is not None:
-        return scales, (-offsets / scales).nan_to_num_(0).round_().byte()
-    numbers = torch.stack([scales] if offsets is None else [scales, offsets], -1)
-    if not format.steps:
-        return numbers, None
-    assert block.factors is not None
-    factors = block.factors.repeat_interleave(STEP_BLOCK // format.group, 1)[:, : scales.shape[1]]
-    steps = (numbers / factors).nan_to_num_(0)
-    small = steps.round_().char() if format.steps == "int8" else steps.to(torch.float8_e4m3fn)
-    return block.factors, small.view(torch.uint8)
 
 
 def _padded(block: Tensor, column_unit: int) -> Tensor:

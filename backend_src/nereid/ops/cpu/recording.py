@@ -59,7 +59,7 @@ class Recorder(TorchFunctionMode):
         is_view = name == "__getitem__" and isinstance(args[1], int | slice)
         makes_tensor = isinstance(result, Tensor) and not (is_view or name == "empty")
         if makes_tensor or name == "__setitem__":
-            raise TypeError(f"torch's {name} cannot be recorded: a forward pass may use only ops")
+            raise RuntimeError(f"torch's {name} cannot be recorded: a pass may use only ops")
         return result
 
     def empty(self, rows: int, width: int) -> Tensor:
