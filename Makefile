@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 KERNEL_SOURCES := $(wildcard backend_src/nereid/ops/cpu/csrc/*)
 QUESTION ?= In two sentences, why is the sea salty?
 
-.PHONY: run install lint test bench soak clients gpu generated
+.PHONY: run install lint test bench soak clients gpu arm generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -36,6 +36,11 @@ clients: $(INSTALLED) .clients/installed
 .clients/installed: tests/clients/install
 	PYTHON=$(PYTHON) tests/clients/install
 	touch $@
+
+# The NEON kernels under QEMU. Needs Debian's gcc-aarch64-linux-gnu and qemu-user.
+arm: $(INSTALLED)
+	aarch64-linux-gnu-gcc --version && qemu-aarch64 --version
+	$(BIN)/pytest tests/engine/test_ops.py tests/engine/test_instruction_sets.py -k neon $(ARGS)
 
 # Installs nothing. Without a .venv it uses the packages that $(PYTHON) already has.
 gpu: export PYTHONPATH := $(CURDIR)/backend_src:$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -1,3 +1,6 @@
+from contextlib import ExitStack, closing
+from functools import cache
+
 import pytest
 import torch
 import transformers
@@ -5,12 +8,45 @@ from huggingface_hub import constants
 from hypothesis import settings
 
 from nereid.ops import cpu
-from support.kernels import INSTRUCTION_SETS, build_emulated
+from support.kernels import (
+    X86_SETS,
+    build_emulated,
+    build_for_arm,
+    build_sanitized,
+    has_arm_tools,
+    load,
+    source_of,
+)
 from support.models import SMOL, save_tiny
+from support.remote_kernels import RemoteKernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--best-kernels", choices=X86_SETS, help="emulate this set as auto's choice")
+    parser.addoption("--sanitize", action="store_true", help="test ops under AddressSanitizer")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels(names): the sets that `kernels` takes in this test")
+
+
+def pytest_generate_tests(metafunc):
+    """Unless a test names its sets, it gets this processor's best and one of each arithmetic."""
+    if "kernels" not in metafunc.fixturenames or any(
+        "kernels" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")
+    ):
+        return
+    mark = metafunc.definition.get_closest_marker("kernels")
+    names = (
+        mark.args[0] if mark else [*cpu.instruction_sets()[:1], "avx512bf16", "avx2", "portable"]
+    )
+    if best := metafunc.config.getoption("best_kernels"):
+        names = [best]
+    metafunc.parametrize("kernels", list(dict.fromkeys(names)), indirect=True)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,17 +82,49 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def emulated_kernels(tmp_path_factory):
-    return build_emulated(tmp_path_factory.mktemp("kernels"))
+def emulated_library(tmp_path_factory):
+    """Builds a set's source file with its instructions emulated, once."""
+    return cache(lambda source: build_emulated(source, tmp_path_factory.mktemp("kernels")))
 
 
-@pytest.fixture(params=INSTRUCTION_SETS)
-def kernels(request, monkeypatch):
-    """Each instruction set: natively if the processor has it, and AVX-512 emulated if not."""
+@pytest.fixture(scope="session")
+def remote_kernels(tmp_path_factory):
+    """Starts a set's kernels in a process, once: NEON under QEMU, the others under a sanitizer."""
+    with ExitStack() as servers:
+
+        @cache
+        def start(source):
+            folder, is_arm = tmp_path_factory.mktemp("kernels"), source == source_of("neon")
+            command = build_for_arm(folder) if is_arm else build_sanitized(source, folder)
+            return servers.enter_context(closing(RemoteKernels(command)))
+
+        yield start
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _best_kernels(request, emulated_library):
+    name = request.config.getoption("best_kernels")
+    with pytest.MonkeyPatch.context() as patch:
+        if name:
+            module = load(emulated_library(source_of(name)))
+            patch.setattr(module, "instruction_sets", lambda: [name])
+            patch.setattr(cpu.ops, "_kernels", module)
+        yield
+
+
+@pytest.fixture
+def kernels(request, monkeypatch, emulated_library, remote_kernels):
+    """An instruction set: natively if the processor has it, and emulated if not."""
     name, usable = request.param, cpu.instruction_sets()
     assert usable, "the CPU kernels were not built"
-    if name == "avx512bf16" and name not in usable and "avx2" in usable:
-        monkeypatch.setattr(cpu.ops, "_kernels", request.getfixturevalue("emulated_kernels"))
-    elif name not in usable:
-        pytest.skip(f"this processor has no {name}")
+    if request.config.getoption("sanitize") and name in X86_SETS:
+        remote_kernels(source_of(name)).install(monkeypatch)
+    elif name in usable:
+        pass
+    elif name in X86_SETS and "avx2" in usable:
+        monkeypatch.setattr(cpu.ops, "_kernels", load(emulated_library(source_of(name))))
+    elif name == "neon" and has_arm_tools():
+        remote_kernels(source_of(name)).install(monkeypatch)
+    else:
+        pytest.skip(f"this processor has no {name}, and nothing here emulates it")
     return name

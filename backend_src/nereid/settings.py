@@ -79,7 +79,18 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tensor_parallel: Annotated[int, _count("Devices that share each layer of the model.")] = 1
     replicas: Annotated[int, _count("Copies of the model, each on devices of its own.")] = 1
     kernels: Annotated[
-        Literal["auto", "avx512bf16", "avx2", "portable", "reference"],
+        Literal[
+            "auto",
+            "amx",
+            "avx512bf16",
+            "avx512vnni",
+            "avx512",
+            "avxvnni",
+            "avx2",
+            "neon",
+            "portable",
+            "reference",
+        ],
         Meta(description="auto is the best that can run. reference is plain torch."),
     ] = "auto"
     threads: Annotated[int, _count("CPU threads. Unset: one for each usable core.")] | None = None

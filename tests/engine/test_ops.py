@@ -17,7 +17,10 @@ from nereid.ops.cpu import CpuOps
 from nereid.ops.interface import Attention, Experts, Matrix, Norm, Routing
 from nereid.ops.quantized import Format, as_floats, pick_rows
 from nereid.ops.reference import ReferenceOps
+from support.kernels import IN_BFLOAT16, IN_SHORTS, INSTRUCTION_SETS, WITHOUT_FULL_BYTES
 from support.quantized import random_codes
+
+pytestmark = pytest.mark.kernels(INSTRUCTION_SETS)
 
 CPU = torch.device("cpu")
 REFERENCE = ReferenceOps(CPU, torch.float32)
@@ -35,7 +38,7 @@ def values(*shape):
 
 
 def has_shorts(ops):
-    return ops.dtype == torch.bfloat16 and ops.description.startswith("avx2")
+    return ops.dtype == torch.bfloat16 and ops.description.split()[0] in IN_SHORTS
 
 
 def check_product(ops, actual, expected, x, weight, in_shorts=False):
@@ -49,7 +52,7 @@ def check_product(ops, actual, expected, x, weight, in_shorts=False):
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 32), (75, 37), (200, 130), (9, 515)])
 def test_linear(ops, outputs, inputs):
     weight, bias = values(outputs, inputs), values(outputs)
-    for rows in [*range(1, 15), 73, 150]:
+    for rows in [*range(1, 18), 33, 73, 150, 290]:
         x, residual = values(rows, inputs), values(rows, outputs)
         for extras in [(None, None), (bias, residual)]:
             actual = ops.linear(x, ops.matrix(weight, extras[0]), extras[1])
@@ -68,13 +71,13 @@ def test_no_sum_overflows_when_the_inputs_are_the_weights(ops, size):
 
 
 @pytest.mark.parametrize("outlier", [1, 30, 3000])
-def test_an_outlier_that_counts_leaves_a_product_finer_than_bfloat16(ops, outlier):
+def test_an_outlier_that_counts_leaves_a_product_finer_than_bfloat16(ops, kernels, outlier):
     weight, x = values(64, 1000), torch.randn(8, 1000)
     x[:, 5] *= outlier
     weight[:, 700] *= 32
     errors = [ops.linear(x, ops.matrix(weight)), x.bfloat16().float() @ weight.T]
     ours, theirs = ((each - x.double() @ weight.double().T).norm() for each in errors)
-    assert ours < (1.01 if "avx512" in ops.description else 0.2) * theirs
+    assert ours < (1.01 if kernels in IN_BFLOAT16 else 0.2) * theirs
 
 
 def test_only_integer_weights_get_int8_activations(ops):
@@ -87,7 +90,7 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch_and_thread_count(ops,
     weight, x = torch.randn(100, 90), torch.randn(150, 90)
     whole = ops.linear(x, ops.matrix(weight))
     alone = CpuOps(ops.dtype, kernels, threads=1)
-    for rows in range(1, 14):
+    for rows in [*range(1, 18), 32, 33]:
         assert torch.equal(alone.linear(x[-rows:], alone.matrix(weight)), whole[-rows:])
 
 
@@ -101,8 +104,8 @@ def stack(ops, weights):
     return matrix
 
 
-def in_bytes(x):
-    groups = F.pad(x, (0, -x.shape[1] % 32)).view(len(x), -1, 32)
+def in_bytes(x, run):
+    groups = F.pad(x, (0, -x.shape[1] % run)).view(len(x), -1, run)
     scales = groups.abs().amax(2, keepdim=True) / 127
     return ((groups / scales).nan_to_num().round() * scales).flatten(1)[:, : x.shape[1]]
 
@@ -110,6 +113,8 @@ def in_bytes(x):
 FORMATS = [
     (Format(8, 0, scale_type="float32"), 101),
     (Format(8, 0, scale_type="float32"), 300),
+    (Format(8, 0), 1090),
+    (Format(8, 0, True), 70),
     (Format(8, 32), 96),
     (Format(8, 16, True), 48),
     (Format(7, 0, True), 3),
@@ -141,13 +146,16 @@ def test_quantized_matrices(ops, kernels, format, inputs, int8_activations):
     ops.int8_activations = alone.int8_activations = int8_activations
     matrix, floats = stack(ops, [weight]), weight.dequantize()
     whole = ops.linear(x, matrix)
-    # AVX2 has no product of full bytes, and keeps more digits for those.
+    # A set with no product of full bytes keeps more digits for those.
     is_wide = format.bits > 6 or max(format.levels, default=0) > 31
-    rounds = int8_activations and not (format.is_float or (is_wide and kernels == "avx2"))
+    rounds = int8_activations and not (
+        format.is_float or (is_wide and kernels in WITHOUT_FULL_BYTES)
+    )
     order = slice(None) if weight.order is None else weight.order
-    expected = (in_bytes(x[:, order]) if rounds else x[:, order]) @ floats[:, order].T
+    run = 256 if kernels == "amx" and format[:3] == (8, 0, False) else 32
+    expected = (in_bytes(x[:, order], run) if rounds else x[:, order]) @ floats[:, order].T
     check_product(ops, whole, expected, x * (not rounds), floats, int8_activations and is_wide)
-    for rows in [*range(1, 8), 13, 30]:
+    for rows in [*range(1, 9), 13, 16, 17, 30]:
         assert torch.equal(alone.linear(x[-rows:], matrix), whole[-rows:])
     assert torch.equal(ops.lookup(matrix, torch.arange(91, dtype=torch.int32)), floats[:, order])
     x[0, -1] = torch.nan
@@ -307,7 +315,7 @@ def test_attention(ops, heads, kv_heads, head_dim, window, rotary, normed, more,
     ],
 )
 @pytest.mark.parametrize("int8_kv", [False, True])
-def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, kind, int8_kv):
+def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, kernels, kind, int8_kv):
     ops.int8_kv = int8_kv
     angles = torch.randn(99, (10 - kind.get("latent", 0)) // 2)
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
@@ -334,7 +342,7 @@ def test_a_tree_node_attends_as_its_path_would_and_can_be_moved_there(ops, kind,
         actual = torch.cat([results[-1][nodes], attend(each, tree, following, trunk + len(path))])
         # Products of bfloat16 pairs depend on which tokens are paired.
         exact = each is ops and (
-            int8_kv or ops.dtype == torch.float32 or "avx512" not in ops.description
+            int8_kv or ops.dtype == torch.float32 or kernels not in IN_BFLOAT16
         )
         assert_close(actual, expected, atol=0 if exact else 1e-5, rtol=0)
     assert_close(*results, atol=attention_error(ops), rtol=0)

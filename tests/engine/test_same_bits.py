@@ -5,6 +5,7 @@ import torch
 
 from nereid import LLM
 from nereid.model.families import FAMILIES
+from support.kernels import X86_SETS
 from support.models import random_ids, save_tiny
 
 PRECISIONS = {
@@ -67,6 +68,12 @@ def _keep_threads():
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_in_each_precision(folder, precision, kernels):
     check_same_bits(folder, REQUESTS, dtype="bfloat16", kernels=kernels, **PRECISIONS[precision])
+
+
+@pytest.mark.kernels(X86_SETS)
+def test_on_each_instruction_set(folder, kernels):
+    settings = {"quantize": "int4", "int8_activations": True}
+    check_same_bits(folder, REQUESTS, dtype="bfloat16", kernels=kernels, **settings)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,6 +1,7 @@
-"""Builds the kernels with AVX-512 emulated."""
+"""Builds the kernels for instruction sets that this processor lacks."""
 
 import importlib.util
+import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -8,22 +9,66 @@ from pathlib import Path
 import nereid.ops.cpu
 
 SOURCES = Path(nereid.ops.cpu.__file__).parent / "csrc"
-INSTRUCTION_SETS = ["avx512bf16", "avx2", "portable"]
+SERVER = Path(__file__).parent / "kernel_server.c"
+X86_SETS = ["amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2"]
+INSTRUCTION_SETS = [*X86_SETS, "neon", "portable"]
+# How the sets multiply, as docs/cpu.md says.
+IN_BFLOAT16 = {"amx", "avx512bf16"}
+IN_SHORTS = {"avx512vnni", "avx512", "avxvnni", "avx2"}
+WITHOUT_FULL_BYTES = {"avx512", "avx2"}
+
+FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fwrapv", "-w", "-Wno-psabi", f"-I{SOURCES}"]
+# Unrolled, emulated vectors take several times as long to compile.
+EMULATION = [f"-I{SERVER.parent / 'emulated'}", "-O1", "-mavx2", "-mfma", "-mf16c", "-DUNROLL="]
+ARM_TOOLS = ARM_COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 
 
-def build_emulated(folder):
-    compiler = ["cc", "-fPIC", "-O1", "-std=gnu11", "-ffp-contract=off", "-w", "-Wno-psabi"]
-    emulated, library = folder / "emulated.o", folder / "_kernels.so"
-    headers = Path(__file__).parent / "emulated"
-    # Unrolled, emulated vectors take several times as long to compile.
-    flags = [f"-I{headers}", "-mavx2", "-DUNROLL="]
-    source = SOURCES / "isa_avx512bf16.c"
-    subprocess.run([*compiler, *flags, "-c", source, "-o", emulated], check=True)
-    # The module offers the emulated kernels under every name, whatever the processor.
-    names = ["-Drun_avx2=run_avx512bf16", "-Drun_portable=run_avx512bf16"]
-    flags = [*names, "-D__builtin_cpu_supports(x)=1", f"-I{sysconfig.get_path('include')}"]
-    inputs = [SOURCES / "module.c", SOURCES / "pool.c", emulated]
-    subprocess.run([*compiler, *flags, "-shared", *inputs, "-lm", "-o", library], check=True)
+def source_of(name):
+    return SOURCES / f"isa_{'avx512bf16' if name == 'amx' else name}.c"
+
+
+def _alone(source):
+    """Flags that make the sets of one file stand for all the others, which are then not built."""
+    own = source.stem.removeprefix("isa_")
+    return [
+        f"-D{name}_kernels={own}_kernels" for name in INSTRUCTION_SETS if source_of(name) != source
+    ]
+
+
+def _compile(compiler, flags, main, source, target):
+    inputs = [main, SOURCES / "pool.c", source, "-lm", "-lpthread"]
+    subprocess.run([compiler, *FLAGS, *flags, *_alone(source), *inputs, "-o", target], check=True)
+    return target
+
+
+def build_emulated(source, folder):
+    flags = [*EMULATION, "-fPIC", "-shared", f"-I{sysconfig.get_path('include')}"]
+    return _compile("cc", flags, SOURCES / "module.c", source, folder / "_kernels.so")
+
+
+def load(library):
     return importlib.util.module_from_spec(
         importlib.util.spec_from_file_location("emulated._kernels", library)
     )
+
+
+def build_sanitized(source, folder):
+    """Gives the command that starts the server."""
+    flags = [*EMULATION, "-g", "-fsanitize=address"]
+    return [_compile("cc", flags, SERVER, source, folder / "server")]
+
+
+def has_arm_tools():
+    return all(map(shutil.which, ARM_TOOLS))
+
+
+def build_for_arm(folder):
+    """Optimized as an install is. Gives the command that starts the server."""
+    server = _compile(
+        ARM_COMPILER,
+        ["-O2", "-fno-schedule-insns", "-static"],
+        SERVER,
+        source_of("neon"),
+        folder / "server",
+    )
+    return [QEMU, "-cpu", "neoverse-n1", server]

@@ -74,8 +74,9 @@ class CpuOps(Ops):
         description = f"{instruction_set} kernels, {threads} threads"
         super().__init__(description, torch.device("cpu"), dtype)
         self._target = (instruction_set, threads)
-        # AVX2 cannot multiply bfloat16, and is faster at 16-bit integers than at float32.
-        self._full = SHORTS if (instruction_set, dtype) == ("avx2", torch.bfloat16) else None
+        # Some sets cannot multiply bfloat16, and are faster at 16-bit integers than at float32.
+        in_shorts = dtype == torch.bfloat16 and _kernels.has_shorts(instruction_set)
+        self._full = SHORTS if in_shorts else None
         self.is_faster_in_int8 = dtype != torch.float32  # which asks for unrounded inputs
         self._arena = Arena()
         self._recorder: Recorder | None = None

@@ -1,5 +1,6 @@
 /* What Python hands to the kernels. calls.py mirrors the enums, and asks module.c for the fields. */
 #pragma once
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -66,5 +67,22 @@ typedef struct {
     float eps, scale, softcap, alpha, limit;
 } Call;
 
-typedef void Kernels(const Call *call);
-Kernels run_avx512bf16, run_avx2, run_portable;
+/* The kernels, as compiled for one instruction set. */
+typedef struct {
+    void (*run)(const Call *call);
+    bool has_shorts; /* it wants bfloat16 weights as 16-bit integers */
+} Kernels;
+
+extern const Kernels amx_kernels, avx512bf16_kernels, avx512vnni_kernels, avx512_kernels, avxvnni_kernels, avx2_kernels,
+    neon_kernels, portable_kernels;
+
+/* An older compiler builds the sets that it knows. */
+#if defined(__x86_64__) && defined(__linux__) && (__has_include(<amxtileintrin.h>) || __has_include(<amxintrin.h>))
+#define BUILDS_AMX
+#endif
+#if defined(__x86_64__) && __has_include(<avxvnniintrin.h>)
+#define BUILDS_AVXVNNI
+#endif
+#if defined(__aarch64__) && defined(__linux__) && (!defined(__clang__) || __clang_major__ >= 16)
+#define BUILDS_NEON
+#endif

@@ -1,5 +1,5 @@
 /* Any processor: the compiler maps 128-bit vectors to whatever it has. */
-#define RUN run_portable
+#define KERNELS portable_kernels
 #define TARGET
 #define LANES 4
 #define TILE_ROWS 2

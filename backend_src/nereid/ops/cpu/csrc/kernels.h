@@ -1,5 +1,5 @@
 /* All kernels, compiled once for each instruction set by an isa_*.c file, which defines:
- *   RUN             the name of the entry point
+ *   KERNELS         the name under which call.h declares the set
  *   TARGET          the function attribute that enables the instructions
  *   LANES           floats in a vector
  *   TILE_ROWS       the most rows in a tile, and TILE_STRIPS(rows) the strips that then fit in registers
@@ -10,7 +10,7 @@
  *   FULL_BYTE_LIFT  with that: 0 if its first bytes are signed too
  *   BYTE_PAIRS      in its place: 16-bit dot products of two unsigned and two signed bytes. ADD_DOTS adds
  *                   them to a sum, and SUM_PAIRS adds neighbours into 32 bits
- *   ADD_SHORTS      with that: sum += the dot products of 16-bit pairs, for codes too wide for it
+ *   ADD_SHORTS      optional, without DOT_PAIRS: sum += the dot products of 16-bit integer pairs
  *   STORE_SHORTS    with that: narrows a vector of integers, and orders each four as 0, 2, 1, 3
  *   SHUFFLE_BYTES   optional: as x86 does it
  *   FROM_BYTES      optional: loads a vector of integers from signed bytes
@@ -34,13 +34,13 @@
 #include "attention.h"
 #include "recurrence.h"
 
-TARGET void RUN(const Call *c) {
+KERNEL void run_call(const Call *c) {
     if (!c->rows) return;
     switch ((Op)c->op) {
     case LOOKUP: each_row(lookup_row, c, c->rows); break;
     case SELECT: each_row(select_row, c, c->rows); break;
     case NORM: each_row(norm_part, c, c->rows * c->parts); break;
-    case LINEAR: linear(c); break;
+    case LINEAR: linear(c, NULL); break;
     case ACTIVATE: each_row(activate_part, c, c->rows * c->parts); break;
     case STORE: each_row(store_row, c, c->rows); break;
     case ATTEND: attend(c); break;
@@ -54,3 +54,5 @@ TARGET void RUN(const Call *c) {
     case RECUR: pool_run(recur_head, c, c->rows * c->heads); break;
     }
 }
+
+const Kernels KERNELS = {run_call, HAS_SHORTS};

@@ -5,6 +5,17 @@
 
 /* A block of parts stays in the level 2 cache while the weights stream past it. */
 #define BLOCK_ROWS 72
+/* A matrix unit would outrun memory with so few. Its blocks are as tall as fit in these bytes. */
+#define UNIT_BLOCK_BYTES (1 << 20)
+#define UNIT_BLOCK_ROWS 256
+#define UNIT_ROW_STEP 32
+
+/* A product on a matrix unit, such as AMX. It takes the blocks that have at least `fewest_rows`. */
+typedef struct {
+    void (*multiply)(const Product *p);
+    int fewest_rows;
+    void (*stage)(const Call *c, const Layout *l, char *operand, const float *x); /* if not the usual way */
+} MatrixUnit;
 
 typedef struct {
     int matrix, first, rows, panels, first_task;
@@ -12,6 +23,7 @@ typedef struct {
 
 typedef struct {
     const Call *call;
+    const MatrixUnit *unit;
     char *operand;
     Layout layout;
     int *order, block_count; /* the parts, sorted */
@@ -34,7 +46,9 @@ KERNEL void stage_part(const void *job, int place) {
         for (int i = 0; i < c->inputs; i++) reordered[i] = x[order[i]];
         x = reordered;
     }
-    stage(c, &j->layout, j->operand + place * j->layout.operand_stride, x);
+    char *operand = j->operand + place * j->layout.operand_stride;
+    if (j->unit && j->unit->stage) j->unit->stage(c, &j->layout, operand, x);
+    else stage(c, &j->layout, operand, x);
 }
 
 INLINE const Block *block_of(const LinearJob *j, int task) {
@@ -53,7 +67,7 @@ KERNEL void linear_panel(const void *job, int task) {
     const Block *b = block_of(j, task);
     const int first = task - b->first_task, strips = ceil_div(c->outputs, STRIP), *parts = j->order + b->first;
     const size_t out_step = c->out_width / c->parts;
-    _Alignas(64) float sums[BLOCK_ROWS * MAX_STRIPS * STRIP];
+    _Alignas(64) float sums[UNIT_BLOCK_ROWS * MAX_STRIPS * STRIP];
     Product p = {
         .type = c->format.bits ? l->operand : (Type)c->type, .rows = b->rows,
         .strip_count = ceil_div(strips - first, b->panels), .depth = l->depth,
@@ -69,7 +83,8 @@ KERNEL void linear_panel(const void *job, int task) {
     }
     p.ahead = p.scales[0] + l->strip_bytes;
     const bool is_in_place = l->operand == INT8 ? !!tiles_in_place(&c->format, p.rows) : reads_in_place(&c->format, p.rows);
-    if (p.rows <= TILE_ROWS && is_in_place) {
+    const bool is_for_unit = j->unit && p.rows >= j->unit->fewest_rows;
+    if (p.rows <= TILE_ROWS && is_in_place && !is_for_unit) {
         /* The one tile fetches a line for each line of codes that it reads. */
         p.ahead = p.strips[0] + LEAD_BYTES;
         p.strip_bytes -= l->scale_bytes;
@@ -84,7 +99,8 @@ KERNEL void linear_panel(const void *job, int task) {
         __builtin_prefetch(c->out + parts[r] * out_step + column, 1, 2);
         if (c->residual) __builtin_prefetch(c->residual + parts[r] * out_step + column, 0, 2);
     }
-    if (l->operand == INT8) multiply_bytes(&p);
+    if (is_for_unit) j->unit->multiply(&p);
+    else if (l->operand == INT8) multiply_bytes(&p);
     else if (c->format.bits) multiply_codes(&p);
     else multiply_floats(&p);
     EACH_OUTPUT(LANES) {
@@ -96,6 +112,12 @@ KERNEL void linear_panel(const void *job, int task) {
     }
 }
 
+INLINE int block_rows(const LinearJob *j) {
+    if (!j->unit) return BLOCK_ROWS;
+    const int fitting = UNIT_BLOCK_BYTES / j->layout.operand_stride;
+    return min(round_up(fitting > BLOCK_ROWS ? fitting : BLOCK_ROWS, UNIT_ROW_STEP), UNIT_BLOCK_ROWS);
+}
+
 /* Sorts the parts, cuts them into blocks, and gives the number of tasks. */
 INLINE int plan(LinearJob *j) {
     const Call *c = j->call;
@@ -105,8 +127,8 @@ INLINE int plan(LinearJob *j) {
     for (int matrix = 0, first = 0, count; matrix < c->matrices; matrix++, first += count) {
         count = places[matrix];
         places[matrix] = first;
-        const int blocks = ceil_div(count, BLOCK_ROWS);
-        const int height = blocks > 1 ? round_up(ceil_div(count, blocks), TILE_ROWS) : count;
+        const int blocks = ceil_div(count, block_rows(j));
+        const int height = blocks > 1 ? round_up(ceil_div(count, blocks), j->unit ? UNIT_ROW_STEP : TILE_ROWS) : count;
         for (int done = 0; done < count; done += height) {
             const int rows = min(height, count - done), panels = ceil_div(c->outputs, strips_at_once(rows) * STRIP);
             j->blocks[j->block_count++] = (Block){matrix, first + done, rows, panels, tasks};
@@ -117,9 +139,9 @@ INLINE int plan(LinearJob *j) {
     return tasks;
 }
 
-KERNEL void linear(const Call *c) {
+KERNEL void linear(const Call *c, const MatrixUnit *unit) {
     const int parts = c->rows * c->parts;
-    LinearJob job = {.call = c, .layout = layout_of(c)};
+    LinearJob job = {.call = c, .unit = unit, .layout = layout_of(c)};
     job.operand = scratch(FOR_JOB, parts * (job.layout.operand_stride + sizeof(int) + sizeof(Block)));
     job.order = (int *)(job.operand + parts * job.layout.operand_stride);
     job.blocks = (Block *)(job.order + parts);

@@ -6,32 +6,28 @@
 
 #include "call.h"
 #include "pool.h"
+#include "processor.h"
 
-static struct {
-    const char *name;
-    Kernels *run;
-} usable[3];
+static InstructionSet usable[MAX_SETS];
 static int usable_count;
 
-static void offer(const char *name, Kernels *run) {
-    usable[usable_count].name = name;
-    usable[usable_count++].run = run;
-}
-
-static void find_usable(void) {
-    usable_count = 0;
-#ifdef __x86_64__
-    /* Every processor with these extensions also has the others that its isa_*.c file names. */
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) offer("avx512bf16", run_avx512bf16);
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) offer("avx2", run_avx2);
-#endif
-    offer("portable", run_portable);
+static const Kernels *kernels_named(const char *name) {
+    for (int i = 0; i < usable_count; i++)
+        if (!strcmp(name, usable[i].name)) return usable[i].kernels;
+    return NULL;
 }
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(usable_count);
     for (int i = 0; names && i < usable_count; i++) PyList_SetItem(names, i, PyUnicode_FromString(usable[i].name));
     return names;
+}
+
+static PyObject *has_shorts(PyObject *module, PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
+    const Kernels *kernels = kernels_named(name);
+    return kernels ? PyBool_FromLong(kernels->has_shorts) : PyErr_Format(PyExc_ValueError, "this processor cannot run %s", name);
 }
 
 /* Gives Python each field's name, offset and `struct` code, so that it keeps no copy of the layout. */
@@ -65,9 +61,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
     const char *name;
     int threads;
     if (!PyArg_ParseTuple(args, "y*si", &calls, &name, &threads)) return NULL;
-    Kernels *kernels = NULL;
-    for (int i = 0; i < usable_count; i++)
-        if (!strcmp(name, usable[i].name)) kernels = usable[i].run;
+    const Kernels *kernels = kernels_named(name);
     if (!kernels || calls.len % sizeof(Call)) {
         PyBuffer_Release(&calls);
         return PyErr_Format(PyExc_ValueError, "this build cannot run these calls with %s", name);
@@ -75,7 +69,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     pthread_mutex_lock(&pool_lock);
     pool_use(threads);
-    for (size_t i = 0; i < calls.len / sizeof(Call); i++) kernels((const Call *)calls.buf + i);
+    for (size_t i = 0; i < calls.len / sizeof(Call); i++) kernels->run((const Call *)calls.buf + i);
     pthread_mutex_unlock(&pool_lock);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&calls);
@@ -84,6 +78,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The sets that this processor runs, best first."},
+    {"has_shorts", has_shorts, METH_VARARGS, "Whether a set wants bfloat16 weights as 16-bit integers."},
     {"call_fields", call_fields, METH_NOARGS, "The (name, offset, code) of each field of a call."},
     {"run", run, METH_VARARGS, "run(calls, instruction_set, threads)"},
     {0},
@@ -91,6 +86,6 @@ static PyMethodDef methods[] = {
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", .m_size = -1, .m_methods = methods};
-    find_usable();
+    usable_count = find_usable(usable);
     return PyModule_Create(&definition);
 }
