@@ -159,7 +159,7 @@ KERNEL void multiply_in_place(const Product *p) {
     else is_tall ? cover_with_quads(p, true, BFLOAT16) : cover_with_quads(p, false, BFLOAT16);
 }
 
-/* ---- Other codes, a segment at a time. The floats must take bytes.h's steps, since it has the few rows. ---- */
+/* ---- Other codes, a segment at a time. A few rows go to bytes.h, which gives the same bits. ---- */
 
 /* How many segments after its product a tile is stored, and then scaled. Both have long latencies. */
 #define STORE_LAG 2
@@ -193,15 +193,13 @@ INLINE void add_segments(const Product *p, int strip, int row, int skip, Prefetc
             prefetch_step(ahead, p);
         }
         if (i >= SCALE_LAG) {
-            const Floats own = load(scales->scales), offsets = has_offsets ? load(scales->offsets) : splat(0);
+            const ScaleVectors weight = {load(scales->scales), load(scales->offsets)};
             const Ints *dot = dots[(i - SCALE_LAG) % 4] + skip;
             const char *at = summaries;
             UNROLL for (int r = 0; r < AMX_ROWS; r++, at += x_stride) {
                 if (r >= rows) break;
                 OPAQUE(at);
-                const ByteSummary *summary = (const ByteSummary *)at;
-                sums[r] = FMA(__builtin_convertvector(dot[r], Floats), own * splat(summary->scale), sums[r]);
-                if (has_offsets) sums[r] = FMA(offsets, splat(summary->sum), sums[r]);
+                add_segment((float *)&sums[r], dot[r], weight, (const ByteSummary *)at, has_offsets);
             }
             scales++, summaries += SEGMENT_STRIDE(segment);
         }
