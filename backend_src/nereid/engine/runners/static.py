@@ -80,10 +80,8 @@ class StaticRunner(Runner):
                 self._upload(table, self._padded(run.bucket, table, members, rows))
             replay()
         padding = sum(run.bucket.rows for run in passes) - sum(len(s.tokens) for s in segments)
-        self.shape_stats.buckets, self.shape_stats.padding = (
-            [run.bucket[:3] for run in passes],
-            padding,
-        )
+        self.shape_stats.buckets = [run.bucket[:3] for run in passes]
+        self.shape_stats.padding = padding
         return self._states
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
@@ -101,7 +99,7 @@ class StaticRunner(Runner):
             self._moves[fit(MOVES, len(some)) or MOVES[-1]](table, some)
 
     def rehearse(self, rows: int) -> None:
-        """Rows beyond a full batch are drafts. As in most steps, only tokens come back."""
+        """A step to be timed, with sampling on the device. Rows past a full batch are drafts."""
         count = min(rows, self.capacity.sequences)
         length = min(rows // count, self.capacity.queries, PAGE_SIZE)
         self.submit(self._rehearsed(count, length))
@@ -146,7 +144,7 @@ class StaticRunner(Runner):
     def _padded(
         self, bucket: Bucket, table: int, segments: list[Segment], state_rows: list[int]
     ) -> Columns:
-        """Every row is an output, so `output_rows` holds where each one's state goes instead."""
+        """A pass's padded inputs. `output_rows` holds where each row's state is to be written."""
         columns, spare, has_states = Columns(), self.page_count, self.state_count > 0
         pages_each = BLOCK_PAGES if bucket.queries == 1 else bucket.pages // bucket.sequences
         for count, segment in enumerate(segments, 1):
