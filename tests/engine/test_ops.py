@@ -152,7 +152,7 @@ def test_quantized_matrices(ops, kernels, format, inputs, int8_activations):
         format.is_float or (is_wide and kernels in WITHOUT_FULL_BYTES)
     )
     order = slice(None) if weight.order is None else weight.order
-    run = 256 if kernels == "amx" and format[:3] == (8, 0, False) else 32
+    run = 64 if kernels == "amx" and format[:3] == (8, 0, False) else 32
     expected = (in_bytes(x[:, order], run) if rounds else x[:, order]) @ floats[:, order].T
     check_product(ops, whole, expected, x * (not rounds), floats, int8_activations and is_wide)
     for rows in [*range(1, 9), 13, 16, 17, 30]:

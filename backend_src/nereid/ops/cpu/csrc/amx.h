@@ -47,8 +47,9 @@ INLINE void prefetch_step(Prefetcher *f, const Product *p) {
 
 /* ---- Weights that tiles read in place: bfloat16, and bytes with one scale for each output. ---- */
 
-/* Inputs that share a scale in such a product of bytes, and the steps of 16 lines that they take. */
-#define RUN_INPUTS 256
+/* Inputs that share a scale in such a product of bytes, and the steps of 16 lines that they take.
+ * Longer runs leave the tiles less often, but round more coarsely: docs/cpu.md says how much. */
+#define RUN_INPUTS 64
 #define RUN_STEPS (RUN_INPUTS / LINE_BYTES)
 
 /* Four tiles of sums: two of rows by two strips or, with 16 rows or fewer, one by four strips.
@@ -107,7 +108,7 @@ INLINE void add_run(const Product *p, const Quad *q, int tile, int run, Floats *
 }
 
 INLINE void byte_quad(const Product *p, Quad *q, const bool is_tall) {
-    _Static_assert(RUN_STEPS == 4, "each step of a run scales one tile of the run before");
+    _Static_assert(4 % RUN_STEPS == 0, "each step of a run scales its share of the four tiles of the run before");
     _Alignas(64) Floats sums[4][AMX_ROWS];
     _Alignas(64) Ints dots[4][AMX_ROWS];
     const int runs = ceil_div(q->steps, RUN_STEPS);
@@ -115,7 +116,7 @@ INLINE void byte_quad(const Product *p, Quad *q, const bool is_tall) {
         EACH_SUM_TILE(_tile_zero);
         for (int k = 0, step = run * RUN_STEPS; k < RUN_STEPS; k++, step++) {
             if (step < q->steps) multiply_step(p, q, step, is_tall, INT8);
-            if (run) add_run(p, q, k, run - 1, sums[k], dots[k]);
+            for (int tile = k; run && tile < 4; tile += RUN_STEPS) add_run(p, q, tile, run - 1, sums[tile], dots[tile]);
         }
 #define STORE_DOTS(tile) _tile_stored(tile, dots[tile], LINE_BYTES)
         EACH_SUM_TILE(STORE_DOTS);
