@@ -22,8 +22,10 @@ NEEDS = {
 }
 
 
-def test_the_sets_on_offer_are_those_that_linux_reports():
+def test_the_sets_on_offer_are_those_that_linux_reports(pytestconfig):
     """A sandbox may leave the newest extensions out of its report, or refuse AMX."""
+    if pytestconfig.getoption("best_kernels"):
+        pytest.skip("the offer is replaced")
     flags = set(Path("/proc/cpuinfo").read_text().split())
     offered = [name for name in cpu.instruction_sets() if name not in ("amx", "avxvnni")]
     assert [name for name in NEEDS if NEEDS[name] <= flags and name not in offered] == []
