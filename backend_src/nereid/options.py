@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from nereid.errors import InvalidRequest
+
 MAX_SEQUENCES = 16
 MAX_DRAFT_LENGTH = 63
 MAX_DRAFT_ROWS = 512  # in a step, as each needs a row of logits
@@ -32,7 +34,7 @@ def _about(description: str) -> Meta:
 
 
 Words = tuple[Annotated[str, Meta(max_length=256)], ...]
-Ids = tuple[Annotated[int, Meta(ge=0)], ...]
+Ids = tuple[Annotated[int, Meta(ge=0, le=2**31 - 1)], ...]
 Weights = tuple[Annotated[float, Meta(ge=-1e4, le=1e4)], ...]
 
 # For replies and embeddings alike.
@@ -146,6 +148,19 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     deadline_ms: Deadline | None = None
     cache_salt: Salt = ""
     traceparent: Traceparent = ""
+
+    def __post_init__(self) -> None:
+        if (self.seed or 0) >= 2**64:  # a declared bound cannot be that large
+            raise InvalidRequest("seed: expected int < 2**64")
+
+
+def check_reply_size(log_probs: int, limit: int) -> None:
+    """Log probabilities are what can make a reply thousands of times the size of its request."""
+    if log_probs > limit:
+        raise InvalidRequest(
+            f"the reply would hold {log_probs} log probabilities or more, and the limit is {limit} "
+            "(--max-reply-log-probs); ask for fewer prompts, sequences or top log probabilities"
+        )
 
 
 class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -140,6 +140,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         int, _count("The most prompt tokens in a step. Slow steps get fewer.")
     ] = 1024
     max_prompt_bytes: Annotated[int, _count("The size of a prompt or a transcript.")] = 1 << 20
+    max_reply_log_probs: Annotated[
+        int, _count("Log probabilities in one reply, besides those of streamed tokens.")
+    ] = 1 << 22
     max_conversations: Annotated[
         int, Meta(ge=1, le=8192, description="Conversations open at once.")
     ] = 1024
@@ -191,6 +194,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Annotated[str, Meta(description="Every port but the metrics' then asks for this key.")]
         | None
     ) = None
+    allowed_origins: (
+        Annotated[
+            str, Meta(description="Web pages that may call the gateway: with commas, or JSON.")
+        ]
+        | None
+    ) = None
     api_cert: Annotated[str, _file("A PEM certificate. The gateway then serves HTTPS.")] | None = (
         None
     )
@@ -219,6 +228,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def url_host(self) -> str:
         return f"[{self.host}]" if ":" in self.host else self.host
+
+    @property
+    def max_requests(self) -> int:
+        """Running and waiting, over all replicas."""
+        return (self.max_batch_size + self.max_queue) * self.replicas
 
     @property
     def triton_address(self) -> str:

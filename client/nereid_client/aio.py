@@ -24,6 +24,8 @@ from nereid_client.types import (
 )
 
 AsyncStream = AsyncGenerator[Completion, None]
+# Reading a larger response would hold up the event loop. Only a request's first can be one.
+LARGE_BYTES = 64 << 10
 
 
 class AsyncClient:
@@ -128,7 +130,10 @@ class AsyncClient:
                     # Read to the end, since Triton leaks a failed request that is then cancelled.
                     async for _ in call:
                         pass
-                yield (part := wire.read_response(response, part))
+                if part is None and response.ByteSize() > LARGE_BYTES:
+                    yield (part := await asyncio.to_thread(wire.read_response, response, None))
+                else:
+                    yield (part := wire.read_response(response, part))
             if not (part and part.is_last):
                 raise Unavailable("the server ended the stream before the reply")
         except grpc.RpcError as error:

@@ -65,7 +65,8 @@ def numbering_from(first: int) -> Iterator[None]:
         if not first:
             raise
         place, reason = re.findall(r"(?s)^(?:text (\d+): )?(.*)", str(error))[0]
-        raise InvalidRequest(f"text {first + int(place or 0)}: {reason}") from None
+        error.args = (f"text {first + int(place or 0)}: {reason}",)
+        raise
 
 
 def read(response: Any) -> list[Embedding]:

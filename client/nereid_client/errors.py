@@ -8,6 +8,8 @@ import grpc
 class NereidError(Exception):
     """The base of the client's errors. It is raised itself for a fault in the server."""
 
+    code = ""  # as the server has logged and counted it. Empty if the error arose elsewhere.
+
 
 class InvalidRequest(NereidError, ValueError):
     """The request is wrong, and sending it again will fail again."""
@@ -54,7 +56,9 @@ _BY_PHRASE = {
 
 def from_message(message: str) -> NereidError:
     if tagged := re.search(r"\[([a-z_]+)\] (.*)", message, re.DOTALL):
-        return _BY_CODE.get(tagged[1], NereidError)(tagged[2])
+        error = _BY_CODE.get(tagged[1], NereidError)(tagged[2])
+        error.code = tagged[1]
+        return error
     kinds = (kind for phrase, kind in _BY_PHRASE.items() if phrase in message)
     return next(kinds, NereidError)(message)
 

@@ -104,6 +104,8 @@ class ModelCard:
     vocabulary_digest: str  # changes if `vocabulary` would
     max_requests: int  # running and waiting
     has_engine: bool  # false while the engine is dead, stalled or draining
+    max_sequences: int = 64  # that run at once
+    max_reply_log_probs: int = 1 << 22
 
 
 class Token(NamedTuple):

@@ -123,11 +123,15 @@ def read_response(response: Any, earlier: Completion | None) -> Completion:
     if response.error_message:
         raise from_message(response.error_message)
     inner = response.infer_response
-    values = {name: array.tolist() for name, array in read_arrays(inner).items()}
+    arrays = read_arrays(inner)
+    prompt = _prompt_scores(arrays) if "prompt_ids" in arrays else {}
+    values = {name: array.tolist() for name, array in arrays.items()}
     constants = {name: getattr(earlier, field, 0) for name, field in CONSTANTS.items()}
     is_last = inner.parameters["triton_final_response"].bool_param
     first, *others = (
-        _completion(constants | {name: rows[index] for name, rows in values.items()}, is_last)
+        _completion(
+            constants | {name: rows[index] for name, rows in values.items()}, prompt, is_last
+        )
         for index in range(len(values["text_output"]))
     )
     return replace(first, others=others) if others else first
@@ -140,7 +144,19 @@ def _alternatives(ids: list[list[int]], log_probs: list[list[float]]) -> list[di
     ]
 
 
-def _completion(row: dict[str, Any], is_last: bool) -> Completion:
+def _prompt_scores(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Takes them out of the arrays. Every row repeats them, so the sequences share one copy."""
+    names = ("prompt_ids", "prompt_log_probs", "prompt_top_ids", "prompt_top_log_probs")
+    found: list[Any] = [arrays.pop(x)[0].tolist() if x in arrays else [] for x in names]
+    ids, log_probs, *top = found
+    return {
+        "prompt_ids": ids,
+        "prompt_log_probs": log_probs,
+        "prompt_top_log_probs": _alternatives(*top),
+    }
+
+
+def _completion(row: dict[str, Any], prompt: dict[str, Any], is_last: bool) -> Completion:
     kept = slice(row.get("sequence_length"))  # the rest is padding
     return Completion(
         text=row["text_output"].decode(),
@@ -151,16 +167,12 @@ def _completion(row: dict[str, Any], is_last: bool) -> Completion:
         log_probs=row.get("output_log_probs", [])[kept],
         cum_log_prob=row.get("cum_log_probs"),
         top_log_probs=_alternatives(row.get("top_ids", [])[kept], row.get("top_log_probs", [])),
-        prompt_ids=row.get("prompt_ids", []),
-        prompt_log_probs=row.get("prompt_log_probs", []),
-        prompt_top_log_probs=_alternatives(
-            row.get("prompt_top_ids", []), row.get("prompt_top_log_probs", [])
-        ),
         index=row.get("sequence_index", 0),
         beam_score=row.get("beam_score"),
         details=Details(*(row[x.name] for x in fields(Details))) if "used_seed" in row else None,
         is_last=is_last,
         weights_version=row["weights_version"],
+        **prompt,
     )
 
 

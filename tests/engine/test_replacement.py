@@ -101,7 +101,9 @@ def test_a_truncated_file_or_another_architecture_is_refused(tied, tmp_path):
     loaded.plan_update(str(folder))
     edit_json(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 5e5})
     for path in (folder, folder / "model.safetensors"):
-        with pytest.raises(InvalidRequest, match=r"config\.json describes another .* in rope\.frequencies$"):
+        with pytest.raises(
+            InvalidRequest, match=r"config\.json describes another .* in rope\.frequencies$"
+        ):
             loaded.plan_update(str(path))
     with pytest.raises(StartupError, match=r"in rope\.frequencies$"):
         LLM(str(tied[0]), weights=str(folder))

@@ -47,7 +47,10 @@ class Simulation:
         assert spent <= budget
         if spent < budget and not self.scheduler.states:  # or an urgent one may await a snapshot
             ready = [each.priority for each in self.scheduler.waiting if not each.paused]
-            assert all(each.priority <= min(ready, default=1000) for each in step)
+            # The less urgent go on only if their room would not be enough for the one that waits.
+            first, running = min(ready, default=1000), self.scheduler.running
+            if any(each.priority > first for each in step):
+                assert running[0].priority <= first
         written = []
         self.slots |= {
             (own, offset): self.slots[shared, offset]

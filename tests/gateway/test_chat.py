@@ -31,15 +31,17 @@ class Model:
     async def vocabulary(self):
         return Vocabulary([Token(x.encode(), x in SPECIAL) for x in self.pieces])
 
-    async def generate(self, prompts, options):
+    async def run(self, prompts, options, arrived, stream):
         (self.messages,), self.options = prompts, options
-        ids = list(range(len(self.pieces)))
-        return [[Completion("".join(self.pieces), ids, self.reason, 1, 0)]]
+        return self._replies()
+
+    async def _replies(self):
+        yield 0, Completion("".join(self.pieces), list(range(len(self.pieces))), self.reason, 1, 0)
 
     def ask(self, **fields):
         body = {"messages": [{"role": "user", "content": "a"}], "tools": TOOLS} | fields
-        exchange = SimpleNamespace(body=body, model=self, id="1", tracing={})
-        return asyncio.run(chat(exchange))["choices"][0]
+        exchange = SimpleNamespace(body=body, model=self, id="1", tracing={}, arrived=0)
+        return json.loads(msgspec.json.encode(asyncio.run(chat(exchange))))["choices"][0]
 
 
 @pytest.mark.parametrize(

@@ -230,7 +230,10 @@ def test_a_salt_keeps_prefixes_apart(client):
 
 
 def test_any_request_gets_a_reply_or_a_reason_and_no_process_dies(server, client):
-    processes, outcomes = set(server.processes()), Counter()
+    def parts():  # the process that tries guides starts with the first of them
+        return set(server.processes()) - set(server.processes("guide_trials"))
+
+    processes, outcomes = parts(), Counter()
 
     def in_conversation(prompt, **options):
         with client.conversation() as conversation:
@@ -258,6 +261,8 @@ def test_any_request_gets_a_reply_or_a_reason_and_no_process_dies(server, client
 
     check()
     assert min(outcomes["ok"], outcomes["refused"]) > 30, outcomes
-    assert set(server.processes()) == processes
+    assert parts() == processes
     assert "outcome=invalid_request" in server.log
-    assert not re.search("outcome=(ok|internal)|trace=|could not be sent|Traceback", server.log)
+    assert not re.search(
+        "outcome=(ok|internal)|trace=|could not be sent|failed|Traceback", server.log
+    )

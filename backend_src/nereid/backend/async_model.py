@@ -1,15 +1,19 @@
-"""The base of the models that submit engine requests, and answer later from a response loop."""
+"""The base of the models that can answer after `execute`, from a response loop."""
 
 import triton_python_backend_utils as pb_utils
 
 from nereid.backend.base_model import BaseTritonModel
 from nereid.backend.response_loop import ResponseLoop
+from nereid.backend.tokenizing import TokenizingLanes
 from nereid.serving.link import EngineLink
 
 
 class AsyncTritonModel(BaseTritonModel):
+    submits = True  # requests to the engine
+
     def attach(self, owner_pid: int) -> EngineLink:
-        self.loop = ResponseLoop(self.settings, owner_pid, self._is_loaded)
+        self.loop = ResponseLoop(self.settings, owner_pid, self._is_loaded, self.submits)
+        self.lanes = TokenizingLanes(self.loop, self.settings)
         return self.loop.link
 
     def finalize(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from nereid.errors import StartupError
-from nereid.logs import log_to_stderr
+from nereid.logs import log_to_stderr, stderr_writer
 from nereid.serving.link import OWNER_VARIABLE, EngineLink
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
@@ -46,3 +46,4 @@ class BaseTritonModel:
 
     def finalize(self) -> None:
         self.link.close()
+        stderr_writer().flush()

@@ -1,5 +1,7 @@
 """`embedder`: texts in, a vector for each out. Each text is a request of its own in the engine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,9 +10,10 @@ import numpy as np
 from nereid.backend import tensors
 from nereid.backend.async_model import AsyncTritonModel
 from nereid.backend.inputs import ONE_PROMPT, RequestInputs
+from nereid.backend.tokenizing import Job
 from nereid.backend.unary_reply import UnaryReply
 from nereid.engine.outputs import Output
-from nereid.errors import InvalidRequest, NereidError
+from nereid.errors import InvalidRequest
 from nereid.options import EmbeddingOptions
 from nereid.serving import protocol
 
@@ -23,25 +26,44 @@ class Embedder(AsyncTritonModel):
         for request in requests:
             reply = UnaryReply(request, self.loop)
             try:
-                texts = self._read(request)
-            except NereidError as error:
+                self._accept(request, reply)
+            except Exception as error:
                 reply.refuse(error)
-            else:
-                reply.submit(texts, partial(_values, texts))
 
-    def _read(self, request: Any) -> list[protocol.Embed]:
-        rows, texts = RequestInputs(request, self.settings.max_prompt_bytes).rows(), []
+    def _accept(self, request: Any, reply: UnaryReply) -> None:
+        rows = RequestInputs(request, self.settings.max_prompt_bytes).rows()
         if not rows:
             raise InvalidRequest(ONE_PROMPT)
+        options, jobs = [], []
         for index, row in enumerate(rows):
-            try:
-                how = row.options(EmbeddingOptions, tensors.EMBEDDING_OPTIONS)
-                with self.link.heartbeat:
-                    ids = row.tokens(self.tokenizer, is_padded=True)
-            except InvalidRequest as error:
-                raise InvalidRequest(f"text {index}: {error}" if rows[1:] else error) from None
-            texts.append(protocol.Embed(protocol.new_id(), ids, how))
+            with _naming_text(index, len(rows)):
+                options.append(row.options(EmbeddingOptions, tensors.EMBEDDING_OPTIONS))
+                jobs.append(row.tokens(self.tokenizer, is_padded=True))
+        reply.tokenize(
+            self.lanes,
+            Job(sum(job.size for job in jobs), partial(self._tokenized, reply, jobs, options)),
+            min((how.deadline_ms for how in options if how.deadline_ms), default=None),
+            lambda texts: reply.submit(texts, partial(_values, texts)),
+        )
+
+    def _tokenized(
+        self, reply: UnaryReply, jobs: list[Job[list[int]]], options: list[EmbeddingOptions]
+    ) -> list[protocol.Embed]:
+        texts = []
+        for index, (job, how) in enumerate(zip(jobs, options, strict=True)):
+            if reply.has_ended:
+                break
+            with _naming_text(index, len(jobs)), self.link.heartbeat:
+                texts.append(protocol.Embed(protocol.new_id(), job.run(), how))
         return texts
+
+
+@contextmanager
+def _naming_text(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise InvalidRequest(f"text {index}: {error}" if count > 1 else error) from None
 
 
 def _values(texts: list[protocol.Embed], outputs: list[Output]) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Reads a Triton request's tensors into checked values."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from nereid.backend import tensors
 from nereid.backend.tensors import DeliveryOptions, TensorSpec
+from nereid.backend.tokenizing import Job
 from nereid.declared import S, build
 from nereid.errors import InvalidRequest
 from nereid.options import Options, PromptOptions
@@ -59,18 +61,20 @@ class RequestInputs:
             raise InvalidRequest("send exactly one of text_input and messages")
         return parse_messages(messages) if text is None else text
 
-    def tokens(self, tokenizer: Tokenizer, is_padded: bool = False) -> list[int]:
-        """The prompt's token ids, whether it came as text, as messages or as ids."""
+    def tokens(self, tokenizer: Tokenizer, is_padded: bool = False) -> Job[list[int]]:
+        """The job of finding the prompt's token ids, from text, messages or ids."""
         if sum(tensor.name in self._arrays for tensor in PROMPTS) != 1:
             raise InvalidRequest(ONE_PROMPT)
         ids: list[int] | None = self.get(tensors.INPUT_IDS)
         if ids is None:
-            return tokenizer.encode(self.prompt(), self.prompt_options())
+            encode = partial(tokenizer.encode, self.prompt(), self.prompt_options())
+            texts = (array for array in self._arrays.values() if array.dtype.hasobject)
+            return Job(sum(len(text) for array in texts for text in array.flat), encode)
         while is_padded and ids and ids[-1] == -1:
             ids.pop()
         if not ids:
             raise InvalidRequest("input_ids: expected at least 1 token")
-        return tokenizer.take_ids(ids, self.prompt_options())
+        return Job(0, partial(tokenizer.take_ids, ids, self.prompt_options()))
 
     def options(self, struct: type[S], fields: list[TensorSpec]) -> S:
         values = {x.name: self.get(x) for x in fields if x.name in self._arrays}

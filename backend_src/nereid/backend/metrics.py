@@ -24,9 +24,11 @@ DESCRIPTIONS = {
     "late_shapes_total": "Shapes that were compiled or captured after the warm-up",
     "engine_restarts_total": "Times that the engine died and came back",
     "replica_restarts_total": "Times that a replica died",
+    "log_lines_dropped_total": "Lines that were dropped because the log was not read",
+    "engine_backlog_bytes": "Bytes that the engine has sent and the models have not read",
     "triton_restarts": "Times that nereid serve has restarted Triton",
     "requests_running": "Requests in the batch",
-    "requests_waiting": "Requests in the queue",
+    "requests_waiting": "Requests in the queue, or waiting to join it",
     "kv_pages_used": "KV pages held by running requests",
     "kv_pages": "KV pages in the pool",
     "conversations_open": "Conversations whose history is kept",
@@ -87,8 +89,8 @@ class Metrics:
             self.record(name, 0)
         self._gauges.clear()  # the next engine may report to another model first
 
-    def count_request(self, outcome: str) -> None:
-        self._counts["requests_total", outcome if outcome in OUTCOMES else "internal"] += 1
+    def count_request(self, outcome: str, times: int = 1) -> None:
+        self._counts["requests_total", outcome if outcome in OUTCOMES else "internal"] += times
 
     def observe(self, name: str, seconds: float, times: int = 1) -> None:
         self._observed[name][bisect_left(HISTOGRAMS[name][1], seconds)] += times

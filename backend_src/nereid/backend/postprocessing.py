@@ -1,10 +1,11 @@
-"""`postprocessing`: tokens to text. It keeps no state.
+"""`postprocessing`: tokens to text. Of a request it keeps only the next chunk's number.
 
 It is also how a cancellation gets through. Triton never tells an ensemble's running step of one,
 but it does mark the requests of later steps, so this model sees it and tells the engine.
 """
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -13,39 +14,80 @@ import triton_python_backend_utils as pb_utils
 
 from nereid.backend import tensors
 from nereid.backend.base_model import BaseTritonModel
+from nereid.backend.chunk_order import ChunkOrder
 from nereid.backend.inputs import RequestInputs
-from nereid.backend.responses import FINAL, Chunk, error_response, response
+from nereid.backend.responses import FINAL, LARGE_BYTES, Chunk, error_response, response
 from nereid.errors import InvalidRequest, NereidError, Unavailable
+from nereid.logs import as_request_error
 from nereid.serving import protocol
 
 # Triton queues chunks without limit, and a cancellation waits behind all of them.
 MAX_LAG_SECONDS = 0.1
+_CHUNK_DECODER = msgspec.msgpack.Decoder(Chunk)
 
 
 class Postprocessing(BaseTritonModel):
     _backpressure_due = 0.0
 
+    def prepare(self) -> None:
+        self._order = ChunkOrder(self.settings.max_requests)
+        self._large_replies = ThreadPoolExecutor(1)
+
     def execute(self, requests: list[Any]) -> None:
         with self.link.heartbeat:
             for request in requests:
+                sender = request.get_response_sender()
                 try:
-                    answer = self._answer(request)
-                except NereidError as error:
-                    answer = error_response(error.code, str(error))
-                request.get_response_sender().send(answer, FINAL)
+                    self._accept(request, sender)
+                except Exception as cause:
+                    error = as_request_error(cause)
+                    sender.send(error_response(error.code, str(error)), FINAL)
 
-    def _answer(self, request: Any) -> Any:
-        packed = pb_utils.get_input_tensor_by_name(request, tensors.CHUNK.name)
-        if packed is None:
-            return response({tensors.TEXT_OUTPUT.name: [self._whole_text(request).encode()]})
+    def _accept(self, request: Any, sender: Any) -> None:
+        tensor = pb_utils.get_input_tensor_by_name(request, tensors.CHUNK.name)
+        if tensor is None:
+            text = self._whole_text(request).encode()
+            sender.send(response({tensors.TEXT_OUTPUT.name: [text]}), FINAL)
+            return
+        packed = tensor.as_numpy().tobytes()
         try:
-            chunk = msgspec.msgpack.decode(packed.as_numpy().tobytes(), type=Chunk)
+            chunk = _CHUNK_DECODER.decode(packed)
         except msgspec.DecodeError:
             raise InvalidRequest("chunk: it did not come from a generator") from None
         self._report_backpressure(chunk)
         if chunk.is_probe and request.is_cancelled():
             self.link.cancel(chunk.request_id)
-            return None
+            chunk.payload = None
+        try:
+            self._order.check(chunk.request_id, chunk.number, chunk.is_last)
+        except NereidError as error:
+            self._fail(chunk, sender, error)
+            return
+        # Only a last chunk may take the other thread, since none can overtake it.
+        if chunk.is_last and len(packed) > LARGE_BYTES:
+            self._large_replies.submit(self._send_with_receipt, chunk, sender)
+        elif not self._send(chunk, sender):
+            self._order.note_lost(chunk.request_id)
+
+    def _send_with_receipt(self, chunk: Chunk, sender: Any) -> None:
+        with self.link.heartbeat:
+            if self._send(chunk, sender):
+                self._tell_generator(protocol.Receipt(chunk.request_id))
+
+    def _send(self, chunk: Chunk, sender: Any) -> bool:
+        try:
+            sender.send(self._answer(chunk), FINAL)
+        except Exception as error:
+            self._fail(chunk, sender, as_request_error(error))
+            return False
+        return True
+
+    def _fail(self, chunk: Chunk, sender: Any, error: NereidError) -> None:
+        self._tell_generator(protocol.Receipt(chunk.request_id, str(error)))
+        with suppress(pb_utils.TritonModelException):  # a send that failed has closed the sender
+            sender.send(error_response(error.code, str(error)), FINAL)
+
+    def _answer(self, chunk: Chunk) -> Any:
         payload = chunk.payload
         if payload is None:
             return None
@@ -61,8 +103,11 @@ class Postprocessing(BaseTritonModel):
         now = time.monotonic()
         if now - chunk.sent_at > MAX_LAG_SECONDS and now >= self._backpressure_due:
             self._backpressure_due = now + protocol.BACKPRESSURE_SECONDS / 2
-            with suppress(Unavailable):
-                self.link.send(protocol.Backpressure())
+            self._tell_generator(protocol.Backpressure())
+
+    def _tell_generator(self, message: protocol.EngineMessage) -> None:
+        with suppress(Unavailable):
+            self.link.send(message)
 
     def _whole_text(self, request: Any) -> str:
         ids = RequestInputs(request, self.settings.max_prompt_bytes).get(tensors.TOKEN_IDS)

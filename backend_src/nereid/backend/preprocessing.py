@@ -4,56 +4,66 @@ It also describes the model, to clients that have none of its files.
 """
 
 import hashlib
-from functools import cached_property
-from typing import Any
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Annotated, Any
 
 import msgspec
 
 from nereid.backend import tensors
-from nereid.backend.base_model import BaseTritonModel
+from nereid.backend.arrival import with_wait
+from nereid.backend.async_model import AsyncTritonModel
 from nereid.backend.inputs import RequestInputs
-from nereid.backend.responses import error_response, response
-from nereid.backend.telemetry import RequestTelemetry
-from nereid.errors import InvalidRequest, NereidError
+from nereid.backend.unary_reply import UnaryReply
+from nereid.errors import InvalidRequest
+from nereid.logs import as_request_error
+
+GatewayCounts = dict[str, Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]]
 
 
-class Preprocessing(BaseTritonModel):
+class Preprocessing(AsyncTritonModel):
+    submits = False
+
     def prepare(self) -> None:
         self.tokenizer.warm_up()
-        self._telemetry = RequestTelemetry(
-            self.settings
-        )  # a request refused here reaches no generator
 
-    def execute(self, requests: list[Any]) -> list[Any]:
+    def execute(self, requests: list[Any]) -> None:
         with self.link.heartbeat:
-            return [self._answer(request) for request in requests]
+            for request in requests:
+                reply = UnaryReply(request, self.loop)
+                try:
+                    self._accept(request, reply)
+                except Exception as error:
+                    reply.refuse(error)
 
-    def finalize(self) -> None:
-        self._telemetry.close()
-        super().finalize()
-
-    def _answer(self, request: Any) -> Any:
+    def _accept(self, request: Any, reply: UnaryReply) -> None:
         wanted = list(request.requested_output_names())
-        if wanted == [tensors.MODEL_CARD.name]:
-            return response({tensors.MODEL_CARD.name: [[self._card()]]})
-        if wanted == [tensors.VOCABULARY.name]:
-            return response({tensors.VOCABULARY.name: [[self._vocabulary]]})
         inputs = RequestInputs(request, self.settings.max_prompt_bytes)
-        # Only sequence_generator can tokenize a turn: the template needs the whole history.
-        is_turn = tensors.INPUT_IDS.name not in wanted
-        try:
-            return _turn(_new_messages(inputs)) if is_turn else self._tokenized(inputs)
-        except NereidError as error:
-            if is_turn:
-                return _turn([], str(error))
-            self._telemetry.record_refusal(request, error)
-            return error_response(error.code, str(error))
+        if wanted == [tensors.MODEL_CARD.name]:
+            with suppress(InvalidRequest, msgspec.DecodeError):  # others may send any text
+                text = inputs.get(tensors.TEXT_INPUT) or "{}"
+                if counts := msgspec.json.decode(text, type=GatewayCounts):
+                    self.loop.post(partial(self._count_for_gateway, counts))
+            reply.answer({tensors.MODEL_CARD.name: [[self._card()]]})
+        elif wanted == [tensors.VOCABULARY.name]:
+            reply.answer({tensors.VOCABULARY.name: [[self._vocabulary]]})
+        elif tensors.INPUT_IDS.name in wanted:
+            deadline_ms = max(inputs.get(tensors.DEADLINE) or 0, 0) or None
+            then = partial(_pass_on, reply, bool(deadline_ms))
+            reply.tokenize(self.lanes, inputs.tokens(self.tokenizer), deadline_ms, then)
+        else:
+            # Only sequence_generator can tokenize a turn: the template needs the whole history.
+            try:
+                reply.answer(_turn(_new_messages(inputs)))
+            except Exception as error:
+                reply.answer(_turn([], str(as_request_error(error))))
 
-    def _tokenized(self, inputs: RequestInputs) -> Any:
-        ids = inputs.tokens(self.tokenizer)
-        if not ids:
-            raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
-        return response({tensors.INPUT_IDS.name: [ids]})
+    def _count_for_gateway(self, counts: dict[str, int]) -> None:
+        """The gateway has no metrics of its own. It sends its counts when it asks for the card."""
+        metrics = self.loop.telemetry.metrics
+        metrics.record("log_lines_dropped_total", counts.pop("log_lines_dropped", 0))
+        for outcome, count in counts.items():
+            metrics.count_request(outcome, count)
 
     def _card(self) -> bytes:
         settings, data = self.settings, self.tokenizer.data
@@ -64,7 +74,9 @@ class Preprocessing(BaseTritonModel):
                 "context_length": data.context_length,
                 "chat_template": data.chat_template,
                 "vocabulary_digest": self._digest,
-                "max_requests": settings.max_batch_size * settings.replicas + settings.max_queue,
+                "max_requests": settings.max_requests,
+                "max_sequences": settings.max_batch_size * settings.replicas,
+                "max_reply_log_probs": settings.max_reply_log_probs,
                 "has_engine": self.is_ready(),
             }
         )
@@ -78,6 +90,12 @@ class Preprocessing(BaseTritonModel):
         return msgspec.json.encode(self.tokenizer.vocabulary())
 
 
+def _pass_on(reply: UnaryReply, has_deadline: bool, ids: list[int]) -> None:
+    if not ids:
+        raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
+    reply.answer({tensors.INPUT_IDS.name: [with_wait(ids, reply.age) if has_deadline else ids]})
+
+
 def _new_messages(inputs: RequestInputs) -> list[dict[str, Any]]:
     if not inputs.get(tensors.TEXT_INPUT) and inputs.get(tensors.MESSAGES) is None:
         return []
@@ -85,10 +103,8 @@ def _new_messages(inputs: RequestInputs) -> list[dict[str, Any]]:
     return [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
 
 
-def _turn(messages: list[dict[str, Any]], refusal: str = "") -> Any:
-    return response(
-        {
-            tensors.NEW_MESSAGES.name: [[msgspec.json.encode(messages)]],
-            tensors.REFUSAL.name: [[refusal.encode()]],
-        }
-    )
+def _turn(messages: list[dict[str, Any]], refusal: str = "") -> dict[str, Any]:
+    return {
+        tensors.NEW_MESSAGES.name: [[msgspec.json.encode(messages)]],
+        tensors.REFUSAL.name: [[refusal.encode()]],
+    }

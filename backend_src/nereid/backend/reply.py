@@ -6,11 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from nereid.backend import tensors
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.response_loop import PROBE_SECONDS
 from nereid.backend.responses import (
     FINAL,
+    LARGE_BYTES,
     Chunk,
     ResponsePayload,
     SequenceDelta,
@@ -20,7 +23,7 @@ from nereid.backend.responses import (
 )
 from nereid.backend.tensors import DeliveryOptions
 from nereid.engine.outputs import Output, gather
-from nereid.options import Options
+from nereid.options import Options, check_reply_size
 from nereid.serving import protocol
 from nereid.text.excerpts import Excerpter
 from nereid.text.tokenizer import Tokenizer
@@ -37,7 +40,7 @@ class SentSequence:
 
 
 class Reply:
-    def __init__(self, request: Any, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Any, tokenizer: Tokenizer, max_log_probs: int) -> None:
         self.id = protocol.new_id()
         self.trace = RequestTrace.from_request(request, self.id)
         self.options, self.delivery = Options(), DeliveryOptions()
@@ -45,7 +48,10 @@ class Reply:
         self.on_end: Callable[[str | None], None] | None = None  # gets the text; None if it failed
         self.in_ensemble = list(request.requested_output_names()) == [tensors.CHUNK.name]
         self.last_cancel_check = time.monotonic()  # when a cancellation last had a chance to show
+        self.needs_receipt = False
         self._has_begun = False
+        self._chunks_sent = self._log_probs_held = 0
+        self._max_log_probs = max_log_probs
         self._sender = request.get_response_sender()
         self._tokenizer = tokenizer
         self._sequences: dict[int, SentSequence] = defaultdict(
@@ -54,10 +60,15 @@ class Reply:
         self._unsent: dict[int, Output] = {}
 
     def request_for(self, prompt: list[int], conversation: str = "") -> protocol.Submit:
-        self.prompt = prompt
+        self.prompt, options = prompt, self.options
+        if options.return_prompt_log_probs:  # a whole reply repeats them for each sequence
+            rows = 1 if self.delivery.stream else options.num_return_sequences
+            self._count_log_probs(rows * len(prompt))
         return protocol.Submit(self.id, prompt, self.options, conversation)
 
     def add(self, output: Output) -> bool:
+        if (output.log_probs or output.alternatives) and not self.delivery.stream:
+            self._count_log_probs(len(output.ids))
         gather(self._unsent, output)
         if output.is_last or (self.delivery.stream and not self._has_begun):
             self.flush()
@@ -77,18 +88,20 @@ class Reply:
         if self.on_end and any(output.is_last for output in outputs):
             first = self._sequences[0]
             whole = Excerpter(self._tokenizer).next(first.ids, first.held, final=True)
-            self.on_end(whole.text(self._tokenizer))
+            self._announce_end(whole.text(self._tokenizer))
 
     def fail(self, failure: Output) -> None:
-        self._send(error_response(failure.error_code, failure.error), final=True)
-        if self.on_end:
-            self.on_end(None)
+        try:
+            if self._sender:
+                self._send(error_response(failure.error_code, failure.error), final=True)
+        finally:
+            self._announce_end(None)
 
     def poll_cancelled(self) -> bool:
         """Whether the client is known to have left. In an ensemble, postprocessing checks."""
         self.last_cancel_check = time.monotonic()
         if self.in_ensemble:
-            self._send(chunk_response(Chunk(self.id, None, is_probe=True)), final=False)
+            self._send_chunk(None, is_probe=True, final=False)
         return not self.in_ensemble and bool(self._sender.is_cancelled())
 
     def _respond(self, outputs: list[Output]) -> None:
@@ -107,7 +120,22 @@ class Reply:
         now = time.monotonic()
         if is_probe := now - self.last_cancel_check > PROBE_SECONDS / 2:
             self.last_cancel_check = now
-        self._send(chunk_response(Chunk(self.id, payload, is_probe)), final)
+        self._send_chunk(payload, is_probe, final)
+
+    def _send_chunk(self, payload: ResponsePayload | None, is_probe: bool, final: bool) -> None:
+        packed = msgspec.msgpack.encode(Chunk(self.id, self._chunks_sent, final, payload, is_probe))
+        self._chunks_sent += 1
+        self.needs_receipt = final and len(packed) > LARGE_BYTES
+        self._send(chunk_response(packed), final)
+
+    def _count_log_probs(self, tokens: int) -> None:
+        self._log_probs_held += tokens * (1 + self.options.num_top_log_probs)
+        check_reply_size(self._log_probs_held, self._max_log_probs)
+
+    def _announce_end(self, text: str | None) -> None:
+        on_end, self.on_end = self.on_end, None
+        if on_end:
+            on_end(text)
 
     def _row(self, output: Output) -> SequenceDelta:
         sent = self._sequences[output.index]
@@ -123,4 +151,4 @@ class Reply:
         # The flag goes on a real response: gRPC drops one that is only a flag.
         self._sender.send(answer, FINAL if final else 0)
         if final:
-            del self._sender  # Triton holds the request's memory until this is gone
+            self._sender = None  # Triton holds the request's memory until this is gone

@@ -1,6 +1,7 @@
 """The thread that sends a model's requests to the engine, and its responses to Triton.
 
-It owns every open reply. Other threads post work to it, so it needs no lock.
+It owns every open reply. Other threads post work to it, so it needs no lock. Every call into a
+reply is guarded, so whatever one raises ends that reply alone, once, with an error.
 """
 
 import heapq
@@ -11,16 +12,18 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
 from nereid.backend.pacing import StreamPacer
+from nereid.backend.receipts import Receipts
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.telemetry import RequestTelemetry
 from nereid.engine.deadlines import Deadlines
 from nereid.engine.outputs import Output
 from nereid.errors import Cancelled, NereidError, Unavailable
-from nereid.logs import without_message
+from nereid.logs import as_request_error, without_message
 from nereid.serving import protocol
 from nereid.serving.link import EngineLink
 from nereid.settings import Settings
@@ -34,6 +37,7 @@ PROBED_IN_QUEUE = 64
 PROBED_IN_TURN = 16
 TELEMETRY_FLUSH_SECONDS = 0.5
 IDLE_SECONDS = 1
+WAITING_SECONDS = 0.1  # a request that is not with the engine by then counts as waiting
 
 
 class PendingReply(Protocol):
@@ -42,6 +46,7 @@ class PendingReply(Protocol):
     id: str
     trace: RequestTrace
     last_cancel_check: float  # when a cancellation last had a chance to show
+    needs_receipt: bool  # its last response was large, and is still on its way
 
     def add(self, output: Output) -> bool:
         """Takes an output, and returns whether tokens now wait for the next `flush`."""
@@ -55,7 +60,9 @@ class PendingReply(Protocol):
 
 
 class ResponseLoop:
-    def __init__(self, settings: Settings, owner_pid: int, is_loaded: Callable[[], bool]) -> None:
+    def __init__(
+        self, settings: Settings, owner_pid: int, is_loaded: Callable[[], bool], submits: bool
+    ) -> None:
         self.telemetry = RequestTelemetry(settings)
         self.on_tick: Callable[[], None] = lambda: None
         self._settings = settings
@@ -66,22 +73,25 @@ class ResponseLoop:
         self._in_engine: dict[str, PendingReply] = {}  # oldest first
         self._running: dict[str, PendingReply] = {}  # in the engine, and past its queue
         self._deadlines = Deadlines()
+        self._receipts = Receipts(self.telemetry.record_end)
+        self._reported_waiting = 0
         self._has_lost_engine = False
         self._just_cancelled = 0
         self._unflushed: dict[str, PendingReply] = {}
         self._tick_due = self._telemetry_due = 0.0
         self._pacer = StreamPacer(settings.stream_interval_ms / 1000)
-        self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=True)
+        self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=submits)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def post(self, work: Callable[[], None]) -> None:
-        """Queues work for the loop's thread. Other threads may call only this and `close`."""
+        """Queues work for the loop's thread. Other threads may call this, `close` and `is_open`."""
         self._work.put(work)
 
     def close(self) -> None:
         self._work.put(None)
         self._thread.join()
+        self._receipts.expire(math.inf)
         self.telemetry.close()
 
     def open(self, reply: PendingReply) -> None:
@@ -101,16 +111,30 @@ class ResponseLoop:
             trace, options = reply.trace, request.options
             trace.prompt_tokens, trace.priority = len(request.prompt), options.priority
             trace.traceparent = trace.traceparent or options.traceparent
+            request.group = trace.id  # the prompts of a list come under one id
             self.set_deadline(reply, options.deadline_ms)
         try:
             self.link.send(request)
-        except Unavailable as error:
-            self.fail(reply, error)
-            return
-        self._in_engine[reply.id] = reply
+        except Exception as error:
+            self.fail(reply, as_request_error(error))
+        else:
+            self._in_engine[reply.id] = reply
+
+    def attempt(self, reply: PendingReply, work: Callable[[], None]) -> None:
+        """Does work for an open reply, which fails if the work raises."""
+        try:
+            work()
+        except Exception as error:
+            self.fail(reply, as_request_error(error))
 
     def fail(self, reply: PendingReply, error: NereidError) -> None:
         self.deliver(Output.failure(reply.id, error))
+
+    def forget(self, reply: PendingReply) -> None:
+        """Stops tracking a reply, and records nothing. Whoever takes its request over does that."""
+        for table in (self._open, self._in_engine, self._running, self._unflushed):
+            table.pop(reply.id, None)
+        self._deadlines.discard(reply.id)
 
     def deliver(self, output: Output, received_at: float | None = None) -> None:
         reply = self._open.get(output.request_id)
@@ -121,19 +145,34 @@ class ResponseLoop:
             return
         received_at = received_at or time.monotonic()
         self.telemetry.record_output(reply.trace, output, received_at)
-        if output.error and reply.id in self._in_engine:
-            self.link.cancel(reply.id)
-        if output.is_last:
-            del self._open[reply.id]
-            for table in (self._in_engine, self._running, self._unflushed):
-                table.pop(reply.id, None)
-            self._deadlines.discard(reply.id)
         if output.error:
-            self._just_cancelled += output.error_code == Cancelled.code
-            reply.fail(output)
-        elif reply.add(output):
-            self._pacer.note_waiting(received_at)
-            self._unflushed[reply.id] = reply
+            self._end_with(reply, output)
+            return
+        if is_last := output.is_last:
+            self.forget(reply)
+        try:
+            if reply.add(output):
+                self._pacer.note_waiting(received_at)
+                self._unflushed[reply.id] = reply
+        except Exception as error:
+            self._end_with(reply, Output.failure(reply.id, as_request_error(error)))
+            return
+        if is_last and reply.needs_receipt:
+            self._receipts.expect(reply.id, reply.trace)
+        elif is_last:
+            self.telemetry.record_end(reply.trace)
+
+    def _end_with(self, reply: PendingReply, failure: Output) -> None:
+        if reply.id in self._in_engine:
+            self.link.cancel(reply.id)
+        self.forget(reply)
+        self._just_cancelled += failure.error_code == Cancelled.code
+        reply.trace.note_error(failure.error_code, failure.error)
+        self.telemetry.record_end(reply.trace)
+        try:
+            reply.fail(failure)
+        except Exception as error:
+            log.error("an error could not be sent: %s", without_message(error))
 
     def _run(self) -> None:
         while True:
@@ -148,8 +187,8 @@ class ResponseLoop:
                 with self.link.heartbeat:
                     work()
                     self._run_timers()
-            except Exception as error:  # one reply's fault must not silence the others
-                log.error("a reply could not be sent: %s", without_message(error))
+            except Exception as error:  # of no one reply, and it must not silence them all
+                log.error("the response loop failed: %s", without_message(error))
 
     def _run_timers(self) -> None:
         now = time.monotonic()
@@ -158,7 +197,8 @@ class ResponseLoop:
         # Outputs already waiting are taken first, so that falling behind means fewer responses.
         if now >= self._pacer.due and self._work.empty():
             while self._unflushed:
-                self._unflushed.popitem()[1].flush()
+                reply = self._unflushed.popitem()[1]
+                self.attempt(reply, reply.flush)
             self._pacer.note_sent()
         if now >= self._tick_due:
             self._tick_due = now + (PROBE_SECONDS / 3 if self._open else IDLE_SECONDS)
@@ -173,6 +213,8 @@ class ResponseLoop:
             heapq.nsmallest(count, self._open.values(), lambda r: r.last_cancel_check), now
         )
         self._enforce_unload_deadline(now)
+        self._receipts.expire(now)
+        self._report_waiting(now)
         self.on_tick()
         if now >= self._telemetry_due or not self._open:
             self._telemetry_due = now + TELEMETRY_FLUSH_SECONDS
@@ -180,12 +222,21 @@ class ResponseLoop:
 
     def _poll_cancellations(self, replies: list[PendingReply], now: float) -> None:
         for reply in replies if now >= self._pacer.held_until else ():
-            if (
-                now - reply.last_cancel_check > PROBE_SECONDS
-                and self.is_open(reply)
-                and reply.poll_cancelled()
-            ):
-                self.fail(reply, Cancelled("the request was cancelled"))
+            if now - reply.last_cancel_check > PROBE_SECONDS and self.is_open(reply):
+                self.attempt(reply, partial(self._poll_cancellation, reply))
+
+    def _poll_cancellation(self, reply: PendingReply) -> None:
+        if reply.poll_cancelled():
+            self.fail(reply, Cancelled("the request was cancelled"))
+
+    def _report_waiting(self, now: float) -> None:
+        """Has the engine's gauge include those that wait to be tokenized, or behind a turn."""
+        outside = (self._open[key].trace for key in self._open.keys() - self._in_engine.keys())
+        count = sum(now - trace.arrival_time > WAITING_SECONDS for trace in outside)
+        if count != self._reported_waiting:
+            with suppress(Unavailable):
+                self.link.send(protocol.Waiting(count))
+                self._reported_waiting = count
 
     def _enforce_unload_deadline(self, now: float) -> None:
         # Triton does not tell a model that is being unloaded. It waits for every reply to end.
@@ -214,8 +265,12 @@ class ResponseLoop:
                 metrics.record("engine_restarts_total", is_first and self._has_lost_engine)
             case protocol.Backpressure():  # waiting tokens then share a response
                 self._pacer.held_until = time.monotonic() + protocol.BACKPRESSURE_SECONDS
+            case protocol.Receipt(request_id, error):
+                self._receipts.settle(request_id, was_sent=not error)
+                if error:
+                    self.deliver(Output.failure(request_id, NereidError(error)))
             case None:
-                self._has_lost_engine = True
+                self._has_lost_engine, self._reported_waiting = True, 0
                 metrics.note_engine_gone()
                 self._fail_all(self._in_engine, Unavailable("the engine died, and is restarting"))
 

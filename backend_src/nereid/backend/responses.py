@@ -1,9 +1,9 @@
 """Builds Triton responses."""
 
+import os
 import time
 from typing import Any
 
-import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from msgspec import Struct, field, structs
@@ -12,10 +12,14 @@ from numpy.typing import NDArray
 from nereid.backend import tensors
 from nereid.backend.tensors import DeliveryOptions
 from nereid.engine.outputs import Alternatives, Output
+from nereid.errors import NereidError
 from nereid.text.excerpts import Excerpt
 from nereid.text.tokenizer import Tokenizer
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+# A stub's shared memory starts at this size and grows by it, so only a large response needs more.
+SHARED_MEMORY_STEP = 1 << 20
+LARGE_BYTES = 64 << 10
 
 _NUMPY_TYPES = {"INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32, "STRING": object}
 _OUTPUT_TYPES = {
@@ -124,20 +128,43 @@ class Chunk(Struct, array_like=True):
     """A generator's message to postprocessing. Without a payload it is a heartbeat."""
 
     request_id: str
+    number: int  # counted from 0 in each request, so that a gap shows
+    is_last: bool
     payload: ResponsePayload | None
     is_probe: bool  # postprocessing is to look for a cancellation
     sent_at: float = field(default_factory=time.monotonic)
 
 
 def response(values: dict[str, Any]) -> Any:
-    return pb_utils.InferenceResponse(
-        [pb_utils.Tensor(name, np.array(v, _OUTPUT_TYPES[name])) for name, v in values.items()]
-    )
+    return response_of({name: np.array(v, _OUTPUT_TYPES[name]) for name, v in values.items()})
 
 
-def chunk_response(chunk: Chunk) -> Any:
-    packed = np.frombuffer(msgspec.msgpack.encode(chunk), np.uint8)[None]
-    return pb_utils.InferenceResponse([pb_utils.Tensor(tensors.CHUNK.name, packed)])
+def response_of(arrays: dict[str, NDArray[Any]]) -> Any:
+    size, outputs = 0, []
+    for name, array in arrays.items():
+        size += sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
+        outputs.append(pb_utils.Tensor(name, array))
+    if size > LARGE_BYTES:
+        _check_shared_memory(size)
+    return pb_utils.InferenceResponse(outputs)
+
+
+def chunk_response(packed: bytes) -> Any:
+    if len(packed) > LARGE_BYTES:
+        _check_shared_memory(len(packed))
+    array = np.frombuffer(packed, np.uint8)[None]
+    return pb_utils.InferenceResponse([pb_utils.Tensor(tensors.CHUNK.name, array)])
+
+
+def _check_shared_memory(size: int) -> None:
+    """Asks first, since a last response that fails closes its sender, and no error can follow."""
+    room = os.statvfs("/dev/shm")
+    free = room.f_bavail * room.f_frsize
+    if room.f_blocks and free < size + SHARED_MEMORY_STEP:  # no blocks means no limit
+        raise NereidError(
+            f"the reply could not be sent: it has {size} bytes, and the server's shared memory "
+            f"(/dev/shm) has {free} free"
+        )
 
 
 def error_response(code: str, message: str) -> Any:

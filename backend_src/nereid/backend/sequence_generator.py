@@ -4,11 +4,9 @@ A conversation is its messages, and each turn renders all of them: templates may
 turns or add a system prompt. The prefix cache supplies the reuse, so no pages are held in between.
 """
 
-import copy
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,8 +18,10 @@ from nereid.backend import tensors
 from nereid.backend.generator import Generator
 from nereid.backend.inputs import RequestInputs
 from nereid.backend.reply import Reply
+from nereid.backend.tokenizing import Job
 from nereid.engine.outputs import Details, Output
-from nereid.errors import InvalidRequest, NereidError, Overloaded, UnknownConversation
+from nereid.errors import InvalidRequest, Overloaded, UnknownConversation
+from nereid.logs import as_request_error
 from nereid.options import PromptOptions
 from nereid.text.prompts import check_size, parse_messages
 from nereid.text.template import Message, template_arguments
@@ -54,8 +54,6 @@ class SequenceGenerator(Generator):
         self.tokenizer.warm_up()
         self._conversations: dict[int | str, Conversation] = {}
         self._reported_count = 0
-        # Tokenizing a long transcript would keep the response loop from sending everyone's tokens.
-        self._tokenizing = ThreadPoolExecutor(1)
         self.loop.on_tick = self._expire
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
@@ -76,9 +74,9 @@ class SequenceGenerator(Generator):
                 raise InvalidRequest("completed_turns: expected int >= 0")
             if not (turn.messages or turn.starts or turn.ends):
                 raise InvalidRequest("messages: only a START or END turn may be empty")
-        except NereidError as error:
+        except Exception as error:
             # A refused turn is still queued, because Triton has acted on its START and END flags.
-            self.loop.post(partial(self.loop.fail, reply, error))
+            self.loop.post(partial(self.loop.fail, reply, as_request_error(error)))
         return partial(self._enqueue, request.correlation_id(), turn)
 
     def _enqueue(self, sequence_id: int | str, turn: Turn) -> None:
@@ -114,21 +112,10 @@ class SequenceGenerator(Generator):
             return
         if conversation.history and turn.completed_turns is not None:
             del conversation.history[turn.completed_turns :]
-        prompt = self._tokenizing.submit(self._prompt, copy.copy(conversation.history), turn)
-        submit = partial(self._submit, turn, prompt, conversation.routing_key)
-        prompt.add_done_callback(lambda _: self.loop.post(submit))
+        self.loop.attempt(turn.reply, partial(self._tokenize, conversation, turn))
 
-    def _submit(self, turn: Turn, prompt: Future[list[int]], routing_key: str) -> None:
-        if not self.loop.is_open(turn.reply):
-            return
-        try:
-            self.loop.send(turn.reply, turn.reply.request_for(prompt.result(), routing_key))
-        except Exception as error:  # whatever it is, the conversation must move on
-            known = error if isinstance(error, NereidError) else NereidError(repr(error))
-            self.loop.fail(turn.reply, known)
-
-    def _prompt(self, history: list[list[Message]] | None, turn: Turn) -> list[int]:
-        if history is None:
+    def _tokenize(self, conversation: Conversation, turn: Turn) -> None:
+        if (history := conversation.history) is None:
             raise UnknownConversation(
                 f"the conversation has ended, or was idle for over "
                 f"{self.settings.conversation_idle_seconds:g} s; begin again with START"
@@ -136,8 +123,12 @@ class SequenceGenerator(Generator):
         transcript = [message for messages in [*history, turn.messages] for message in messages]
         size = len(msgspec.json.encode(transcript))
         check_size("the conversation's messages", size, self.settings.max_prompt_bytes)
-        with self.link.heartbeat:
-            return self.tokenizer.encode(transcript, turn.prompt_options)
+        reply, options, key = turn.reply, turn.prompt_options, conversation.routing_key
+        encode = partial(self.tokenizer.encode, transcript, options)
+        job = Job(size + len(options.chat_template_kwargs), encode)
+        self.lanes.enqueue(
+            reply, job, lambda ids: self.loop.send(reply, reply.request_for(ids, key))
+        )
 
     def _end(self, conversation: Conversation, answer: str | None) -> None:
         turn = conversation.turns.popleft()

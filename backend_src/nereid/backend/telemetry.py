@@ -3,14 +3,11 @@
 import json
 import logging
 import time
-from typing import Any
 
 from nereid.backend.metrics import Metrics
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.tracing import is_tracing_on
 from nereid.engine.outputs import Output
-from nereid.errors import NereidError
-from nereid.serving import protocol
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -40,17 +37,13 @@ class RequestTelemetry:
             trace.last_token_times[output.index] = now
             trace.output_tokens += count
         trace.cached_tokens = output.cached_tokens or trace.cached_tokens
-        if output.error:
-            trace.note_error(output.error_code, output.error)
         if output.is_last:
             trace.finished_time, trace.details = now, output.details
-            self._ended.append(trace)
 
-    def record_refusal(self, request: Any, error: NereidError) -> None:
-        """Records and publishes a refused request, for a model with no response loop."""
-        trace = RequestTrace.from_request(request, protocol.new_id())
-        self.record_output(trace, Output.failure(trace.id, error), time.monotonic())
-        self.flush()
+    def record_end(self, trace: RequestTrace) -> None:
+        """Call once for a request, when it is known whether its last response was sent."""
+        trace.finished_time = trace.finished_time or time.monotonic()
+        self._ended.append(trace)
 
     def flush(self) -> None:
         ended, self._ended = self._ended, []

@@ -95,6 +95,7 @@ PAD_ID = TensorSpec("pad_id", "INT32", "Ignored. Clients send it unasked.")
 _CURRENT = {
     field.name: _tensor_for(field) for field in fields_of(Options) + fields_of(DeliveryOptions)
 }
+DEADLINE = _CURRENT["deadline_ms"]
 PARAMETERS = [
     *_CURRENT.values(),
     *(

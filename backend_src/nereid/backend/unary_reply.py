@@ -8,15 +8,18 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.response_loop import ResponseLoop
 from nereid.backend.responses import FINAL, error_response, response
+from nereid.backend.tokenizing import INLINE_BYTES, Job, TokenizingLanes
 from nereid.engine.outputs import Output
-from nereid.errors import Cancelled, NereidError
+from nereid.errors import Cancelled
+from nereid.logs import as_request_error
 from nereid.serving import protocol
 
+T = TypeVar("T")
 BuildOutputs = Callable[[list[Output]], dict[str, Any]]
 
 
@@ -31,6 +34,44 @@ class UnaryReply:
         self._parts: list[SubRequest] = []
         self._outputs: dict[str, Output] = {}
 
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._trace.arrival_time
+
+    @property
+    def has_ended(self) -> bool:
+        return self._sender is None
+
+    def tokenize(
+        self,
+        lanes: TokenizingLanes,
+        job: Job[T],
+        deadline_ms: int | None,
+        then: Callable[[T], None],
+    ) -> None:
+        """Calls `then` with the job's result: at once if it is small, or else from the loop."""
+        if job.size <= INLINE_BYTES:
+            with self._loop.link.heartbeat:
+                then(job.run())
+            return
+        self._parts = [part := SubRequest(self, protocol.new_id(), self._trace)]
+
+        def proceed(result: T) -> None:
+            then(result)
+            self._loop.forget(part)
+
+        def enqueue() -> None:
+            self._loop.open(part)
+            self._loop.set_deadline(part, deadline_ms)
+            lanes.enqueue(part, job, proceed)
+
+        self._loop.post(enqueue)
+
+    def answer(self, values: dict[str, Any]) -> None:
+        """Sends the response of a request that needs no engine, and is counted elsewhere."""
+        self._parts = []
+        self._send(response(values))
+
     def submit(self, requests: Sequence[protocol.Request], values: BuildOutputs) -> None:
         """Sends the requests to the engine. `values` makes the response from their outputs."""
         self._values = values
@@ -39,20 +80,20 @@ class UnaryReply:
         ]
         self._loop.post(partial(self._send_all, requests))
 
-    def refuse(self, error: NereidError) -> None:
+    def refuse(self, error: Exception) -> None:
         """Answers with the error, for a request that is never submitted."""
         self._parts = [part := SubRequest(self, protocol.new_id(), self._trace)]
         self._loop.post(partial(self._loop.open, part))
-        self._loop.post(partial(self._loop.fail, part, error))
+        self._loop.post(partial(self._loop.fail, part, as_request_error(error)))
 
     def on_output(self, output: Output) -> None:
         if self._sender is None:
             return
         self._outputs[output.request_id] = output
         if output.error:
-            index = [part.id for part in self._parts].index(output.request_id)
-            names_text = self._parts[1:] and output.error_code == "invalid_request"
-            message = f"text {index}: " * bool(names_text) + output.error
+            message, ids = output.error, [part.id for part in self._parts]
+            if ids[1:] and output.error_code == "invalid_request":
+                message = f"text {ids.index(output.request_id)}: {message}"
             self._send(error_response(output.error_code, self._redact(message)))
         elif len(self._outputs) == len(self._parts):
             self._send(response(self._values([self._outputs[part.id] for part in self._parts])))
@@ -72,13 +113,17 @@ class UnaryReply:
     def _send(self, reply: Any) -> None:
         # Triton holds the request's memory until the sender is gone.
         sender, self._sender, parts, self._parts = self._sender, None, self._parts, []
-        sender.send(reply, FINAL)
-        for part in filter(self._loop.is_open, parts):
-            self._loop.fail(part, Cancelled("another part of the request failed"))
+        try:
+            sender.send(reply, FINAL)
+        finally:
+            for part in filter(self._loop.is_open, parts):
+                self._loop.fail(part, Cancelled("another part of the request failed"))
 
 
 class SubRequest:
     """One of a `UnaryReply`'s engine requests, which the response loop tracks on its own."""
+
+    needs_receipt = False
 
     def __init__(self, reply: UnaryReply, request_id: str, trace: RequestTrace) -> None:
         self.id, self.last_cancel_check, self._reply = request_id, time.monotonic(), reply

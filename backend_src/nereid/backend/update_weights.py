@@ -8,7 +8,7 @@ from nereid.backend.async_model import AsyncTritonModel
 from nereid.backend.inputs import RequestInputs
 from nereid.backend.responses import FINAL, error_response
 from nereid.backend.unary_reply import UnaryReply
-from nereid.errors import InvalidRequest, NereidError
+from nereid.errors import InvalidRequest
 from nereid.serving import protocol
 from nereid.serving.update_folder import UpdateFolder
 from nereid.settings import variable_for
@@ -46,7 +46,7 @@ class UpdateWeights(AsyncTritonModel):
         try:
             name = RequestInputs(request, self.settings.max_prompt_bytes).get(tensors.CHECKPOINT)
             update = protocol.Update(protocol.new_id(), folder.find(name or ""))
-        except NereidError as error:
+        except Exception as error:
             reply.refuse(error)
         else:
             reply.submit([update], lambda done: {"weights_version": [[done[0].weights_version]]})

@@ -10,6 +10,7 @@ SETTINGS = (
     *("host", "api_port", "api_key", "api_cert", "api_cert_key"),
     *("triton_ca", "triton_name", "triton_cert", "triton_cert_key"),
     *("max_body_bytes", "client_timeout_seconds", "drain_seconds"),
+    *("allowed_origins", "log_requests"),
 )
 
 

@@ -2,12 +2,11 @@
 
 import logging
 import math
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
 
+from nereid.devices import cgroups
 from nereid.devices.base import Device
 from nereid.errors import StartupError
 from nereid.ops import cpu
@@ -15,8 +14,6 @@ from nereid.ops.interface import Ops
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
-
-CGROUP = Path("/sys/fs/cgroup")
 
 
 class Cpu(Device):
@@ -31,9 +28,7 @@ class Cpu(Device):
 
     def free_bytes(self) -> int:
         free = psutil.virtual_memory().available
-        # psutil sees the host, not a container's limit. The file is absent or "max" without one.
-        with suppress(OSError, ValueError):
-            limit = int((CGROUP / "memory.max").read_text())
+        if limit := cgroups.memory_limit():
             free = min(free, limit - self._sharers * self.used_bytes())
         return free // self._sharers
 
@@ -56,7 +51,4 @@ class Cpu(Device):
 
 def _usable_cores() -> int:
     cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
-    with suppress(OSError, ValueError):
-        quota, period = map(int, (CGROUP / "cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    return min(cores, math.ceil(cgroups.cpu_limit() or cores))

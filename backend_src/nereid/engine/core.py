@@ -73,13 +73,16 @@ class Engine:
     def full(self) -> bool:
         return len(self._active) >= self._capacity
 
-    def submit(self, request_id: str, prompt: list[int], options: Options) -> None:
-        self.accept(request_id, self.validator.apply(prompt, options))
+    def submit(self, request_id: str, prompt: list[int], options: Options, group: str = "") -> None:
+        """The requests and samples of a `group` share one turn at the batch's seats."""
+        self.accept(request_id, self.validator.apply(prompt, options), group)
 
-    def embed(self, request_id: str, prompt: list[int], how: EmbeddingOptions) -> None:
-        self.accept(request_id, self.validator.apply_to_embedding(prompt, how))
+    def embed(
+        self, request_id: str, prompt: list[int], how: EmbeddingOptions, group: str = ""
+    ) -> None:
+        self.accept(request_id, self.validator.apply_to_embedding(prompt, how), group)
 
-    def accept(self, request_id: str, request: Request) -> None:
+    def accept(self, request_id: str, request: Request, group: str = "") -> None:
         """As `submit`, for a request that the validator has already checked."""
         displaced = self._least_urgent(request) if self.full else None
         constraint = self._grammars.start(request.options)
@@ -89,6 +92,8 @@ class Engine:
             self._deadlines.discard(displaced.request_id)
         root = Branch(request_id, request, self.tokenizer, constraint)
         search = Embedding if request.embedding else Beams if request.beam_width > 1 else Samples
+        if group and search is not Beams:  # a search cannot go on without one of its beams
+            self._scheduler.waiting.groups[root] = group
         generation = self._active[request_id] = search(root, self._scheduler)
         self._speculator.admit(root)
         self._deadlines.add(request_id, request.received, request.options.deadline_ms)

@@ -70,6 +70,8 @@ class Stats(Struct):
     preemptions_total: int = 0
     late_shapes_total: int = 0
     replica_restarts_total: int = 0
+    log_lines_dropped_total: int = 0
+    engine_backlog_bytes: int = 0
     requests_running: int = 0
     requests_waiting: int = 0
     kv_pages_used: int = 0

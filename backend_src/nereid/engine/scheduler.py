@@ -6,9 +6,10 @@ behind, a decoding sequence is one behind, and a preempted one starts again from
 
 import math
 import sys
+from collections import Counter
 from typing import Generic, TypeVar
 
-from nereid.engine.pages import PagePool
+from nereid.engine.pages import GONE, PagePool
 from nereid.engine.sequence import Segment, Sequence
 from nereid.engine.states import RecurrentStates
 from nereid.engine.tables import PageTables, Tables
@@ -64,6 +65,8 @@ class Scheduler(Generic[S]):
         if self.states:
             self.states.fork(parent, child)
         child.cached_tokens = parent.cached_tokens
+        if group := self.waiting.groups.get(parent):
+            self.waiting.groups[child] = group
         if parent in self.waiting:
             self.waiting.add(child, first=True)
         else:
@@ -141,12 +144,16 @@ class Scheduler(Generic[S]):
         if self.states:
             self.states.begin_step()
         step: dict[S, Segment] = {}
-        index = 0
+        index, is_blocked = 0, False
+        if budget > 0 and self.waiting:
+            self._admit_fairly(self._max_chunk_tokens(budget))
         while index < len(self.running) or (
-            budget > 0 and self._admit(self._max_chunk_tokens(budget))
+            budget > 0
+            and not is_blocked
+            and self._admit(self._next_waiting(), self._max_chunk_tokens(budget))
         ):
-            if budget > 0:
-                self._admit_urgent(index, self._max_chunk_tokens(budget))
+            if budget > 0 and not is_blocked:
+                is_blocked = not self._admit_urgent(index, self._max_chunk_tokens(budget))
                 if index == len(self.running):
                     break
             sequence = self.running[index]
@@ -166,46 +173,109 @@ class Scheduler(Generic[S]):
         return step
 
     def _next_waiting(self) -> S | None:
-        return self.waiting.first_ready(may_be_new=self.admits_new)
+        """Within a priority, a group that has no seat goes before one that has."""
+        first = self.waiting.first_ready(self.admits_new)
+        if first is None or first not in self.waiting.groups:
+            return first
+        seated = set(map(self.waiting.groups.get, self.running))
+        other = self.waiting.first_ready(self.admits_new, but_for=seated)
+        return other if other and other.priority == first.priority else first
 
     def _max_chunk_tokens(self, budget: int) -> int:
         return 1 + budget if self._chunks else sys.maxsize
 
-    def _admit_urgent(self, index: int, most: int) -> None:
-        """Lets one in ahead of the less urgent ones from `index` on, which make room for it."""
-        if not self.waiting.outranks(priority := self.running[index].priority):
-            return
-        if (sequence := self._next_waiting()) is None or sequence.priority >= priority:
-            return
-        while not self._admit(most, is_urgent=True):
-            if index == len(self.running):
-                return
-            self._preempt_newest()
-        self.running.insert(index, self.running.pop())
+    def _admit_urgent(self, index: int, most: int) -> bool:
+        """Lets one in ahead of the less urgent ones from `index` on, which make room for it.
 
-    def _admit(self, most: int, is_urgent: bool = False) -> bool:
-        """Reserves pages for all known tokens, so that a prompt is not begun only to be dropped."""
+        False if one waits for which even all of them would not make enough.
+        """
+        if not self.waiting.outranks(priority := self.running[index].priority):
+            return True
+        if (sequence := self._next_waiting()) is None or sequence.priority >= priority:
+            return True
+        if not self._admit_in_place_of(self.running[index:][::-1], sequence, most):
+            return False
+        self.running.insert(index, self.running.pop())
+        return True
+
+    def _admit_fairly(self, most: int) -> None:
+        """Lets in one whose group has no seat, at the cost of the groups that have the most."""
+        groups = self.waiting.groups
+        if not (groups and self.running):
+            return
+        seats: Counter[str] = Counter()
+        priority, held = self.running[-1].priority, []
+        for each in self.running:
+            if group := groups.get(each):
+                held.append((seats[group] * (each.priority == priority), each))
+                seats[group] += each.batch_slots
+        if len(seats) == len(held):  # no group has a second sequence
+            return
         sequence = self._next_waiting()
-        if sequence is None:
+        if not sequence or sequence.priority != priority or groups.get(sequence) in seats:
+            return
+        # A group keeps as many seats as the newcomer would get.
+        held.sort(key=lambda pair: pair[0])
+        spare = [each for earlier, each in reversed(held) if earlier >= sequence.batch_slots]
+        if spare and not self._would_fit(sequence, most, without=[]):
+            self._admit_in_place_of(spare, sequence, most)
+
+    def _admit_in_place_of(self, victims: list[S], sequence: S, most: int) -> bool:
+        """Preempts victims in order until the sequence is in, and none if all would be too few."""
+        if self._admit(sequence, most, is_urgent=True):
+            return True
+        if victims and self._would_fit(sequence, most, without=victims):
+            for victim in victims:
+                self._preempt(victim)
+                if self._admit(sequence, most, is_urgent=True):
+                    return True
+        return False
+
+    def _would_fit(self, sequence: S, most: int, without: list[S]) -> bool:
+        """Whether it would find seats and pages, if those running sequences were preempted."""
+        gone = set(without)
+        kept = [each for each in self.running if each not in gone]
+        if not self._has_seats(sequence, kept):
             return False
-        if (
-            self.running
-            and sum(s.batch_slots for s in [*self.running, sequence]) > self._max_sequences
-        ):
+        _, _, tables = self._cached_prefix(sequence)
+        known, page_tables = len(sequence.tokens), self._page_tables
+        end = min(known, len(tables[0]) * self._page_size + most)
+        new = sum(
+            max(0, page_tables.pages_for(end if window else known) - len(table))
+            for table, window in zip(tables, page_tables.windows, strict=True)
+        )
+        # A bound first, which spares counting every page in each step that the sequence waits.
+        if new > self.pool.available + sum(len(x) for each in without for x in each.tables):
             return False
+        used = set[int]().union(*tables, *(table for each in kept for table in each.tables))
+        return len(used - {GONE}) + new <= self.pool.page_count
+
+    def _has_seats(self, sequence: S, beside: list[S]) -> bool:
+        taken = sum(each.batch_slots for each in beside)
+        return not beside or taken + sequence.batch_slots <= self._max_sequences
+
+    def _cached_prefix(self, sequence: S) -> tuple[list[bytes], int, Tables]:
+        """Its keys, how many have cached pages, and the tables that it can go on from."""
         skippable = (
             sequence.first_output if sequence.needs_all_outputs else len(sequence.tokens) - 1
         )
         keys = sequence.keys(skippable // self._page_size, self._page_size)
         tables = self._page_tables.cached(keys)
         matched = len(tables[0])
-        if states := self.states:
-            # Waiting a step for a snapshot is quicker than computing its tokens again.
-            if not states.pool.available or (
-                not is_urgent and states.will_have_better(keys[:matched])
-            ):
-                return False
-            tables = self._up_to_snapshot(states, keys, tables)
+        if self.states:
+            tables = self._up_to_snapshot(self.states, keys, tables)
+        return keys, matched, tables
+
+    def _admit(self, sequence: S | None, most: int, is_urgent: bool = False) -> bool:
+        """Reserves pages for all known tokens, so that a prompt is not begun only to be dropped."""
+        if sequence is None or not self._has_seats(sequence, self.running):
+            return False
+        keys, matched, tables = self._cached_prefix(sequence)
+        # Waiting a step for a snapshot is quicker than computing its tokens again.
+        if (states := self.states) and (
+            not states.pool.available or (not is_urgent and states.will_have_better(keys[:matched]))
+        ):
+            return False
         cached, known = len(tables[0]) * self._page_size, len(sequence.tokens)
         if not self._page_tables.extend(tables, known, min(known, cached + most), is_new=True):
             return False
@@ -259,7 +329,9 @@ class Scheduler(Generic[S]):
 
     def _preempt_newest(self) -> None:
         """Preempts the newest of the lowest-priority sequences, and requeues it first."""
-        sequence = self.running[-1]
+        self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: S) -> None:
         self.remove(sequence)
         self.waiting.add(sequence, first=True)
         self.preemptions += 1

@@ -134,8 +134,6 @@ class RequestValidator:
                 f"guided_decoding_guide: {depth} levels of nesting are over the limit of "
                 f"{MAX_SCHEMA_DEPTH}"
             )
-        if (options.seed or 0) >= 2**64:
-            raise InvalidRequest("seed: expected int < 2**64")
         for name in ("stop_words", "bad_words", "embedding_bias_words"):
             if not self.tokenizer and any(getattr(options, name) or ()):
                 raise InvalidRequest(f"{name}: the model has no tokenizer")

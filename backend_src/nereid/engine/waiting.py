@@ -2,8 +2,9 @@
 
 from bisect import insort
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Generic, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 
 class Waiter(Protocol):
@@ -19,17 +20,25 @@ Rank = tuple[int, bool]
 
 
 class Waiting(Generic[W]):
-    """By priority, then those that have run before, then by arrival."""
+    """By priority, then those that have run before, then by arrival.
+
+    A group, such as the prompts of one list, has one place in a line, and takes its turns.
+    """
 
     def __init__(self) -> None:
-        self._lines: dict[Rank, OrderedDict[W, None]] = {}
+        self.groups: WeakKeyDictionary[W, str] = WeakKeyDictionary()  # set before `add`
+        self._lines: dict[Rank, OrderedDict[W | str, OrderedDict[W, None]]] = {}
         self._ranks: list[Rank] = []  # of the lines, in order
 
     def __contains__(self, waiter: W) -> bool:
-        return waiter in self._lines.get(_rank(waiter), ())
+        line = self._lines.get(_rank(waiter))
+        return line is not None and waiter in line.get(self._place(waiter), ())
 
     def __iter__(self) -> Iterator[W]:
-        return (waiter for rank in self._ranks for waiter in self._lines[rank])
+        return (x for rank in self._ranks for place in self._lines[rank].values() for x in place)
+
+    def __bool__(self) -> bool:
+        return bool(self._ranks)
 
     @property
     def has_begun_any(self) -> bool:
@@ -42,23 +51,35 @@ class Waiting(Generic[W]):
         if (rank := _rank(waiter)) not in self._lines:
             self._lines[rank] = OrderedDict()
             insort(self._ranks, rank)
-        self._lines[rank][waiter] = None
-        self._lines[rank].move_to_end(waiter, last=not first)
+        line, key = self._lines[rank], self._place(waiter)
+        line.setdefault(key, OrderedDict())[waiter] = None
+        if first:
+            line.move_to_end(key, last=False)
+            line[key].move_to_end(waiter, last=False)
 
     def remove(self, waiter: W) -> None:
-        line = self._lines[rank := _rank(waiter)]
-        del line[waiter]
+        line, key = self._lines[rank := _rank(waiter)], self._place(waiter)
+        if next(iter(line[key])) is waiter:
+            line.move_to_end(key)
+        del line[key][waiter]
+        if not line[key]:
+            del line[key]
         if not line:
             del self._lines[rank]
             self._ranks.remove(rank)
 
-    def first_ready(self, may_be_new: bool) -> W | None:
+    def first_ready(self, may_be_new: bool, but_for: Container[object] = ()) -> W | None:
+        """`but_for` holds groups to pass over."""
         lines = (self._lines[rank] for rank in self._ranks if may_be_new or not rank[1])
-        return next((waiter for line in lines for waiter in line if not waiter.paused), None)
+        places = (place for line in lines for key, place in line.items() if key not in but_for)
+        return next((waiter for place in places for waiter in place if not waiter.paused), None)
 
     def last_new(self) -> W | None:
         lines = (self._lines[rank] for rank in reversed(self._ranks) if rank[1])
-        return next((next(reversed(line)) for line in lines), None)
+        return next((next(reversed(next(reversed(line.values())))) for line in lines), None)
+
+    def _place(self, waiter: W) -> W | str:
+        return self.groups.get(waiter) or waiter
 
 
 def _rank(waiter: Waiter) -> Rank:

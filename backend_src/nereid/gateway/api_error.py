@@ -4,6 +4,7 @@ import logging
 import re
 
 import nereid_client as client
+from nereid.errors import InvalidRequest
 from nereid.logs import without_message
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ class ApiError(Exception):
     def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
         super().__init__(message)
         self.message, self.status, self.code = message, status, code
+        self.is_recorded = False  # by the server, in its log and metrics
 
     def renamed(self, fields: dict[str, str]) -> str:
         """The message, with the API's name for the tensor that it starts with."""
@@ -36,6 +38,10 @@ class ApiError(Exception):
         if isinstance(error, client.Unavailable) and str(error).startswith("no connection"):
             return cls("no connection to Triton, which may be starting", *_STATUSES[type(error)])
         if isinstance(error, client.NereidError):
-            return cls(str(error), *_STATUSES.get(type(error), (500, "internal")))
+            failure = cls(str(error), *_STATUSES.get(type(error), (500, "internal")))
+            failure.is_recorded = bool(error.code)
+            return failure
+        if isinstance(error, InvalidRequest):
+            return cls(str(error))
         log.error("request %s failed in the gateway: %s", request_id, without_message(error))
         return cls(f"the gateway failed; its log tells of request {request_id}", 500, "internal")

@@ -1,21 +1,27 @@
 """The gateway's Starlette application, and its table of routes."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from nereid.gateway import tgi
+from nereid.gateway.admission import BodyBudget
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.model import ServedModel, tls_of
 from nereid.gateway.openai import chat, completions, embeddings, errors, models
-from nereid.gateway.request_context import Endpoint
+from nereid.gateway.origins import parse_origins
+from nereid.gateway.refusals import Refusals
+from nereid.gateway.request_context import Endpoint, request_id_of
+from nereid.gateway.triton_client import TritonClient
 from nereid.settings import Settings
-from nereid_client import AsyncClient
 
 OPENAI = {
     ("GET", "/v1/models"): models.list_models,
@@ -39,22 +45,37 @@ def make_app(settings: Settings) -> Starlette:
         tls.credentials()  # so that a missing file is one clear line at the start
 
     @asynccontextmanager
-    async def connected(app: Starlette) -> AsyncIterator[dict[str, ServedModel]]:
+    async def connected(app: Starlette) -> AsyncIterator[dict[str, Any]]:
         key = settings.api_key or ""
-        async with AsyncClient(settings.triton_address, api_key=key, tls=tls) as client:
-            yield {"model": ServedModel(client)}
+        async with TritonClient(settings.triton_address, api_key=key, tls=tls) as client:
+            refusals = Refusals(client, is_logged=settings.log_requests != "off")
+            reporting = asyncio.create_task(refusals.keep_reporting())
+            bodies = BodyBudget(settings.max_body_bytes)
+            yield {"model": ServedModel(client), "refusals": refusals, "bodies": bodies}
+            reporting.cancel()
 
     routes = [
         Route(
             path,
-            Endpoint(handler, format_error, settings, needs_key=path != "/health"),
+            Endpoint(handler, format_error, settings, is_probe=path == "/health"),
             methods=[method],
         )
         for table, format_error in ((OPENAI, errors.format_error), (TGI, tgi.format_error))
         for (method, path), handler in table.items()
     ]
     unknown = dict.fromkeys((404, 405), _no_such_route)
-    return Starlette(routes=routes, exception_handlers=unknown, lifespan=connected)
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=(origins := parse_origins(settings.allowed_origins)),
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["x-request-id", "retry-after"],
+    )
+    middleware = [cors] if origins else []
+    return Starlette(
+        routes=routes, middleware=middleware, exception_handlers=unknown, lifespan=connected
+    )
 
 
 async def _no_such_route(request: Request, error: Any) -> Response:
@@ -64,4 +85,7 @@ async def _no_such_route(request: Request, error: Any) -> Response:
         "unknown_url",
     )
     status, body = errors.format_error(failure)
-    return JSONResponse(body, status, error.headers)
+    request_id = request_id_of(request)
+    if request.scope["path"] != "/health":  # where the supervisor looks for a sign of life
+        request.state.refusals.record(request_id, failure)
+    return JSONResponse(body, status, {"x-request-id": request_id, **(error.headers or {})})

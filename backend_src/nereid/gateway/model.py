@@ -4,17 +4,22 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing
 from typing import Any
 
+from nereid.gateway.admission import QueuePlaces
+from nereid.gateway.api_error import ApiError
+from nereid.gateway.triton_client import TritonClient
 from nereid.gateway.vocabulary import Vocabulary
+from nereid.options import check_reply_size
 from nereid.settings import Settings
-from nereid_client import AsyncClient, Completion, ModelCard, NereidError, Prompt, Tls
+from nereid_client import Completion, Embedding, ModelCard, NereidError, Prompt, Tls
 
 # Triton may restart with another model, so the model card is cached only this long.
 CARD_CACHE_SECONDS = 2
 METADATA_TIMEOUT_SECONDS = 60
 HEALTH_SECONDS = 5
+LEAST_WAIT_MS = 50  # a shorter wait is not taken off a deadline, whose error then has its number
 
 Parts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's index
 
@@ -34,15 +39,17 @@ def likeliest_first(replies: list[Completion]) -> list[Completion]:
 
 
 class ServedModel:
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, client: TritonClient) -> None:
         self.client = client
         self._card_time, self._digest = -math.inf, ""
-        self._fetching = asyncio.Lock()
+        self._fetching, self._describing = asyncio.Lock(), asyncio.Lock()
+        self._places = QueuePlaces()
 
     async def card(self) -> ModelCard:
-        if time.monotonic() - self._card_time > CARD_CACHE_SECONDS:
-            self._card = await self.client.describe(METADATA_TIMEOUT_SECONDS)
-            self._card_time = time.monotonic()
+        async with self._describing:  # a burst of requests asks once
+            if time.monotonic() - self._card_time > CARD_CACHE_SECONDS:
+                self._card = await self.client.describe(METADATA_TIMEOUT_SECONDS)
+                self._card_time = time.monotonic()
         return self._card
 
     async def vocabulary(self) -> Vocabulary:
@@ -66,35 +73,64 @@ class ServedModel:
         except NereidError:
             return False
 
-    async def generate(self, prompts: Sequence[Prompt], options: Any) -> list[list[Completion]]:
-        """The sequences of each prompt. If one prompt fails, the others are cancelled."""
-        calls = [asyncio.create_task(self.client.generate(each, **options)) for each in prompts]
-        try:
-            return [[reply, *reply.others] for reply in await asyncio.gather(*calls)]
-        finally:
-            for call in calls:
-                call.cancel()
+    async def embed(
+        self, prompts: Sequence[Prompt], options: Any, arrived: float
+    ) -> list[Embedding]:
+        with self._place(await self.card(), options):
+            return await self.client.embed(prompts, **_with_time_left(options, arrived))
 
-    async def stream(self, prompts: Sequence[Prompt], options: Any) -> Parts:
-        streams = [self.client.stream(prompt, **options) for prompt in prompts]
-        # A part is read only when the last was taken, so a slow reader piles nothing up here.
-        if len(streams) == 1:
-            async with aclosing(streams[0]) as parts:
-                async for part in parts:
-                    yield 0, part
-            return
-        ready: asyncio.Queue[tuple[int, Completion] | Exception | None] = asyncio.Queue(1)
+    async def run(
+        self, prompts: Sequence[Prompt], options: Any, arrived: float, stream: bool
+    ) -> Parts:
+        """The prompts' replies, in parts or each whole. If one fails, the rest are cancelled."""
+        card = await self.card()
+        if options.get("return_prompt_log_probs"):
+            await self._check_prompt_scores(card, prompts, options)
+        if len(prompts) == 1:
+            return self._run_one(card, 0, prompts[0], options, arrived, stream)
+        return self._run_list(card, prompts, options, arrived, stream)
 
-        async def forward(prompt_index: int) -> None:
-            try:
-                async with aclosing(streams[prompt_index]) as parts:
+    async def _run_one(
+        self,
+        card: ModelCard,
+        index: int,
+        prompt: Prompt,
+        options: Any,
+        arrived: float,
+        stream: bool,
+    ) -> Parts:
+        options = _with_time_left(options, arrived)
+        with self._place(card, options):
+            if stream:
+                # A part is read only when the last was taken, so a slow reader piles nothing up.
+                async with aclosing(self.client.stream(prompt, **options)) as parts:
                     async for part in parts:
-                        await ready.put((prompt_index, part))
+                        yield index, part
+                return
+            reply = await self.client.generate(prompt, **options)
+        yield index, reply
+
+    async def _run_list(
+        self, card: ModelCard, prompts: Sequence[Prompt], options: Any, arrived: float, stream: bool
+    ) -> Parts:
+        """Sends enough prompts at a time to fill the batch, and one more to wait in the queue."""
+        ready: asyncio.Queue[tuple[int, Completion] | Exception | None] = asyncio.Queue(1)
+        unsent = enumerate(prompts)
+
+        async def forward() -> None:
+            try:
+                for index, prompt in unsent:
+                    own = self._run_one(card, index, prompt, options, arrived, stream)
+                    async with aclosing(own) as parts:
+                        async for part in parts:
+                            await ready.put(part)
             except Exception as error:
                 await ready.put(error)
             await ready.put(None)
 
-        tasks = [asyncio.create_task(forward(prompt_index)) for prompt_index in range(len(streams))]
+        seats = options.get("beam_width") or 1, options.get("num_return_sequences") or 1
+        width = min(card.max_sequences // max(seats) + 1, card.max_requests, len(prompts))
+        tasks = [asyncio.create_task(forward()) for _ in range(width)]
         try:
             for _ in tasks:
                 while item := await ready.get():
@@ -104,3 +140,28 @@ class ServedModel:
         finally:
             for task in tasks:
                 task.cancel()
+
+    def _place(self, card: ModelCard, options: Any) -> AbstractContextManager[None]:
+        return self._places.holding_one(options.get("priority") or 0, card.max_requests)
+
+    async def _check_prompt_scores(
+        self, card: ModelCard, prompts: Sequence[Prompt], options: Any
+    ) -> None:
+        per_token = options["num_return_sequences"] * (1 + (options["num_top_log_probs"] or 0))
+        truncate, tokens = options.get("truncate"), 0
+        # A text has at most a token for each byte, and a BOS. Most are let in without counting.
+        most = sum(len(x.encode()) + 2 if isinstance(x, str) else len(x) for x in prompts)
+        for prompt in prompts if most * per_token > card.max_reply_log_probs else ():
+            tokens += await self.client.count_tokens(prompt, truncate)
+            check_reply_size(tokens * per_token, card.max_reply_log_probs)
+
+
+def _with_time_left(options: Any, arrived: float) -> Any:
+    """Takes the time spent in the gateway off the deadline."""
+    limit, waited = options.get("deadline_ms") or 0, int(1000 * (time.monotonic() - arrived))
+    if not 0 < limit < 2**31 or waited < LEAST_WAIT_MS:
+        return options
+    if waited >= limit:
+        message = f"deadline_ms: the request did not end within {limit} ms"
+        raise ApiError(message, 504, "deadline_exceeded")
+    return options | {"deadline_ms": limit - waited}

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import re
+import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -11,12 +12,13 @@ from typing import Any
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from nereid.gateway.admission import BodyBudget
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import parse_json
 from nereid.gateway.model import ServedModel
+from nereid.gateway.origins import check_origin, parse_origins
 from nereid.settings import Settings
 
 # A caller's request id goes into logs and a header, so one of any other form is replaced.
@@ -33,6 +35,7 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+PIECE_BYTES = 1 << 20  # a larger body is written in pieces, or each layer would copy it whole
 # JSON may hold these as they are, but clients that split with `str.splitlines` would cut there.
 LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
@@ -41,15 +44,21 @@ Events = AsyncGenerator[list[Any], None]
 ErrorFormatter = Callable[[ApiError], tuple[int, Any]]
 
 
+def request_id_of(request: Request) -> str:
+    given = request.headers.get("x-request-id", "")
+    return given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+
+
 class RequestContext:
     """One HTTP request as a handler sees it, and the means to send its response."""
 
     def __init__(self, request: Request, send: Send) -> None:
         self.request, self._send = request, send
         self.model: ServedModel = request.state.model
-        given = request.headers.get("x-request-id", "")
-        self.id = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+        self.id = request_id_of(request)
+        self.arrived = time.monotonic()
         self.body: Any = None
+        self.body_bytes = 0
         self.fields: dict[str, str] = {}  # this request's own names for tensors, for a refusal
         self._is_streaming = False
 
@@ -74,7 +83,7 @@ class RequestContext:
                 "send the API key as `Authorization: Bearer KEY`", 401, "invalid_api_key"
             )
 
-    async def read(self, limit: int, seconds: float) -> None:
+    async def read(self, limit: int, seconds: float, budget: BodyBudget) -> None:
         too_large = ApiError(f"the body is over the limit of {limit} bytes", 413, "body_too_large")
         if int(self.request.headers.get("content-length", 0)) > limit:
             raise too_large
@@ -84,6 +93,8 @@ class RequestContext:
                 async for chunk in self.request.stream():
                     if len(body) + len(chunk) > limit:
                         raise too_large
+                    budget.take(len(chunk))
+                    self.body_bytes += len(chunk)
                     body += chunk
         except TimeoutError:
             raise ApiError(
@@ -96,9 +107,14 @@ class RequestContext:
             pass
 
     async def answer(self, value: Any, status: int = 200) -> None:
+        body = msgspec.json.encode(value)
         headers = {"x-request-id": self.id} | FAILURE_HEADERS.get(status, {})
-        response = Response(msgspec.json.encode(value), status, headers, "application/json")
-        await response(self.request.scope, self.request.receive, self._send)
+        headers |= {"content-type": "application/json", "content-length": str(len(body))}
+        raw = [(name.encode(), text.encode()) for name, text in headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": raw})
+        for at in range(0, len(body), PIECE_BYTES):
+            piece, has_more = body[at : at + PIECE_BYTES], at + PIECE_BYTES < len(body)
+            await self._send({"type": "http.response.body", "body": piece, "more_body": has_more})
 
     async def stream(self, source: Events) -> None:
         async with aclosing(source):
@@ -136,13 +152,16 @@ class Endpoint:
         handler: Callable[[RequestContext], Awaitable[Any]],
         format_error: ErrorFormatter,
         settings: Settings,
-        needs_key: bool = True,
+        is_probe: bool = False,
     ) -> None:
+        """A health probe needs no key, and its failure is no failed request."""
         self._handler, self._format_error, self._settings = handler, format_error, settings
-        self._key = settings.api_key if needs_key else None
+        self._key = None if is_probe else settings.api_key
+        self._is_probe, self._origins = is_probe, parse_origins(settings.allowed_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = RequestContext(Request(scope, receive), send)
+        state = context.request.state
         try:
             with suppress(ClientDisconnect):
                 await self._admit(context)
@@ -153,13 +172,20 @@ class Endpoint:
         except Exception as error:
             failure = ApiError.from_exception(error, context.id)
             failure.message = failure.renamed(context.fields)
+        finally:
+            state.bodies.give_back(context.body_bytes)
+        if not self._is_probe:
+            state.refusals.record(context.id, failure)
         await context.fail(*self._format_error(failure))
 
     async def _admit(self, context: RequestContext) -> None:
+        settings = self._settings
+        check_origin(context.request.scope, self._origins, has_key=bool(settings.api_key))
         if self._key:
             context.check_key(self._key)
         if context.request.method == "POST":
-            await context.read(self._settings.max_body_bytes, self._settings.client_timeout_seconds)
+            budget = context.request.state.bodies
+            await context.read(settings.max_body_bytes, settings.client_timeout_seconds, budget)
 
     async def _serve_until_disconnect(self, context: RequestContext) -> None:
         work = asyncio.create_task(self._serve(context))

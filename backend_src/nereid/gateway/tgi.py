@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
+from nereid.gateway import large_replies
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import StrictBody, read_as
-from nereid.gateway.model import guide, likeliest_first
+from nereid.gateway.model import Parts, guide, likeliest_first
 from nereid.gateway.openai.completions import MAX_PROMPTS
 from nereid.gateway.request_context import Events, RequestContext
 from nereid.gateway.vocabulary import IncrementalDetokenizer, Vocabulary, finite
@@ -236,11 +237,14 @@ async def _answer(context: RequestContext, stream: bool) -> Any:
         raise ApiError(f"{name}: a stream has no place for it")
     prompt, options = request.inputs, parameters.options() | context.tracing
     vocabulary = await context.model.vocabulary()
+    parts = await context.model.run([prompt], options, context.arrived, stream)
     if stream:
-        return _stream(context, prompt, options, SequenceFormatter(prompt, parameters, vocabulary))
-    (replies,) = await context.model.generate([prompt], options)
-    best, *others = (
-        SequenceFormatter(prompt, parameters, vocabulary).whole(x) for x in likeliest_first(replies)
+        return _stream(parts, SequenceFormatter(prompt, parameters, vocabulary))
+    (first,) = [reply async for _, reply in parts]
+    replies = likeliest_first([first, *first.others])
+    best, *others = await large_replies.build(
+        large_replies.count_log_probs(replies),
+        lambda: [SequenceFormatter(prompt, parameters, vocabulary).whole(x) for x in replies],
     )
     answer = {"generated_text": best.pop("generated_text")}
     if parameters.details or parameters.decoder_input_details:
@@ -248,9 +252,7 @@ async def _answer(context: RequestContext, stream: bool) -> Any:
     return answer
 
 
-async def _stream(
-    context: RequestContext, prompt: str, options: Any, formatter: SequenceFormatter
-) -> Events:
-    async with aclosing(context.model.stream([prompt], options)) as parts:
+async def _stream(parts: Parts, formatter: SequenceFormatter) -> Events:
+    async with aclosing(parts):
         async for _, part in parts:
             yield formatter.events(part)

@@ -13,6 +13,7 @@ from nereid.serving.protocol import DECODER, EngineMessage
 
 LENGTH_BYTES = 4
 PIECE_BYTES = 1 << 18
+MAX_BACKLOG_BYTES = 128 << 20
 
 
 class Channel:
@@ -27,10 +28,16 @@ class Channel:
             raise PermissionError(f"the other end of the engine's socket belongs to user {user}")
         self._sending = threading.Lock()
         self._backlog: deque[bytes] = deque()
+        self.backlog_bytes = 0
         self._arrived = bytearray()  # the part of the next frame that has been read
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the peer has left so much unread that senders must not add to it."""
+        return self.backlog_bytes > MAX_BACKLOG_BYTES
 
     def send(self, message: EngineMessage) -> None:
         """Sends from any thread without blocking, so a stalled peer cannot stall the sender."""
@@ -43,6 +50,7 @@ class Channel:
                 if not frame:
                     return
             self._backlog.append(frame)
+            self.backlog_bytes += len(frame)
             if len(self._backlog) == 1:
                 threading.Thread(target=self._send_backlog, daemon=True).start()
 
@@ -72,7 +80,7 @@ class Channel:
             with suppress(OSError):  # whoever reads finds the connection closed
                 self._socket.sendall(self._backlog[0])
             with self._sending:
-                self._backlog.popleft()
+                self.backlog_bytes -= len(self._backlog.popleft())
                 if not self._backlog:
                     return
 

@@ -37,10 +37,10 @@ class EngineWorker(Worker):
 
     def submit(self, request: protocol.Request) -> None:
         match request:
-            case protocol.Submit(request_id, prompt, options):
-                self._engine.submit(request_id, prompt, options)
-            case protocol.Embed(request_id, prompt, how):
-                self._engine.embed(request_id, prompt, how)
+            case protocol.Submit(request_id, prompt, options, group=group):
+                self._engine.submit(request_id, prompt, options, group)
+            case protocol.Embed(request_id, prompt, how, group):
+                self._engine.embed(request_id, prompt, how, group)
             case protocol.Update(request_id, checkpoint):
                 self._record.prepare()
                 self._engine.update(request_id, checkpoint.path)

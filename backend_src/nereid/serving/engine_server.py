@@ -16,8 +16,8 @@ from contextlib import suppress
 from functools import partial
 
 from nereid.engine.outputs import Output, Stats
-from nereid.errors import Cancelled, NereidError, StartupError, Unavailable
-from nereid.logs import log_to_stderr
+from nereid.errors import Cancelled, StartupError, Unavailable
+from nereid.logs import as_request_error, log_to_stderr, stderr_writer
 from nereid.serving import protocol
 from nereid.serving.channel import Channel
 from nereid.serving.owner import OwnerWatcher
@@ -83,6 +83,8 @@ class EngineServer:
         self._attached: list[Channel] = []
         self._subscribers: list[Channel] = []
         self._submitters: dict[str, Channel] = {}
+        self._waiting_outside: dict[Channel, int] = {}
+        self._dropped_log_lines = 0
         self._drain_deadline: float | None = None
         self._drainer: Channel | None = None
         self._reported, self._reported_version = Stats(), worker.weights_version
@@ -128,6 +130,7 @@ class EngineServer:
     def _detach(self, channel: Channel) -> None:
         self._selector.unregister(channel)
         self._attached.remove(channel)
+        self._waiting_outside.pop(channel, None)
         channel.shutdown()
         if channel in self._subscribers:
             self._subscribers.remove(channel)
@@ -145,8 +148,10 @@ class EngineServer:
                         raise Unavailable("the server is shutting down")
                     self._worker.submit(message)
                     self._submitters[request_id] = channel
-                except NereidError as error:
-                    _send(channel, protocol.Progress([Output.failure(request_id, error)]))
+                except Exception as error:
+                    self._worker.cancel(request_id)
+                    failure = Output.failure(request_id, as_request_error(error))
+                    _send(channel, protocol.Progress([failure]))
             case protocol.Commit():
                 self._worker.commit()
             case protocol.Cancel(request_id):
@@ -156,10 +161,13 @@ class EngineServer:
                 for subscriber in self._subscribers:
                     if subscriber is not channel:
                         _send(subscriber, protocol.Progress([failure]))
-            case protocol.Backpressure():
+            case protocol.Backpressure() | protocol.Receipt():
                 for subscriber in self._subscribers:
                     _send(subscriber, message)
-            case protocol.Ping():
+            case protocol.Waiting(count):
+                self._waiting_outside[channel] = count
+            case protocol.Ping(dropped_log_lines):
+                self._dropped_log_lines += dropped_log_lines + stderr_writer().take_dropped()
                 _send(channel, self._status)
             case protocol.Drain():
                 self._drain_deadline = time.monotonic() + self._drain_seconds
@@ -194,13 +202,20 @@ class EngineServer:
     def _report(self) -> None:
         if not self._subscribers:
             return
-        subscriber, stats = self._subscribers[0], self._worker.stats()
+        subscriber, stats = self._subscribers[0], self._stats()
         version, is_first = self._worker.weights_version, self._reported_to is None
         news = subscriber, stats, version
         if news != (self._reported_to, self._reported, self._reported_version):
             _send(subscriber, protocol.Report(stats.since(self._reported), version, is_first))
             self._reported_to, self._reported, self._reported_version = news
         self._report_due = time.monotonic() + REPORT_SECONDS
+
+    def _stats(self) -> Stats:
+        stats = self._worker.stats()
+        stats.requests_waiting += sum(self._waiting_outside.values())
+        stats.log_lines_dropped_total += self._dropped_log_lines
+        stats.engine_backlog_bytes += sum(channel.backlog_bytes for channel in self._attached)
+        return stats
 
     def _announce_status(self) -> None:
         status = protocol.Pong(self._worker.is_serving and not self._drain_deadline)
@@ -211,6 +226,10 @@ class EngineServer:
 
 
 def _send(channel: Channel, message: EngineMessage) -> None:
+    # Dropping a message would leave a gap in a reply. This way the peer fails all of its requests.
+    if channel.is_full:
+        channel.shutdown()
+        return
     with suppress(OSError):  # the next read finds the connection closed
         channel.send(message)
 

@@ -18,10 +18,11 @@ from pathlib import Path
 
 import psutil
 
-from nereid.errors import StartupError, Unavailable
+from nereid.errors import Overloaded, StartupError, Unavailable
+from nereid.logs import stderr_writer
 from nereid.processes import start_module
 from nereid.serving import protocol
-from nereid.serving.channel import Channel
+from nereid.serving.channel import MAX_BACKLOG_BYTES, Channel
 from nereid.serving.owner import kill_with_descendants
 from nereid.serving.protocol import EngineMessage
 from nereid.serving.watchdog import Backoff, Heartbeat, Watchdog, beat_seconds
@@ -69,6 +70,9 @@ class EngineLink:
         return self.connected and self._takes_requests and not self._watchdog.is_late
 
     def send(self, message: EngineMessage) -> None:
+        # The other messages are tiny, and no more than the requests that were let in.
+        if self._channel.is_full and isinstance(message, protocol.Submit | protocol.Embed):
+            raise Overloaded(f"{MAX_BACKLOG_BYTES >> 20} MiB wait for the engine, the limit")
         with suppress(OSError):
             if self.connected:
                 self._channel.send(message)
@@ -120,7 +124,7 @@ class EngineLink:
                 self._watchdog.feed()
                 self.kill_engine()
             with suppress(Unavailable):
-                self.send(protocol.Ping())
+                self.send(protocol.Ping(stderr_writer().take_dropped()))
 
     def _attach(self) -> None:
         # A second try, since the first may have reached an engine that was just ending.

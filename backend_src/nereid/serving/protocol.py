@@ -26,12 +26,14 @@ class Submit(EngineMessage):
     prompt: list[int]
     options: Options
     conversation: str = ""  # the same for all of its turns
+    group: str = ""  # requests of one group share one turn in the queue
 
 
 class Embed(EngineMessage):
     request_id: str
     prompt: list[int]
     options: EmbeddingOptions
+    group: str = ""
 
 
 class Update(EngineMessage):
@@ -58,6 +60,21 @@ class Drain(EngineMessage):
 
 class Ping(EngineMessage):
     """To the engine: a health check, which it answers with Pong between steps."""
+
+    dropped_log_lines: int = 0  # by the sender, since its last Ping
+
+
+class Waiting(EngineMessage):
+    """To the engine, for its gauge: how many requests wait in the sender's process."""
+
+    count: int
+
+
+class Receipt(EngineMessage):
+    """From postprocessing, by way of the engine: a large reply was sent, or a chunk was not."""
+
+    request_id: str
+    error: str = ""
 
 
 class Backpressure(EngineMessage, tag="Behind"):
@@ -102,7 +119,7 @@ class Drained(EngineMessage):
 
 
 Request = Submit | Embed | Update
-_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Backpressure
+_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Backpressure | Waiting | Receipt
 _FromEngine = Ready | StartupFailed | Progress | Report | Drained | Pong
 DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
 

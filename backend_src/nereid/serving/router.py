@@ -89,8 +89,8 @@ class Router(Worker):
             salt = request.options.cache_salt
             chosen = [self._routing.choose(loads, request.prompt, conversation, salt)]
         for index in chosen:
-            self._replicas[index].load.add(request.request_id, priority)
             self._replicas[index].send(request)
+            self._replicas[index].load.add(request.request_id, priority)
 
     def cancel(self, request_id: str) -> None:
         if self._rollout and self._rollout.request.request_id == request_id:

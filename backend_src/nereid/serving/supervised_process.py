@@ -23,6 +23,8 @@ class SupervisedProcess(ABC):
     """
 
     name: str
+    stdout: int | None = None  # descriptors for the child, if not our own
+    stderr: int | None = None
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -88,6 +90,8 @@ class SupervisedProcess(ABC):
             command,
             env=environment,
             stdin=subprocess.DEVNULL,
+            stdout=self.stdout,
+            stderr=self.stderr,
             start_new_session=True,  # out of reach of Ctrl-C, so that it can drain
             # So that it stops even if this process is killed outright.
             preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),

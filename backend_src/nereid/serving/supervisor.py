@@ -53,6 +53,7 @@ def serve(
 
     with suppress(KeyboardInterrupt), ExitStack() as parts:
         triton = TritonProcess(settings, flags, parts.enter_context(_private_folder()))
+        parts.callback(triton.close)
         gateway = GatewayProcess(settings, triton) if settings.gateway else None
         if gateway:
             parts.callback(gateway.stop)

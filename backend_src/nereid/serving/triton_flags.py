@@ -85,8 +85,9 @@ def _default_flags(settings: Settings) -> list[str]:
         "--log-info=false",
         # A model sends from one thread. The usual 32 would take turns, each with cold caches.
         "--backend-config=python,thread-pool-size=2",
-        # Requests are drained by then. Triton would also wait for every open conversation.
-        "--exit-timeout-secs=2",
+        # Past this time Triton exits under its own running threads, and may crash. Requests are
+        # drained before it is told to stop, so the supervisor kills it well before then.
+        "--exit-timeout-secs=60",
     ]
     if settings.api_key:
         restriction = f"{RESTRICTED_APIS}:authorization=Bearer {settings.api_key}"

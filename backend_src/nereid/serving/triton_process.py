@@ -1,5 +1,6 @@
 """Triton and its stubs, as a part of `nereid serve`."""
 
+import glob
 import itertools
 import os
 import shutil
@@ -14,12 +15,16 @@ import psutil
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc
 
+from nereid.logs import LogWriter, stderr_writer
 from nereid.serving.command_lines import hide_from_ps
+from nereid.serving.janitor import Janitor
 from nereid.serving.link import HEARTBEATS_VARIABLE, OWNER_VARIABLE, RESTARTS_VARIABLE
+from nereid.serving.log_relay import LogRelay
 from nereid.serving.readiness import SENTINEL, ModelRepository
 from nereid.serving.supervised_process import SupervisedProcess
 from nereid.serving.triton_flags import TritonFlags
 from nereid.serving.tritonserver import tritonserver_command
+from nereid.serving.weights_record import WeightsRecord
 from nereid.settings import Settings
 from nereid_client.connection import Tls, open_channel
 
@@ -47,6 +52,11 @@ class TritonProcess(SupervisedProcess):
         self._shm_prefix = f"nereid_{uuid.uuid4().hex}_"
         self._starts = itertools.count()
         self._connect()  # now, so that a bad certificate is found before the model loads
+        # Triton's own code writes its log from the threads that serve.
+        self._relays = LogRelay(LogWriter(1)), LogRelay(stderr_writer())
+        self.stdout, self.stderr = (relay.descriptor for relay in self._relays)
+        files = [glob.escape(str(path)) for path in (folder, WeightsRecord(os.getpid()).path)]
+        self._janitor = Janitor([f"/dev/shm/{self._shm_prefix}*", *files])
 
     def command(self) -> tuple[list[str], dict[str, str]]:
         self._channel.close()
@@ -111,8 +121,20 @@ class TritonProcess(SupervisedProcess):
 
     def stop(self, grace_seconds: float = 0) -> None:
         super().stop(grace_seconds)
+        self._janitor.watch(None)
         for region in Path("/dev/shm").glob(self._shm_prefix + "*"):
             region.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Call after the last `stop`."""
+        self._janitor.close()
+        for relay in self._relays:
+            relay.close()
+
+    def _start(self) -> None:
+        super()._start()
+        assert self.process
+        self._janitor.watch(self.process.pid)
 
     def _ask(self, call: Any, request: Any, **options: bool) -> Any:
         with suppress(grpc.RpcError):

@@ -7,11 +7,13 @@ from msgspec import structs
 
 from nereid.backend.async_model import AsyncTritonModel
 from nereid.backend.inputs import RequestInputs
+from nereid.backend.tokenizing import INLINE_BYTES, Job
 from nereid.backend.vllm import config
 from nereid.backend.vllm.reply import VllmReply
 from nereid.backend.vllm.sampling import read_sampling
-from nereid.errors import InvalidRequest, NereidError
-from nereid.options import MAX_TOP_LOG_PROBS, Options
+from nereid.errors import InvalidRequest
+from nereid.logs import as_request_error
+from nereid.options import MAX_TOP_LOG_PROBS, Options, PromptOptions
 from nereid.serving import protocol
 from nereid.text.prompts import check_size
 
@@ -19,14 +21,22 @@ from nereid.text.prompts import check_size
 class VllmModel(AsyncTritonModel):
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            reply = VllmReply(request, self.tokenizer)
+            reply = VllmReply(request, self.tokenizer, self.settings.max_reply_log_probs)
             self.loop.post(partial(self.loop.open, reply))
             try:
-                self.loop.post(partial(self.loop.send, reply, self._read(request, reply)))
-            except NereidError as error:
-                self.loop.post(partial(self.loop.fail, reply, error))
+                job = self._read(request, reply)
+                if job.size <= INLINE_BYTES:
+                    self.loop.post(partial(self.loop.send, reply, job.run()))
+                else:
+                    self.loop.post(partial(self._enqueue, reply, job))
+            except Exception as error:
+                self.loop.post(partial(self.loop.fail, reply, as_request_error(error)))
 
-    def _read(self, request: Any, reply: VllmReply) -> protocol.Submit:
+    def _enqueue(self, reply: VllmReply, job: Job[protocol.Submit]) -> None:
+        self.loop.set_deadline(reply, reply.options.deadline_ms)
+        self.lanes.enqueue(reply, job, partial(self.loop.send, reply))
+
+    def _read(self, request: Any, reply: VllmReply) -> Job[protocol.Submit]:
         inputs = RequestInputs(request, self.settings.max_prompt_bytes)
         for tensor in config.UNSUPPORTED:
             if inputs.get(tensor):
@@ -43,7 +53,10 @@ class VllmModel(AsyncTritonModel):
             self._sampling_text(request, inputs), stream
         )
         reply.options = _with_needed_log_probs(options, reply)
-        prompt = self.tokenizer.encode(text, prompt_options)
+        return Job(len(text), partial(self._tokenized, reply, text, prompt_options))
+
+    def _tokenized(self, reply: VllmReply, text: str, options: PromptOptions) -> protocol.Submit:
+        prompt = self.tokenizer.encode(text, options)
         if not prompt:
             raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
         return reply.request_for(prompt)

@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import triton_python_backend_utils as pb_utils
 from msgspec import structs
 
 from nereid.backend.reply import Reply
+from nereid.backend.responses import response_of
 from nereid.backend.tensors import TensorSpec
 from nereid.backend.vllm import config
 from nereid.backend.vllm.sampling import in_vllm_terms
@@ -19,8 +19,8 @@ _NUMPY_TYPES = {"STRING": object, "FP32": np.float32, "UINT32": np.uint32}
 
 
 class VllmReply(Reply):
-    def __init__(self, request: Any, tokenizer: Tokenizer) -> None:
-        super().__init__(request, tokenizer)
+    def __init__(self, request: Any, tokenizer: Tokenizer, max_log_probs: int) -> None:
+        super().__init__(request, tokenizer, max_log_probs)
         self.echo = ""
         self.additional_outputs: list[TensorSpec] = []
         self.listed_log_probs: int | None = None  # at each position, besides the chosen token's
@@ -35,13 +35,11 @@ class VllmReply(Reply):
             self._values(by_index.get(index) or Output(self.id, index))
             for index in range(self.options.num_return_sequences)
         ]
-        tensors = []
+        arrays = {}
         for tensor in (config.TEXT_OUTPUT, *self.additional_outputs):
             column = [values[tensor.name] for values in sequences[: None if tensor.rank else 1]]
-            tensors.append(
-                pb_utils.Tensor(tensor.name, np.array(column, _NUMPY_TYPES[tensor.type]))
-            )
-        self._send(pb_utils.InferenceResponse(tensors), any(output.is_last for output in outputs))
+            arrays[tensor.name] = np.array(column, _NUMPY_TYPES[tensor.type])
+        self._send(response_of(arrays), any(output.is_last for output in outputs))
 
     def _values(self, output: Output) -> dict[str, Any]:
         skips_special = self.delivery.skip_special_tokens

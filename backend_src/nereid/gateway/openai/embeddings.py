@@ -3,6 +3,9 @@
 import base64
 from typing import Any, Literal
 
+import msgspec
+
+from nereid.gateway import large_replies
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import read_as
 from nereid.gateway.openai import models
@@ -28,15 +31,13 @@ async def embed(context: RequestContext) -> Any:
     card = await models.find(context, request.model)
     options = request.shared_options(card.context_length) | context.tracing
     options |= {"pooling": request.pooling, "normalize": request.normalize}
-    embeddings = await context.model.client.embed(prompts, **options)
+    embeddings = await context.model.embed(prompts, options, context.arrived)
     if request.dimensions not in (None, size := len(embeddings[0].vector)):
         raise ApiError(f"dimensions: this model's vectors have {size}, and cannot be shortened")
-    vectors = [
-        each.vector.tolist()
-        if request.encoding_format == "float"
-        else base64.b64encode(each.vector.astype("<f4").tobytes()).decode()
-        for each in embeddings
-    ]
+    vectors = await large_replies.build(
+        size * len(embeddings),
+        lambda: [_encoded(each.vector, request.encoding_format) for each in embeddings],
+    )
     count = sum(each.prompt_tokens for each in embeddings)
     return {
         "object": "list",
@@ -46,3 +47,9 @@ async def embed(context: RequestContext) -> Any:
         "model": card.name,
         "usage": {"prompt_tokens": count, "total_tokens": count},
     }
+
+
+def _encoded(vector: Any, form: str) -> msgspec.Raw | str:
+    if form == "float":
+        return msgspec.Raw(msgspec.json.encode(vector.tolist()))
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()

@@ -4,13 +4,17 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from nereid.gateway.model import likeliest_first
+import msgspec
+
+from nereid.gateway import large_replies
+from nereid.gateway.model import Parts, likeliest_first
 from nereid.gateway.openai.fields import SamplingRequest
 from nereid.gateway.request_context import Events, RequestContext
 from nereid.gateway.vocabulary import Vocabulary
+from nereid.options import check_reply_size
 from nereid_client import Completion, Prompt
 
 FINISH_REASONS = {"": None, "length": "length", "eos": "stop", "stop": "stop"}
@@ -83,32 +87,50 @@ class ResponseBuilder:
             options["max_tokens"] = 1
         if request.include_stop_str_in_output:
             self._vocabulary = await self._context.model.vocabulary()
+        model = self._context.model
+        parts = await model.run(prompts, options, self._context.arrived, request.stream)
         if request.stream:
-            return self._stream(prompts, options, new_choice)
-        choices: list[dict[str, Any]] = []
-        for prompt_index, replies in enumerate(
-            await self._context.model.generate(prompts, options)
-        ):
-            replies = [self._record_part(prompt_index, reply) for reply in replies]
-            if request.discards_samples:
-                replies = likeliest_first(replies)[: request.n]
-            for index, reply in enumerate(replies, prompt_index * request.n):
-                choices.append({"index": index} | new_choice(prompt_index).whole(reply))
-        return self._head | {"choices": choices, "usage": self._usage.report()}
+            return self._stream(parts, new_choice)
+        return await self._whole(parts, new_choice, (await model.card()).max_reply_log_probs)
 
-    async def _stream(
-        self,
-        prompts: Sequence[Prompt],
-        options: dict[str, Any],
-        new_choice: Callable[[int], ChoiceFormatter],
-    ) -> Events:
+    async def _whole(
+        self, parts: Parts, new_choice: Callable[[int], ChoiceFormatter], max_log_probs: int
+    ) -> Any:
+        request, log_probs = self._request, 0
+        choices: dict[int, msgspec.Raw] = {}  # encoded, which takes a fraction of the memory
+
+        def encode(prompt_index: int, index: int, reply: Completion) -> msgspec.Raw:
+            choice = {"index": index} | new_choice(prompt_index).whole(reply)
+            return msgspec.Raw(msgspec.json.encode(choice))
+
+        async with aclosing(parts):
+            async for prompt_index, first in parts:
+                replies = [self._record_part(prompt_index, x) for x in (first, *first.others)]
+                if request.discards_samples:
+                    replies = likeliest_first(replies)[: request.n]
+                size = large_replies.count_log_probs(replies)
+                check_reply_size(log_probs := log_probs + size, max_log_probs)
+                for index, reply in enumerate(replies, prompt_index * request.n):
+                    work = partial(encode, prompt_index, index, reply)
+                    choices[index] = await large_replies.build(size, work)
+        ordered = [choices[index] for index in sorted(choices)]
+        return self._head | {"choices": ordered, "usage": self._usage.report()}
+
+    async def _stream(self, parts: Parts, new_choice: Callable[[int], ChoiceFormatter]) -> Events:
         count, wanted = self._request.n, self._request.stream_options
-        choice_at = cache(lambda index: new_choice(index // count))
+        choices: dict[int, ChoiceFormatter] = {}
+        echoed: dict[int, int] = {}  # each prompt's log probabilities, which open all its choices
         head = self._head | ({"usage": None} if wanted.include_usage else {})
-        async with aclosing(self._context.model.stream(prompts, options)) as parts:
+        async with aclosing(parts):
             async for prompt_index, part in parts:
                 index = prompt_index * count + part.index
-                deltas = choice_at(index).deltas(self._record_part(prompt_index, part))
+                part = self._record_part(prompt_index, part)
+                if choice := choices.get(index):
+                    deltas = choice.deltas(part)
+                else:
+                    choice = choices[index] = new_choice(prompt_index)
+                    size = echoed.setdefault(prompt_index, large_replies.count_log_probs([part]))
+                    deltas = await large_replies.build(size, partial(choice.deltas, part))
                 if wanted.continuous_usage_stats:
                     head["usage"] = self._usage.report()
                 if deltas:

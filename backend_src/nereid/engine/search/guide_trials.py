@@ -1,0 +1,167 @@
+"""Compiles a guide in a throwaway process first, because a compilation cannot be stopped.
+
+A helper process holds the tokenizer and forks a child for each trial. The kernel kills a child that
+outgrows its CPU time or memory. Only a guide that passes is compiled in the engine's own process.
+"""
+
+import os
+import re
+import resource
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+import llguidance
+import msgspec
+import psutil
+from llguidance import LLMatcher, LLTokenizer
+
+from nereid.errors import InvalidRequest, NereidError
+from nereid.processes import start_module
+from nereid.text.schemas import enforceable
+
+MAX_MEMORY_BYTES = 128 << 20
+# GBNF is converted in Python, in time that grows with the square of this.
+MAX_GBNF_RULES = 256
+# llguidance recurses once for each rule in a chain of them, and overflows an ordinary stack.
+STACK_BYTES = 256 << 20
+# Free whitespace lets a model write it for ever.
+JSON_LAYOUT: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
+WAIT_SECONDS = 120  # for a helper that was stopped: a trial's own limit is in CPU time
+BEGUN, ENDED = b"b", b"e"
+
+
+def compile_guide(tokenizer: LLTokenizer, kind: str, guide: str) -> LLMatcher:
+    if kind == "ebnf_grammar" and (rules := guide.count("::=")) > MAX_GBNF_RULES:
+        raise refusal(f"{rules} GBNF rules are over the limit of {MAX_GBNF_RULES}; use Lark")
+    if kind == "regex" and (len(guide) - len(guide.rstrip("\\"))) % 2:
+        raise refusal("it ends in a lone backslash")  # which llguidance would drop
+    try:
+        if kind in ("json", "json_schema"):
+            text = msgspec.json.encode(enforceable(guide or '{"type": "object"}')).decode()
+            grammar = LLMatcher.grammar_from_json_schema(text, defaults=JSON_LAYOUT)
+        else:
+            grammar = llguidance.grammar_from("regex" if kind == "regex" else "ebnf", guide)
+    except (ValueError, msgspec.DecodeError, RecursionError) as cause:
+        raise refusal(str(cause)) from None
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+
+
+def allowed_tokens(matcher: LLMatcher) -> bytes:
+    """A byte for each token, which is 0 if it may not come next."""
+    allowed = matcher.compute_logit_bias()
+    if matcher.is_error():
+        raise refusal(matcher.get_error().replace("NoExtensionBias", "no text can match it"))
+    return allowed
+
+
+def refusal(reason: str) -> InvalidRequest:
+    # Where a schema lies in a grammar says nothing, and the gateway wrote that grammar.
+    if found := re.search(r"failed to compile JSON schema: (.*)", reason):
+        reason = found[1]
+    reason = " ".join(reason.replace("<non-verbose/>", "").split())
+    return InvalidRequest(f"guided_decoding_guide: {reason:.300}")
+
+
+class GuideTrials:
+    """For any thread. The helper starts at the first trial, and ends with this object."""
+
+    def __init__(self, definition: str, vocab_size: int, eos_ids: list[int]) -> None:
+        self._tokenizer = definition, vocab_size, eos_ids
+        self._lock = threading.Lock()
+        self._helper: socket.socket | None = None
+
+    def run(self, kind: str, guide: str, cpu_seconds: float) -> str | None:
+        """Why the guide is invalid, or "" if it is valid. None if it outgrew the limits."""
+        for _ in range(2):  # the helper may have died since the last trial
+            with self._lock:
+                helper = self._helper
+            with suppress(OSError):
+                helper = helper or self._start()
+                with _hand_over(helper, (kind, guide, float(cpu_seconds))) as trial:
+                    if trial.recv(1) == BEGUN:
+                        verdict = trial.recv(1 << 16)
+                        return verdict[1:].decode(errors="replace") if verdict else None
+            with self._lock:
+                if helper and helper is self._helper:
+                    self._helper = None
+        raise NereidError("guided_decoding_guide: the process that checks guides does not answer")
+
+    def __del__(self) -> None:
+        if self._helper:
+            self._helper.close()
+
+    def _start(self) -> socket.socket:
+        with self._lock:
+            if not self._helper:
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    start_module(__name__, [theirs.fileno()], {}, [theirs.fileno()])
+                _hand_over(ours, self._tokenizer).close()
+                self._helper = ours
+            return self._helper
+
+
+def _hand_over(helper: socket.socket, message: object) -> socket.socket:
+    """Sends the message on a connection of its own, and gives that."""
+    ours, theirs = socket.socketpair()
+    ours.settimeout(WAIT_SECONDS)
+    with theirs:
+        socket.send_fds(helper, [b"."], [theirs.fileno()])
+    ours.sendall(msgspec.msgpack.encode(message))
+    ours.shutdown(socket.SHUT_WR)
+    return ours
+
+
+def _take_over(engine: socket.socket) -> tuple[socket.socket, Any]:
+    _, descriptors, _, _ = socket.recv_fds(engine, 1, 1)
+    if not descriptors:
+        raise EOFError
+    connection = socket.socket(fileno=descriptors[0])
+    with connection.makefile("rb") as file:
+        return connection, msgspec.msgpack.decode(file.read())
+
+
+def _run_helper(engine: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the children
+    tokenizer = LLTokenizer(*_take_over(engine)[1])
+    memory = psutil.Process().memory_info().data + STACK_BYTES + MAX_MEMORY_BYTES
+    while True:
+        connection, (kind, guide, cpu_seconds) = _take_over(engine)
+        if not os.fork():
+            try:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a panic would quote the guide
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                with suppress(ValueError):  # the limit that it has inherited is lower still
+                    resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+                threading.stack_size(STACK_BYTES)
+                trial = threading.Thread(target=_try, args=(connection, tokenizer, kind, guide))
+                connection.sendall(BEGUN)
+                signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+                trial.start()
+                trial.join()
+            finally:
+                os._exit(0)
+        connection.close()
+
+
+def _try(connection: socket.socket, tokenizer: LLTokenizer, kind: str, guide: str) -> None:
+    try:
+        allowed_tokens(compile_guide(tokenizer, kind, guide))
+    except InvalidRequest as error:
+        connection.sendall(ENDED + str(error).encode())
+    else:
+        connection.sendall(ENDED)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, OSError, msgspec.DecodeError):  # the engine has gone
+        _run_helper(socket.socket(fileno=int(sys.argv[1])))
