@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 KERNEL_SOURCES := $(wildcard backend_src/nereid/ops/cpu/csrc/*)
 QUESTION ?= In two sentences, why is the sea salty?
 
-.PHONY: run install lint test bench soak clients gpu generated
+.PHONY: run install lint test bench neighbours soak fuzz clients gpu generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -24,6 +24,15 @@ test: lint
 # ARGS="llama.cpp=http://127.0.0.1:8080" adds a peer. See ARGS=--help.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/race $(ARGS)
+
+# How long a small request takes beside each kind of heavy one.
+neighbours: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python benchmarks/neighbours.py $(ARGS)
+
+# ARGS="tool_calls --seconds 600" picks a target. An input that fails is saved as a test.
+fuzz: $(INSTALLED)
+	$(BIN)/pip install --quiet atheris
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 # The short version is among the tests. ARGS="--requests 100000" runs a longer one.
 soak: $(INSTALLED)

@@ -316,6 +316,19 @@ def test_an_urgent_sequence_takes_the_place_of_the_least_urgent(pages, seats):
     assert list(simulation.scheduler.waiting) == [least, equal]
 
 
+def test_nobody_is_preempted_for_an_urgent_sequence_until_that_admits_it():
+    simulation = Simulation(pages=12)
+    first = simulation.add([2] * 21, 3, priority=-1)
+    others = [simulation.add([n], 9) for n in (3, 4, 5)]
+    simulation.step(budget=100)
+    second = simulation.add([6] * 41, 1, priority=-1)
+    assert list(simulation.step(budget=100)) == [first, *others]
+    assert simulation.scheduler.preemptions == 0
+    while first in simulation.final_length:
+        simulation.step(budget=100)
+    assert list(simulation.step(budget=100)) == [second, others[0]]
+
+
 def test_an_urgent_prompt_is_read_before_the_rest_of_a_long_one():
     simulation = Simulation(pages=60)
     long = simulation.add([2] * 100, 1)

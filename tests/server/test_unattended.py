@@ -19,7 +19,7 @@ def server(tmp_path_factory, long_tiny):
     os.mkfifo(folder / "server.log")
     unread = os.open(folder / "server.log", os.O_RDONLY | os.O_NONBLOCK)
     fcntl.fcntl(unread, fcntl.F_SETPIPE_SZ, 1 << 16)
-    flags = ["--kv-cache-tokens=16384", "--threads=1", "--speculation=off"]
+    flags = ["--kv-cache-tokens=65536", "--threads=1", "--speculation=off"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Server, "log", "it went to a pipe")
         with serving(folder, long_tiny, *flags) as started:
@@ -28,13 +28,14 @@ def server(tmp_path_factory, long_tiny):
 
 
 def test_nobody_is_evicted_for_a_request_that_would_still_have_to_wait(server, client):
-    endless = {"ignore_eos": True, "timeout": 120}
+    # They fit the pool to their ends. The newcomer would not fit beside the urgent one alone.
+    long = {"ignore_eos": True, "max_tokens": 14000, "timeout": 120}
     with ExitStack() as streams:
         for prompt, priority in [([9] * 6000, -1), ("a", 0), ("b", 0), ("c", 0)]:
-            stream = client.stream(prompt, priority=priority, **endless)
+            stream = client.stream(prompt, priority=priority, **long)
             next(streams.enter_context(closing(stream)))
         with pytest.raises(DeadlineExceeded):
-            client.generate([8] * 12000, priority=-1, deadline_ms=150)
+            client.generate([8] * 60000, priority=-1, deadline_ms=1000)
     server.wait_until_idle()
     assert server.metric("preemptions_total") == 0
 

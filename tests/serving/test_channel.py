@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import msgspec
 import pytest
 
-from nereid.serving import protocol
+from nereid.serving import channel, engine_server, protocol
 from nereid.serving.channel import Channel
 from nereid.serving.engine_server import EngineServer
 from nereid.text.tokenizer import TokenizerData
@@ -19,6 +19,20 @@ def test_a_peer_that_does_not_read_holds_up_no_sender_and_loses_nothing():
         for message in messages:
             one.send(message)
         assert [other.receive() for _ in messages] == messages
+
+
+@pytest.mark.timeout(60)
+def test_a_peer_that_leaves_too_much_unread_is_cut_off_and_sees_no_gap(monkeypatch):
+    monkeypatch.setattr(channel, "MAX_BACKLOG_BYTES", 4 << 20)
+    one, other = map(Channel, socket.socketpair())
+    messages = [protocol.StartupFailed(str(n % 10) * 100_000) for n in range(200)]
+    for message in messages:
+        engine_server._send(one, message)
+        assert one.backlog_bytes < 5 << 20
+    received = []
+    with pytest.raises(EOFError):
+        received.extend(other.receive() for _ in messages)
+    assert received == messages[: len(received)]
 
 
 def test_a_peer_that_has_gone_is_an_error():
@@ -44,8 +58,8 @@ def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_server(tmp_pat
     server = threading.Thread(target=EngineServer(worker, listener, Mock(), 1).run, daemon=True)
     server.start()
     slow, healthy = map(Channel, ends)
-    for channel in (slow, healthy):
-        assert [channel.receive() for _ in range(2)][1] == pong
+    for end in (slow, healthy):
+        assert [end.receive() for _ in range(2)][1] == pong
 
     body = msgspec.msgpack.encode(protocol.Ping())
     for byte in len(body).to_bytes(4) + body:

@@ -66,12 +66,12 @@ class Neighbours:
         return _beside(*(ask() for _ in range(count)))
 
     @asynccontextmanager
-    async def many_streams(self, count=2000):
+    async def many_streams(self, count=2000, **fields):
         """Gives the statuses so far."""
         statuses = Counter()
 
         async def ask():
-            async with self.post(ENDLESS | {"stream": True}) as response:
+            async with self.post(ENDLESS | {"stream": True} | fields) as response:
                 statuses[response.status] += 1
                 async for _ in response.content.iter_any():
                     pass

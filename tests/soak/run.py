@@ -1,4 +1,4 @@
-"""Sends the traffic in stages, kills a part in each of three, and keeps the books."""
+"""Sends the traffic in stages, kills three parts, brings heavy neighbours, and keeps the books."""
 
 import asyncio
 import math
@@ -10,9 +10,11 @@ import aiohttp
 from tqdm import tqdm
 
 from nereid_client import AsyncClient
+from soak.neighbours import neighbours_of
+from soak.shared_memory import can_mount, full_shm, regions_of, serving_apart
 from soak.traffic import OUTAGES, Traffic
 from soak.truth import Truth
-from support.server import is_alive, serving
+from support.server import is_alive
 
 CLIENTS = 32
 VICTIMS = {
@@ -21,6 +23,7 @@ VICTIMS = {
     "server": "bin/tritonserver",
 }
 RECOVERY_SECONDS = 180
+REQUESTS_PER_HEAVY_ROUND = 20_000
 # Over the last third of the run. A restarted process grows at first, so the kills come early.
 MOST_GROWTH = {"memory_mib": 8, "shared_memory_mib": 2, "descriptors": 2 * CLIENTS}
 # Triton 2.51's own process does not quite level off. This is over the 0.7 KiB measured for this
@@ -33,7 +36,7 @@ FLAGS = ["--kv-cache-tokens=3072", "--dtype=float32", "--threads=1", "--log-requ
 def soak(folder, requests, seed=0, seconds=1800):
     """Gives the figures, and a line for each problem."""
     truth = Truth(folder / "model")
-    with serving(folder, folder / "model", *FLAGS) as server:
+    with serving_apart(folder, folder / "model", *FLAGS) as server:
         run = Run(server, truth, requests, seed, seconds)
         asyncio.run(run.all_stages())
         files = [*server.shared_memory(), server.private_folder()]
@@ -53,8 +56,9 @@ class Run:
         self._choices, self._deadline = random.Random(seed), time.monotonic() + seconds
         self._progress = tqdm(total=requests, unit="request", mininterval=2)
         self._down_until = -math.inf  # the end of the latest kill's window
+        self._uncounted = 0  # answered beside the neighbours, or a short run would end there
         self._sent, self._right, self._outages = 0, Counter(), Counter()
-        self.figures, self.problems = {"recovery_seconds": {}}, []
+        self.figures, self.problems = {"recovery_seconds": {}, "neighbours": Counter()}, []
 
     def require(self, condition, problem):
         if not condition:
@@ -68,6 +72,11 @@ class Run:
             for index, victim in enumerate(VICTIMS):
                 await self._stage((index + 1) / 12)
                 await self._stage(0, asyncio.create_task(self._kill(victim)))
+            for done in range(rounds := 1 + self._requests // REQUESTS_PER_HEAVY_ROUND):
+                await self._stage(1 / 4 + done / rounds / 3)
+                earlier = self._right.total()
+                await self._stage(0, asyncio.create_task(self._bring_neighbours(not done)))
+                self._uncounted += self._right.total() - earlier
             await self._stage(2 / 3)
             before = await asyncio.to_thread(self._usage_at_rest)
             await self._stage(1)
@@ -87,16 +96,17 @@ class Run:
             "preemptions_since_the_last_kill": self._server.metric("preemptions_total"),
         }
 
-    async def _stage(self, share, kill=None):
-        """Until that share of the run has been answered, and the kill's window has closed."""
+    async def _stage(self, share, event=None):
+        """Until that share of the run has been answered, and the event is over."""
 
         async def keep_asking():
-            while self._right.total() < share * self._requests or (kill and not kill.done()):
+            goal = share * self._requests + self._uncounted
+            while self._right.total() < goal or (event and not event.done()):
                 if len(self.problems) > 100 or time.monotonic() > self._deadline:
                     return
                 await self._ask(self._traffic.choose())
 
-        await asyncio.gather(*(keep_asking() for _ in range(CLIENTS)), *filter(None, [kill]))
+        await asyncio.gather(*(keep_asking() for _ in range(CLIENTS)), *filter(None, [event]))
 
     async def _ask(self, kind):
         began, name = time.monotonic(), kind.__name__
@@ -129,6 +139,28 @@ class Run:
         self.figures["recovery_seconds"][victim] = round(time.monotonic() - began, 1)
         self.require(not is_alive(process), f"the {victim} was not killed")
 
+    async def _bring_neighbours(self, is_first):
+        """One kind after another. No other request may fail, or get another reply."""
+        async with neighbours_of(self._server) as neighbours:
+            # Later the regions have grown, and these replies might find room in them.
+            if is_first and can_mount():
+                with full_shm(self._server):
+                    await self._beside(neighbours.replies_that_find_no_shared_memory)
+            await self._beside(neighbours.oversized_reply)
+            await self._beside(neighbours.large_reply, tokens=500)
+            await self._beside(neighbours.costly_guides)
+            await self._beside(neighbours.huge_prompts, count=3)
+            await self._beside(neighbours.many_streams, count=100, max_tokens=40)
+            await self._beside(neighbours.long_list)
+
+    async def _beside(self, kind, **sizes):
+        try:
+            async with kind(**sizes):
+                await asyncio.sleep(1)
+        except Exception as error:
+            self.problems.append(f"{kind.__name__}: {error!r}")
+        self.figures["neighbours"][kind.__name__] += 1
+
     def _usage_at_rest(self):
         server, deadline = self._server, time.monotonic() + 15
         gauges = ("requests_running", "requests_waiting", "kv_pages_used", "conversations_open")
@@ -137,7 +169,7 @@ class Run:
                 self.problems.append(f"left with no client: {left}")
                 break
             time.sleep(0.1)
-        processes, regions = server.processes(), server.shared_memory()
+        processes, regions = server.processes(), regions_of(server)
         triton = server.processes(VICTIMS["server"])
         return {
             "memory_mib": _private_mib({*processes} - {*triton}),

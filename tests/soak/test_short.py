@@ -1,6 +1,7 @@
 import pytest
 
 from soak.run import soak
+from soak.shared_memory import can_mount
 
 
 @pytest.mark.timeout(900)
@@ -10,3 +11,4 @@ def test_a_short_soak(tmp_path):
     assert figures["failed_by_a_kill"] > 0
     assert figures["sent"] == figures["right"] + figures["failed_by_a_kill"]
     assert len(figures["right_by_kind"]) == 15
+    assert len(figures["neighbours"]) == 6 + can_mount()

@@ -9,8 +9,7 @@ import numpy as np
 
 from nereid.backend import tensors
 from nereid.backend.async_model import AsyncTritonModel
-from nereid.backend.inputs import ONE_PROMPT, RequestInputs
-from nereid.backend.tokenizing import Job
+from nereid.backend.inputs import ONE_PROMPT, Job, RequestInputs
 from nereid.backend.unary_reply import UnaryReply
 from nereid.engine.outputs import Output
 from nereid.errors import InvalidRequest

@@ -1,12 +1,12 @@
 """Reads a Triton request's tensors into checked values."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from nereid.backend import tensors
 from nereid.backend.tensors import DeliveryOptions, TensorSpec
-from nereid.backend.tokenizing import Job
 from nereid.declared import S, build
 from nereid.errors import InvalidRequest
 from nereid.options import Options, PromptOptions
@@ -14,9 +14,18 @@ from nereid.text.prompts import check_size, parse_messages
 from nereid.text.template import Message
 from nereid.text.tokenizer import Tokenizer
 
+T = TypeVar("T")
+
 MAX_DRAFT_LOGITS = 1 << 24
 PROMPTS = (tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS)
 ONE_PROMPT = "send exactly one of text_input and messages, or else input_ids"
+
+
+class Job(NamedTuple, Generic[T]):
+    """Tokenizing that is yet to be done. It holds nothing of Triton's request."""
+
+    size: int  # of its text
+    run: Callable[[], T]
 
 
 class RequestInputs:

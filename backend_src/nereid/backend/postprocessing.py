@@ -16,7 +16,7 @@ from nereid.backend import tensors
 from nereid.backend.base_model import BaseTritonModel
 from nereid.backend.chunk_order import ChunkOrder
 from nereid.backend.inputs import RequestInputs
-from nereid.backend.responses import FINAL, LARGE_BYTES, Chunk, error_response, response
+from nereid.backend.responses import FINAL, Chunk, error_response, response
 from nereid.errors import InvalidRequest, NereidError, Unavailable
 from nereid.logs import as_request_error
 from nereid.serving import protocol
@@ -55,6 +55,7 @@ class Postprocessing(BaseTritonModel):
         except msgspec.DecodeError:
             raise InvalidRequest("chunk: it did not come from a generator") from None
         self._report_backpressure(chunk)
+        is_large = chunk.is_last and chunk.is_large_reply(len(packed))
         if chunk.is_probe and request.is_cancelled():
             self.link.cancel(chunk.request_id)
             chunk.payload = None
@@ -64,7 +65,7 @@ class Postprocessing(BaseTritonModel):
             self._fail(chunk, sender, error)
             return
         # Only a last chunk may take the other thread, since none can overtake it.
-        if chunk.is_last and len(packed) > LARGE_BYTES:
+        if is_large:
             self._large_replies.submit(self._send_with_receipt, chunk, sender)
         elif not self._send(chunk, sender):
             self._order.note_lost(chunk.request_id)

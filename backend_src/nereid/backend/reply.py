@@ -13,7 +13,6 @@ from nereid.backend.request_trace import RequestTrace
 from nereid.backend.response_loop import PROBE_SECONDS
 from nereid.backend.responses import (
     FINAL,
-    LARGE_BYTES,
     Chunk,
     ResponsePayload,
     SequenceDelta,
@@ -123,9 +122,10 @@ class Reply:
         self._send_chunk(payload, is_probe, final)
 
     def _send_chunk(self, payload: ResponsePayload | None, is_probe: bool, final: bool) -> None:
-        packed = msgspec.msgpack.encode(Chunk(self.id, self._chunks_sent, final, payload, is_probe))
+        chunk = Chunk(self.id, self._chunks_sent, final, payload, is_probe)
+        packed = msgspec.msgpack.encode(chunk)
         self._chunks_sent += 1
-        self.needs_receipt = final and len(packed) > LARGE_BYTES
+        self.needs_receipt = final and chunk.is_large_reply(len(packed))
         self._send(chunk_response(packed), final)
 
     def _count_log_probs(self, tokens: int) -> None:

@@ -134,6 +134,12 @@ class Chunk(Struct, array_like=True):
     is_probe: bool  # postprocessing is to look for a cancellation
     sent_at: float = field(default_factory=time.monotonic)
 
+    def is_large_reply(self, packed_bytes: int) -> bool:
+        """Whether it ends a request with a large response, whose rows all repeat the prompt."""
+        if not (self.is_last and self.payload):
+            return False
+        return packed_bytes * (len(self.payload.rows) if self.payload.prompt else 1) > LARGE_BYTES
+
 
 def response(values: dict[str, Any]) -> Any:
     return response_of({name: np.array(v, _OUTPUT_TYPES[name]) for name, v in values.items()})

@@ -16,9 +16,8 @@ import triton_python_backend_utils as pb_utils
 
 from nereid.backend import tensors
 from nereid.backend.generator import Generator
-from nereid.backend.inputs import RequestInputs
+from nereid.backend.inputs import Job, RequestInputs
 from nereid.backend.reply import Reply
-from nereid.backend.tokenizing import Job
 from nereid.engine.outputs import Details, Output
 from nereid.errors import InvalidRequest, Overloaded, UnknownConversation
 from nereid.logs import as_request_error

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
+from nereid.backend.inputs import Job
 from nereid.backend.response_loop import PendingReply, ResponseLoop
 from nereid.errors import Overloaded
 from nereid.logs import as_request_error
@@ -16,13 +17,6 @@ T = TypeVar("T")
 INLINE_BYTES = 2 << 10  # about a millisecond's work, which is not worth a thread's
 LANE_BYTES = (16 << 10, 128 << 10, math.inf)  # the largest prompt of each thread
 MAX_WAITING_BYTES = 128 << 20  # in each lane
-
-
-class Job(NamedTuple, Generic[T]):
-    """Tokenizing that is yet to be done. It holds nothing of Triton's request."""
-
-    size: int  # of its text
-    run: Callable[[], T]
 
 
 class Lane:

@@ -10,10 +10,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from nereid.backend.inputs import Job
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.response_loop import ResponseLoop
 from nereid.backend.responses import FINAL, error_response, response
-from nereid.backend.tokenizing import INLINE_BYTES, Job, TokenizingLanes
+from nereid.backend.tokenizing import INLINE_BYTES, TokenizingLanes
 from nereid.engine.outputs import Output
 from nereid.errors import Cancelled
 from nereid.logs import as_request_error

@@ -29,6 +29,10 @@ def serve(arguments: argparse.Namespace) -> int:
     extras.require("server", *extras.ENGINE, "cryptography", *extras.GATEWAY * settings.gateway)
     from nereid.serving import supervisor
 
+    if settings.gateway:
+        from nereid.gateway.origins import parse_origins
+
+        parse_origins(settings.allowed_origins)  # a mistake shows now, not after the model loads
     log_to_stderr()
     if place := torchrun_place():
         follow.check_place(settings, place)

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import structs
 
 from nereid.backend.async_model import AsyncTritonModel
-from nereid.backend.inputs import RequestInputs
-from nereid.backend.tokenizing import INLINE_BYTES, Job
+from nereid.backend.inputs import Job, RequestInputs
+from nereid.backend.tokenizing import INLINE_BYTES
 from nereid.backend.vllm import config
 from nereid.backend.vllm.reply import VllmReply
 from nereid.backend.vllm.sampling import read_sampling

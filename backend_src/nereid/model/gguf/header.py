@@ -80,6 +80,8 @@ def read_header(name: str, find: Callable[[str], Path]) -> Header:
     whole = parts[0]._replace(tensors={})
     for index, part in enumerate(parts):
         place = part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1
+        if not all(isinstance(number, int) for number in place):
+            raise StartupError(f"{part.path.name} is damaged: its split is not numbered")
         if place != (index, len(parts)):
             raise StartupError(
                 f"{part.path.name} is split {place[0] + 1} of {place[1]}, but is not named so"
@@ -110,6 +112,8 @@ def _read_one(path: Path) -> Header:
     tensors = {}
     for tensor in reader.tensors:
         shape = tuple(tensor.shape.tolist()[::-1])
+        if not shape:
+            raise StartupError(f"{path.name} is damaged: {tensor.name!r:.80} has no dimensions")
         extent = Extent(path, stamp, tensor.data_offset, tensor.n_bytes // max(shape[0], 1))
         tensors[tensor.name] = Entry(tensor.tensor_type.name, shape, extent)
     return Header(path, metadata, tensors)
