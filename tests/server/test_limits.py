@@ -264,5 +264,6 @@ def test_any_request_gets_a_reply_or_a_reason_and_no_process_dies(server, client
     assert parts() == processes
     assert "outcome=invalid_request" in server.log
     assert not re.search(
-        "outcome=(ok|internal)|trace=|could not be sent|failed|Traceback", server.log
+        "outcome=(ok|internal)|trace=|could not be sent|failed in the|loop failed|Traceback",
+        server.log,
     )

@@ -1,5 +1,6 @@
 """A reply whose responses are those of vLLM's backend: each has an element for every sequence."""
 
+from collections import defaultdict
 from typing import Any
 
 import msgspec
@@ -25,6 +26,17 @@ class VllmReply(Reply):
         self.additional_outputs: list[TensorSpec] = []
         self.listed_log_probs: int | None = None  # at each position, besides the chosen token's
         self._reasons: dict[int, str] = {}
+        self._positions: dict[int, list[msgspec.Raw]] = defaultdict(list)  # unsent, by sequence
+
+    def add(self, output: Output) -> bool:
+        # Encoded as they come, since all of a long reply's at once would hold up other streams.
+        if self.listed_log_probs is not None:
+            places = zip(output.ids, output.log_probs, output.alternatives, strict=True)
+            self._positions[output.index] += (
+                msgspec.Raw(msgspec.json.encode(self._position_log_probs(*x))) for x in places
+            )
+            output.alternatives = []
+        return super().add(output)
 
     def fail(self, failure: Output) -> None:
         super().fail(structs.replace(failure, error=in_vllm_terms(failure.error)))
@@ -55,14 +67,10 @@ class VllmReply(Reply):
             "num_output_tokens": len(output.ids),
         }
 
-    def _log_probs(self, output: Output) -> list[dict[int, Any]] | None:
+    def _log_probs(self, output: Output) -> list[msgspec.Raw] | None:
         if self.listed_log_probs is None:
             return None
-        places = zip(output.ids, output.log_probs, output.alternatives, strict=True)
-        return [
-            self._position_log_probs(token, log_prob, likeliest)
-            for token, log_prob, likeliest in places
-        ]
+        return self._positions.pop(output.index, []) if output.ids else []
 
     def _position_log_probs(
         self, chosen: int, chosen_log_prob: float, likeliest: Alternatives
