@@ -41,10 +41,8 @@ class Figures:
     health: Counter[int] = field(default_factory=Counter)
     growth_mb: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def passes(self, kind: str) -> bool:
-        # Beside more streams than the queue holds, the right answer is a quick refusal.
-        allowed = {200, 429} if kind == "many_streams" else {200}
-        is_served = self.statuses.keys() <= allowed and self.health.keys() == {200}
+    def passes(self) -> bool:
+        is_served = self.statuses.keys() == self.health.keys() == {200}
         is_small = max(self.growth_mb.values()) <= MAX_GROWTH_MB
         return is_served and is_small and self.seconds <= MAX_SECONDS
 
@@ -74,9 +72,11 @@ def status_of(url: str, body: Any = None) -> int:
 def measure(server: Any, kind: str, pool: ProcessPoolExecutor) -> Figures:
     figures, before = Figures(), {x: x.memory_info().rss for x in server.processes()}
     load = pool.submit(bring_load, kind, server.url, server.api_url)
+    # Separate requests are served in order, so only a more urgent one passes a queue of them.
+    small = SMALL | {"priority": -1 if kind == "many_streams" else 0}
     while not load.done():
         guide = f"[a-z]+|{time.monotonic_ns()}"  # a new one, which has to be compiled
-        for body in (SMALL, SMALL | {"guided_regex": guide}):
+        for body in (small, small | {"guided_regex": guide}):
             started = time.monotonic()
             figures.statuses[status_of(f"{server.api_url}/v1/completions", body)] += 1
             figures.seconds = max(figures.seconds, time.monotonic() - started)
@@ -125,7 +125,7 @@ def main() -> int:
                 f"{dict(figures.health)} | {growth:.0f} ({name}) |",
                 flush=True,
             )
-            failed += [] if figures.passes(kind) else [kind]
+            failed += [] if figures.passes() else [kind]
             import_module("support.server").wait_until(lambda: not server.metric("kv_pages_used"))
     print(f"over {MAX_SECONDS} s or {MAX_GROWTH_MB} MB, or not served: {failed or 'none'}")
     return bool(failed)

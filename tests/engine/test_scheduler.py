@@ -329,6 +329,17 @@ def test_nobody_is_preempted_for_an_urgent_sequence_until_that_admits_it():
     assert list(simulation.step(budget=100)) == [second, others[0]]
 
 
+def test_a_short_prompt_of_another_group_is_read_beside_a_long_one():
+    simulation = Simulation(pages=60)
+    long = simulation.add([2] * 100, 1)
+    simulation.step(budget=12)
+    short = Sequence([3] * 5)
+    simulation.final_length[short], simulation.scheduler.waiting.groups[short] = 6, "other"
+    simulation.scheduler.add(short)
+    step = simulation.step(budget=12)
+    assert (len(step[long].tokens), len(step[short].tokens)) == (9, 5)
+
+
 def test_an_urgent_prompt_is_read_before_the_rest_of_a_long_one():
     simulation = Simulation(pages=60)
     long = simulation.add([2] * 100, 1)

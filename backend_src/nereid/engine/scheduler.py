@@ -144,9 +144,12 @@ class Scheduler(Generic[S]):
         if self.states:
             self.states.begin_step()
         step: dict[S, Segment] = {}
-        index, is_blocked = 0, False
+        index, is_blocked, short = 0, False, None
         if budget > 0 and self.waiting:
             self._admit_fairly(self._max_chunk_tokens(budget))
+            short = self._admit_short(budget // 2)
+        set_aside = len(short.tokens) - short.computed - 1 if short else 0
+        budget -= set_aside
         while index < len(self.running) or (
             budget > 0
             and not is_blocked
@@ -159,6 +162,8 @@ class Scheduler(Generic[S]):
             sequence = self.running[index]
             price = self.work_of(sequence.computed)
             extra = int(max(0, min(budget, work / price)))
+            if sequence is short:
+                budget, extra = budget + set_aside, set_aside
             # A search that had few beams for a while can grow beyond the batch's size.
             if sequence.paused or len(step) >= max(self._max_sequences, MAX_SEQUENCES):
                 index += 1
@@ -219,6 +224,18 @@ class Scheduler(Generic[S]):
         spare = [each for earlier, each in reversed(held) if earlier >= sequence.batch_slots]
         if spare and not self._would_fit(sequence, most, without=[]):
             self._admit_in_place_of(spare, sequence, most)
+
+    def _admit_short(self, most: int) -> S | None:
+        """Lets in a prompt of at most that many tokens, beside one that would fill the step."""
+        groups, sequence = self.waiting.groups, self._next_waiting()
+        if not (self._chunks and sequence and sequence in groups and len(sequence.tokens) <= most):
+            return None
+        is_held_up = any(
+            len(each.tokens) - each.computed > 2 * most and groups.get(each) != groups[sequence]
+            for each in self.running
+        )
+        is_equal = is_held_up and self.running[-1].priority == sequence.priority
+        return sequence if is_equal and self._admit(sequence, most) else None
 
     def _admit_in_place_of(self, victims: list[S], sequence: S, most: int) -> bool:
         """Preempts victims in order until the sequence is in, and none if all would be too few."""

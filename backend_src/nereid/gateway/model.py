@@ -42,18 +42,29 @@ class ServedModel:
     def __init__(self, client: TritonClient) -> None:
         self.client = client
         self._card_time, self._digest = -math.inf, ""
-        self._fetching, self._describing = asyncio.Lock(), asyncio.Lock()
+        self._fetching = asyncio.Lock()
+        self._describing: asyncio.Task[None] | None = None
+        self._vocabulary = Vocabulary([])
         self._places = QueuePlaces()
 
     async def card(self) -> ModelCard:
-        async with self._describing:  # a burst of requests asks once
-            if time.monotonic() - self._card_time > CARD_CACHE_SECONDS:
-                self._card = await self.client.describe(METADATA_TIMEOUT_SECONDS)
-                self._card_time = time.monotonic()
+        if time.monotonic() - self._card_time > CARD_CACHE_SECONDS:
+            # A burst of requests asks once. A lock would then let them go only one a loop's turn.
+            if not self._describing or self._describing.done():
+                self._describing = asyncio.create_task(self._describe())
+                # Its error counts as seen even if all who waited for it have left.
+                self._describing.add_done_callback(lambda x: x.cancelled() or x.exception())
+            await asyncio.shield(self._describing)
         return self._card
+
+    async def _describe(self) -> None:
+        self._card = await self.client.describe(METADATA_TIMEOUT_SECONDS)
+        self._card_time = time.monotonic()
 
     async def vocabulary(self) -> Vocabulary:
         digest = (await self.card()).vocabulary_digest
+        if digest == self._digest:
+            return self._vocabulary
         async with self._fetching:
             if digest != self._digest:
                 self._vocabulary = Vocabulary(

@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 64 << 10
 TICK_SECONDS = 0.5
+# uvloop accepts one connection for each listener in a turn of the loop, and streams slow those.
+# With copies of the listener a burst is let in, or refused, many times as fast.
+LISTENER_COPIES = 32
 
 
 class HeaderTimeoutProtocol(H11Protocol):
@@ -94,7 +97,7 @@ def serve(settings: Settings, announces: bool = True) -> None:
             scheme = "https" if settings.api_cert else "http"
             address = f"{scheme}://{settings.url_host}:{settings.api_port}"
             log.info("the gateway listens at %s", address)
-        Server(config).run([listener])
+        Server(config).run([listener, *(listener.dup() for _ in range(LISTENER_COPIES - 1))])
 
 
 def _listener(settings: Settings) -> socket.socket:
