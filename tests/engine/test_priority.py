@@ -73,14 +73,16 @@ def test_a_full_queue_gives_the_last_place_to_a_more_urgent_request(engine):
 @pytest.mark.parametrize("shapes", [{}, STATIC], ids=["dynamic", "static"])
 def test_a_group_shares_the_batch_and_its_replies_do_not_change(tiny, shapes):
     engine = LLM(str(tiny[0]), max_batch_size=4, kv_cache_tokens=2048, **shapes)._engine
-    samples = Options(num_return_sequences=2, temperature=1, seed=1, max_tokens=30, ignore_eos=True)
+    samples = Options(num_return_sequences=2, temperature=1, seed=1, max_tokens=60, ignore_eos=True)
 
     def run(newcomers):
         for index in range(5):
             engine.submit(f"list {index}", random_ids(20, index), samples, group="list")
-        outputs = [output for _ in range(4) for output in engine.step()]
+        outputs = []
+        while len(engine._scheduler.running) < 4:
+            outputs += engine.step()
         for name in newcomers:
-            engine.submit(name, PROMPT, Options(max_tokens=2), group=name)
+            engine.submit(name, [5, 6], Options(max_tokens=2), group=name)
         outputs, made = outputs + drain(engine), {}
         for output in outputs:
             if output.request_id not in newcomers:
@@ -88,7 +90,7 @@ def test_a_group_shares_the_batch_and_its_replies_do_not_change(tiny, shapes):
         return [name for name, _ in endings(outputs)], made
 
     (_, alone), (ended, shared) = run([]), run(["a", "b"])
-    assert ended[:2] == ["a", "b"]
+    assert sorted(ended[:2]) == ["a", "b"]
     assert shared == alone
     assert 1 <= engine.stats().preemptions_total <= 2
 

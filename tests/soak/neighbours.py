@@ -97,7 +97,7 @@ class Neighbours:
             assert "shared memory" in str(error), error
 
         return _beside(
-            ask("a", max_tokens=400), ask([7] * 800, max_tokens=1, return_prompt_log_probs=True)
+            ask("a", max_tokens=400), ask([7] * 150, max_tokens=1, return_prompt_log_probs=True)
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from nereid.backend.request_trace import RequestTrace
 from nereid.errors import NereidError
 
-WAIT_SECONDS = 10  # Triton tells nobody but the client of a chunk that it could not hand over
+WAIT_SECONDS = 30  # Triton tells nobody but the client of a chunk that it could not hand over
 
 
 class Receipts:
