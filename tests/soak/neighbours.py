@@ -50,8 +50,8 @@ class Neighbours:
             assert "too complex" in str(error), error
 
         def schema():  # a new one each time, as the server remembers those that it has tried
-            patterns = {f"^{n}{uuid.uuid4().hex[:4]}.*x$": {} for n in range(1500)}
-            return json.dumps({"type": "object", "patternProperties": patterns})
+            patterns = {f"^{n}-.*x$": {} for n in range(1500)}
+            return json.dumps({"title": uuid.uuid4().hex, "patternProperties": patterns})
 
         regexes = [f"(((a{{1000}}){{1000}}){{1000}}){{1000}}{uuid.uuid4().hex}" for _ in range(2)]
         return _beside(
