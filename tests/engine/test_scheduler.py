@@ -47,7 +47,10 @@ class Simulation:
         assert spent <= budget
         if spent < budget and not self.scheduler.states:  # or an urgent one may await a snapshot
             ready = [each.priority for each in self.scheduler.waiting if not each.paused]
-            assert all(each.priority <= min(ready, default=1000) for each in step)
+            # The less urgent go on only if their room would not be enough for the one that waits.
+            first, running = min(ready, default=1000), self.scheduler.running
+            if any(each.priority > first for each in step):
+                assert running[0].priority <= first
         written = []
         self.slots |= {
             (own, offset): self.slots[shared, offset]
@@ -311,6 +314,30 @@ def test_an_urgent_sequence_takes_the_place_of_the_least_urgent(pages, seats):
     equal, urgent = simulation.add([5] * 9, 3, priority=2), simulation.add([6] * 9, 3)
     assert list(simulation.step(budget=100)) == [urgent, old, new]
     assert list(simulation.scheduler.waiting) == [least, equal]
+
+
+def test_nobody_is_preempted_for_an_urgent_sequence_until_that_admits_it():
+    simulation = Simulation(pages=12)
+    first = simulation.add([2] * 21, 3, priority=-1)
+    others = [simulation.add([n], 9) for n in (3, 4, 5)]
+    simulation.step(budget=100)
+    second = simulation.add([6] * 41, 1, priority=-1)
+    assert list(simulation.step(budget=100)) == [first, *others]
+    assert simulation.scheduler.preemptions == 0
+    while first in simulation.final_length:
+        simulation.step(budget=100)
+    assert list(simulation.step(budget=100)) == [second, others[0]]
+
+
+def test_a_short_prompt_of_another_group_is_read_beside_a_long_one():
+    simulation = Simulation(pages=60)
+    long = simulation.add([2] * 100, 1)
+    simulation.step(budget=12)
+    short = Sequence([3] * 5)
+    simulation.final_length[short], simulation.scheduler.waiting.groups[short] = 6, "other"
+    simulation.scheduler.add(short)
+    step = simulation.step(budget=12)
+    assert (len(step[long].tokens), len(step[short].tokens)) == (9, 5)
 
 
 def test_an_urgent_prompt_is_read_before_the_rest_of_a_long_one():

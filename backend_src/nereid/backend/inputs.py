@@ -1,7 +1,9 @@
 """Reads a Triton request's tensors into checked values."""
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from nereid.backend import tensors
 from nereid.backend.tensors import DeliveryOptions, TensorSpec
@@ -12,9 +14,18 @@ from nereid.text.prompts import check_size, parse_messages
 from nereid.text.template import Message
 from nereid.text.tokenizer import Tokenizer
 
+T = TypeVar("T")
+
 MAX_DRAFT_LOGITS = 1 << 24
 PROMPTS = (tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS)
 ONE_PROMPT = "send exactly one of text_input and messages, or else input_ids"
+
+
+class Job(NamedTuple, Generic[T]):
+    """Tokenizing that is yet to be done. It holds nothing of Triton's request."""
+
+    size: int  # of its text
+    run: Callable[[], T]
 
 
 class RequestInputs:
@@ -59,18 +70,20 @@ class RequestInputs:
             raise InvalidRequest("send exactly one of text_input and messages")
         return parse_messages(messages) if text is None else text
 
-    def tokens(self, tokenizer: Tokenizer, is_padded: bool = False) -> list[int]:
-        """The prompt's token ids, whether it came as text, as messages or as ids."""
+    def tokens(self, tokenizer: Tokenizer, is_padded: bool = False) -> Job[list[int]]:
+        """The job of finding the prompt's token ids, from text, messages or ids."""
         if sum(tensor.name in self._arrays for tensor in PROMPTS) != 1:
             raise InvalidRequest(ONE_PROMPT)
         ids: list[int] | None = self.get(tensors.INPUT_IDS)
         if ids is None:
-            return tokenizer.encode(self.prompt(), self.prompt_options())
+            encode = partial(tokenizer.encode, self.prompt(), self.prompt_options())
+            texts = (array for array in self._arrays.values() if array.dtype.hasobject)
+            return Job(sum(len(text) for array in texts for text in array.flat), encode)
         while is_padded and ids and ids[-1] == -1:
             ids.pop()
         if not ids:
             raise InvalidRequest("input_ids: expected at least 1 token")
-        return tokenizer.take_ids(ids, self.prompt_options())
+        return Job(0, partial(tokenizer.take_ids, ids, self.prompt_options()))
 
     def options(self, struct: type[S], fields: list[TensorSpec]) -> S:
         values = {x.name: self.get(x) for x in fields if x.name in self._arrays}

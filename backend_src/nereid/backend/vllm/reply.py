@@ -1,13 +1,14 @@
 """A reply whose responses are those of vLLM's backend: each has an element for every sequence."""
 
+from collections import defaultdict
 from typing import Any
 
 import msgspec
 import numpy as np
-import triton_python_backend_utils as pb_utils
 from msgspec import structs
 
 from nereid.backend.reply import Reply
+from nereid.backend.responses import response_of
 from nereid.backend.tensors import TensorSpec
 from nereid.backend.vllm import config
 from nereid.backend.vllm.sampling import in_vllm_terms
@@ -19,12 +20,23 @@ _NUMPY_TYPES = {"STRING": object, "FP32": np.float32, "UINT32": np.uint32}
 
 
 class VllmReply(Reply):
-    def __init__(self, request: Any, tokenizer: Tokenizer) -> None:
-        super().__init__(request, tokenizer)
+    def __init__(self, request: Any, tokenizer: Tokenizer, max_log_probs: int) -> None:
+        super().__init__(request, tokenizer, max_log_probs)
         self.echo = ""
         self.additional_outputs: list[TensorSpec] = []
         self.listed_log_probs: int | None = None  # at each position, besides the chosen token's
         self._reasons: dict[int, str] = {}
+        self._positions: dict[int, list[msgspec.Raw]] = defaultdict(list)  # unsent, by sequence
+
+    def add(self, output: Output) -> bool:
+        # Encoded as they come, since all of a long reply's at once would hold up other streams.
+        if self.listed_log_probs is not None:
+            places = zip(output.ids, output.log_probs, output.alternatives, strict=True)
+            self._positions[output.index] += (
+                msgspec.Raw(msgspec.json.encode(self._position_log_probs(*x))) for x in places
+            )
+            output.alternatives = []
+        return super().add(output)
 
     def fail(self, failure: Output) -> None:
         super().fail(structs.replace(failure, error=in_vllm_terms(failure.error)))
@@ -35,13 +47,11 @@ class VllmReply(Reply):
             self._values(by_index.get(index) or Output(self.id, index))
             for index in range(self.options.num_return_sequences)
         ]
-        tensors = []
+        arrays = {}
         for tensor in (config.TEXT_OUTPUT, *self.additional_outputs):
             column = [values[tensor.name] for values in sequences[: None if tensor.rank else 1]]
-            tensors.append(
-                pb_utils.Tensor(tensor.name, np.array(column, _NUMPY_TYPES[tensor.type]))
-            )
-        self._send(pb_utils.InferenceResponse(tensors), any(output.is_last for output in outputs))
+            arrays[tensor.name] = np.array(column, _NUMPY_TYPES[tensor.type])
+        self._send(response_of(arrays), any(output.is_last for output in outputs))
 
     def _values(self, output: Output) -> dict[str, Any]:
         skips_special = self.delivery.skip_special_tokens
@@ -57,14 +67,10 @@ class VllmReply(Reply):
             "num_output_tokens": len(output.ids),
         }
 
-    def _log_probs(self, output: Output) -> list[dict[int, Any]] | None:
+    def _log_probs(self, output: Output) -> list[msgspec.Raw] | None:
         if self.listed_log_probs is None:
             return None
-        places = zip(output.ids, output.log_probs, output.alternatives, strict=True)
-        return [
-            self._position_log_probs(token, log_prob, likeliest)
-            for token, log_prob, likeliest in places
-        ]
+        return self._positions.pop(output.index, []) if output.ids else []
 
     def _position_log_probs(
         self, chosen: int, chosen_log_prob: float, likeliest: Alternatives
