@@ -18,7 +18,7 @@ from nereid.errors import InvalidRequest
 from nereid.options import MAX_SCHEMA_DEPTH, EmbeddingOptions, Options
 from nereid.text.tokenizer import Tokenizer
 
-MTP_NEEDS = "a checkpoint with such a layer, served with --speculation mtp"
+MTP_NEEDS = "a checkpoint with such a layer, served with --speculation mtp or auto"
 
 
 @dataclass(frozen=True)
