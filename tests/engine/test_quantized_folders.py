@@ -244,6 +244,38 @@ def group(**weights):
     return {"config_groups": {"group_0": {"weights": {"num_bits": 4} | weights}}}
 
 
+def test_an_older_auto_round_gives_its_packing_as_the_backend(tmp_path):
+    older = {"quant_method": "intel/auto-round", "backend": "auto_round:awq:gemm"}
+    folder = copy_of("auto-round-awq", tmp_path, packing_format=None, **older)
+    assert reply(folder).log_probs == reply(FOLDER / "auto-round-awq").log_probs
+
+
+def test_modelopts_own_config_is_refused_by_name(tmp_path):
+    save_tiny(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text("{}")
+    with pytest.raises(StartupError, match="quant_method 'modelopt'"):
+        open_checkpoint(str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["layers-0.safetensors", "gptq_model-4bit-32g.safetensors"])
+def test_weights_with_another_name_are_downloaded(name, tmp_path, monkeypatch):
+    (hub := tmp_path / "hub").mkdir()
+    (cache := tmp_path / "cache").mkdir()
+    weights = (hub := copy_of("gptq-4", hub)) / "model.safetensors"
+    if name.startswith("layers"):
+        index = {"weight_map": dict.fromkeys(load_file(weights), name)}
+        (hub / "model.safetensors.index.json").write_text(json.dumps(index))
+    weights.rename(hub / name)
+
+    def download(model, allow_patterns, **options):
+        for path in (path for pattern in allow_patterns for path in hub.glob(pattern)):
+            (cache / path.name).write_bytes(path.read_bytes())
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert reply("someone/model").log_probs == reply(FOLDER / "gptq-4").log_probs
+
+
 HADAMARD = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
 
 
@@ -256,6 +288,7 @@ HADAMARD = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
         ("gptq-4", {"bits": 5}, "bits 5"),
         ("gptq-4", {"adapter": {"name": "lora"}}, "adapter = "),
         ("auto-round-3", {"packing_format": "mlx"}, "packing_format 'mlx'"),
+        ("auto-round-3", {"packing_format": None, "backend": "auto_round:exllamav2"}, "exllamav2"),
         ("ct-w8a8", group() | {"format": "marlin-24"}, "format 'marlin-24'"),
         ("ct-w8a8", group(type="float", num_bits=6), "num_bits 6"),
         ("ct-w8a8", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "'sparse-24-bitmask'"),

@@ -20,6 +20,7 @@ from nereid.model.weights.fill import WeightBuffers
 from nereid.model.weights.rules import read_rules
 from nereid.ops.cpu import CpuOps
 from nereid.ops.quantize import format_for, quantize
+from nereid.ops.quantized import as_floats
 from standins.streamed import install
 from support import loading as measuring
 from support.gguf_files import converted, random_blocks, write
@@ -143,6 +144,19 @@ def test_placed_matrices_give_transformers_logits(mixture, tmp_path, monkeypatch
     vendor = install(monkeypatch, "cuda", count=2)
     assert_logits_match(*mixture, rules=write_rules(tmp_path, rule), **settings)
     assert (vendor.current, bool(vendor.replays)) == (0, not settings)
+
+
+@pytest.mark.parametrize("family", ["llama", "glm4_moe", "ministral3"])
+def test_a_rule_may_name_one_part_of_a_stacked_matrix(family, tmp_path, monkeypatch):
+    model = save_tiny(tmp_path, family)
+    for name, values in model.named_parameters():
+        if name.endswith("k_proj.weight"):
+            values.copy_(as_floats(quantize(values, format_for("int8", values.shape[1]))))
+    rounded = {"modules": "k_proj", "precision": "int8"}
+    assert_logits_match(tmp_path, model, rules=write_rules(tmp_path, rounded))
+    install(monkeypatch, "cuda")
+    rules = write_rules(tmp_path, rounded, {"modules": "q_proj", "device": "cpu"})
+    assert_logits_match(tmp_path, model, rules=rules)
 
 
 def test_experts_run_on_the_cpu_kernels_only_in_their_phase(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from nereid_client import DeadlineExceeded, InvalidRequest
+from nereid_client import DeadlineExceeded
 from soak.neighbours import MIB, failure_of, neighbours_of
 from soak.shared_memory import can_mount, full_shm, serving_apart
 from support.server import RawStream, wait_until
@@ -167,11 +167,19 @@ def test_small_requests_and_health_pass_huge_prompts_whose_deadlines_count(serve
     assert "[deadline_exceeded]" in ask_vllm(server, " " * MIB, **sampling)
 
 
-def test_a_negative_id_is_not_taken_for_the_time_spent_tokenizing(client):
-    with pytest.raises(InvalidRequest, match="input_ids: -7 is not in"):
-        client.generate([5, -7], deadline_ms=60000)
-    reply = client.generate(" " * MIB, truncate=9, max_tokens=1, deadline_ms=200000)
-    assert reply.prompt_tokens == 9
+def test_the_time_spent_tokenizing_leaves_the_ids_as_they_are(server):
+    def ids(**more):
+        tensors = []
+        for name, value in ({"text_input": " " * MIB, "truncate": 9} | more).items():
+            kind, dtype = ("BYTES", object) if name == "text_input" else ("INT32", np.int32)
+            tensors.append(triton.InferInput(name, [1, 1], kind))
+            tensors[-1].set_data_from_numpy(np.array([[value]], dtype))
+        with triton.InferenceServerClient(server.url) as client:
+            wanted = [triton.InferRequestedOutput("input_ids")]
+            result = client.infer("preprocessing", tensors, outputs=wanted, client_timeout=120)
+        return result.as_numpy("input_ids")[0].tolist()
+
+    assert ids(deadline_ms=200000) == ids()
 
 
 def test_the_gateway_refuses_a_flood_itself_and_the_gauge_counts_the_rest(server, beside):

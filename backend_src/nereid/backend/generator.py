@@ -27,7 +27,7 @@ class Generator(AsyncTritonModel):
             reply.options, reply.delivery = inputs.parameters()
             prompt = inputs.get(tensors.INPUT_IDS)
             if prompt and reply.in_ensemble and reply.options.deadline_ms:
-                reply.trace.arrival_time -= take_wait(prompt)
+                reply.trace.arrival_time -= take_wait(prompt, reply.options.deadline_ms)
             if not prompt:
                 raise InvalidRequest("input_ids: expected at least 1 token")
             return partial(self.loop.send, reply, reply.request_for(prompt))

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from nereid.backend import tensors
-from nereid.backend.arrival import with_wait
+from nereid.backend.arrival import note_wait
 from nereid.backend.async_model import AsyncTritonModel
 from nereid.backend.inputs import RequestInputs
 from nereid.backend.unary_reply import UnaryReply
@@ -49,7 +49,7 @@ class Preprocessing(AsyncTritonModel):
             reply.answer({tensors.VOCABULARY.name: [[self._vocabulary]]})
         elif tensors.INPUT_IDS.name in wanted:
             deadline_ms = max(inputs.get(tensors.DEADLINE) or 0, 0) or None
-            then = partial(_pass_on, reply, bool(deadline_ms))
+            then = partial(_pass_on, reply, deadline_ms)
             reply.tokenize(self.lanes, inputs.tokens(self.tokenizer), deadline_ms, then)
         else:
             # Only sequence_generator can tokenize a turn: the template needs the whole history.
@@ -90,10 +90,12 @@ class Preprocessing(AsyncTritonModel):
         return msgspec.json.encode(self.tokenizer.vocabulary())
 
 
-def _pass_on(reply: UnaryReply, has_deadline: bool, ids: list[int]) -> None:
+def _pass_on(reply: UnaryReply, deadline_ms: int | None, ids: list[int]) -> None:
     if not ids:
         raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
-    reply.answer({tensors.INPUT_IDS.name: [with_wait(ids, reply.age) if has_deadline else ids]})
+    if deadline_ms:
+        note_wait(ids, deadline_ms, reply.age)
+    reply.answer({tensors.INPUT_IDS.name: [ids]})
 
 
 def _new_messages(inputs: RequestInputs) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Builds Triton responses."""
 
-import os
 import time
 from typing import Any
 
@@ -10,16 +9,14 @@ from msgspec import Struct, field, structs
 from numpy.typing import NDArray
 
 from nereid.backend import tensors
+from nereid.backend.stub_region import LARGE_BYTES, StubRegion
 from nereid.backend.tensors import DeliveryOptions
 from nereid.engine.outputs import Alternatives, Output
-from nereid.errors import NereidError
 from nereid.text.excerpts import Excerpt
 from nereid.text.tokenizer import Tokenizer
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-# A stub's shared memory starts at this size and grows by it, so only a large response needs more.
-SHARED_MEMORY_STEP = 1 << 20
-LARGE_BYTES = 64 << 10
+REGION = StubRegion()
 
 _NUMPY_TYPES = {"INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32, "STRING": object}
 _OUTPUT_TYPES = {
@@ -150,27 +147,14 @@ def response_of(arrays: dict[str, NDArray[Any]]) -> Any:
     for name, array in arrays.items():
         size += sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
         outputs.append(pb_utils.Tensor(name, array))
-    if size > LARGE_BYTES:
-        _check_shared_memory(size)
+    REGION.check_room(size)
     return pb_utils.InferenceResponse(outputs)
 
 
 def chunk_response(packed: bytes) -> Any:
-    if len(packed) > LARGE_BYTES:
-        _check_shared_memory(len(packed))
+    REGION.check_room(len(packed))
     array = np.frombuffer(packed, np.uint8)[None]
     return pb_utils.InferenceResponse([pb_utils.Tensor(tensors.CHUNK.name, array)])
-
-
-def _check_shared_memory(size: int) -> None:
-    """Asks first, since a last response that fails closes its sender, and no error can follow."""
-    room = os.statvfs("/dev/shm")
-    free = room.f_bavail * room.f_frsize
-    if room.f_blocks and free < size + SHARED_MEMORY_STEP:  # no blocks means no limit
-        raise NereidError(
-            f"the reply could not be sent: it has {size} bytes, and the server's shared memory "
-            f"(/dev/shm) has {free} free"
-        )
 
 
 def error_response(code: str, message: str) -> Any:

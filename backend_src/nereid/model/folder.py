@@ -1,6 +1,7 @@
 """A checkpoint in Hugging Face's layout, on disk or on the hub."""
 
 import codecs
+import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -24,10 +25,7 @@ from nereid.text.tokenizer import TokenizerData
 DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 # In order of preference. Either may be in shards, which `<name>.index.json` lists.
-WEIGHT_FILES = {
-    "model.safetensors": "model*.safetensors",
-    "pytorch_model.bin": "pytorch_model*.bin",
-}
+WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 
 class Folder:
@@ -37,17 +35,22 @@ class Folder:
         self._name, self._revision, self.trusts_code = name, revision, trusts_code
         self.path = fetch(name, revision, DESCRIPTION_FILES + ["*.py"] * trusts_code)
 
-    def download(self, pattern: str) -> list[Path]:
-        return sorted(fetch(self._name, self._revision, ["config.json", pattern]).glob(pattern))
+    def download(self, *patterns: str) -> list[Path]:
+        folder = fetch(self._name, self._revision, ["config.json", *patterns])
+        return sorted(chain.from_iterable(map(folder.glob, patterns)))
 
     @cached_property
     def tensors(self) -> list[Stored]:
-        for name, pattern in WEIGHT_FILES.items():
-            self.download(pattern)
-            if (self.path / name).exists():
+        for name in WEIGHT_FILES:
+            if self.download(name):
                 return contents(self.path / name)
             if (index := self.path / f"{name}.index.json").exists():
-                return _sharded_tensors(index)
+                places = _weight_map(index)
+                self.download(*map(glob.escape, set(places.values())))
+                return _sharded_tensors(index, places)
+        # AutoGPTQ names its one file by the scheme.
+        if len(found := self.download("gptq_model-*.safetensors")) == 1:
+            return contents(found[0])
         raise StartupError(f"it has no {' or '.join(WEIGHT_FILES)}, nor an index of their shards")
 
     def read_config(self) -> Any:
@@ -113,13 +116,20 @@ def scheme_in(folder: Path) -> Scheme | None:
     return take_scheme(read_json(folder / "config.json"), folder)
 
 
-def _sharded_tensors(index: Path) -> list[Stored]:
+def _weight_map(index: Path) -> dict[str, str]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict):
         raise StartupError(f"{index.name} has no weight_map")
+    for name in places.values():
+        if not (isinstance(name, str) and name and Path(name).name == name):
+            raise StartupError(f"{index.name} names {name}, which is not in its folder")
+    return places
+
+
+def _sharded_tensors(index: Path, places: dict[str, str]) -> list[Stored]:
     found = []
     for name in sorted(set(places.values())):
-        if Path(name).name != name or not (index.parent / name).is_file():
+        if not (index.parent / name).is_file():
             raise StartupError(f"{index.name} names {name}, which is not in its folder")
         own = contents(index.parent / name)
         held, listed = {each.key for each in own}, {k for k, v in places.items() if v == name}

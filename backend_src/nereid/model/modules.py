@@ -191,13 +191,14 @@ class ModuleLoader:
         return self.placer.matrix(names, [source], bias if has_bias else None, key)
 
     def _runs_of_one_format(self, modules: tuple[str, ...], inputs: int | Cut) -> list[slice]:
-        """Modules that differ in format or order stay apart, since one matrix would be larger."""
+        """Modules that differ in format or order stay apart, as do those that rules tell apart."""
         found, columns = list(map(self._weight_of, modules)), Cut.of(inputs).kept[0]
         starts = [0] + [
             n
             for n, (last, stored) in enumerate(pairwise(found), 1)
             if stored.format_of(columns) != last.format_of(columns)
             or not same_order(stored.order_of(columns), last.order_of(columns))
+            or not self.placer.can_stack(modules[n - 1], modules[n])
         ]
         return [slice(*ends) for ends in pairwise([*starts, len(modules)])]
 

@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 OWNER_VARIABLE = "NEREID_ENGINE_OWNER"
 # Set by `nereid serve`: the folder of its stubs' heartbeat files, each named by its pid.
 HEARTBEATS_VARIABLE = "NEREID_HEARTBEATS"
+# Set by `nereid serve`: the file in which `preprocessing` notes how long requests waited.
+WAITS_VARIABLE = "NEREID_TOKENIZING_WAITS"
 # Set by `nereid serve`: how often it has restarted Triton, for the metrics.
 RESTARTS_VARIABLE = "NEREID_TRITON_RESTARTS"
 EXIT_WAIT_SECONDS = 0.2

@@ -18,7 +18,12 @@ from tritonclient.grpc import service_pb2_grpc
 from nereid.logs import LogWriter, stderr_writer
 from nereid.serving.command_lines import hide_from_ps
 from nereid.serving.janitor import Janitor
-from nereid.serving.link import HEARTBEATS_VARIABLE, OWNER_VARIABLE, RESTARTS_VARIABLE
+from nereid.serving.link import (
+    HEARTBEATS_VARIABLE,
+    OWNER_VARIABLE,
+    RESTARTS_VARIABLE,
+    WAITS_VARIABLE,
+)
 from nereid.serving.log_relay import LogRelay
 from nereid.serving.readiness import SENTINEL, ModelRepository
 from nereid.serving.supervised_process import SupervisedProcess
@@ -47,6 +52,7 @@ class TritonProcess(SupervisedProcess):
         self._environment.setdefault("GLIBC_TUNABLES", MALLOC_TUNING)
         self._environment[OWNER_VARIABLE] = str(os.getpid())
         self._environment[HEARTBEATS_VARIABLE] = str(self.heartbeats)
+        self._environment[WAITS_VARIABLE] = str(self._folder / "waits")
         if settings.api_key:
             self._environment.pop("AIP_MODE", None)  # it would open the Vertex AI port
         self._shm_prefix = f"nereid_{uuid.uuid4().hex}_"

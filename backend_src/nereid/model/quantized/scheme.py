@@ -45,6 +45,8 @@ def take_scheme(config: Values, folder: Path) -> Scheme | None:
     given = next(filter(None, [each.pop(key, None) for each in holders for key in keys]), None)
     if not given and (older := folder / "quantize_config.json").exists():
         given = {"quant_method": "gptq"} | read_json(older)
+    if not given and (folder / "hf_quant_config.json").exists():
+        given = {"quant_method": "modelopt"}
     if not given:
         return None
     if not isinstance(given, dict):
@@ -99,7 +101,10 @@ def _gptq(given: Values) -> Scheme:
 
 
 def _auto_round(given: Values) -> Scheme:
-    packing = _choice(given, "packing_format", AUTO_ROUND_PACKINGS, "auto_round:auto_gptq")
+    # Older versions give the packing as the backend, and may add a kernel's name to it.
+    backend = ":".join(str(given.get("backend")).split(":")[:2])
+    usual = backend if backend.startswith("auto_round:") else "auto_round:auto_gptq"
+    packing = _choice(given, "packing_format", AUTO_ROUND_PACKINGS, usual)
     _forbid(given, "rotation_config", "hadamard_config", "transform_config")
     scheme = AUTO_ROUND_PACKINGS[packing]
     widths = {"rows": (4, 8), "awq": (4,)}.get(scheme.packing, range(2, 9))
@@ -114,6 +119,7 @@ METHODS: dict[str, Callable[[Values], Scheme]] = {
     "awq": _awq,
     "gptq": _gptq,
     "auto-round": _auto_round,
+    "intel/auto-round": _auto_round,
     "fp8": _fp8,
     "mxfp4": lambda given: Scheme("mxfp4"),
 }

@@ -38,7 +38,7 @@ class WeightBuffers(Placer):
 
     def __init__(self, ops: Ops, plan: LoadPlan) -> None:
         super().__init__(ops)
-        self._main, self._shared = plan.ops, plan.shared
+        self._main, self._shared, self._policy = plan.ops, plan.shared, plan.policy
         # Not the plan itself, whose sources may keep a file mapped.
         self._placements = {key: item.placement for key, item in plan.matrices.items()}
         self._stored = {key: item.stack[0].format for key, item in plan.matrices.items()}
@@ -66,6 +66,9 @@ class WeightBuffers(Placer):
 
     def can_share(self, module: str, own: Source | None, other: Source) -> bool:
         return module in self._shared
+
+    def can_stack(self, one: str, other: str) -> bool:
+        return self._policy.treats_alike(one, other)
 
     def buffers(self) -> list[Tensor]:
         """All that `write_matrices` fills."""

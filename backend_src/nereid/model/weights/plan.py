@@ -43,6 +43,10 @@ class Placer:
         """Whether a module that the config ties to another needs no matrix of its own."""
         return own is None or own.equals(other)
 
+    def can_stack(self, one: str, other: str) -> bool:
+        """Whether the rules let two modules be parts of one matrix."""
+        return True
+
 
 @dataclass(frozen=True)
 class PlannedMatrix:
@@ -61,7 +65,7 @@ class LoadPlan(Placer):
 
     def __init__(self, ops: Ops, policy: PlacementPolicy) -> None:
         super().__init__(ops)
-        self._policy, self._constant_bytes = policy, 0
+        self.policy, self._constant_bytes = policy, 0
         self.matrices: dict[str, PlannedMatrix] = {}  # by key, with both of a tied pair
         self.constants: dict[str, tuple[Read, bool]] = {}
         self._ties: dict[str, Source] = {}
@@ -71,12 +75,12 @@ class LoadPlan(Placer):
         self, modules: tuple[str, ...], stack: list[Source], bias: Read | None = None, key: str = ""
     ) -> Matrix:
         stack = Source.alike(stack)
-        name, placement = modules[0], self._policy.choose(modules, stack)
+        name, placement = modules[0], self.policy.choose(modules, stack)
         assert (key or name) not in self.matrices
         item = self.matrices[key or name] = PlannedMatrix(modules, stack, bias, placement)
         if is_experts(name) and stack[1:]:
             first = self._experts.setdefault(name.partition(".experts.")[0], item)
-            self._policy.check_together((first.modules[0], name), first.placement, placement)
+            self.policy.check_together((first.modules[0], name), first.placement, placement)
         return super().matrix(modules, stack)
 
     def constant(self, name: str, read: Read, exact: bool = False) -> Tensor:
@@ -92,6 +96,9 @@ class LoadPlan(Placer):
         """Sharing also needs equal placements, which `is_shared` checks once both are known."""
         self._ties[module] = other
         return False
+
+    def can_stack(self, one: str, other: str) -> bool:
+        return self.policy.treats_alike(one, other)
 
     def is_shared(self, name: str) -> bool:
         """Whether a matrix is tied to another, and has the same values and placement."""

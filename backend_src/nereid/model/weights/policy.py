@@ -58,6 +58,14 @@ class PlacementPolicy:
             )
         return first
 
+    def treats_alike(self, one: str, other: str) -> bool:
+        """Whether the rules give two modules the same precision and devices."""
+        first, second = (
+            (rounding and rounding.precision, placing and self._places[placing])
+            for rounding, placing in map(self._rules_for, (one, other))
+        )
+        return first == second
+
     def check_all_used(self, modules: list[str]) -> None:
         for rule in self._rules:
             for pattern in rule.patterns:
@@ -82,10 +90,14 @@ class PlacementPolicy:
     def _fits(self, rule: PlacementRule, module: str) -> bool:
         return rule.matches(module if module == "lm_head" else self._prefix + module)
 
-    def _choose(self, module: str, stack: list[Source]) -> Placement:
+    def _rules_for(self, module: str) -> tuple[PlacementRule | None, PlacementRule | None]:
+        """Those that decide its precision, and its devices."""
         rules = [rule for rule in self._rules if self._fits(rule, module)]
         rounding = next((rule for rule in rules if rule.precision), None)
-        placing = next((rule for rule in rules if rule.devices), None)
+        return rounding, next((rule for rule in rules if rule.devices), None)
+
+    def _choose(self, module: str, stack: list[Source]) -> Placement:
+        rounding, placing = self._rules_for(module)
         stored, is_table = stack[0].format, layer_of(module) is None
         precision = None if stored else self._precision
         if SENSITIVE.search(module) or (len(stack) > 1 and not is_experts(module)):
