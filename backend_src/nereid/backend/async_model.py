@@ -1,10 +1,14 @@
 """The base of the models that can answer after `execute`, from a response loop."""
 
+from collections.abc import Callable
+from typing import Any
+
 import triton_python_backend_utils as pb_utils
 
 from nereid.backend.base_model import BaseTritonModel
 from nereid.backend.response_loop import ResponseLoop
 from nereid.backend.tokenizing import TokenizingLanes
+from nereid.backend.unary_reply import UnaryReply
 from nereid.serving.link import EngineLink
 
 
@@ -15,6 +19,15 @@ class AsyncTritonModel(BaseTritonModel):
         self.loop = ResponseLoop(self.settings, owner_pid, self._is_loaded, self.submits)
         self.lanes = TokenizingLanes(self.loop, self.settings)
         return self.loop.link
+
+    def accept_each(self, requests: list[Any], accept: Callable[[Any, UnaryReply], None]) -> None:
+        """For requests with one response. What `accept` raises fails that request alone."""
+        for request in requests:
+            reply = UnaryReply(request, self.loop)
+            try:
+                accept(request, reply)
+            except Exception as error:
+                reply.refuse(error)
 
     def finalize(self) -> None:
         self.loop.close()

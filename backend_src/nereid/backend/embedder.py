@@ -22,12 +22,7 @@ class Embedder(AsyncTritonModel):
         self.tokenizer.warm_up()
 
     def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            reply = UnaryReply(request, self.loop)
-            try:
-                self._accept(request, reply)
-            except Exception as error:
-                reply.refuse(error)
+        self.accept_each(requests, self._accept)
 
     def _accept(self, request: Any, reply: UnaryReply) -> None:
         rows = RequestInputs(request, self.settings.max_prompt_bytes).rows()

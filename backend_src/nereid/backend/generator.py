@@ -26,10 +26,10 @@ class Generator(AsyncTritonModel):
             inputs = RequestInputs(request, self.settings.max_prompt_bytes)
             reply.options, reply.delivery = inputs.parameters()
             prompt = inputs.get(tensors.INPUT_IDS)
-            if prompt and reply.in_ensemble and reply.options.deadline_ms:
-                reply.trace.arrival_time -= take_wait(prompt, reply.options.deadline_ms)
             if not prompt:
                 raise InvalidRequest("input_ids: expected at least 1 token")
+            if reply.in_ensemble and reply.options.deadline_ms:
+                reply.trace.arrival_time -= take_wait(prompt, reply.options.deadline_ms)
             return partial(self.loop.send, reply, reply.request_for(prompt))
         except Exception as error:
             return partial(self.loop.fail, reply, as_request_error(error))

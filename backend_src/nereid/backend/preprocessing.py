@@ -29,12 +29,7 @@ class Preprocessing(AsyncTritonModel):
 
     def execute(self, requests: list[Any]) -> None:
         with self.link.heartbeat:
-            for request in requests:
-                reply = UnaryReply(request, self.loop)
-                try:
-                    self._accept(request, reply)
-                except Exception as error:
-                    reply.refuse(error)
+            self.accept_each(requests, self._accept)
 
     def _accept(self, request: Any, reply: UnaryReply) -> None:
         wanted = list(request.requested_output_names())

@@ -1,19 +1,10 @@
 /* Intel Alder Lake, Sierra Forest and later: dot products without AVX-512. */
 #include "call.h"
 #ifdef BUILDS_AVXVNNI
-#include <immintrin.h>
+#include "avx2.h"
 
 #define KERNELS avxvnni_kernels
 #define TARGET __attribute__((target("avx2,fma,f16c,avxvnni")))
-#define LANES 8
-#define TILE_ROWS 6
-#define TILE_STRIPS(rows) ((rows) <= 2 ? 4 - (rows) : 1)
-#define FMA _mm256_fmadd_ps
-#define ACCUMULATE(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
-#define MAX _mm256_max_ps
-#define SHUFFLE_BYTES(bytes, order) _mm256_shuffle_epi8((__m256i)(bytes), (__m256i)(order))
-#define FROM_FLOAT16(from) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))
-#define FROM_BYTES(from) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(from)))
 #define DOT_BYTES(sums, codes, x) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(codes), (__m256i)(x))
 #define ADD_SHORTS(sum, a, b) ({ \
     sum = (Floats)_mm256_dpwssd_avx_epi32((__m256i)(sum), (__m256i)(a), (__m256i)(b)); \
