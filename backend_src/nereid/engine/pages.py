@@ -12,9 +12,9 @@ def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
     return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
-def salt_key(salt: str) -> bytes:
+def salt_key(salt: str, lora_version: bytes = b"") -> bytes:
     """The key before a sequence's first page. It is hashed apart, so no salt equals a prefix."""
-    return hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+    return hashlib.blake2b(salt.encode(), digest_size=16, key=lora_version, person=b"salt").digest()
 
 
 class PagePool:

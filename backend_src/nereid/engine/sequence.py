@@ -13,6 +13,7 @@ class Sequence:
         self.tokens = tokens  # the last is negative while a device is still choosing it
         self.priority = priority  # lower is more urgent
         self.salt = salt  # only sequences with the same salt share pages
+        self.lora_version = b""  # likewise: it names the adapter's weights, if there is one
         self.paused = False  # it keeps its place, and is not computed
         self.batch_slots = 1  # its share of the batch: more if it is going to fork
         # The first position whose hidden state is wanted. The last token's always is.
@@ -46,8 +47,11 @@ class Sequence:
         keys = self.page_keys
         for index in range(len(keys), count):
             tokens = self.tokens[index * page_size : (index + 1) * page_size]
-            keys.append(page_key(keys[-1] if keys else salt_key(self.salt), tokens))
+            keys.append(page_key(keys[-1] if keys else self._root_key(), tokens))
         return keys[:count]
+
+    def _root_key(self) -> bytes:
+        return salt_key(self.salt, self.lora_version)
 
 
 @dataclass(slots=True)
