@@ -1,4 +1,4 @@
-"""Starts `nereid serve`, and measures what it costs when it has nothing to do."""
+"""Starts `nereid serve`, and measures what its processes cost."""
 
 import re
 import socket
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -16,10 +16,20 @@ import psutil
 PORTS = ("http", "grpc", "metrics", "api")
 READY_SECONDS = 600
 IDLE_SECONDS = 10
+NEREID = (str(Path(sys.executable).with_name("nereid")),)
+# What tells each part's processes, in their command lines. Only the engine's has -S.
+PARTS = {
+    "engine": " -S ",
+    "preprocessing": "/preprocessing/",
+    "generator": "/generator/",
+    "postprocessing": "/postprocessing/",
+    "Triton": "/tritonserver ",
+    "gateway": "nereid.gateway",
+}
 
 
 class OwnServer:
-    def __init__(self, flags: list[str], log: Path) -> None:
+    def __init__(self, flags: list[str], log: Path, program: Sequence[str]) -> None:
         with ExitStack() as held:
             listeners = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in PORTS]
             ports = dict(zip(PORTS, (each.getsockname()[1] for each in listeners), strict=True))
@@ -28,7 +38,7 @@ class OwnServer:
             f"http://127.0.0.1:{ports['api']}",
         )
         self._health, self._log = f"http://127.0.0.1:{ports['http']}/v2/health/ready", log
-        command = [str(Path(sys.executable).with_name("nereid")), "serve", *flags]
+        command = [*program, "serve", *flags]
         command += [f"--{name}-port={port}" for name, port in ports.items()]
         with log.open("w") as output:
             self.process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
@@ -41,6 +51,14 @@ class OwnServer:
                 return
             time.sleep(0.1)
         raise SystemExit(f"the server did not start:\n{self._log.read_text()}")
+
+    def cpu_seconds(self) -> dict[str, float]:
+        """So far, by part."""
+        family = {each: " ".join(each.cmdline()) for each in self.process.children(recursive=True)}
+        return {
+            part: _cpu_seconds([each for each, command in family.items() if mark in command])
+            for part, mark in PARTS.items()
+        }
 
     def footprint(self) -> dict[str, float]:
         """Its memory has the KV pool in it, so that should be a small one."""
@@ -60,9 +78,9 @@ class OwnServer:
 
 
 @contextmanager
-def serving(flags: list[str]) -> Iterator[OwnServer]:
+def serving(flags: list[str], program: Sequence[str] = NEREID) -> Iterator[OwnServer]:
     with NamedTemporaryFile() as log:
-        server = OwnServer(flags, Path(log.name))
+        server = OwnServer(flags, Path(log.name), program)
         try:
             server.wait_until_ready()
             yield server
