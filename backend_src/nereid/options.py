@@ -104,6 +104,12 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
         _about("What the text is held to. `json` is any object, and takes no guide."),
     ] = ""
     guided_decoding_guide: Annotated[str, _up_to(65536, "The schema, regex or grammar.")] = ""
+    guide_after_thought: Annotated[
+        bool, _about("The reply may begin with a thought, and the guide holds from its end.")
+    ] = False
+    thinking_budget: (
+        Annotated[int, _from(0, "A thought is closed once it has this many tokens.")] | None
+    ) = None
 
     num_return_sequences: Annotated[
         int, _between(1, MAX_SEQUENCES, "Samples to draw, or the best beams to return.")
@@ -188,4 +194,8 @@ class PromptOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     ] = ""
     thinking: (
         Annotated[bool, _about("True opens a thinking block. False closes an empty one.")] | None
+    ) = None
+    add_special_tokens: (
+        Annotated[bool, _about("Add the tokenizer's own, such as a BOS. Unset: to text only.")]
+        | None
     ) = None

@@ -35,6 +35,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     trust_remote_code: Annotated[
         bool, Meta(description="Run the Python code that a checkpoint comes with.")
     ] = False
+    chat_template: (
+        Annotated[str, _file("A Jinja file to use, or the name of one of the model's templates.")]
+        | None
+    ) = None
     weights: (
         Annotated[str, Meta(description="A checkpoint whose tensors replace the model's own.")]
         | None
@@ -199,6 +203,20 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     api_port: Annotated[int, _port("The gateway's port, for OpenAI's and TGI's clients.")] = 9000
     served_model_name: (
         Annotated[str, Meta(description="The name that the gateway lists. Unset: the model's.")]
+        | None
+    ) = None
+    reasoning: Annotated[
+        Literal["inline", "separate"],
+        Meta(description="Where a chat completion has a <think> block: in `content`, or apart."),
+    ] = "inline"
+    keepalive_seconds: Annotated[
+        float, _seconds("A stream of the gateway that is silent for this long gets a comment.")
+    ] = 15
+    max_stored_bytes: Annotated[
+        int, _count("Of the responses that the gateway keeps for `previous_response_id`.", 0)
+    ] = 256 << 20
+    metrics_url: (
+        Annotated[str, Meta(description="What the gateway's /metrics relays. Unset: our own.")]
         | None
     ) = None
     max_body_bytes: Annotated[int, _count("The size of a request to the gateway.")] = 4 << 20

@@ -12,7 +12,19 @@ from nereid_client.errors import (
     Unavailable,
     UnknownConversation,
 )
+from nereid_client.parsing.events import (
+    ArgumentsDelta,
+    AssistantTurn,
+    CallEnd,
+    CallStart,
+    ReasoningDelta,
+    ReplyEvent,
+    TextDelta,
+    ToolCall,
+)
+from nereid_client.parsing.reply_parser import ReplyParser
 from nereid_client.types import (
+    ChatFormat,
     Completion,
     Details,
     Embedding,
@@ -25,8 +37,13 @@ from nereid_client.types import (
 )
 
 __all__ = [
+    "ArgumentsDelta",
+    "AssistantTurn",
     "AsyncClient",
     "AsyncConversation",
+    "CallEnd",
+    "CallStart",
+    "ChatFormat",
     "Client",
     "Completion",
     "Conversation",
@@ -41,8 +58,13 @@ __all__ = [
     "Options",
     "Overloaded",
     "Prompt",
+    "ReasoningDelta",
+    "ReplyEvent",
+    "ReplyParser",
+    "TextDelta",
     "Tls",
     "Token",
+    "ToolCall",
     "Unauthorized",
     "Unavailable",
     "UnknownConversation",

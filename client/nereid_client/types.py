@@ -45,6 +45,8 @@ class Options(TypedDict, total=False):
     logit_bias_weights: Sequence[float] | None
     guided_decoding_guide_type: str | None
     guided_decoding_guide: str | Mapping[str, Any] | None
+    guide_after_thought: bool | None
+    thinking_budget: int | None
 
     num_return_sequences: int | None
     beam_width: int | None
@@ -73,6 +75,7 @@ class Options(TypedDict, total=False):
     truncate: int | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     thinking: bool | None
+    add_special_tokens: bool | None
     timeout: float | None  # seconds
     request_id: str | None  # names the request in the server's logs and traces
 
@@ -87,10 +90,24 @@ class EmbeddingOptions(TypedDict, total=False):
     cache_salt: str | None
     traceparent: str | None
     truncate: int | None
+    add_special_tokens: bool | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     thinking: bool | None
     timeout: float | None  # seconds
     request_id: str | None  # names the request in the server's logs and traces
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """How a model writes calls and thoughts, and what of a conversation its template renders."""
+
+    call_form: str = "hermes"
+    thought_marks: tuple[str, str] | None = None  # the opening and the closing
+    shows_tools: bool = False
+    shows_calls: bool = False
+    shows_parallel_calls: bool = True  # several in one message
+    shows_reasoning: bool = False
+    takes_arguments_as_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +123,12 @@ class ModelCard:
     has_engine: bool  # false while the engine is dead, stalled or draining
     max_sequences: int = 64  # that run at once
     max_reply_log_probs: int = 1 << 22
+    chat_format: ChatFormat = ChatFormat()
+    tool_use_format: ChatFormat | None = None  # of a template that is only for requests with tools
+    has_thought_options: bool = False  # false if the model repository is older than they are
+
+    def format_for(self, has_tools: bool) -> ChatFormat:
+        return self.tool_use_format if has_tools and self.tool_use_format else self.chat_format
 
 
 class Token(NamedTuple):
@@ -154,3 +177,4 @@ class Completion:
     is_last: bool = True  # of the whole request
     weights_version: int = 0
     prompt_top_log_probs: list[dict[int, float]] = field(default_factory=list)  # the first is empty
+    starts_in_thought: bool = False  # the prompt has opened a thought

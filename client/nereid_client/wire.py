@@ -33,6 +33,7 @@ CONSTANTS = {
     "num_input_tokens": "prompt_tokens",
     "num_cached_tokens": "cached_tokens",
     "weights_version": "weights_version",
+    "starts_in_thought": "starts_in_thought",
 }
 
 
@@ -172,6 +173,7 @@ def _completion(row: dict[str, Any], prompt: dict[str, Any], is_last: bool) -> C
         details=Details(*(row[x.name] for x in fields(Details))) if "used_seed" in row else None,
         is_last=is_last,
         weights_version=row["weights_version"],
+        starts_in_thought=bool(row["starts_in_thought"]),
         **prompt,
     )
 

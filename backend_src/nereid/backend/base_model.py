@@ -18,7 +18,7 @@ class BaseTritonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         log_to_stderr()
-        self.name = args["model_name"]
+        self.name, self.config_json = args["model_name"], args["model_config"]
         try:
             if np.lib.NumpyVersion(np.__version__) >= "2.0.0":
                 raise StartupError("with NumPy 2 Triton sends empty tensors; install numpy<2")

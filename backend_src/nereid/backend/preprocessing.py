@@ -17,6 +17,8 @@ from nereid.backend.inputs import RequestInputs
 from nereid.backend.unary_reply import UnaryReply
 from nereid.errors import InvalidRequest
 from nereid.logs import as_request_error
+from nereid.text.chat_format import chat_format
+from nereid.text.tokenizer import TOOL_USE
 
 GatewayCounts = dict[str, Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]]
 
@@ -25,7 +27,16 @@ class Preprocessing(AsyncTritonModel):
     submits = False
 
     def prepare(self) -> None:
-        self.tokenizer.warm_up()
+        data = self.tokenizer.data
+        # Probing also loads the template engine, so that the first chat does not wait for that.
+        self._formats = {
+            name: chat_format(template, data.special_tokens)
+            for name, template in (
+                ("chat_format", data.chat_template),
+                ("tool_use_format", data.named_templates.get(TOOL_USE)),
+            )
+            if template
+        }
 
     def execute(self, requests: list[Any]) -> None:
         with self.link.heartbeat:
@@ -73,6 +84,8 @@ class Preprocessing(AsyncTritonModel):
                 "max_sequences": settings.max_batch_size * settings.replicas,
                 "max_reply_log_probs": settings.max_reply_log_probs,
                 "has_engine": self.is_ready(),
+                "has_thought_options": "guide_after_thought" in self.config_json,
+                **self._formats,
             }
         )
 

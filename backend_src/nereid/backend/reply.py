@@ -110,6 +110,8 @@ class Reply:
         payload = ResponsePayload(
             rows, self.delivery, self.options.num_top_log_probs, len(self.prompt), prompt
         )
+        if not self._has_begun:
+            payload.starts_in_thought = self._tokenizer.thought_state(self.prompt) == "open"
         final = any(output.is_last for output in outputs)
         if not self.in_ensemble:
             self._send(response(payload.token_outputs()), final)

@@ -18,7 +18,13 @@ from nereid.text.tokenizer import Tokenizer
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 REGION = StubRegion()
 
-_NUMPY_TYPES = {"INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32, "STRING": object}
+_NUMPY_TYPES = {
+    "BOOL": bool,
+    "INT32": np.int32,
+    "UINT64": np.uint64,
+    "FP32": np.float32,
+    "STRING": object,
+}
 _OUTPUT_TYPES = {
     tensor.name: _NUMPY_TYPES[tensor.type]
     for tensor in (
@@ -66,6 +72,7 @@ class ResponsePayload(Struct, array_like=True):
     alternatives: int  # the top log probabilities to return for each token
     input_tokens: int
     prompt: list[int]  # empty unless it is echoed or scored
+    starts_in_thought: bool = False
 
     def token_outputs(self) -> dict[str, Any]:
         """The output tensors but the text, with a row for each sequence.
@@ -101,7 +108,7 @@ class ResponsePayload(Struct, array_like=True):
         return table
 
     def _request_outputs(self) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+        values: dict[str, Any] = {"starts_in_thought": True} if self.starts_in_thought else {}
         for output in (row.output for row in self.rows):
             details = output.details if self.delivery.return_details else None
             if self.delivery.return_num_input_tokens or details:

@@ -127,6 +127,7 @@ TOKEN_OUTPUTS = [
     TensorSpec("num_cached_tokens", "INT32", "How many of them came from the prefix cache."),
     TensorSpec("num_output_tokens", "INT32", "This response's tokens."),
     WEIGHTS_VERSION,
+    TensorSpec("starts_in_thought", "BOOL", "In the first response, if the prompt opens one."),
     TensorSpec("used_seed", "UINT64", "A detail: the seed, which repeats this reply."),
     TensorSpec("queue_ms", "FP32", "A detail: from reaching the engine to the first step."),
     TensorSpec("first_token_ms", "FP32", "A detail: from reaching the engine to the first token."),

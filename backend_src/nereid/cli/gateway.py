@@ -11,6 +11,7 @@ SETTINGS = (
     *("triton_ca", "triton_name", "triton_cert", "triton_cert_key"),
     *("max_body_bytes", "client_timeout_seconds", "drain_seconds"),
     *("allowed_origins", "log_requests"),
+    *("reasoning", "keepalive_seconds", "max_stored_bytes", "metrics_url"),
 )
 
 

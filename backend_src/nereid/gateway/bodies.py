@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from nereid.gateway.api_error import ApiError
+from nereid.text.prompts import decode_json
 
 T = TypeVar("T")
 # Parameters that the server lacks, each with the values that are accepted because they do nothing.
@@ -27,7 +28,7 @@ def parse_json(text: bytes, name: str = "the body") -> Any:
     if _depth(text) > MAX_DEPTH:
         raise ApiError(f"{name} is nested more than {MAX_DEPTH} deep")
     try:
-        return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8))
+        return decode_json(text.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeError) as cause:
         raise ApiError(f"{name} is not JSON: {cause}") from None
 

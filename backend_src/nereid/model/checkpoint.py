@@ -16,6 +16,7 @@ from msgspec import structs
 from nereid.errors import StartupError
 from nereid.model.adapter.network import Adapted, adapting
 from nereid.model.adapter.survey import survey
+from nereid.model.chat_templates import with_chat_template
 from nereid.model.decoder import build_decoder
 from nereid.model.differences import config_differences, spec_differences
 from nereid.model.families import FAMILIES, family_spec
@@ -90,6 +91,9 @@ class Checkpoint:
 
 def open_model(settings: Settings) -> Checkpoint:
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.trust_remote_code)
+    if settings.chat_template and checkpoint.tokenizer:
+        tokenizer = with_chat_template(checkpoint.tokenizer, settings.chat_template)
+        checkpoint = replace(checkpoint, tokenizer=tokenizer)
     if settings.weights is None:
         return checkpoint
     return replace(checkpoint, weights=open_weights(settings.weights, checkpoint))

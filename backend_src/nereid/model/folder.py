@@ -22,7 +22,8 @@ from nereid.model.quantized.scheme import Scheme, take_scheme
 from nereid.model.weights.source import Stored
 from nereid.text.tokenizer import TokenizerData
 
-DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+DESCRIPTION_FILES = ["*.json", "*.jinja", NAMED_TEMPLATES, "merges.txt", "tokenizer.model"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 # In order of preference. Either may be in shards, which `<name>.index.json` lists.
 WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
@@ -95,11 +96,14 @@ class Folder:
                 raise StartupError(f"its tokenizer's files cannot be read: {cause}") from cause
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise StartupError("its tokenizer is written in Python; give it a tokenizer.json")
+        templates = tokenizer.chat_template or None
+        named = templates if isinstance(templates, dict) else {}
         return TokenizerData(
             definition=tokenizer.backend_tokenizer.to_str(),
-            chat_template=tokenizer.get_chat_template() if tokenizer.chat_template else None,
+            chat_template=named.get("default") if named else templates,
             special_tokens=special_tokens(tokenizer),
             context_length=context_length,
+            named_templates=named,
         )
 
     @contextmanager
@@ -107,7 +111,9 @@ class Folder:
         """Because transformers fails on a BOM in JSON, and puts a template's in prompts."""
         with TemporaryDirectory() as clean:
             for path in chain.from_iterable(map(self.path.glob, [*DESCRIPTION_FILES, "*.py"])):
-                Path(clean, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+                copy = Path(clean, path.relative_to(self.path))
+                copy.parent.mkdir(exist_ok=True)
+                copy.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
             yield Path(clean)
 
 

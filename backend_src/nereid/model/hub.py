@@ -16,10 +16,12 @@ def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
         return path
     if path.exists() or model.startswith(("/", ".", "~")):
         raise StartupError("it is not a folder")
+    # A pattern's * would match in subfolders too. Only named chat templates lie in one.
+    nested = [f"*/{pattern}" for pattern in patterns if not pattern.endswith(".jinja")]
     with _from_hub("folder"):
         return Path(
             huggingface_hub.snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                model, revision=revision, allow_patterns=patterns, ignore_patterns=nested
             )
         )
 

@@ -1,5 +1,6 @@
 """Checks a prompt before it costs any work."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -8,6 +9,19 @@ from nereid.errors import InvalidRequest
 from nereid.text.template import Message
 
 MAX_MESSAGES = 8192
+# An escaped backslash or a whole surrogate pair is matched only to be passed over.
+_SURROGATE_ESCAPES = re.compile(
+    rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.I
+)
+
+
+def decode_json(text: bytes) -> Any:
+    """Half a surrogate pair, which a client leaves when it cuts a text, becomes U+FFFD."""
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        mended = _SURROGATE_ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
+        return msgspec.json.decode(mended)
 
 
 def check_size(field: str, size: int, limit: int) -> None:
@@ -17,7 +31,7 @@ def check_size(field: str, size: int, limit: int) -> None:
 
 def parse_messages(text: str) -> list[Message]:
     try:
-        return check_messages(msgspec.json.decode(text.removeprefix("\ufeff")))
+        return check_messages(decode_json(text.removeprefix("\ufeff").encode()))
     except (msgspec.DecodeError, RecursionError) as cause:
         raise InvalidRequest(f"messages: {cause}") from None
 

@@ -6,11 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 import tokenizers
-from msgspec import Struct
+from msgspec import Struct, field
 
 from nereid.errors import InvalidRequest
 from nereid.options import PromptOptions
-from nereid.text.template import Message, render
+from nereid.text.template import Message, render, template_arguments
+from nereid.text.thoughts import ENDING_TOKENS, ThoughtState, marks_in
+
+TOOL_USE = "tool_use"  # as in transformers, the template of this name renders requests with tools
 
 # Byte-level vocabularies write a printable byte as itself, and the rest, in order, from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -24,6 +27,7 @@ class TokenizerData(Struct):
     chat_template: str | None
     special_tokens: dict[str, Any]
     context_length: int = sys.maxsize
+    named_templates: dict[str, str] = field(default_factory=dict)
 
 
 class Tokenizer:
@@ -33,6 +37,9 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._bytes: dict[int, bytes] = {}
+        self.thought_marks = marks_in(
+            (data.chat_template or "") + data.named_templates.get(TOOL_USE, "")
+        )
 
     def encode(
         self, prompt: str | list[Message], options: PromptOptions | None = None
@@ -43,10 +50,12 @@ class Tokenizer:
             _refuse_template_options(options)
             text = prompt
         else:
-            text = render(self.data.chat_template, self.data.special_tokens, prompt, options)
+            text = render(self._template_for(options), self.data.special_tokens, prompt, options)
         if options.truncate is None:
             self._refuse_if_far_too_long(text)
-        return self._truncated(self._ids(text, isinstance(prompt, str)), options.truncate)
+        adds_special = options.add_special_tokens
+        ids = self._ids(text, isinstance(prompt, str) if adds_special is None else adds_special)
+        return self._truncated(ids, options.truncate)
 
     def take_ids(self, ids: list[int], options: PromptOptions) -> list[int]:
         """Checks and truncates a prompt that is already token ids. No BOS is added."""
@@ -56,7 +65,7 @@ class Tokenizer:
     def spellings(self, word: str) -> list[list[int]]:
         """The word's tokens as it is given and, unless it starts with a space, after one."""
         texts = [word] if word[:1].isspace() or not word else [word, " " + word]
-        found = {tuple(self._fragment(text)) for text in texts}
+        found = {tuple(self.fragment(text)) for text in texts}
         return [list(ids) for ids in sorted(found) if ids]
 
     def warm_up(self) -> None:
@@ -78,10 +87,35 @@ class Tokenizer:
         """How a special token is written. Empty for an id that only the model has."""
         return str(self._backend.id_to_token(token) or "").encode()
 
+    def token_named(self, name: str) -> int | None:
+        token: int | None = self._backend.token_to_id(name)
+        return token
+
+    def written(self, token: int) -> bytes:
+        """The token's bytes, or its name if it is special."""
+        return self.token_bytes(token) or self.token_name(token)
+
+    def thought_state(self, prompt: list[int]) -> ThoughtState:
+        if self.thought_marks is None:
+            return "closed"
+        ending = b"".join(map(self.written, prompt[-ENDING_TOKENS:]))
+        return self.thought_marks.state_after(ending.decode(errors="replace"))
+
     def vocabulary(self) -> list[tuple[bytes, bool]]:
         """By id: each token's bytes, or its name, and whether it is special."""
         found = map(self._find_bytes, range(max(self._backend.get_vocab().values()) + 1))
         return [(data or self.token_name(token), not data) for token, data in enumerate(found)]
+
+    def _template_for(self, options: PromptOptions) -> str | None:
+        named = self.data.named_templates
+        if TOOL_USE in named and template_arguments(options).get("tools") is not None:
+            return named[TOOL_USE]
+        if named and self.data.chat_template is None:
+            raise InvalidRequest(
+                f"messages: none of the model's chat templates ({', '.join(named)}) is named "
+                "default; choose one with --chat-template"
+            )
+        return self.data.chat_template
 
     def _truncated(self, ids: list[int], truncate: int | None) -> list[int]:
         if truncate is None or len(ids) <= truncate:
@@ -104,13 +138,14 @@ class Tokenizer:
                 "shorten it or set truncate"
             )
 
-    def _fragment(self, text: str) -> list[int]:
+    def fragment(self, text: str) -> list[int]:
+        """The tokens of a text that stands in the middle of another."""
         # Also encoded after a line break, as SentencePiece puts a space at the start of a text.
         lead, alone, whole = (
             self._backend.encode(each, add_special_tokens=False).ids
             for each in ("\n", text, "\n" + text)
         )
-        is_exact = b"".join(map(self.token_bytes, alone)) == text.encode()
+        is_exact = b"".join(map(self.written, alone)) == text.encode()
         return list(alone if is_exact or whole[: len(lead)] != lead else whole[len(lead) :])
 
     def _find_bytes(self, token: int) -> bytes:

@@ -73,7 +73,9 @@ def read_vocabulary(header: Header, context_length: int) -> tuple[TokenizerData 
     special = {label: tokens[ids[role]] for role, label in ROLES.items() if role in ids}
     template = header.metadata.get("tokenizer.chat_template")
     template = template and template.removeprefix("\ufeff")
-    return TokenizerData(backend.to_str(), template, special, context_length), end_ids
+    prefix = "tokenizer.chat_template."
+    named = {k.removeprefix(prefix): x for k, x in header.metadata.items() if k.startswith(prefix)}
+    return TokenizerData(backend.to_str(), template, special, context_length, named), end_ids
 
 
 def _token_types(keys: Section, count: int) -> list[int]:

@@ -1,0 +1,36 @@
+"""`--chat-template`: a template in place of the checkpoint's own."""
+
+from pathlib import Path
+
+import jinja2
+from msgspec import structs
+
+from nereid.errors import InvalidRequest, StartupError
+from nereid.text.template import run_template
+from nereid.text.tokenizer import TokenizerData
+
+
+def with_chat_template(data: TokenizerData, name: str) -> TokenizerData:
+    """`name` is that of one of the checkpoint's templates, or else a file."""
+    own = {"default": data.chat_template} | data.named_templates
+    template = own.get(name) or _read(name, [x for x in own if own[x]])
+    return structs.replace(data, chat_template=template, named_templates={})
+
+
+def _read(name: str, own_names: list[str]) -> str:
+    try:
+        template = Path(name).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as cause:
+        reason = cause.strerror if isinstance(cause, OSError) else "it is not UTF-8"
+        raise StartupError(
+            f"chat_template: cannot read {name}: {reason}. "
+            f"The model's own templates: {', '.join(own_names) or 'none'}"
+        ) from None
+    if not template.strip():
+        raise StartupError(f"chat_template: {name} is empty")
+    try:
+        run_template(template, [{"role": "user", "content": "?"}], {})
+    except InvalidRequest as refusal:  # which says nothing of other messages, unless it is this
+        if isinstance(fault := refusal.__cause__, jinja2.TemplateSyntaxError):
+            raise StartupError(f"chat_template: {name}, line {fault.lineno}: {fault}") from None
+    return template

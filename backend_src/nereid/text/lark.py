@@ -1,0 +1,27 @@
+"""Writes pieces of llguidance's Lark grammars."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+# What may be a single token of a tokenizer, such as <tool_call>, <|end|> or [ARGS].
+MARK = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+ANY_TEXT = "/(?s:.*)/"
+
+TokenFinder = Callable[[str], int | None]
+
+
+def quoted(value: Any) -> str:
+    """JSON, which for a text is also a Lark literal."""
+    return msgspec.json.encode(value).decode()
+
+
+def literal(text: str, token_of: TokenFinder) -> str:
+    """Matches the text. A mark that is a token is named by its id, as no text matches that."""
+    pieces = [(piece, token_of(piece)) for piece in MARK.split(text) if piece]
+    return " ".join(
+        f"<[{token}]>" if token is not None and MARK.fullmatch(piece) else quoted(piece)
+        for piece, token in pieces
+    )
