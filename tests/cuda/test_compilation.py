@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nereid.devices.cpu import Cpu
 from nereid.engine.runners.batches import make_batch
+from nereid.engine.runners.chooser import Chooser
 from nereid.engine.sequence import Segment
 from nereid.model.gguf.blocks import DOUBLED_FP4
 from nereid.ops.interface import (
@@ -20,6 +22,7 @@ from nereid.ops.interface import (
 )
 from nereid.ops.quantize import format_for
 from nereid.ops.quantized import Format
+from nereid.settings import Settings
 
 triton = pytest.importorskip("triton")
 
@@ -225,3 +228,16 @@ def test_experts_with_zero_points_and_their_own_orders(compiled):
     x = empty(ops, 2, 2048)
     ops.experts(x, empty(ops, 2, 128), Experts(Routing(8), first, "silu", second), x)
     assert ["bf16.bf16" in code for code in code_of(compiled, "multiply")] == [True, True]
+
+
+def test_sampling_needs_the_same_kernels_for_every_batch(compiled):
+    ops, size = make_ops(torch.bfloat16), 128256
+    for rows in [1, 4, 1024]:
+        chosen = torch.empty(rows, dtype=torch.int32, device=META)
+        ops.sampling.choose_best(empty(ops, rows, size), chosen)
+        Chooser(Cpu(Settings()), ops, floats(rows + 1, size), chosen)
+    # To choose: greedily from the model's logits, greedily from edited scores, and at random.
+    names = ["forbid_tokens", *["edit_scores"] * 2, *["summarize_chunks", "choose_token"] * 3]
+    assert sorted(kernel.name for kernel in compiled.values()) == sorted(names)
+    assert all("ld.global.v4" in code for code in code_of(compiled, "summarize_chunks"))
+    assert not any("fma" in code for code in code_of(compiled, "edit_scores"))

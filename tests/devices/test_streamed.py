@@ -62,8 +62,8 @@ def test_graphs_can_be_limited(tiny, monkeypatch, setting, share):
     llm = LLM(str(tiny[0]), **SMALL | setting)
     vendor.replays = 0
     llm.generate(random_ids(9), max_tokens=2, speculation="off")
-    # The head and the choice for each of two tokens, and the second one's step.
-    assert vendor.replays == 5 * share
+    # The head for each of two tokens, and the second one's step.
+    assert vendor.replays == 3 * share
 
 
 def test_ranks_and_replicas_take_consecutive_devices(monkeypatch):

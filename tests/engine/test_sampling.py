@@ -3,11 +3,11 @@ import pytest
 import torch
 import transformers
 
-from nereid.engine.runners import sampler
-from nereid.engine.runners.head import CUTS
-from nereid.engine.search.draws import NONE_LEFT, NOT_FINITE, Cutoffs
 from nereid.engine.search.sampling import Sampler
+from nereid.ops.sampling import Sampling
 from nereid.options import Options
+from support import sampling as checks
+from support.sampling import CUTOFFS, random_logits
 
 # In transformers' order.
 WARPERS = {
@@ -19,23 +19,6 @@ WARPERS = {
     "epsilon_cutoff": transformers.EpsilonLogitsWarper,
     "eta_cutoff": transformers.EtaLogitsWarper,
 }
-CUTOFFS = [
-    {},
-    *({"top_k": k} for k in (2, 50, 4000, 9999)),
-    *({"top_p": p} for p in (1e-6, 0.5, 0.95)),
-    *({"min_p": p} for p in (0.01, 1.0)),
-    *({"typical_p": p} for p in (0.01, 0.5, 0.95)),
-    *({"epsilon_cutoff": p} for p in (3e-4, 0.99)),
-    *({"eta_cutoff": p} for p in (3e-4, 0.3)),
-    {"top_k": 50, "top_p": 0.8},
-    {"typical_p": 0.7, "min_p": 0.02},
-    {"top_k": 900, "top_p": 0.97, "min_p": 1e-3, "typical_p": 0.9}
-    | {"epsilon_cutoff": 1e-3, "eta_cutoff": 0.02},
-]
-
-
-def random_logits(size, seed=0):
-    return np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
 
 
 def chi_squared(tokens, shares):
@@ -60,33 +43,26 @@ def test_the_distribution_is_that_of_transformers(temperature, banned):
         np.testing.assert_allclose(weights / weights.sum(), expected[ids], atol=1e-6)
 
 
-@pytest.mark.parametrize("banned", [0, 4970])
-def test_a_batch_on_the_device_is_cut_and_drawn_from_as_each_row_is_on_the_host(banned):
-    options = [Options(temperature=t, **cutoffs) for t in (0, 0.3, 2.5) for cutoffs in CUTOFFS]
-    samplers = [Sampler(each, seed) for seed, each in enumerate(options)]
-    rows = np.stack([random_logits(5000, seed) for seed in range(len(options))])
-    rows[:, :banned] = -np.inf
-    scores, chosen = torch.tensor(rows), torch.zeros(len(rows), dtype=torch.int32)
-    columns = torch.tensor([(*each.cutoffs, each.chance(0, 7)) for each in samplers]).split(1, 1)
-    named = dict(zip((*Cutoffs._fields, "chance"), columns, strict=True))
-    sampler.choose_best(scores, chosen)
-    for cut, names in CUTS.items():
-        cut(scores, named["temperature"], *map(named.get, names))
-    sampler.choose_at_random(scores, named["temperature"], named["chance"], chosen)
-    for each, row, cut_row, token in zip(samplers, rows, scores, chosen, strict=True):
-        assert token == each.choose(row, 0, 7), each.cutoffs
-        if each.cutoffs.temperature:
-            ids, kept = each.candidates(row)[0], np.flatnonzero(cut_row.isfinite())
-            assert np.array_equal(kept, ids[ids >= banned]), each.cutoffs
+@pytest.mark.parametrize("kind", ["spread", "banned", "tied", "flat", "clustered"])
+@pytest.mark.parametrize("has_small_top_k", [False, True])
+def test_a_batch_on_the_device_is_cut_and_drawn_from_as_on_the_host(kind, has_small_top_k):
+    options = checks.every_option([0.3, 2.5])
+    if has_small_top_k:  # for which there is a quicker way
+        options = [o for o in options if 0 < (o.top_k or 0) < 99 or not (o.top_k or o.top_p)]
+    logits = np.stack([random_logits(5000, seed, kind) for seed in range(len(options))])
+    checks.assert_cuts_where_the_host_does(Sampling(), "cpu", logits, options)
+    options[::4] = [Options(temperature=0)] * len(options[::4])
+    edits = [checks.random_edits(5000, seed) for seed in range(len(options))]
+    checks.assert_draws_as_the_host(Sampling(), "cpu", logits, options, edits)
 
 
-@pytest.mark.parametrize("chance", [0, 1])
-def test_the_device_never_draws_a_banned_token_and_says_when_it_has_none(chance):
-    rows = [[-np.inf, 0, 0, -np.inf], [-np.inf] * 4, [0, np.nan, 0, 0], [0, np.inf, 0, 0]]
-    scores, chosen = torch.tensor(rows), torch.zeros(4, dtype=torch.int32)
-    sampler.choose_best(scores, chosen)
-    sampler.choose_at_random(scores, torch.ones(4, 1), torch.full((4, 1), chance), chosen)
-    assert chosen.tolist() == [1 + chance, NONE_LEFT, NOT_FINITE, NOT_FINITE]
+@pytest.mark.parametrize("seen", [1, 5000], ids=["one round", "several rounds"])
+def test_the_device_edits_scores_as_the_host_does(seen):
+    checks.assert_edits_as_the_host(Sampling(), "cpu", 5003, rows=15, seen=seen)
+
+
+def test_the_device_never_draws_a_banned_token_and_says_when_it_has_none():
+    checks.assert_faults_are_marked_and_bans_kept(Sampling(), "cpu")
 
 
 @pytest.mark.parametrize("varies", ["seed", "sequence", "position"])

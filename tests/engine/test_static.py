@@ -17,15 +17,17 @@ from nereid.engine.memory import PoolSize
 from nereid.engine.runners.batches import make_batch, pages_read
 from nereid.engine.runners.buckets import Capacity, Grid, Packed
 from nereid.engine.runners.choice import make_runner
-from nereid.engine.search.draws import Cutoffs, Draw, Edit, Edits
+from nereid.engine.search.draws import Draw, Edits
 from nereid.engine.sequence import Segment
 from nereid.model.checkpoint import open_checkpoint
+from nereid.ops.cutoffs import Cutoffs
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.static import StaticOps
 from nereid.options import Options
 from nereid.settings import Settings
 from support.logits import load_decoder, make_engine, spoil
 from support.models import greedy, random_ids, save_tiny
+from support.sampling import random_edits
 from support.traffic import assert_alike, mixed_requests, read_trace
 
 SMALL = {"shapes": "static", "max_batch_size": 16, "max_prefill_tokens": 64, "max_buckets": 8}
@@ -38,6 +40,11 @@ def static_runner(folder, device="cpu", ops=StaticOps, **changes):
     placed = ops(torch.device(device), torch.float32)
     decoder = load_decoder(checkpoint.spec, checkpoint.weights, placed)
     return make_runner(host, decoder, PoolSize(40)), host
+
+
+def wait_for_masks(engine):
+    """However busy the machine is."""
+    engine._grammars.patience, engine._grammars.renew_patience = 999, lambda seconds: None
 
 
 def a_mixed_step():
@@ -76,8 +83,9 @@ def test_a_step_runs_on_the_meta_device_where_no_value_can_be_read(family, tmp_p
     step[2].pages += [7, 8]
     assert runner.submit(step)[0].is_meta
     runner.move(0, [(1, 2)])
-    edit = Edit(np.array([1, 2]), 2.0)
-    wait = runner.draw([Draw(0, EVERY_CUTOFF, 0.5, Edits([edit], [edit], [edit]), True), Draw(5)])
+    edits = random_edits(runner._decoder.head.outputs, 1)
+    runner.draw([Draw(0, Cutoffs(1, 300, 0.9))])
+    wait = runner.draw([Draw(0, EVERY_CUTOFF, 0.5, edits, True), Draw(5)])
     runner.submit([Segment([3, 9], 21, [~0], 1)])
     with pytest.raises(NotImplementedError, match="meta"):
         wait()
@@ -151,6 +159,7 @@ class TestRunningAhead:
     def traced(tiny, tmp_path_factory):
         trace = tmp_path_factory.mktemp("trace") / "steps.jsonl"
         llm = LLM(str(tiny[0]), step_trace=str(trace), **SMALL)
+        wait_for_masks(llm._engine)
 
         def generate(prompt, **options):
             before = len(read_trace(trace))
@@ -165,10 +174,10 @@ class TestRunningAhead:
             ({}, True),
             ({"temperature": 1, "seed": 1, "top_p": 0.9, "num_top_log_probs": 2}, True),
             ({"min_tokens": 5, "logit_bias_ids": [3], "logit_bias_weights": [1]}, True),
-            ({"repetition_penalty": 1.2}, False),
+            ({"repetition_penalty": 1.2, "frequency_penalty": 1, "bad_words": ["a b"]}, True),
             ({"speculation": "jacobi", "draft_length": 1}, False),
             ({"beam_width": 2}, False),
-            ({"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a{99}"}, False),
+            ({"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a{99}"}, True),
         ],
     )
     def test_it_happens_unless_the_host_needs_the_tokens(self, traced, options, is_ahead):
@@ -216,7 +225,7 @@ class TestRunningAhead:
 
     def test_a_request_with_no_token_left_is_told_so(self, traced):
         options = {"min_tokens": 3, "bad_words": ["a"]}
-        edits = Edits([Edit(np.arange(323), -np.inf)], [], [])
+        edits = Edits([np.array([(token, -np.inf) for token in range(323)], np.float32)])
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("nereid.engine.search.penalties.Penalties.edits", lambda *_: edits)
             with pytest.raises(InvalidRequest, match="no token is left"):

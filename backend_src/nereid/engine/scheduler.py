@@ -128,6 +128,14 @@ class Scheduler(Generic[S]):
         self._mark_computed(sequence, sequence.computed + len(path))
         self._page_tables.shorten(sequence.tables, len(sequence.tokens))
 
+    def take_back(self, sequence: S) -> bool:
+        """Has its last token computed again. False if that costs more than the one token."""
+        if self.states:  # a recurrent state cannot be rewound
+            self._preempt(sequence)
+            return False
+        sequence.computed -= 1
+        return True
+
     def start_over(self) -> None:
         """Stops trusting every page. Sequences keep their tokens and their order."""
         while self.running:

@@ -1,4 +1,8 @@
-"""Launches each step, sometimes before the last has ended, and collects its results."""
+"""Launches each step, sometimes before the last has ended, and collects its results.
+
+A step that is launched ahead is only a forward pass. Its tokens are drawn once the host has read
+the last step's, which it does while the pass runs. So penalties and grammars know every token.
+"""
 
 import time
 from collections.abc import Callable
@@ -31,7 +35,6 @@ class InFlightStep:
     work: float  # its prompt tokens, weighted by `Scheduler.work_of`
     shares: list[BranchRows]
     states: list[Tensor]
-    drawn: Callable[[], list[Drawn]]
 
 
 class Stepper:
@@ -60,8 +63,9 @@ class Stepper:
             flight = flight or self._launch(self._scheduler.schedule(*self._limits()))
             if flight is None:
                 return None
+            drawn = self._draw(flight) if self.runner.draws else list
             self._ahead = self._launch_ahead(flight)
-            return self._collect(flight)
+            return self._collect(flight, drawn)
         except BaseException:
             self._ahead = None
             self._scheduler.start_over()
@@ -92,13 +96,12 @@ class Stepper:
         shares = self._add_drafts(step)
         rows = len(segments) - len(chunks) + sum(len(share.draft) for share in shares)
         states = self.runner.submit(segments)
-        drawn = self.runner.draw(self._draws(shares)) if self.runner.draws else list
         self._monitor.after_step(segments, self.runner.shape_stats)
-        return InFlightStep(started, rows, work, shares, states, drawn)
+        return InFlightStep(started, rows, work, shares, states)
 
     def _launch_ahead(self, flight: InFlightStep) -> InFlightStep | None:
         """Starts the next step on tokens that are still on the device, if nothing needs them."""
-        branches = [share.branch for share in flight.shares if not share.branch.has_ended]
+        branches = [share.branch for share in flight.shares]
         if not (
             self.runner.draws
             and all(map(self._is_self_contained, flight.shares))
@@ -107,9 +110,9 @@ class Stepper:
             return None
         was_paused = [branch.paused for branch in branches]
         for share in flight.shares:
-            if not (branch := share.branch).has_ended:
-                branch.tokens.append(~(share.first_draw or 0))
-                branch.paused = branch.room < 0
+            branch = share.branch
+            branch.tokens.append(~(share.first_draw or 0))
+            branch.paused = branch.room < 0 or not branch.runs_ahead
         try:
             return self._launch(self._scheduler.plan(*self._limits()))
         finally:
@@ -119,12 +122,7 @@ class Stepper:
 
     def _is_self_contained(self, share: BranchRows) -> bool:
         """Whether a branch's next step can start before the host has read this one's results."""
-        branch = share.branch
-        if share.draft:  # a draft's draws, even if cancelled, may displace the others' tokens
-            return False
-        return branch.has_ended or (
-            share.first_draw is not None and len(share.rows) == 1 and not branch.follows_tokens
-        )
+        return share.first_draw is not None and len(share.rows) == 1 and not share.draft
 
     def _add_drafts(self, step: dict[Branch, Segment]) -> list[BranchRows]:
         drafts = self._speculator.propose(step, self._scheduler.draft_room)
@@ -141,10 +139,19 @@ class Stepper:
                 shares.append(BranchRows(branch, branch.computed, draft, rows, logit_rows))
         return shares
 
-    def _draws(self, shares: list[BranchRows]) -> list[Draw]:
+    def _draw(self, flight: InFlightStep) -> Callable[[], list[Drawn]]:
+        """Starts choosing the step's tokens on the device, for every branch that allows it."""
         draws: list[Draw] = []
+        shares, flight.shares = flight.shares, []
         for share in shares:
-            branch, generation = share.branch, self.active[share.branch.request_id]
+            if (branch := share.branch).has_ended:
+                continue
+            if branch.paused and branch.constraint:  # it ran ahead, and its mask is late
+                is_cheap_to_repeat = self._scheduler.take_back(branch)
+                branch.runs_ahead = is_cheap_to_repeat
+                continue
+            flight.shares.append(share)
+            generation = self.active[branch.request_id]
             if (
                 share.logit_rows
                 and not (self._speculator.reads_logits(branch) or generation.scores_prompt)
@@ -152,16 +159,16 @@ class Stepper:
             ):
                 share.first_draw = len(draws)
                 draws += own
-        return draws
+        return self.runner.draw(draws)
 
-    def _collect(self, flight: InFlightStep) -> list[Output]:
+    def _collect(self, flight: InFlightStep, drawn: Callable[[], list[Drawn]]) -> list[Output]:
         shares = [share for share in flight.shares if not share.branch.has_ended]
         on_host = [share for share in shares if share.first_draw is None]
         if wanted := [row for share in on_host for row in share.logit_rows]:
             logits = iter(self.runner.logits(wanted))
             for share in on_host:
                 share.logits = [next(logits) for _ in share.logit_rows]
-        outputs = self.active.advance(shares, flight.states, flight.drawn())
+        outputs = self.active.advance(shares, flight.states, drawn())
         # A step that was launched ahead began when the one before it ended.
         started, self._collected_at = max(flight.started, self._collected_at), time.perf_counter()
         self.seconds = self._collected_at - started

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nereid.ops.quantized import Format, Weight
+from nereid.ops.sampling import Sampling
 
 PAGE_SIZE = 16
 ROW_UNIT = 16  # a block of a weight begins at a multiple of this
@@ -178,6 +179,7 @@ class Ops(ABC):
     layout: Layout | None = None  # set by ops that never read a tensor's values on the host
     is_faster_in_int8 = False  # so they round a quantized file's inputs, unless told not to
     page_axis = 2  # of a `kv_cache`
+    sampling = Sampling()  # for a runner that chooses tokens on the device
     # Both are set before any weight is placed.
     int8_kv = False  # with a scale for each token's key or value in each head
     int8_activations = False  # for products with integer weights, with a scale for each 32 inputs

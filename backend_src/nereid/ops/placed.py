@@ -45,6 +45,7 @@ class PlacedOps(Ops):
         beside = "".join(f"; {ops.device} with {ops.description}" for ops in others)
         super().__init__(main.description + beside, main.device, main.dtype)
         self.layout, self.page_axis, self._main = main.layout, main.page_axis, main
+        self.sampling = main.sampling
         self.int8_kv, self.int8_activations = main.int8_kv, main.int8_activations
         # Activations have the type of the gains that multiply them.
         self._types = {ops: ops.constant(torch.zeros(1)).dtype for ops in others}

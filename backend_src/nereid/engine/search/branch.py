@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nereid.engine.biases import MAX_WORD_TOKENS
 from nereid.engine.outputs import Alternatives, FinishReason
 from nereid.engine.request import Request
 from nereid.engine.search import penalties
-from nereid.engine.search.draws import Edit, Edits
+from nereid.engine.search.draws import Edits
 from nereid.engine.search.grammar import Constraint
 from nereid.engine.search.rows import Row
+from nereid.engine.search.token_masks import including
 from nereid.engine.sequence import Sequence
+from nereid.engine.tree import Tree
 from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer
 
@@ -38,10 +41,14 @@ class Branch(Sequence):
         self.index = 0
         self.forgotten = 0  # tokens that the attention window has taken out of `tokens`
         self.has_ended = False
+        self.runs_ahead = True  # its next step may be launched before its token is known
         self._tokenizer = tokenizer
         self._penalties = penalties.Penalties(request)
         self._stops = StopFinder(request.stop_words) if request.stop_words else None
         self._end_ids = list(request.eos_ids | request.stop_ids)
+        self._end_bans = np.array([(end, -np.inf) for end in self._end_ids], np.float32).reshape(
+            -1, 2
+        )
         self.forget_excess()
 
     @property
@@ -69,9 +76,9 @@ class Branch(Sequence):
         return self.constraint is None or self.constraint.is_ready()
 
     @property
-    def follows_tokens(self) -> bool:
-        """Whether the scores of a token depend on more than its position."""
-        return self._penalties.follow_tokens or self.constraint is not None
+    def must_end(self) -> bool:
+        """Whether its grammar is complete. The best EOS then follows, whatever the request says."""
+        return self.constraint is not None and self.constraint.mask.must_end
 
     def supplied_draft(self) -> list[int]:
         """What is left of the request's own draft, while the reply keeps to it."""
@@ -81,40 +88,47 @@ class Branch(Sequence):
         return draft[made:] if self.tokens[len(self.request.prompt) :] == draft[:made] else []
 
     def scores(self, row: Row) -> Row:
-        too_early = self.made < self.request.min_tokens
-        if not (self._penalties.active or too_early or self.constraint):
+        if not (edits := self.edits()):
             return row
         scores = row.copy()
-        penalties.apply(self._penalties.edits(self.tokens), scores)
-        if self.constraint:
-            mask, ends = self.constraint.mask, self._end_ids
-            end_scores = scores[ends]
-            np.putmask(scores, mask.forbidden, -np.inf)
-            if mask.must_end:  # whatever else the request says
-                eos_ids = self.constraint.eos_ids
-                eos = eos_ids[row[eos_ids].argmax()]
-                scores[eos] = row[eos]
-                return scores
-            if mask.may_end:
-                scores[ends] = end_scores
-        if too_early:
-            scores[self._end_ids] = -np.inf
+        penalties.apply(edits, scores)
+        if self.must_end:
+            scores[np.arange(len(scores)) != scores.argmax()] = -np.inf
         return scores
 
-    def edits(self, depth: int) -> Edits | None:
-        """What `scores` does without a grammar, for the token `depth` places after the next."""
-        too_early = self.made + depth < self.request.min_tokens
-        if not (self._penalties.active or too_early):
-            return None
-        edits = self._penalties.edits(self.tokens)
-        if too_early:
-            edits.shifts.append(Edit(np.array(self._end_ids, np.intp), -np.inf))
-        return edits
+    def edits(self) -> Edits | None:
+        """What changes the next token's logits."""
+        if not self.constraint:
+            return self._edits_after(self._penalties, self.tokens, 0)
+        mask = self.constraint.mask
+        if mask.must_end:
+            return Edits(allowed=including(mask.allowed, self.constraint.eos_ids))
+        allowed = including(mask.allowed, self._end_ids) if mask.may_end else mask.allowed
+        edits = self._edits_after(self._penalties, self.tokens, 0) or Edits()
+        return Edits(edits.biases, edits.seen, edits.penalties, allowed)
+
+    def draft_edits(self, draft: Tree) -> list[Edits | None]:
+        """`edits` after each node of a draft, were it accepted, for a branch with no grammar."""
+        tail = self.tokens[-MAX_WORD_TOKENS:]
+        paths = [(self._penalties, tail)]
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            own, tokens = paths[parent + 1]
+            if own.active:
+                own = own.fork()
+                own.keep(token)
+            paths.append((own, [*tokens, token]))
+        return [self._edits_after(own, path, len(path) - len(tail)) for own, path in paths[1:]]
+
+    def _edits_after(self, own: penalties.Penalties, tokens: list[int], depth: int) -> Edits | None:
+        if self.request.min_tokens and self.made + depth < self.request.min_tokens:
+            edits = own.edits(tokens)
+            return Edits([*edits.biases, self._end_bans], edits.seen, edits.penalties)
+        return own.edits(tokens) if own.active else None
 
     def consider(self, token: int) -> TokenChoice:
         """What would follow from this token. Nothing changes until `take`."""
         request, made = self.request, self.made + 1
-        if token in request.eos_ids or (self.constraint and self.constraint.mask.must_end):
+        if token in request.eos_ids or self.must_end:
             return TokenChoice(token, "eos", len(self._text_of(token)), None)
         if token in request.stop_ids:
             return TokenChoice(token, "stop", len(self._text_of(token)), None)

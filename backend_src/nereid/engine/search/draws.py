@@ -1,40 +1,28 @@
 """What a device needs in order to choose a token itself, and what it sends back."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nereid.engine.outputs import Alternatives
+from nereid.engine.search.token_masks import TokenMask
+from nereid.ops.cutoffs import Cutoffs
 
-NOT_FINITE, NONE_LEFT = -1, -2  # in place of a token
+# [any number, 2]: a token and an amount. A float32 holds any token's id exactly.
+Entries = NDArray[np.float32]
 
-
-class Cutoffs(NamedTuple):
-    """The defaults cut nothing."""
-
-    temperature: float = 0  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    typical_p: float = 1
-    epsilon_cutoff: float = 0
-    eta_cutoff: float = 0
-
-
-class Edit(NamedTuple):
-    """A change to some scores: an addition, or else a repetition penalty."""
-
-    ids: NDArray[np.intp]
-    amounts: NDArray[np.float32] | float
+NO_ENTRIES: Entries = np.empty((0, 2), np.float32)
 
 
 class Edits(NamedTuple):
-    """In the order in which they apply."""
+    """Changes to a row of scores, in the order in which they apply."""
 
-    biases: list[Edit]
-    repetitions: list[Edit]
-    shifts: list[Edit]
+    biases: Sequence[Entries] = ()
+    seen: Entries = NO_ENTRIES  # each token to be penalized, and how often the reply has it
+    penalties: tuple[float, float, float] = (1, 0, 0)  # repetition, presence, frequency
+    allowed: TokenMask | None = None
 
 
 class Draw(NamedTuple):

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from nereid.engine.outputs import Alternatives, Details, Output
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch, TokenChoice
-from nereid.engine.search.draws import NOT_FINITE, Draw, Drawn
+from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.search.rows import Row, log_softmax, ranked
 from nereid.engine.tree import Tree
 from nereid.errors import InvalidRequest, NereidError
+from nereid.ops.cutoffs import NOT_FINITE
 
 
 class Generation:

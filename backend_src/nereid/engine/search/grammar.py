@@ -14,7 +14,6 @@ from functools import lru_cache, partial
 import llguidance
 import numpy as np
 from llguidance import LLMatcher
-from numpy.typing import NDArray
 
 from nereid.engine.search.guide_trials import (
     MAX_MEMORY_BYTES,
@@ -24,6 +23,7 @@ from nereid.engine.search.guide_trials import (
     compile_guide,
     refusal,
 )
+from nereid.engine.search.token_masks import TokenMask, excluding
 from nereid.errors import InvalidRequest
 from nereid.logs import as_request_error
 from nereid.options import Options
@@ -39,7 +39,7 @@ REMEMBERED_GUIDES = 128
 
 @dataclass(frozen=True)
 class Mask:
-    forbidden: NDArray[np.bool_]
+    allowed: TokenMask
     may_end: bool
     must_end: bool
 
@@ -156,6 +156,6 @@ class Constraint:
     def _work(self, reach: Callable[[], LLMatcher]) -> Mask:
         self._started = time.monotonic()
         self._matcher = matcher = reach()
-        forbidden = np.frombuffer(allowed_tokens(matcher), np.uint8) == 0
-        forbidden[self.eos_ids] = True  # the request has its own say in which tokens end it
-        return Mask(forbidden, matcher.is_accepting(), must_end=bool(forbidden.all()))
+        # The request has its own say in which tokens end it.
+        allowed = excluding(np.frombuffer(allowed_tokens(matcher), np.int32), self.eos_ids)
+        return Mask(allowed, matcher.is_accepting(), must_end=not allowed.any())

@@ -56,8 +56,8 @@ def compile_guide(tokenizer: LLTokenizer, kind: str, guide: str) -> LLMatcher:
 
 
 def allowed_tokens(matcher: LLMatcher) -> bytes:
-    """A byte for each token, which is 0 if it may not come next."""
-    allowed = matcher.compute_logit_bias()
+    """A bit for each token, which is 0 if it may not come next."""
+    allowed = matcher.compute_bitmask()
     if matcher.is_error():
         raise refusal(matcher.get_error().replace("NoExtensionBias", "no text can match it"))
     return allowed

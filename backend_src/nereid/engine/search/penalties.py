@@ -1,66 +1,68 @@
 """Biases, bad words and penalties, in transformers' order."""
 
 import copy
-from collections import Counter
 
 import numpy as np
 
 from nereid.engine.request import Request
-from nereid.engine.search.draws import Edit, Edits
+from nereid.engine.search.draws import Edits, Entries
 from nereid.engine.search.rows import Row
+from nereid.engine.search.token_masks import ban_others
 
 
 class Penalties:
     def __init__(self, request: Request) -> None:
         options = request.options
-        self._biases = {
-            prefix: Edit(np.fromiter(weights, np.intp), np.fromiter(weights.values(), np.float32))
+        self._biases: dict[tuple[int, ...], Entries] = {
+            prefix: np.array(list(weights.items()), np.float32)
             for prefix, weights in request.biases.items()
         }
         self._prefix_lengths = sorted({len(prefix) for prefix in request.biases})
-        self._repetition = options.repetition_penalty or 1.0
-        self._presence, self._frequency = options.presence_penalty, options.frequency_penalty
-        self._seen = set(request.prompt) if self._repetition != 1 else set()
-        self._seen_ids = np.fromiter(self._seen, np.intp)  # replaced, never changed: forks share it
-        self._counts: Counter[int] = Counter()
-        self.follow_tokens = bool(
-            any(self._prefix_lengths) or self._seen or self._presence or self._frequency
-        )
-        self.active = self.follow_tokens or bool(self._biases)
+        repetition = options.repetition_penalty or 1.0
+        self._strengths = repetition, options.presence_penalty, options.frequency_penalty
+        self._penalizes = self._strengths != Edits().penalties
+        self.active = self._penalizes or bool(self._biases)
+        # Kept in the form that a device takes, so that a token costs the same in any long reply.
+        from_prompt = list(set(request.prompt)) if repetition != 1 else []
+        self._places = dict(zip(from_prompt, range(len(from_prompt)), strict=True))
+        self._seen: Entries = np.zeros((len(from_prompt), 2), np.float32)  # grows ahead of use
+        self._seen[:, 0] = from_prompt
 
     def edits(self, tokens: list[int]) -> Edits:
-        edits = Edits([], [], [])
+        """They hold until the next `keep`. Only the last few tokens are read."""
+        biases = []
         for length in self._prefix_lengths:
-            if length <= len(tokens) and (
-                bias := self._biases.get(tuple(tokens[len(tokens) - length :]))
-            ):
-                edits.biases.append(bias)
-        if self._repetition != 1:
-            edits.repetitions.append(Edit(self._seen_ids, self._repetition))
-        if self._presence or self._frequency:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            amounts = -(self._presence + self._frequency * counts)
-            edits.shifts.append(Edit(np.fromiter(self._counts, np.intp), amounts))
-        return edits
+            if length <= len(tokens):
+                bias = self._biases.get(tuple(tokens[len(tokens) - length :]))
+                if bias is not None:
+                    biases.append(bias)
+        return Edits(biases, self._seen[: len(self._places)], self._strengths)
 
     def keep(self, token: int) -> None:
-        if self.follow_tokens:
-            if token not in self._seen:
-                self._seen.add(token)
-                self._seen_ids = np.append(self._seen_ids, token)
-            self._counts[token] += 1
+        if not self._penalizes:
+            return
+        if (place := self._places.get(token)) is not None:
+            self._seen[place, 1] += 1
+            return
+        place = self._places[token] = len(self._places)
+        if place == len(self._seen):
+            self._seen = np.concatenate([self._seen, np.empty((place // 4 + 64, 2), np.float32)])
+        self._seen[place, 0], self._seen[place, 1] = token, 1
 
     def fork(self) -> "Penalties":
         other = copy.copy(self)
-        other._seen, other._counts = self._seen.copy(), self._counts.copy()
+        other._places, other._seen = self._places.copy(), self._seen.copy()
         return other
 
 
 def apply(edits: Edits, scores: Row) -> None:
-    for ids, amounts in edits.biases:
-        scores[ids] += amounts
-    for ids, penalty in edits.repetitions:
+    for bias in edits.biases:
+        scores[bias[:, 0].astype(np.intp)] += bias[:, 1]
+    if len(edits.seen):
+        repetition, presence, frequency = edits.penalties
+        ids, counts = edits.seen[:, 0].astype(np.intp), edits.seen[:, 1]
         seen = scores[ids]
-        scores[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
-    for ids, amounts in edits.shifts:
-        scores[ids] += amounts
+        seen = np.where(seen < 0, seen * repetition, seen / repetition)
+        scores[ids] = seen - np.where(counts > 0, presence + frequency * counts, np.float32(0))
+    if edits.allowed is not None:
+        ban_others(scores, edits.allowed)

@@ -15,6 +15,7 @@ from nereid.engine.search.generation import Generation, dead_end
 from nereid.engine.search.rows import Row, log_softmax
 from nereid.engine.search.sampling import Sampler
 from nereid.engine.tree import ROOT, Tree
+from nereid.ops.cutoffs import GREEDY
 
 
 class Samples(Generation):
@@ -35,24 +36,22 @@ class Samples(Generation):
         ]
 
     def draws(self, branch: Branch, first_row: int, draft: Tree) -> list[Draw] | None:
-        is_special = (
-            branch.batch_slots > 1 or branch.constraint or self.request.draft_logits is not None
-        )
-        if is_special or (draft and branch.follows_tokens):
+        if branch.batch_slots > 1 or self.request.draft_logits is not None:
             return None
-        depths, sampler = [0], self._sampler
-        for parent in draft.parents:
-            depths.append(depths[parent + 1] + 1)
-        return [
-            Draw(
-                row,
-                sampler.cutoffs,
-                sampler.chance(branch.index, branch.length + depth),
-                branch.edits(depth),
-                self._describes,
-            )
-            for row, depth in enumerate(depths, first_row)
-        ]
+        sampler, position = self._sampler, branch.length
+        cutoffs = GREEDY if branch.constraint and branch.must_end else sampler.cutoffs
+        chance = sampler.chance(branch.index, position)
+        draws = [Draw(first_row, cutoffs, chance, branch.edits(), self._describes)]
+        if not draft:
+            return draws
+        if branch.constraint:  # a node's mask is made only once the node has been accepted
+            return None
+        positions = [position]
+        for parent, edits in zip(draft.parents, branch.draft_edits(draft), strict=True):
+            positions.append(positions[parent + 1] + 1)
+            chance = sampler.chance(branch.index, positions[-1])
+            draws.append(Draw(first_row + len(draws), cutoffs, chance, edits, self._describes))
+        return draws
 
     def take(self, branch: Branch, drawn: Sequence[Drawn], draft: Tree) -> list[Output]:
         return [self._extend(branch, lambda b, row: self._accept(b, drawn[row]), draft, 1)]

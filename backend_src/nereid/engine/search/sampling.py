@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from nereid.engine.search.draws import Cutoffs
 from nereid.engine.search.rows import Ids, Row, log_softmax, top_k
+from nereid.ops.cutoffs import GREEDY, Cutoffs
 from nereid.options import Options
 
 # Below this, dividing by the temperature only risks an overflow.
@@ -26,7 +26,7 @@ class Sampler:
             (_epsilon, options.epsilon_cutoff, 0),
             (_eta, options.eta_cutoff, 0),
         ]
-        self.cutoffs = Cutoffs()
+        self.cutoffs = GREEDY
         if not self._greedy:
             given = {name: getattr(options, name) for name in Cutoffs._fields}
             self.cutoffs = Cutoffs(**{name: value for name, value in given.items() if value})

@@ -18,6 +18,7 @@ from nereid.ops.cuda.launching import clamp, constant
 from nereid.ops.cuda.pool import codes_and_bounds
 from nereid.ops.cuda.products import choose, product
 from nereid.ops.cuda.recurrence import convolve, recur
+from nereid.ops.cuda.sampling import CudaSampling
 from nereid.ops.interface import (
     PAGE_SIZE,
     Activation,
@@ -72,6 +73,7 @@ class AttentionShape(NamedTuple):
 class CudaOps(ReferenceOps):
     name = "Triton-language kernels"
     layout = "packed"
+    sampling = CudaSampling()
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         x, width = x.contiguous(), x.shape[-1] // norm.groups
