@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,8 +52,9 @@ def make_logits(rows: int, vocab_size: int, device: torch.device) -> dict[str, T
 def microseconds(work: Callable[[], object], blocker: Tensor) -> tuple[float, float]:
     """The device's and the host's."""
     on_device, on_host = [], []
+    cuda: Any = torch.cuda
     for _ in range(ROUNDS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
         blocker @ blocker  # keeps the GPU busy until the work is queued, as a forward pass does
         start.record()
         began = time.perf_counter()
