@@ -172,6 +172,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         float,
         Meta(ge=0, le=250, description="Tokens made within this time share a streamed response."),
     ] = 40
+    max_stream_rate: (
+        Annotated[
+            int, _count("Past this many responses a second, that time grows. Unset: 125 a core.")
+        ]
+        | None
+    ) = None
     stall_seconds: Annotated[
         float, _seconds("A part that is silent for this long is restarted.")
     ] = 120

@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from nereid_client import embeddings, wire
 from nereid_client.connection import Tls, address_of, key_headers, open_channel
-from nereid_client.errors import NereidError, Unavailable, from_rpc
+from nereid_client.errors import NereidError, Unavailable, from_message, from_rpc
 from nereid_client.turns import CLOSE_SECONDS, ConversationState
 from nereid_client.types import (
     Completion,
@@ -122,20 +122,34 @@ class AsyncClient:
         return reply
 
     async def _send(self, request: Any, options: Options) -> AsyncStream:
-        call = self._stream_infer(request, timeout=wire.timeout_of(options), metadata=self._headers)
+        part = None
+        async with aclosing(self._parts(request, options)) as parts:
+            async for part in parts:
+                yield part
+        if not (part and part.is_last):
+            raise Unavailable("the server ended the stream before the reply")
+
+    async def _parts(self, request: Any, options: Options) -> AsyncStream:
+        part = None
+        async with aclosing(self._responses(request, wire.timeout_of(options))) as responses:
+            async for response in responses:
+                if part is None and response.ByteSize() > LARGE_BYTES:
+                    yield (part := await asyncio.to_thread(wire.read_response, response, None))
+                else:
+                    yield (part := wire.read_response(response, part))
+
+    async def _responses(
+        self, request: Any, timeout: float | None = None
+    ) -> AsyncGenerator[Any, None]:
+        call = self._stream_infer(request, timeout=timeout, metadata=self._headers)
         try:
-            part = None
             async for response in call:
                 if response.error_message:
                     # Read to the end, since Triton leaks a failed request that is then cancelled.
                     async for _ in call:
                         pass
-                if part is None and response.ByteSize() > LARGE_BYTES:
-                    yield (part := await asyncio.to_thread(wire.read_response, response, None))
-                else:
-                    yield (part := wire.read_response(response, part))
-            if not (part and part.is_last):
-                raise Unavailable("the server ended the stream before the reply")
+                    raise from_message(response.error_message)
+                yield response
         except grpc.RpcError as error:
             raise from_rpc(error, self.url) from None
         finally:

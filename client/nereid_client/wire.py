@@ -127,14 +127,21 @@ def read_response(response: Any, earlier: Completion | None) -> Completion:
     arrays = read_arrays(inner)
     prompt = _prompt_scores(arrays) if "prompt_ids" in arrays else {}
     values = {name: array.tolist() for name, array in arrays.items()}
-    constants = {name: getattr(earlier, field, 0) for name, field in CONSTANTS.items()}
     is_last = inner.parameters["triton_final_response"].bool_param
-    first, *others = (
+    return read_outputs(values, earlier, is_last, **prompt)
+
+
+def read_outputs(
+    values: dict[str, list[Any]], earlier: Completion | None, is_last: bool, **prompt: Any
+) -> Completion:
+    """As `read_response`, from the response's tensors as lists, and any scores of the prompt."""
+    constants = {name: getattr(earlier, field, 0) for name, field in CONSTANTS.items()}
+    first, *others = [
         _completion(
             constants | {name: rows[index] for name, rows in values.items()}, prompt, is_last
         )
         for index in range(len(values["text_output"]))
-    )
+    ]
     return replace(first, others=others) if others else first
 
 
@@ -159,6 +166,7 @@ def _prompt_scores(arrays: dict[str, Any]) -> dict[str, Any]:
 
 def _completion(row: dict[str, Any], prompt: dict[str, Any], is_last: bool) -> Completion:
     kept = slice(row.get("sequence_length"))  # the rest is padding
+    tops = _alternatives(row["top_ids"][kept], row["top_log_probs"]) if "top_ids" in row else []
     return Completion(
         text=row["text_output"].decode(),
         token_ids=row.get("output_ids", [])[kept],
@@ -167,7 +175,7 @@ def _completion(row: dict[str, Any], prompt: dict[str, Any], is_last: bool) -> C
         cached_tokens=row["num_cached_tokens"],
         log_probs=row.get("output_log_probs", [])[kept],
         cum_log_prob=row.get("cum_log_probs"),
-        top_log_probs=_alternatives(row.get("top_ids", [])[kept], row.get("top_log_probs", [])),
+        top_log_probs=tops,
         index=row.get("sequence_index", 0),
         beam_score=row.get("beam_score"),
         details=Details(*(row[x.name] for x in fields(Details))) if "used_seed" in row else None,

@@ -1,6 +1,6 @@
 import pytest
 
-from nereid.devices import cgroups
+from nereid import cgroups
 
 V1 = {
     "cgroup": "4:memory:/pod/own\n2:cpu,cpuacct:/pod/own\n1:cpuset:/\n0::/\n",

@@ -33,3 +33,15 @@ def test_nothing_is_sent_while_postprocessing_is_behind():
     pacing = StreamPacer(0)
     pacing.held_until = 25
     assert responses([0, 10, 20, 30], pacing) == [(25, 3), (30, 1)]
+
+
+@pytest.mark.parametrize(
+    ("interval", "streams", "seconds"),
+    [(0.04, 1, 0.04), (0.04, 40, 0.04), (0.04, 100, 0.1), (0.04, 9000, 0.25), (0, 9000, 0)],
+)
+def test_the_interval_grows_with_the_streams_up_to_a_bound(interval, streams, seconds):
+    pacing = StreamPacer(interval, max_rate=1000)
+    pacing.note_sent(9000)
+    pacing.note_sent(streams)
+    pacing.note_waiting(0)
+    assert pacing.due == seconds

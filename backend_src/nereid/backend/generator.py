@@ -7,18 +7,33 @@ from typing import Any
 from nereid.backend import tensors
 from nereid.backend.arrival import take_wait
 from nereid.backend.async_model import AsyncTritonModel
+from nereid.backend.feeds import feed_parameters
 from nereid.backend.inputs import RequestInputs
 from nereid.backend.reply import Reply
+from nereid.backend.responses import FINAL
 from nereid.errors import InvalidRequest
+from nereid.feed_protocol import FeedParameters
 from nereid.logs import as_request_error
 
 
 class Generator(AsyncTritonModel):
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            reply = Reply(request, self.tokenizer, self.settings.max_reply_log_probs)
-            self.loop.post(partial(self.loop.open, reply))
-            self.loop.post(self.accept(request, reply))
+            named = feed_parameters(request)
+            if named.open_feed:
+                sender = request.get_response_sender()
+                self.loop.post(partial(self.loop.feeds.open, named.open_feed, sender))
+            elif named.cancel:
+                self.loop.post(partial(self.loop.cancel, named.cancel.split()))
+                request.get_response_sender().send(None, FINAL)
+            else:
+                reply = Reply(request, self.tokenizer, self.settings.max_reply_log_probs)
+                self.loop.post(partial(self._open, reply, named))
+                self.loop.post(self.accept(request, reply))
+
+    def _open(self, reply: Reply, named: FeedParameters) -> None:
+        self.loop.open(reply)
+        reply.feed = self.loop.feeds.writer_for(named, reply.id)
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
         """Reads the request, which is valid only now, and returns the response loop's work."""

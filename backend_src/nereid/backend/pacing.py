@@ -2,13 +2,20 @@
 
 import math
 
+RESPONSES_A_CORE = 125  # each second, which take about a tenth of its time
+LONGEST_INTERVAL_SECONDS = 0.25
+
 
 class StreamPacer:
-    """Tokens wait for as many further steps as should come within the interval, and no longer."""
+    """Tokens wait for as many further steps as should come within the interval, and no longer.
 
-    def __init__(self, interval_seconds: float) -> None:
+    The interval grows while the streams together would send over `max_rate` responses a second.
+    """
+
+    def __init__(self, interval_seconds: float, max_rate: float = math.inf) -> None:
         self.held_until = 0.0  # backpressure from postprocessing, which overrides the interval
-        self._interval = interval_seconds
+        self._interval = self._least_interval = interval_seconds
+        self._max_rate = max_rate if interval_seconds else math.inf
         self._deadline, self._last_step = math.inf, -math.inf
 
     @property
@@ -24,5 +31,7 @@ class StreamPacer:
         if next_step > self._deadline:
             self._deadline = now
 
-    def note_sent(self) -> None:
+    def note_sent(self, responses: float = 1) -> None:
         self._deadline = math.inf
+        affordable = min(responses / self._max_rate, LONGEST_INTERVAL_SECONDS)
+        self._interval = max(self._least_interval, affordable)

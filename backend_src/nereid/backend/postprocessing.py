@@ -77,7 +77,8 @@ class Postprocessing(BaseTritonModel):
 
     def _send(self, chunk: Chunk, sender: Any) -> bool:
         try:
-            sender.send(self._answer(chunk), FINAL)
+            payload = chunk.payload
+            sender.send(response(payload.outputs(self.tokenizer)) if payload else None, FINAL)
         except Exception as error:
             self._fail(chunk, sender, as_request_error(error))
             return False
@@ -87,18 +88,6 @@ class Postprocessing(BaseTritonModel):
         self._tell_generator(protocol.Receipt(chunk.request_id, str(error)))
         with suppress(pb_utils.TritonModelException):  # a send that failed has closed the sender
             sender.send(error_response(error.code, str(error)), FINAL)
-
-    def _answer(self, chunk: Chunk) -> Any:
-        payload = chunk.payload
-        if payload is None:
-            return None
-        texts = [
-            (self.tokenizer.decode(payload.prompt) if row.echoes else "")
-            + row.text(self.tokenizer, payload.delivery.skip_special_tokens)
-            for row in payload.rows
-        ]
-        values = {tensors.TEXT_OUTPUT.name: [text.encode() for text in texts]}
-        return response(values | payload.token_outputs())
 
     def _report_backpressure(self, chunk: Chunk) -> None:
         now = time.monotonic()

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from nereid.backend import tensors
+from nereid.backend.feeds import FeedWriter
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.response_loop import PROBE_SECONDS
 from nereid.backend.responses import (
@@ -26,6 +27,8 @@ from nereid.options import Options, check_reply_size
 from nereid.serving import protocol
 from nereid.text.excerpts import Excerpter
 from nereid.text.tokenizer import Tokenizer
+
+FEED_PART_COST = 0.25  # in CPU time, as a share of a response through Triton
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Reply:
         self.in_ensemble = list(request.requested_output_names()) == [tensors.CHUNK.name]
         self.last_cancel_check = time.monotonic()  # when a cancellation last had a chance to show
         self.needs_receipt = False
+        self.feed: FeedWriter | None = None
         self._has_begun = False
         self._chunks_sent = self._log_probs_held = 0
         self._max_log_probs = max_log_probs
@@ -57,6 +61,10 @@ class Reply:
             lambda: SentSequence(Excerpter(tokenizer))
         )
         self._unsent: dict[int, Output] = {}
+
+    @property
+    def flush_cost(self) -> float:
+        return len(self._unsent) * (FEED_PART_COST if self.feed else 1)
 
     def request_for(self, prompt: list[int], conversation: str = "") -> protocol.Submit:
         self.prompt, options = prompt, self.options
@@ -97,9 +105,11 @@ class Reply:
             self._announce_end(None)
 
     def poll_cancelled(self) -> bool:
-        """Whether the client is known to have left. In an ensemble, postprocessing checks."""
+        """Whether the client is known to have left. Whoever gets a heartbeat checks later."""
         self.last_cancel_check = time.monotonic()
-        if self.in_ensemble:
+        if self.feed:
+            self.feed.send(None)
+        elif self.in_ensemble:
             self._send_chunk(None, is_probe=True, final=False)
         return not self.in_ensemble and bool(self._sender.is_cancelled())
 
@@ -113,6 +123,13 @@ class Reply:
         if not self._has_begun:
             payload.starts_in_thought = self._tokenizer.thought_state(self.prompt) == "open"
         final = any(output.is_last for output in outputs)
+        # A response that may be large goes by itself, so that it holds up no other stream.
+        if self.feed and self.delivery.stream and not self._may_be_large():
+            self.last_cancel_check = time.monotonic()
+            self.feed.send(payload.outputs(self._tokenizer), final)
+            if final:
+                self._send(None, final)
+            return
         if not self.in_ensemble:
             self._send(response(payload.token_outputs()), final)
             return
@@ -122,6 +139,10 @@ class Reply:
         if is_probe := now - self.last_cancel_check > PROBE_SECONDS / 2:
             self.last_cancel_check = now
         self._send_chunk(payload, is_probe, final)
+
+    def _may_be_large(self) -> bool:
+        options, echoes = self.options, not self.delivery.exclude_input_in_output
+        return echoes or options.return_prompt_log_probs or (options.beam_width or 1) > 1
 
     def _send_chunk(self, payload: ResponsePayload | None, is_probe: bool, final: bool) -> None:
         chunk = Chunk(self.id, self._chunks_sent, final, payload, is_probe)
@@ -150,7 +171,10 @@ class Reply:
         )
 
     def _send(self, answer: Any, final: bool) -> None:
-        # The flag goes on a real response: gRPC drops one that is only a flag.
+        if final and self.feed:
+            self.feed.close()
+            self.feed = None
+        # The flag goes on a real response, if any is sent here: gRPC drops one that is only a flag.
         self._sender.send(answer, FINAL if final else 0)
         if final:
             self._sender = None  # Triton holds the request's memory until this is gone

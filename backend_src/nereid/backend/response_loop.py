@@ -16,10 +16,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
-from nereid.backend.pacing import StreamPacer
+from nereid.backend.feeds import Feeds
+from nereid.backend.pacing import RESPONSES_A_CORE, StreamPacer
 from nereid.backend.receipts import Receipts
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.telemetry import RequestTelemetry
+from nereid.cgroups import usable_cpus
 from nereid.engine.deadlines import Deadlines
 from nereid.engine.outputs import Output
 from nereid.errors import Cancelled, NereidError, Unavailable
@@ -48,6 +50,10 @@ class PendingReply(Protocol):
     last_cancel_check: float  # when a cancellation last had a chance to show
     needs_receipt: bool  # its last response was large, and is still on its way
 
+    @property
+    def flush_cost(self) -> float:
+        """The CPU time of the next `flush`, counted in responses through Triton."""
+
     def add(self, output: Output) -> bool:
         """Takes an output, and returns whether tokens now wait for the next `flush`."""
 
@@ -64,6 +70,7 @@ class ResponseLoop:
         self, settings: Settings, owner_pid: int, is_loaded: Callable[[], bool], submits: bool
     ) -> None:
         self.telemetry = RequestTelemetry(settings)
+        self.feeds = Feeds()
         self.on_tick: Callable[[], None] = lambda: None
         self._settings = settings
         self._is_loaded = is_loaded
@@ -77,9 +84,11 @@ class ResponseLoop:
         self._reported_waiting = 0
         self._has_lost_engine = False
         self._just_cancelled = 0
-        self._unflushed: dict[str, PendingReply] = {}
+        self._unflushed: dict[str, PendingReply] = {}  # whose tokens wait for the pacer
+        self._flushing: dict[str, PendingReply] = {}  # whose tokens are due
         self._tick_due = self._telemetry_due = 0.0
-        self._pacer = StreamPacer(settings.stream_interval_ms / 1000)
+        max_rate = settings.max_stream_rate or RESPONSES_A_CORE * usable_cpus()
+        self._pacer = StreamPacer(settings.stream_interval_ms / 1000, max_rate)
         self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=submits)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -130,9 +139,12 @@ class ResponseLoop:
     def fail(self, reply: PendingReply, error: NereidError) -> None:
         self.deliver(Output.failure(reply.id, error))
 
+    def cancel(self, request_ids: Iterable[str]) -> None:
+        self._fail_all(request_ids, Cancelled("the request was cancelled"))
+
     def forget(self, reply: PendingReply) -> None:
         """Stops tracking a reply, and records nothing. Whoever takes its request over does that."""
-        for table in (self._open, self._in_engine, self._running, self._unflushed):
+        for table in (self._open, self._in_engine, self._running, self._unflushed, self._flushing):
             table.pop(reply.id, None)
         self._deadlines.discard(reply.id)
 
@@ -151,7 +163,9 @@ class ResponseLoop:
         if is_last := output.is_last:
             self.forget(reply)
         try:
-            if reply.add(output):
+            if reply.add(output) and not (
+                reply.id in self._unflushed or reply.id in self._flushing
+            ):
                 self._pacer.note_waiting(received_at)
                 self._unflushed[reply.id] = reply
         except Exception as error:
@@ -194,15 +208,19 @@ class ResponseLoop:
         now = time.monotonic()
         for request_id, error in self._deadlines.take_passed(now):
             self.deliver(Output.failure(request_id, error))
-        # Outputs already waiting are taken first, so that falling behind means fewer responses.
-        if now >= self._pacer.due and self._work.empty():
-            while self._unflushed:
-                reply = self._unflushed.popitem()[1]
+        # Other work goes first, so that no first token waits behind all the streams' responses,
+        # and so that falling behind means fewer responses.
+        while self._work.empty() and (self._flushing or now >= self._pacer.due):
+            if self._flushing:
+                reply = self._flushing.popitem()[1]
                 self.attempt(reply, reply.flush)
-            self._pacer.note_sent()
+            else:
+                self._flushing, self._unflushed = self._unflushed, {}
+                self._pacer.note_sent(sum(each.flush_cost for each in self._flushing.values()))
         if now >= self._tick_due:
             self._tick_due = now + (PROBE_SECONDS / 3 if self._open else IDLE_SECONDS)
             self._tick(now)
+        self.feeds.flush()
 
     def _tick(self, now: float) -> None:
         front = itertools.islice(self._in_engine.values(), len(self._running) + PROBED_IN_QUEUE)
@@ -214,6 +232,7 @@ class ResponseLoop:
         )
         self._enforce_unload_deadline(now)
         self._receipts.expire(now)
+        self.feeds.close_unwanted(now)
         self._report_waiting(now)
         self.on_tick()
         if now >= self._telemetry_due or not self._open:
@@ -227,7 +246,7 @@ class ResponseLoop:
 
     def _poll_cancellation(self, reply: PendingReply) -> None:
         if reply.poll_cancelled():
-            self.fail(reply, Cancelled("the request was cancelled"))
+            self.cancel([reply.id])
 
     def _report_waiting(self, now: float) -> None:
         """Has the engine's gauge include those that wait to be tokenized, or behind a turn."""

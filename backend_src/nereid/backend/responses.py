@@ -74,6 +74,15 @@ class ResponsePayload(Struct, array_like=True):
     prompt: list[int]  # empty unless it is echoed or scored
     starts_in_thought: bool = False
 
+    def outputs(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """All the output tensors."""
+        texts = [
+            (tokenizer.decode(self.prompt) if row.echoes else "")
+            + row.text(tokenizer, self.delivery.skip_special_tokens)
+            for row in self.rows
+        ]
+        return {tensors.TEXT_OUTPUT.name: [text.encode() for text in texts]} | self.token_outputs()
+
     def token_outputs(self) -> dict[str, Any]:
         """The output tensors but the text, with a row for each sequence.
 
@@ -171,5 +180,7 @@ def error_response(code: str, message: str) -> Any:
 
 
 def _padded(rows: list[list[Any]], filler: int) -> list[list[Any]]:
+    if len(rows) == 1:
+        return rows
     longest = max(map(len, rows))
     return [row + [filler] * (longest - len(row)) for row in rows]

@@ -1,12 +1,11 @@
 """The host's processor, and how much of it and of its memory this process may use."""
 
 import logging
-import math
 
 import psutil
 import torch
 
-from nereid.devices import cgroups
+from nereid import cgroups
 from nereid.devices.base import Device
 from nereid.errors import StartupError
 from nereid.ops import cpu
@@ -50,5 +49,4 @@ class Cpu(Device):
 
 
 def _usable_cores() -> int:
-    cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
-    return min(cores, math.ceil(cgroups.cpu_limit() or cores))
+    return min(psutil.cpu_count(logical=False) or 1, cgroups.usable_cpus())

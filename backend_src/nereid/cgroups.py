@@ -1,11 +1,19 @@
 """The CPU and memory limits of this process's control groups, v1 and v2. psutil sees the host's."""
 
+import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 PROC = Path("/proc/self")
+
+
+def usable_cpus() -> int:
+    """How many threads of this process can run at once."""
+    allowed = len(os.sched_getaffinity(0))
+    return min(allowed, math.ceil(cpu_limit() or allowed))
 
 
 def cpu_limit(proc: Path = PROC) -> float | None:

@@ -1,0 +1,114 @@
+"""`generator`'s end of the gateways' feeds, which `nereid/feed_protocol.py` describes."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from nereid.backend.responses import FINAL, chunk_response, error_response
+from nereid.backend.stub_region import LARGE_BYTES
+from nereid.errors import Cancelled, Overloaded
+from nereid.feed_protocol import FeedParameters, FeedPart
+
+MAX_FEEDS = 256
+# Triton neither unloads a model nor exits while a request is open, so an unused feed ends.
+IDLE_SECONDS = 1
+_PARAMETERS = msgspec.json.Decoder(FeedParameters)
+_OUTPUTS = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tolist)
+
+
+def feed_parameters(request: Any) -> FeedParameters:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):  # other callers may send anything
+        return _PARAMETERS.decode(request.parameters())
+    return FeedParameters()
+
+
+class Feed:
+    def __init__(self, sender: Any) -> None:
+        self.replies, self.last_used = 0, time.monotonic()
+        self._sender = sender
+        self._unsent: list[FeedPart] = []
+        self._unsent_bytes = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._sender is not None
+
+    def put(self, part: FeedPart) -> None:
+        """Raises if the feed has ended. A last part is sent at once, so its fate is known."""
+        if not self.is_open:
+            raise Cancelled("the gateway's feed has ended")
+        self._unsent.append(part)
+        self._unsent_bytes += len(part.outputs)
+        if part.is_last or self._unsent_bytes > LARGE_BYTES // 2:
+            self.flush()
+
+    def flush(self) -> None:
+        """A message that cannot be sent ends the feed, and so every reply that it carries."""
+        parts, self._unsent, self._unsent_bytes = self._unsent, [], 0
+        if parts and self.is_open:
+            try:
+                self._sender.send(chunk_response(msgspec.msgpack.encode(parts)), 0)
+            except Exception:
+                self.close()
+                raise
+
+    def close_if_unwanted(self, now: float) -> None:
+        if self.replies:
+            self.last_used = now
+        if self.is_open and (now - self.last_used > IDLE_SECONDS or self._sender.is_cancelled()):
+            self.close()
+
+    def close(self) -> None:
+        sender, self._sender = self._sender, None
+        with suppress(pb_utils.TritonModelException):  # a send that failed has closed the sender
+            sender.send(None, FINAL)
+
+
+class FeedWriter:
+    """One reply's use of a feed."""
+
+    def __init__(self, feed: Feed, key: int, reply_id: str) -> None:
+        self._feed, self._key, self._reply_id = feed, key, reply_id
+        self._parts_sent = 0
+        feed.replies += 1
+
+    def send(self, outputs: dict[str, Any] | None, is_last: bool = False) -> None:
+        """None is a heartbeat."""
+        packed = b"" if outputs is None else _OUTPUTS.encode(outputs)
+        self._feed.put(FeedPart(self._key, self._reply_id, self._parts_sent, is_last, packed))
+        self._parts_sent += 1
+
+    def close(self) -> None:
+        self._feed.replies -= 1
+        self._feed.last_used = time.monotonic()
+
+
+class Feeds:
+    """The open feeds, by id. For the response loop's thread."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, Feed] = {}
+
+    def open(self, feed_id: str, sender: Any) -> None:
+        if len(self._open) < MAX_FEEDS and feed_id not in self._open:
+            self._open[feed_id] = Feed(sender)
+        else:
+            message = f"the feed's id is taken, or {MAX_FEEDS} are open, the limit"
+            sender.send(error_response(Overloaded.code, message), FINAL)
+
+    def writer_for(self, named: FeedParameters, reply_id: str) -> FeedWriter | None:
+        feed = self._open.get(named.feed)
+        return FeedWriter(feed, named.feed_key, reply_id) if feed and feed.is_open else None
+
+    def flush(self) -> None:
+        for feed in self._open.values():
+            feed.flush()
+
+    def close_unwanted(self, now: float) -> None:
+        for feed in self._open.values():
+            feed.close_if_unwanted(now)
+        self._open = {key: feed for key, feed in self._open.items() if feed.is_open}

@@ -1,0 +1,75 @@
+"""The gateway's end of a feed, in each order in which Triton's two streams may bring a reply."""
+
+import asyncio
+
+import msgspec
+import pytest
+from tritonclient.grpc import service_pb2
+
+from nereid.feed_protocol import FeedPart
+from nereid.gateway.feed import Feed
+from nereid_client import Completion, NereidError, Overloaded, Unavailable
+
+END = None
+
+
+def part(number, text, is_last=False):
+    outputs = msgspec.msgpack.encode({"text_output": [text.encode()]}) if text else b""
+    return "feed", FeedPart(0, "reply", number, is_last, outputs)
+
+
+def texts_of(*events):
+    """Each event is a stream's name, and what it brings next."""
+
+    async def run():
+        queues = {"feed": asyncio.Queue(), "call": asyncio.Queue()}
+
+        async def stream(name):
+            while item := await queues[name].get():
+                if isinstance(item, Exception):
+                    raise item
+                if isinstance(item, FeedPart):
+                    packed, item = [item], service_pb2.ModelStreamInferResponse()
+                    item.infer_response.raw_output_contents.append(msgspec.msgpack.encode(packed))
+                yield item
+
+        async def play():
+            for name, item in events:
+                await asyncio.sleep(0.001)
+                queues[name].put_nowait(item)
+
+        feed, playing = Feed(lambda _: stream("feed")), asyncio.create_task(play())
+        reply = feed.reply(service_pb2.ModelInferRequest(), lambda _: stream("call"))
+        async with asyncio.timeout(30):
+            texts = [each.text async for each in reply]
+        await playing
+        return texts
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_the_call_may_end_at_any_time(place):
+    events = [part(0, "a"), part(1, ""), part(2, "b", is_last=True)]
+    events.insert(place, ("call", END))
+    assert texts_of(*events) == ["a", "b"]
+
+
+@pytest.mark.parametrize("end", [END, Overloaded("no room for a feed")])
+def test_without_a_feed_the_call_brings_the_reply(end):
+    whole = Completion("ab", [], "eos", 1, 0)
+    assert texts_of(("feed", end), ("call", whole), ("call", END)) == ["ab"]
+
+
+@pytest.mark.parametrize(
+    ("events", "error", "words"),
+    [
+        ([part(2, "c", is_last=True), ("call", END)], NereidError, "was lost"),
+        ([("call", END), ("feed", END)], Unavailable, "ended the stream"),
+        ([("feed", Unavailable("gone")), ("call", END)], Unavailable, "ended the stream"),
+        ([("call", Overloaded("displaced"))], Overloaded, "displaced"),
+    ],
+)
+def test_a_reply_that_lacks_a_part_never_ends_as_a_success(events, error, words):
+    with pytest.raises(error, match=words):
+        texts_of(part(0, "a"), *events)
