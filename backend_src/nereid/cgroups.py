@@ -16,6 +16,11 @@ def usable_cpus() -> int:
     return min(allowed, math.ceil(cpu_limit() or allowed))
 
 
+def one_for_every(cpus: int, most: int) -> int:
+    """A number of threads or processes that follows the machine's size."""
+    return max(1, min(usable_cpus() // cpus, most))
+
+
 def cpu_limit(proc: Path = PROC) -> float | None:
     """In cores."""
     limits = []

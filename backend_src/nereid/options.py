@@ -11,6 +11,7 @@ MAX_DRAFT_LENGTH = 63
 MAX_DRAFT_ROWS = 512  # in a step, as each needs a row of logits
 MAX_TOP_LOG_PROBS = 20
 MAX_SCHEMA_DEPTH = 100
+MAX_PRIORITY = 1000
 
 Speculation = Literal[
     "off", "auto", "ngram", "draft", "jacobi", "lookahead", "medusa", "eagle", "redrafter", "mtp"
@@ -38,7 +39,7 @@ Ids = tuple[Annotated[int, Meta(ge=0, le=2**31 - 1)], ...]
 Weights = tuple[Annotated[float, Meta(ge=-1e4, le=1e4)], ...]
 
 # For replies and embeddings alike.
-Priority = Annotated[int, _between(-1000, 1000, "Lower numbers run first.")]
+Priority = Annotated[int, _between(-MAX_PRIORITY, MAX_PRIORITY, "Lower numbers run first.")]
 Deadline = Annotated[int, _from(1, "The request fails if it has not ended within this time.")]
 Salt = Annotated[
     str, _up_to(256, "Cached prefixes are shared only among requests with the same salt.")

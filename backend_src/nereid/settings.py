@@ -15,6 +15,10 @@ def _count(description: str, least: int = 1) -> Meta:
     return Meta(ge=least, description=description)
 
 
+def _workers(description: str) -> Meta:
+    return Meta(ge=1, le=64, description=description)
+
+
 def _seconds(description: str) -> Meta:
     return Meta(gt=0, le=1e6, description=description)
 
@@ -177,6 +181,17 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             int, _count("Past this many responses a second, that time grows. Unset: 125 a core.")
         ]
         | None
+    ) = None
+    tokenizer_threads: (
+        Annotated[int, _workers("For prompts of each size. Unset: one for 2 cores, up to 8.")]
+        | None
+    ) = None
+    postprocessing_instances: (
+        Annotated[int, _workers("Processes that detokenize. Unset: one for 4 cores, up to 3.")]
+        | None
+    ) = None
+    gateway_workers: (
+        Annotated[int, _workers("The gateway's processes. Unset: one for 4 cores, up to 8.")] | None
     ) = None
     stall_seconds: Annotated[
         float, _seconds("A part that is silent for this long is restarted.")

@@ -1,20 +1,24 @@
 """Many streams through a server whose parts are spread over several cores."""
 
 import asyncio
+import json
 import re
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing, closing, suppress
 from dataclasses import replace
+from http.client import HTTPConnection
 
 import pytest
 
 from nereid.gateway.triton_client import TritonClient
-from nereid_client import AsyncClient
-from support.server import ENDLESS, serving, wait_until
+from nereid_client import AsyncClient, Client
+from support.server import ENDLESS, is_alive, serving, wait_until
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, long_tiny):
     flags = ["--stream-interval-ms=0", "--speculation=off", "--max-batch-size=16"]
+    flags += ["--max-queue=8", "--gateway-workers=2", "--postprocessing-instances=3"]
+    flags += ["--tokenizer-threads=2"]
     with serving(tmp_path_factory.mktemp("scaling"), long_tiny, *flags) as started:
         yield started
 
@@ -86,3 +90,69 @@ def test_leaving_stops_a_request_on_a_feed_and_no_other(server):
 
     asyncio.run(run())
     server.wait_until_idle()
+
+
+def test_instances_of_postprocessing_keep_each_streams_order(server):
+    # Two streams, so that one's chunks follow each other closely. Their prompts need a thread.
+    prompts, options = ["the sea " * 300, "a wave " * 300], {"max_tokens": 500, "ignore_eos": True}
+    stubs = server.processes("/postprocessing/1/model.py")
+    before = [stub.cpu_times().user for stub in stubs]
+    streams = streamed(AsyncClient, server, prompts, **options)
+    assert sum(stub.cpu_times().user > at for stub, at in zip(stubs, before, strict=True)) > 1
+    with Client(server.url) as client:
+        for prompt, parts in zip(prompts, streams, strict=True):
+            whole = client.generate(prompt, **options)
+            assert [token for part in parts for token in part.token_ids] == whole.token_ids
+            assert "".join(part.text for part in parts) == whole.text
+
+
+def gateway_workers(server):
+    everyone = server.processes("nereid.gateway")
+    return [process for process in everyone if process.parent() in everyone]
+
+
+def test_the_gateways_workers_share_its_places(server):
+    body = {"prompt": "a", "stream": True} | ENDLESS
+    first, second = gateway_workers(server)
+    gauges = "requests_running", "requests_waiting"
+
+    def send():
+        connection = HTTPConnection("127.0.0.1", server.api_port, timeout=60)
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        return held.enter_context(closing(connection))
+
+    with ExitStack() as held:
+        for round_number, resting in enumerate([first, second], 1):
+            resting.suspend()  # so that the other takes the connections
+            try:
+                for _ in range(12):
+                    send()
+                wait_until(lambda n=round_number: sum(map(server.metric, gauges)) == 12 * n)
+            finally:
+                resting.resume()
+        assert send().getresponse().status == 429
+        wait_until(lambda: "outcome=overloaded status=429" in server.log)  # not the engine's line
+    server.wait_until_idle()
+
+
+def test_the_gateway_comes_back_whole_when_a_worker_dies(server):
+    def answers():
+        with suppress(OSError):
+            return json.load(server.http("/v1/completions", {"prompt": "a"}, server.api_port))
+
+    victim, other = gateway_workers(server)
+    victim.kill()
+    wait_until(lambda: not is_alive(other))
+    assert wait_until(answers, 120)["usage"]["completion_tokens"]
+    assert len(gateway_workers(server)) == 2
+
+
+def test_all_the_workers_drain_and_end(server):
+    wait_until(server.is_ready)
+    body = {"prompt": "a", "stream": True, "ignore_eos": True, "max_tokens": 200}
+    streams = [server.http("/v1/completions", body, server.api_port) for _ in range(4)]
+    server.process.terminate()
+    assert all(stream.read().endswith(b"data: [DONE]\n\n") for stream in streams)
+    assert server.process.wait(60) == 0
+    assert server.processes() == []
+    assert "Traceback" not in server.log

@@ -22,11 +22,14 @@ from nereid_client import AsyncClient
 
 ROOT = Path(__file__).parents[2]
 NEREID = Path(sys.executable).with_name("nereid")
+# Unless a test asks for more, its server has the same processes on any machine.
+ONE_OF_EACH = {"NEREID_GATEWAY_WORKERS": "1", "NEREID_POSTPROCESSING_INSTANCES": "1"}
 ENDLESS = {"ignore_eos": True, "max_tokens": 30000}
 
 
 def clean_environment(**variables):
-    return {k: v for k, v in os.environ.items() if not k.startswith("NEREID_")} | variables
+    others = {k: v for k, v in os.environ.items() if not k.startswith("NEREID_")}
+    return others | ONE_OF_EACH | variables
 
 
 def free_ports(count=3):

@@ -4,6 +4,7 @@ It is also how a cancellation gets through. Triton never tells an ensemble's run
 but it does mark the requests of later steps, so this model sees it and tells the engine.
 """
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,12 +15,13 @@ import triton_python_backend_utils as pb_utils
 
 from nereid.backend import tensors
 from nereid.backend.base_model import BaseTritonModel
-from nereid.backend.chunk_order import ChunkOrder
+from nereid.backend.chunk_order import BROKEN, ChunkOrder
 from nereid.backend.inputs import RequestInputs
 from nereid.backend.responses import FINAL, Chunk, error_response, response
 from nereid.errors import InvalidRequest, NereidError, Unavailable
 from nereid.logs import as_request_error
 from nereid.serving import protocol
+from nereid.serving.link import CHUNK_ORDER_VARIABLE
 
 # Triton queues chunks without limit, and a cancellation waits behind all of them.
 MAX_LAG_SECONDS = 0.1
@@ -30,7 +32,7 @@ class Postprocessing(BaseTritonModel):
     _backpressure_due = 0.0
 
     def prepare(self) -> None:
-        self._order = ChunkOrder(self.settings.max_requests)
+        self._order = ChunkOrder(self.settings.max_requests, os.getenv(CHUNK_ORDER_VARIABLE))
         self._large_replies = ThreadPoolExecutor(1)
 
     def execute(self, requests: list[Any]) -> None:
@@ -60,15 +62,19 @@ class Postprocessing(BaseTritonModel):
             self.link.cancel(chunk.request_id)
             chunk.payload = None
         try:
-            self._order.check(chunk.request_id, chunk.number, chunk.is_last)
+            entry = self._order.await_turn(chunk.request_id, chunk.number)
         except NereidError as error:
             self._fail(chunk, sender, error)
             return
-        # Only a last chunk may take the other thread, since none can overtake it.
-        if is_large:
-            self._large_replies.submit(self._send_with_receipt, chunk, sender)
-        elif not self._send(chunk, sender):
-            self._order.note_lost(chunk.request_id)
+        next_number: int | None = BROKEN
+        try:
+            # Only a last chunk may take the other thread, since none can overtake it.
+            if is_large:
+                self._large_replies.submit(self._send_with_receipt, chunk, sender)
+            if is_large or self._send(chunk, sender):
+                next_number = None if chunk.is_last else chunk.number + 1
+        finally:
+            self._order.end_turn(entry, next_number)
 
     def _send_with_receipt(self, chunk: Chunk, sender: Any) -> None:
         with self.link.heartbeat:

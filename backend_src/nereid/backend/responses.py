@@ -1,11 +1,11 @@
 """Builds Triton responses."""
 
 import time
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from msgspec import Struct, field, structs
+from msgspec import Meta, Struct, field, structs
 from numpy.typing import NDArray
 
 from nereid.backend import tensors
@@ -141,7 +141,7 @@ class Chunk(Struct, array_like=True):
     """A generator's message to postprocessing. Without a payload it is a heartbeat."""
 
     request_id: str
-    number: int  # counted from 0 in each request, so that a gap shows
+    number: Annotated[int, Meta(ge=0, lt=1 << 62)]  # from 0 in each request, so that a gap shows
     is_last: bool
     payload: ResponsePayload | None
     is_probe: bool  # postprocessing is to look for a cancellation

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from nereid.backend.inputs import Job
 from nereid.backend.response_loop import PendingReply, ResponseLoop
+from nereid.cgroups import one_for_every
 from nereid.errors import Overloaded
 from nereid.logs import as_request_error
 from nereid.settings import Settings
@@ -15,13 +16,15 @@ from nereid.settings import Settings
 T = TypeVar("T")
 
 INLINE_BYTES = 2 << 10  # about a millisecond's work, which is not worth a thread's
-LANE_BYTES = (16 << 10, 128 << 10, math.inf)  # the largest prompt of each thread
+LANE_BYTES = (16 << 10, 128 << 10, math.inf)  # the largest prompt of each lane
 MAX_WAITING_BYTES = 128 << 20  # in each lane
 
 
 class Lane:
-    def __init__(self, largest: float) -> None:
-        self.largest, self.thread = largest, ThreadPoolExecutor(1)
+    def __init__(self, largest: float, threads: int) -> None:
+        # The largest prompts go one at a time, since each may take hundreds of megabytes.
+        self.largest = largest
+        self.threads = ThreadPoolExecutor(threads if largest < math.inf else 1)
         self.waiting = self.waiting_bytes = 0
 
 
@@ -30,7 +33,8 @@ class TokenizingLanes:
 
     def __init__(self, loop: ResponseLoop, settings: Settings) -> None:
         self._loop, self._max_waiting = loop, settings.max_requests
-        self._lanes = [Lane(largest) for largest in LANE_BYTES]
+        threads = settings.tokenizer_threads or one_for_every(2, most=8)
+        self._lanes = [Lane(largest, threads) for largest in LANE_BYTES]
 
     def enqueue(self, reply: PendingReply, job: Job[T], then: Callable[[T], None]) -> None:
         """Call this on the loop's thread. `then` runs there too, unless the reply has ended."""
@@ -42,7 +46,7 @@ class TokenizingLanes:
         else:
             lane.waiting += 1
             lane.waiting_bytes += job.size
-            lane.thread.submit(self._run, lane, reply, job, then)
+            lane.threads.submit(self._run, lane, reply, job, then)
             return
         self._loop.fail(reply, error)
 

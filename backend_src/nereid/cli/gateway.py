@@ -9,7 +9,7 @@ from nereid_client.wire import DEFAULT_URL
 SETTINGS = (
     *("host", "api_port", "api_key", "api_cert", "api_cert_key"),
     *("triton_ca", "triton_name", "triton_cert", "triton_cert_key"),
-    *("max_body_bytes", "client_timeout_seconds", "drain_seconds"),
+    *("max_body_bytes", "client_timeout_seconds", "drain_seconds", "gateway_workers"),
     *("allowed_origins", "log_requests"),
     *("reasoning", "keepalive_seconds", "max_stored_bytes", "metrics_url"),
 )

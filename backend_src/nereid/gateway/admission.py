@@ -1,10 +1,14 @@
-"""Refuses what the server has no room for, before it costs a call to Triton."""
+"""Refuses what the server has no room for, before it costs a call to Triton.
 
-from collections import Counter
+The counts are those of all the gateway's workers together.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nereid.gateway.api_error import ApiError
+from nereid.gateway.workers import SharedCounts, Workers
+from nereid.options import MAX_PRIORITY
 
 MAX_HELD_BYTES = 256 << 20
 
@@ -12,35 +16,34 @@ MAX_HELD_BYTES = 256 << 20
 class QueuePlaces:
     """Counts this gateway's requests in the server, which would refuse a further one itself."""
 
-    def __init__(self) -> None:
-        self._taken: Counter[int] = Counter()  # by priority
+    def __init__(self, workers: Workers) -> None:
+        self._taken = SharedCounts(workers, 2 * MAX_PRIORITY + 1)  # the most urgent first
 
     @contextmanager
     def holding_one(self, priority: int, capacity: int) -> Iterator[None]:
+        rank = MAX_PRIORITY + max(-MAX_PRIORITY, min(priority, MAX_PRIORITY))
         # Less urgent ones do not count, since the engine lets this one take their place.
-        if sum(n for other, n in self._taken.items() if other <= priority) >= capacity:
+        if self._taken.total(rank) >= capacity:
             message = f"the queue is full: {capacity} requests are running or waiting"
             raise ApiError(message, 429, "overloaded")
-        self._taken[priority] += 1
+        self._taken.add(rank, 1)
         try:
             yield
         finally:
-            self._taken[priority] -= 1
-            if not self._taken[priority]:
-                del self._taken[priority]
+            self._taken.add(rank, -1)
 
 
 class BodyBudget:
     """Bounds the bytes in the bodies of all open requests."""
 
-    def __init__(self, max_body_bytes: int) -> None:
-        self._limit, self._held = max(MAX_HELD_BYTES, max_body_bytes), 0
+    def __init__(self, max_body_bytes: int, workers: Workers) -> None:
+        self._limit, self._held = max(MAX_HELD_BYTES, max_body_bytes), SharedCounts(workers, 1)
 
     def take(self, size: int) -> None:
-        if self._held + size > self._limit:
+        if self._held.total() + size > self._limit:
             message = f"the bodies of open requests hold {self._limit} bytes, the limit"
             raise ApiError(message, 429, "overloaded")
-        self._held += size
+        self._held.add(0, size)
 
     def give_back(self, size: int) -> None:
-        self._held -= size
+        self._held.add(0, -size)

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from nereid.gateway import tgi
-from nereid.gateway.admission import BodyBudget
+from nereid.gateway.admission import BodyBudget, QueuePlaces
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.model import ServedModel, tls_of
 from nereid.gateway.openai import chat, completions, embeddings, errors, models
@@ -21,6 +21,7 @@ from nereid.gateway.origins import parse_origins
 from nereid.gateway.refusals import Refusals
 from nereid.gateway.request_context import Endpoint, request_id_of
 from nereid.gateway.triton_client import TritonClient
+from nereid.gateway.workers import Workers
 from nereid.settings import Settings
 
 OPENAI = {
@@ -40,9 +41,10 @@ TGI = {
 }
 
 
-def make_app(settings: Settings) -> Starlette:
+def make_app(settings: Settings, workers: Workers) -> Starlette:
     if tls := tls_of(settings):
         tls.credentials()  # so that a missing file is one clear line at the start
+    places, bodies = QueuePlaces(workers), BodyBudget(settings.max_body_bytes, workers)
 
     @asynccontextmanager
     async def connected(app: Starlette) -> AsyncIterator[dict[str, Any]]:
@@ -50,8 +52,7 @@ def make_app(settings: Settings) -> Starlette:
         async with TritonClient(settings.triton_address, api_key=key, tls=tls) as client:
             refusals = Refusals(client, is_logged=settings.log_requests != "off")
             reporting = asyncio.create_task(refusals.keep_reporting())
-            bodies = BodyBudget(settings.max_body_bytes)
-            yield {"model": ServedModel(client), "refusals": refusals, "bodies": bodies}
+            yield {"model": ServedModel(client, places), "refusals": refusals, "bodies": bodies}
             reporting.cancel()
 
     routes = [

@@ -11,6 +11,7 @@ from nereid.gateway.admission import QueuePlaces
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.triton_client import TritonClient
 from nereid.gateway.vocabulary import Vocabulary
+from nereid.gateway.workers import Workers
 from nereid.options import check_reply_size
 from nereid.settings import Settings
 from nereid_client import Completion, Embedding, ModelCard, NereidError, Prompt, Tls
@@ -39,13 +40,13 @@ def likeliest_first(replies: list[Completion]) -> list[Completion]:
 
 
 class ServedModel:
-    def __init__(self, client: TritonClient) -> None:
+    def __init__(self, client: TritonClient, places: QueuePlaces | None = None) -> None:
         self.client = client
         self._card_time, self._digest = -math.inf, ""
         self._fetching = asyncio.Lock()
         self._describing: asyncio.Task[None] | None = None
         self._vocabulary = Vocabulary([])
-        self._places = QueuePlaces()
+        self._places = places or QueuePlaces(Workers())
 
     async def card(self) -> ModelCard:
         if time.monotonic() - self._card_time > CARD_CACHE_SECONDS:

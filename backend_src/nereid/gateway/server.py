@@ -4,15 +4,16 @@ import asyncio
 import logging
 import math
 import resource
-import signal
 import socket
 from typing import Any
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from nereid.cgroups import one_for_every
 from nereid.errors import StartupError
 from nereid.gateway.app import make_app
+from nereid.gateway.workers import Workers
 from nereid.logs import log_to_stderr
 from nereid.settings import Settings
 
@@ -59,20 +60,24 @@ class HeaderTimeoutProtocol(H11Protocol):
 
 
 class Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, workers: Workers) -> None:
+        super().__init__(config)
+        self._workers = workers
+
     async def main_loop(self) -> None:
         """Ticks less often than uvicorn's ten times a second, to set the date and see signals."""
-        while not await self.on_tick(0):
+        while self._workers.beat() and not await self.on_tick(0):
             await asyncio.sleep(TICK_SECONDS)
 
 
 def serve(settings: Settings, announces: bool = True) -> None:
-    log_to_stderr()
     # The usual 1024 open files are fewer than the requests that the engine lets wait.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     drain: Any = settings.drain_seconds  # uvicorn declares whole seconds, and takes any
+    workers = Workers(settings.gateway_workers or one_for_every(4, most=8))
     config = uvicorn.Config(
-        make_app(settings),
+        make_app(settings, workers),
         http=HeaderTimeoutProtocol,
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         ws="none",
@@ -90,14 +95,18 @@ def serve(settings: Settings, announces: bool = True) -> None:
         config.load()
     except OSError as cause:
         raise StartupError(f"api_cert: cannot use {settings.api_cert}: {cause}") from None
-    # After draining uvicorn raises the signal again, which would make a clean stop look a failure.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    with _listener(settings) as listener:
-        if announces:
+
+    def work() -> None:
+        log_to_stderr()  # its thread would not survive a fork
+        if announces and not workers.own_index:
             scheme = "https" if settings.api_cert else "http"
             address = f"{scheme}://{settings.url_host}:{settings.api_port}"
             log.info("the gateway listens at %s", address)
-        Server(config).run([listener, *(listener.dup() for _ in range(LISTENER_COPIES - 1))])
+        copies = [listener.dup() for _ in range(LISTENER_COPIES // workers.count)]
+        Server(config, workers).run([listener, *copies])
+
+    with _listener(settings) as listener:
+        workers.run(work, listener, settings.stall_seconds)
 
 
 def _listener(settings: Settings) -> socket.socket:

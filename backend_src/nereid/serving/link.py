@@ -36,6 +36,8 @@ OWNER_VARIABLE = "NEREID_ENGINE_OWNER"
 HEARTBEATS_VARIABLE = "NEREID_HEARTBEATS"
 # Set by `nereid serve`: the file in which `preprocessing` notes how long requests waited.
 WAITS_VARIABLE = "NEREID_TOKENIZING_WAITS"
+# Set by `nereid serve`, if `postprocessing` has several instances: the file that orders them.
+CHUNK_ORDER_VARIABLE = "NEREID_CHUNK_ORDER"
 # Set by `nereid serve`: how often it has restarted Triton, for the metrics.
 RESTARTS_VARIABLE = "NEREID_TRITON_RESTARTS"
 EXIT_WAIT_SECONDS = 0.2

@@ -29,9 +29,12 @@ _BROKEN_CONFIG = 'backend: "nereid_is_not_ready"\n'
 class ModelRepository:
     """A private copy of the repository, so polling reloads nothing when Nereid's files change."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, postprocessing_instances: int = 1) -> None:
         self.path, self.version = path, 1
         shutil.copytree(MODEL_REPOSITORY, path, ignore=shutil.ignore_patterns("__pycache__"))
+        config = path / "postprocessing" / "config.pbtxt"
+        count = f"count: {postprocessing_instances} "
+        config.write_text(config.read_text().replace("count: 1 ", count))
         for model in path.glob("*/*/model.py"):
             # A file in the way of Python's cache, which Triton would take for a change.
             model.with_name("__pycache__").touch()

@@ -15,10 +15,12 @@ import psutil
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc
 
+from nereid.cgroups import one_for_every
 from nereid.logs import LogWriter, stderr_writer
 from nereid.serving.command_lines import hide_from_ps
 from nereid.serving.janitor import Janitor
 from nereid.serving.link import (
+    CHUNK_ORDER_VARIABLE,
     HEARTBEATS_VARIABLE,
     OWNER_VARIABLE,
     RESTARTS_VARIABLE,
@@ -53,6 +55,9 @@ class TritonProcess(SupervisedProcess):
         self._environment[OWNER_VARIABLE] = str(os.getpid())
         self._environment[HEARTBEATS_VARIABLE] = str(self.heartbeats)
         self._environment[WAITS_VARIABLE] = str(self._folder / "waits")
+        self._postprocessors = settings.postprocessing_instances or one_for_every(4, most=3)
+        if self._postprocessors > 1:
+            self._environment[CHUNK_ORDER_VARIABLE] = str(self._folder / "chunk_order")
         if settings.api_key:
             self._environment.pop("AIP_MODE", None)  # it would open the Vertex AI port
         self._shm_prefix = f"nereid_{uuid.uuid4().hex}_"
@@ -69,7 +74,7 @@ class TritonProcess(SupervisedProcess):
         self._connect()
         shutil.rmtree(self._folder, ignore_errors=True)
         self.heartbeats.mkdir(parents=True)
-        self._repository = ModelRepository(self._folder / "model_repository")
+        self._repository = ModelRepository(self._folder / "model_repository", self._postprocessors)
         self._key_to_hide = self.settings.api_key
         command = [*self._executable, f"--model-repository={self._repository.path}"]
         shm = f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}"
