@@ -35,6 +35,7 @@ def streamed(kind, server, prompts, **options):
 
     async def run():
         async with kind(server.url) as client:
+            await client.describe()  # calls that wait for a connection start in any order
             return await asyncio.gather(*(parts(client, prompt) for prompt in prompts))
 
     return asyncio.run(run())
