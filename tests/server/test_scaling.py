@@ -48,7 +48,7 @@ def joined(parts, index):
         for name in ("text", "token_ids", "log_probs", "top_log_probs")
     }
     unsteady = {"details": None, "is_last": True, "cum_log_prob": None, "cached_tokens": 0}
-    return replace(own[-1], **lists, **unsteady)
+    return repr(replace(own[-1], **lists, **unsteady))  # which tells 1 from 1.0
 
 
 def test_a_feed_brings_the_same_replies_without_postprocessing(server):

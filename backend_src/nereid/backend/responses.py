@@ -104,7 +104,7 @@ class ResponsePayload(Struct, array_like=True):
             values["cum_log_probs"] = [row.total_log_prob for row in self.rows]
         if self.alternatives:
             top = np.stack([self._table(output.alternatives, max(lengths)) for output in outputs])
-            values |= {"top_ids": top[..., 0], "top_log_probs": top[..., 1]}
+            values |= {"top_ids": top[..., 0].astype(np.int32), "top_log_probs": top[..., 1]}
         if delivery.return_num_output_tokens:
             values["num_output_tokens"] = lengths
         return values | {name: [x] * len(outputs) for name, x in self._request_outputs().items()}
