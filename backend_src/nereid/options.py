@@ -12,6 +12,7 @@ MAX_DRAFT_ROWS = 512  # in a step, as each needs a row of logits
 MAX_TOP_LOG_PROBS = 20
 MAX_SCHEMA_DEPTH = 100
 MAX_PRIORITY = 1000
+MAX_GUIDE_CHARACTERS = 65536
 
 Speculation = Literal[
     "off", "auto", "ngram", "draft", "jacobi", "lookahead", "medusa", "eagle", "redrafter", "mtp"
@@ -104,7 +105,9 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
         Literal["", "json", "json_schema", "regex", "ebnf_grammar"],
         _about("What the text is held to. `json` is any object, and takes no guide."),
     ] = ""
-    guided_decoding_guide: Annotated[str, _up_to(65536, "The schema, regex or grammar.")] = ""
+    guided_decoding_guide: Annotated[
+        str, _up_to(MAX_GUIDE_CHARACTERS, "The schema, regex or grammar.")
+    ] = ""
     guide_after_thought: Annotated[
         bool, _about("The reply may begin with a thought, and the guide holds from its end.")
     ] = False

@@ -23,22 +23,29 @@ from nereid.backend.vllm.sampling import NAMES, read_sampling
 from nereid.cli.batch.rows import KEYS, PromptFile
 from nereid.errors import InvalidRequest, NereidError, StartupError
 from nereid.gateway import tgi
+from nereid.gateway.anthropic import routes as messages
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import parse_json
 from nereid.gateway.openai import chat, completions, embeddings
-from nereid.gateway.tools.parsing import ALL_MARKS, ToolCallParser, ToolCallStart
+from nereid.gateway.openai.responses import routes as responses
+from nereid.gateway.tools.syntax import SYNTAXES
 from nereid.gateway.vocabulary import Vocabulary
 from nereid.model.gguf.header import read_header
 from nereid.model.weights.rules import RuleTable, read_rules
 from nereid.serving import protocol
+from nereid.text.chat_format import CALL_FORMS
+from nereid.text.lark import MARK
 from nereid.text.tokenizer import Tokenizer, TokenizerData
-from nereid_client import ModelCard, wire
+from nereid_client import ReplyParser, wire
 from nereid_client.embeddings import requests_for
+from support.replies import card_of, contents, context_for, parsed
 
 ROUTES = {
     "chat": chat.chat,
     "completions": completions.complete,
     "embeddings": embeddings.embed,
+    "responses": responses.create,
+    "messages": messages.create,
     "tgi": tgi.generate_either,
 }
 INPUTS = [*tensors.PROMPT_OPTIONS, *tensors.PARAMETERS]
@@ -74,22 +81,15 @@ def batch_rows(data):
 def tool_calls(data):
     """Also, however the text is cut up, the result must be the same."""
 
-    def parsed(pieces):
-        parser, content, calls = ToolCallParser({"f", "g"}, None), "", []
-        for index, text in enumerate(pieces, 1):
-            for piece in parser.feed(text, is_last=index == len(pieces)):
-                if isinstance(piece, str):
-                    content += piece
-                elif isinstance(piece, ToolCallStart):
-                    calls.append([piece.name, ""])
-                else:
-                    calls[-1][1] += piece.text
-        return content, calls
-
     text = data.decode(errors="replace")
-    whole = parsed([text])
-    msgspec.json.encode(whole)
-    assert parsed([text[at : at + 3] for at in range(0, len(text), 3)]) == whole
+    for form in CALL_FORMS:
+        card = card_of(call_form=form)
+        whole, in_pieces = (
+            contents(parsed(ReplyParser(card, _TOOLS), pieces))
+            for pieces in ([text], [text[at : at + 3] for at in range(0, len(text), 3)] or [""])
+        )
+        msgspec.json.encode(whole)
+        assert in_pieces == whole
 
 
 class Sent(Exception):
@@ -97,8 +97,14 @@ class Sent(Exception):
 
 
 class Model:
+    def __init__(self, seed):
+        self._form, self.client = list(CALL_FORMS)[seed % len(CALL_FORMS)], self
+
     async def card(self):
-        return ModelCard("m", None, 100, "", "", 1, True)
+        return card_of(call_form=self._form, thought_marks=("<think>", "</think>"))
+
+    async def tokenize(self, prompt, options):
+        raise Sent
 
     async def vocabulary(self):
         return Vocabulary([])
@@ -117,8 +123,7 @@ def request_body(data):
     async def to_each_route():
         for handler in ROUTES.values():
             with suppress(ApiError, nereid_client.InvalidRequest, Sent):
-                body = parse_json(data)
-                await handler(Namespace(body=body, model=Model(), id="1", tracing={}, arrived=0))
+                await handler(context_for(parse_json(data), Model(len(data))))
 
     asyncio.run(to_each_route())
 
@@ -198,6 +203,7 @@ _USER = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
 _CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
 _TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 _BODIES = (chat.ChatRequest, completions.CompletionRequest, embeddings.EmbeddingRequest)
+_BODIES += (responses.ResponsesRequest, messages.MessagesRequest)
 TARGETS = {
     "gguf_header": Target(gguf_header, [gguf_file(_FIELDS, [("a.weight", (2, 2))])], [*_FIELDS]),
     "rules_file": Target(
@@ -216,8 +222,10 @@ TARGETS = {
         [
             b'a <tool_call>{"name": "f", "arguments": {"a": "}"}}</tool_call>',
             b'[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS][{"arguments": "{}", "name": "g"}]',
+            b"<think>a</think><tool_call><function=f><parameter=a>1</parameter></function>",
+            b'<|tool_call>call:f{a:<|"|>b<|"|>}<tool_call|><|tool_call_start|>[f(a=1)]',
         ],
-        [*ALL_MARKS, '"name"', '"parameters"', '"type": "function", '],
+        [*sorted({*MARK.findall(str(SYNTAXES))}), '"name"', '"parameters"', '"type": "function", '],
     ),
     "request_body": Target(
         request_body,
@@ -227,6 +235,8 @@ TARGETS = {
             {"messages": [*_USER, {"role": "assistant", "tool_calls": [_CALL]}], "tools": _TOOLS},
             {"messages": _USER, "response_format": {"type": "json_schema", "json_schema": {}}},
             {"input": [[1, 2], "a"]},
+            {"input": _USER, "tools": [{"type": "function", "name": "f", "strict": True}]},
+            {"messages": _USER, "tools": [{"name": "f"}], "tool_choice": {"type": "any"}},
             {"inputs": "a", "parameters": {"grammar": {"type": "json", "value": {}}}},
         ),
         [name for x in (*_BODIES, tgi.GenerateParameters) for name in x.__struct_fields__],

@@ -14,6 +14,7 @@ from nereid.gateway.openai.chat import ChatRequest, chat
 from nereid.gateway.openai.guides import ResponseFormat
 from nereid.gateway.vocabulary import Vocabulary
 from nereid_client import Completion, DeadlineExceeded, ModelCard, Token, embeddings
+from support.replies import context_for
 
 SPECIAL = ["<|im_start|>", "[TOOL_CALLS]", "[ARGS]"]
 SCHEMA = {"type": "object", "properties": {"file": {"type": "string", "format": "path"}}}
@@ -40,7 +41,7 @@ class Model:
 
     def ask(self, **fields):
         body = {"messages": [{"role": "user", "content": "a"}], "tools": TOOLS} | fields
-        exchange = SimpleNamespace(body=body, model=self, id="1", tracing={}, arrived=0)
+        exchange = context_for(body, self)
         return json.loads(msgspec.json.encode(asyncio.run(chat(exchange))))["choices"][0]
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nereid.gateway.tools.parsing import ArgumentsDelta, ToolCallParser, ToolCallStart
-from nereid.gateway.tools.prompting import with_tools
+from nereid_client import ArgumentsDelta, CallStart, ReplyParser, TextDelta
+from support.replies import card_of, parsed, part
 
 TRICKY = {"code": 'say "}]" \\', "tag": "</tool_call>", "deep": [{"é": None}]}
 ARGUMENTS = json.dumps(TRICKY, ensure_ascii=False)
@@ -17,17 +17,13 @@ NOW = '{"name":"now","arguments":{}}'
 ONE, BOTH = [("run", TRICKY)], [("run", TRICKY), ("now", {})]
 
 
+def parser(max_calls=None):
+    return ReplyParser(card_of(), [{"name": "run"}, {"name": "now"}], max_calls=max_calls)
+
+
 def parse(pieces, most_calls=None):
-    parser, content, calls = ToolCallParser({"run", "now"}, most_calls), "", []
-    for at, text in enumerate(pieces, 1):
-        for found in parser.feed(text, is_last=at == len(pieces)):
-            if isinstance(found, ToolCallStart):
-                calls.append([found.name, ""])
-            elif isinstance(found, ArgumentsDelta):
-                calls[-1][1] += found.text
-            else:
-                content += found
-    return content, calls
+    turn = parsed(parser(most_calls), pieces)
+    return turn.text, [[call.name, call.arguments] for call in turn.calls]
 
 
 @pytest.mark.parametrize(
@@ -70,9 +66,10 @@ def test_anything_else_stays_text(text):
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
-    parser = ToolCallParser({"run"}, None)
-    assert parser.feed("Sure. <tool", False) == ["Sure."]
-    assert parser.feed('_call>{"name": "run", "arguments": {"a', False) == [("run",), ('{"a',)]
+    own = parser()
+    assert own.feed(part("Sure. <tool")) == [TextDelta("Sure.")]
+    events = own.feed(part('_call>{"name": "run", "arguments": {"a'))
+    assert events == [CallStart("run"), ArgumentsDelta('{"a')]
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
@@ -101,26 +98,3 @@ def test_without_parallel_calls_only_the_first_is_kept():
 def test_how_a_reply_is_cut_makes_no_difference(pieces):
     text = "".join(pieces)
     assert parse(pieces) == parse([text]) == parse([*text])
-
-
-CALL = {"id": "call_1", "type": "function", "function": {"name": "now", "arguments": {}}}
-HISTORY = [
-    {"role": "user", "content": "When?"},
-    {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]},
-    *({"role": "tool", "content": x, "tool_call_id": "call_1"} for x in ("noon", "night")),
-]
-TOOLS = [{"type": "function", "function": {"name": "now", "description": "The hour"}}]
-
-
-@pytest.mark.parametrize("template", ["{{ tools }} <tool_call>", "{{ tools }} ipython"])
-def test_a_template_that_teaches_a_known_form_gets_the_tools(template):
-    assert with_tools(template, HISTORY, TOOLS) == (HISTORY, {"tools": TOOLS})
-
-
-@pytest.mark.parametrize("template", ["{{ messages }}", "{{ tools }} <tool_call><function="])
-def test_for_any_other_they_are_written_into_the_messages(template):
-    (question, calls, results), variables = with_tools(template, HISTORY, TOOLS)
-    assert (variables, results["role"], "tool_calls" in calls) == ({}, "user", False)
-    assert json.dumps(TOOLS[0]) in question["content"]
-    assert parse([calls["content"]]) == ("", [["now", "{}"]] * 2)
-    assert results["content"].index("noon") < results["content"].index("night")

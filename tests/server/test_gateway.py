@@ -214,7 +214,6 @@ def test_the_models_own_calls_are_parsed_and_can_be_answered(gateway, cue):
     [
         (b"", 400, "not JSON"),
         (b'{"prompt": "\xff"}', 400, "not JSON"),
-        (b'{"prompt": "\\ud800"}', 400, "not JSON"),
         (b"[]", 400, "JSON object"),
         (b'{"prompt": ' + b"[" * 50_000, 400, "nested"),
         (b" " * 3_000_000, 413, "100000 bytes"),

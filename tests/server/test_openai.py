@@ -302,7 +302,7 @@ def test_embeddings_of_token_ids_in_base64(loose, smol, smol_tokenizer):
         ({"messages": user([{"type": "image_url", "image_url": {}}])}, "messages[0].content[0]"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [CLOCK], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
-        ({"tools": [CLOCK], "response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": [CLOCK], "guided_regex": "a"}, "tools"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "response_format"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
     ],

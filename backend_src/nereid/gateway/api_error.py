@@ -2,6 +2,7 @@
 
 import logging
 import re
+from typing import NamedTuple
 
 import nereid_client as client
 from nereid.errors import InvalidRequest
@@ -18,6 +19,11 @@ _STATUSES = {
 }
 
 
+class ContextOverflow(NamedTuple):
+    tokens: int | None  # None if the prompt was refused before they were all counted
+    limit: int
+
+
 class ApiError(Exception):
     def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
         super().__init__(message)
@@ -30,6 +36,17 @@ class ApiError(Exception):
         if found and found[2] in fields:
             return f"{fields[found[2]]}: {found[1] or ''}{self.message[found.end() :]}"
         return self.message
+
+    def context_overflow(self) -> ContextOverflow | None:
+        """The counts, if the server has refused a prompt for its length."""
+        found = re.match(
+            r"(?:text \d+: )?the prompt has (?:(\d+) tokens, and the [\w ]+ holds"
+            r"|far more tokens than the) (\d+)",
+            self.message,
+        )
+        return (
+            ContextOverflow(int(found[1]) if found[1] else None, int(found[2])) if found else None
+        )
 
     @classmethod
     def from_exception(cls, error: Exception, request_id: str) -> "ApiError":

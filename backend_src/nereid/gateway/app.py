@@ -12,11 +12,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from nereid.gateway import tgi
+from nereid.gateway import status, tgi
 from nereid.gateway.admission import BodyBudget, QueuePlaces
+from nereid.gateway.anthropic import errors as anthropic_errors
+from nereid.gateway.anthropic import routes as messages
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.model import ServedModel, tls_of
-from nereid.gateway.openai import chat, completions, embeddings, errors, models
+from nereid.gateway.openai import chat, completions, embeddings, errors, models, tokens
+from nereid.gateway.openai.responses import routes as responses
+from nereid.gateway.openai.responses.store import ResponseStore
 from nereid.gateway.origins import parse_origins
 from nereid.gateway.refusals import Refusals
 from nereid.gateway.request_context import Endpoint, request_id_of
@@ -31,6 +35,17 @@ OPENAI = {
     ("POST", "/v1/completions"): completions.complete,
     ("POST", "/v1/chat/completions"): chat.chat,
     ("POST", "/v1/embeddings"): embeddings.embed,
+    ("POST", "/v1/responses"): responses.create,
+    ("GET", "/v1/responses/{id}"): responses.show,
+    ("DELETE", "/v1/responses/{id}"): responses.delete,
+    ("POST", "/tokenize"): tokens.tokenize,
+    ("POST", "/detokenize"): tokens.detokenize,
+    ("GET", "/version"): status.show_version,
+    ("GET", "/metrics"): status.relay_metrics,
+}
+ANTHROPIC = {
+    ("POST", "/v1/messages"): messages.create,
+    ("POST", "/v1/messages/count_tokens"): messages.count_tokens,
 }
 TGI = {
     ("POST", "/"): tgi.generate_either,
@@ -46,13 +61,16 @@ def make_app(settings: Settings, workers: Workers) -> Starlette:
         tls.credentials()  # so that a missing file is one clear line at the start
     places, bodies = QueuePlaces(workers), BodyBudget(settings.max_body_bytes, workers)
 
+    stored = ResponseStore(settings.max_stored_bytes)
+
     @asynccontextmanager
     async def connected(app: Starlette) -> AsyncIterator[dict[str, Any]]:
         key = settings.api_key or ""
         async with TritonClient(settings.triton_address, api_key=key, tls=tls) as client:
             refusals = Refusals(client, is_logged=settings.log_requests != "off")
             reporting = asyncio.create_task(refusals.keep_reporting())
-            yield {"model": ServedModel(client, places), "refusals": refusals, "bodies": bodies}
+            model = ServedModel(client, places)
+            yield {"model": model, "refusals": refusals, "bodies": bodies, "responses": stored}
             reporting.cancel()
 
     routes = [
@@ -61,14 +79,18 @@ def make_app(settings: Settings, workers: Workers) -> Starlette:
             Endpoint(handler, format_error, settings, is_probe=path == "/health"),
             methods=[method],
         )
-        for table, format_error in ((OPENAI, errors.format_error), (TGI, tgi.format_error))
+        for table, format_error in (
+            (OPENAI, errors.format_error),
+            (ANTHROPIC, anthropic_errors.format_error),
+            (TGI, tgi.format_error),
+        )
         for (method, path), handler in table.items()
     ]
     unknown = dict.fromkeys((404, 405), _no_such_route)
     cors = Middleware(
         CORSMiddleware,
         allow_origins=(origins := parse_origins(settings.allowed_origins)),
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         allow_private_network=True,
         expose_headers=["x-request-id", "retry-after"],
@@ -85,8 +107,9 @@ async def _no_such_route(request: Request, error: Any) -> Response:
         error.status_code,
         "unknown_url",
     )
-    status, body = errors.format_error(failure)
+    is_anthropic = request.scope["path"].startswith("/v1/messages")
+    code, body = (anthropic_errors if is_anthropic else errors).format_error(failure)
     request_id = request_id_of(request)
     if request.scope["path"] != "/health":  # where the supervisor looks for a sign of life
         request.state.refusals.record(request_id, failure)
-    return JSONResponse(body, status, {"x-request-id": request_id, **(error.headers or {})})
+    return JSONResponse(body, code, {"x-request-id": request_id, **(error.headers or {})})

@@ -160,11 +160,11 @@ class ServedModel:
         self, card: ModelCard, prompts: Sequence[Prompt], options: Any
     ) -> None:
         per_token = options["num_return_sequences"] * (1 + (options["num_top_log_probs"] or 0))
-        truncate, tokens = options.get("truncate"), 0
+        tokens = 0
         # A text has at most a token for each byte, and a BOS. Most are let in without counting.
         most = sum(len(x.encode()) + 2 if isinstance(x, str) else len(x) for x in prompts)
         for prompt in prompts if most * per_token > card.max_reply_log_probs else ():
-            tokens += await self.client.count_tokens(prompt, truncate)
+            tokens += len(await self.client.tokenize(prompt, options))
             check_reply_size(tokens * per_token, card.max_reply_log_probs)
 
 

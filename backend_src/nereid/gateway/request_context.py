@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -35,6 +35,7 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+KEEPALIVE = b": keep-alive\n\n"
 PIECE_BYTES = 1 << 20  # a larger body is written in pieces, or each layer would copy it whole
 # JSON may hold these as they are, but clients that split with `str.splitlines` would cut there.
 LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
@@ -42,6 +43,13 @@ LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 
 # Each item is a list of events, which share a write. Bytes are sent as they are.
 Events = AsyncGenerator[list[Any], None]
 ErrorFormatter = Callable[[ApiError], tuple[int, Any]]
+
+
+class Document(NamedTuple):
+    """A response that is not JSON."""
+
+    body: bytes
+    content_type: str
 
 
 def request_id_of(request: Request) -> str:
@@ -52,15 +60,17 @@ def request_id_of(request: Request) -> str:
 class RequestContext:
     """One HTTP request as a handler sees it, and the means to send its response."""
 
-    def __init__(self, request: Request, send: Send) -> None:
-        self.request, self._send = request, send
+    def __init__(self, request: Request, send: Send, settings: Settings) -> None:
+        self.request, self._send, self.settings = request, send, settings
         self.model: ServedModel = request.state.model
         self.id = request_id_of(request)
         self.arrived = time.monotonic()
         self.body: Any = None
         self.body_bytes = 0
         self.fields: dict[str, str] = {}  # this request's own names for tensors, for a refusal
-        self._is_streaming = False
+        self._is_streaming = self._names_events = False
+        self._failure_events: Callable[[Any], list[Any]] = lambda body: [body]
+        self._last_write = self.arrived
 
     @property
     def tracing(self) -> dict[str, Any]:
@@ -76,12 +86,19 @@ class RequestContext:
 
     def check_key(self, key: str) -> None:
         scheme, _, given = self.request.headers.get("authorization", "").partition(" ")
+        bearer = given.strip() if scheme.lower() == "bearer" else ""
         # Digests are compared, so that timing reveals neither the key nor its length.
-        ours, theirs = (hashlib.sha256(x.encode()).digest() for x in (key, given.strip()))
-        if not (hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"):
-            raise ApiError(
-                "send the API key as `Authorization: Bearer KEY`", 401, "invalid_api_key"
-            )
+        ours, *theirs = (
+            hashlib.sha256(x.encode()).digest()
+            for x in (key, bearer, self.request.headers.get("x-api-key", ""))
+        )
+        if not any(hmac.compare_digest(ours, each) for each in theirs):
+            message = "send the API key as `Authorization: Bearer KEY`, or as `x-api-key`"
+            raise ApiError(message, 401, "invalid_api_key")
+
+    def name_events(self, on_failure: Callable[[Any], list[Any]] | None = None) -> None:
+        """Sends each event under its `type`. `on_failure` turns an error's body into events."""
+        self._names_events, self._failure_events = True, on_failure or self._failure_events
 
     async def read(self, limit: int, seconds: float, budget: BodyBudget) -> None:
         too_large = ApiError(f"the body is over the limit of {limit} bytes", 413, "body_too_large")
@@ -107,9 +124,11 @@ class RequestContext:
             pass
 
     async def answer(self, value: Any, status: int = 200) -> None:
-        body = msgspec.json.encode(value)
+        if not isinstance(value, Document):
+            value = Document(msgspec.json.encode(value), "application/json")
+        body, content_type = value
         headers = {"x-request-id": self.id} | FAILURE_HEADERS.get(status, {})
-        headers |= {"content-type": "application/json", "content-length": str(len(body))}
+        headers |= {"content-type": content_type, "content-length": str(len(body))}
         raw = [(name.encode(), text.encode()) for name, text in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
         for at in range(0, len(body), PIECE_BYTES):
@@ -117,30 +136,46 @@ class RequestContext:
             await self._send({"type": "http.response.body", "body": piece, "more_body": has_more})
 
     async def stream(self, source: Events) -> None:
-        async with aclosing(source):
-            async for events in source:
-                # Headers wait for the first event, so that a refusal can still set the status.
-                if not self._is_streaming:
-                    self._is_streaming = True
-                    headers = [*STREAM_HEADERS, (b"x-request-id", self.id.encode())]
-                    await self._send(
-                        {"type": "http.response.start", "status": 200, "headers": headers}
-                    )
-                await self._write(events, is_last=False)
+        keeping_alive = asyncio.create_task(self._keep_alive())
+        try:
+            async with aclosing(source):
+                async for events in source:
+                    await self._write(events, is_last=False)
+        finally:
+            keeping_alive.cancel()
         await self._write([], is_last=True)
 
     async def fail(self, status: int, value: Any) -> None:
         if self._is_streaming:
-            await self._write([value], is_last=True)
+            await self._write(self._failure_events(value), is_last=True)
         else:
             await self.answer(value, status)
 
     async def _write(self, events: list[Any], is_last: bool) -> None:
         lines = [x if isinstance(x, bytes) else msgspec.json.encode(x) for x in events]
-        body = b"".join([b"data: %b\n\n" % line for line in lines])
+        lines = [b"data: %b\n\n" % line for line in lines]
+        if self._names_events:
+            names = (b"event: %b\n" % event["type"].encode() for event in events)
+            lines = [name + line for name, line in zip(names, lines, strict=True)]
+        body = b"".join(lines)
         if not body.isascii():
             for line_break, escaped in LINE_BREAKS.items():
                 body = body.replace(line_break, escaped)
+        await self._send_in_stream(body, is_last)
+
+    async def _keep_alive(self) -> None:
+        """Writes a comment whenever the stream has long been silent, or proxies would drop it."""
+        while True:
+            due = self._last_write + self.settings.keepalive_seconds - time.monotonic()
+            await (asyncio.sleep(due) if due > 0 else self._send_in_stream(KEEPALIVE, False))
+
+    async def _send_in_stream(self, body: bytes, is_last: bool) -> None:
+        self._last_write = time.monotonic()
+        # Headers wait for the first write, so that a refusal can still set the status.
+        if not self._is_streaming:
+            headers = [*STREAM_HEADERS, (b"x-request-id", self.id.encode())]
+            self._is_streaming = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
 
@@ -160,7 +195,7 @@ class Endpoint:
         self._is_probe, self._origins = is_probe, parse_origins(settings.allowed_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        context = RequestContext(Request(scope, receive), send)
+        context = RequestContext(Request(scope, receive), send, self._settings)
         state = context.request.state
         try:
             with suppress(ClientDisconnect):

@@ -1,4 +1,4 @@
-"""The client as the gateway uses it: with a feed, and two more calls to `preprocessing`."""
+"""The client as the gateway uses it: with a feed, and calls to single models."""
 
 from contextlib import aclosing
 from functools import partial
@@ -7,11 +7,14 @@ from typing import Any
 import msgspec
 
 from nereid.gateway.feed import Feed
-from nereid_client import AsyncClient, Options, Prompt, wire
+from nereid.options import PromptOptions
+from nereid_client import AsyncClient, InvalidRequest, Options, Prompt, wire
 from nereid_client.aio import AsyncStream
-from nereid_client.tensors import read_arrays
+from nereid_client.tensors import add_input, read_arrays
 
 TIMEOUT_SECONDS = 60
+# With any `truncate`, a prompt is tokenized even if it is far past the context.
+ANY_LENGTH = {"truncate": 2**31 - 1}
 
 
 class TritonClient(AsyncClient):
@@ -22,10 +25,24 @@ class TritonClient(AsyncClient):
             self._feed.close()
         await super().close()
 
-    async def count_tokens(self, prompt: Prompt, truncate: int | None) -> int:
-        request = wire.make_request(prompt, {"truncate": truncate}, False, "preprocessing")
+    async def tokenize(self, prompt: Prompt, options: dict[str, Any]) -> list[int]:
+        """The ids that a request with these options would have."""
+        how: Any = {name: options.get(name) for name in PromptOptions.__struct_fields__}
+        request = wire.make_request(prompt, how, False, "preprocessing")
         request.outputs.add(name="input_ids")
-        return int(read_arrays(await self._infer(request, None))["input_ids"].size)
+        try:
+            ids: list[int] = read_arrays(await self._infer(request, None))["input_ids"][0].tolist()
+        except InvalidRequest as error:
+            if prompt != "" or "it is empty" not in str(error):
+                raise
+            return []
+        return ids
+
+    async def detokenize(self, ids: list[int]) -> str:
+        """The text of a whole sequence, without special tokens."""
+        request = wire.new_request("postprocessing", {})
+        add_input(request, "token_ids", ids, "INT32", 1)
+        return (await self._ask(request, {"timeout": TIMEOUT_SECONDS})).text
 
     async def add_to_metrics(self, counts: dict[str, int]) -> None:
         """They travel as the text of a request for the model's card, which needs none."""

@@ -2,7 +2,9 @@
 
 import codecs
 from collections.abc import Iterable
+from functools import cached_property
 
+from nereid.text.lark import MARK
 from nereid_client import Token
 
 _UNKNOWN = Token(b"", is_special=True)
@@ -21,6 +23,13 @@ class Vocabulary:
         """An id that the model has but its tokenizer lacks is an empty special token."""
         return self._tokens[token] if 0 <= token < len(self._tokens) else _UNKNOWN
 
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def token_of_mark(self, mark: str) -> int | None:
+        """The id of a mark such as <tool_call>, if it is one token."""
+        return self._marks.get(mark)
+
     def label(self, token: int) -> str:
         """A token's text. Parts of characters are escaped as at OpenAI, so no two look alike."""
         data = self[token].data
@@ -35,6 +44,21 @@ class Vocabulary:
 
     def text(self, ids: Iterable[int]) -> str:
         return self.data(ids).decode(errors="replace")
+
+    def stop_word(self, ids: list[int], words: Iterable[str]) -> str | None:
+        """The first of the words that the last token completed."""
+        text, known = self.data(ids), len(self.data(ids[:-1]))
+        ends = [
+            (at + len(word), at, word)
+            for word in map(str.encode, filter(None, words))
+            if (at := text.find(word, max(0, known - len(word) + 1))) >= 0
+        ]
+        return min(ends)[2].decode() if ends else None
+
+    @cached_property
+    def _marks(self) -> dict[str, int]:
+        ids = (at for at, token in enumerate(self._tokens) if token.data[:1] in b"<[")
+        return {name: at for at in ids if MARK.fullmatch(name := self.label(at))}
 
 
 class IncrementalDetokenizer:

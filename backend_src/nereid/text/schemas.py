@@ -6,8 +6,12 @@ from typing import Any
 
 import msgspec
 
+from nereid.text.lookaheads import without_lookaheads
+
 Schema = dict[str, Any]
 
+# Free whitespace lets a model write it for ever.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 FORMATS = (
     *("date-time", "time", "date", "duration", "email"),
     *("hostname", "ipv4", "ipv6", "uuid", "uri"),
@@ -27,6 +31,11 @@ def enforceable(text: str) -> Any:
             node.pop("format", None)  # the standard makes it a mere annotation
         if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
             node.pop("uniqueItems", None)
+        if isinstance(pattern := node.get("pattern"), str) and (
+            parts := without_lookaheads(pattern)
+        ):
+            node["pattern"], *others = parts
+            node["allOf"] = [*_list(node.get("allOf")), *({"pattern": x} for x in others)]
     if not any("$id" in node for node in nodes[1:]):  # which would change what a $ref means
         for node in nodes:
             _reword_names(node, root)

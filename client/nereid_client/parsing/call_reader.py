@@ -18,6 +18,7 @@ class CallReader:
     """
 
     openers: tuple[str, ...] = ()
+    other_marks: tuple[str, ...] = ()  # which it looks for within or after a call
 
     def __init__(self, scanner: Scanner, events: EventWriter, tools: Mapping[str, Schema]) -> None:
         self.scanner, self.events, self.tools = scanner, events, tools

@@ -14,6 +14,7 @@ CHANNEL_FORMS = ("harmony", "atem")
 HEADER_STARTS = ("<|start|>", "<|channel|>", "to=")
 BODY = "<|message|>"
 BODY_ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|eom|>", "<|eot|>")
+CHANNEL_MARKS = (*HEADER_STARTS, BODY, *BODY_ENDS)
 RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]+)")
 
 

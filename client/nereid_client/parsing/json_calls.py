@@ -33,6 +33,7 @@ DEEPSEEK_HEAD = re.compile(
 
 class JsonCalls(CallReader):
     openers = ("<tool_call>", "<|python_tag|>", "[TOOL_CALLS]")
+    other_marks = ("</tool_call>", "[CALL_ID]", "[ARGS]")
 
     def read(self) -> Reading[None]:
         """It also reads calls that have no mark, at the start of a reply."""
@@ -91,6 +92,7 @@ class JsonCalls(CallReader):
 
 class DeepSeekCalls(CallReader):
     openers = (DEEPSEEK_CALLS, DEEPSEEK_CALL)
+    other_marks = (DEEPSEEK_SEPARATOR, DEEPSEEK_CALL_END, DEEPSEEK_CALLS_END)
 
     def read(self) -> Reading[None]:
         scanner = self.scanner

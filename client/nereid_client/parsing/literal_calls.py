@@ -26,16 +26,16 @@ _PYTHON_NAME_OR_STRING = re.compile(
     r"""(?P<name>[\w.$-]++)(?P<sign>\s*+[(=])?|'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?""", re.S
 )
 # With no escapes, a string ends at the quote that another argument, a call or the end follows.
-_UNESCAPED_STRING = re.compile(
-    r"""(?<==)'(?P<text>.*?)(?:'(?=, [\w.$-]+=|\)(?:, [\w.-]+\(|\]\Z))|\Z)|""", re.S
-)
 _UNESCAPED_NAME_OR_STRING = re.compile(
-    _UNESCAPED_STRING.pattern + _PYTHON_NAME_OR_STRING.pattern, re.S
+    r"(?<==)'(?P<text>.*?)(?:'(?=, [\w.$-]+=|\)(?:, [\w.-]+\(|\]\Z))|\Z)|"
+    + _PYTHON_NAME_OR_STRING.pattern,
+    re.S,
 )
 
 
 class GemmaCalls(CallReader):
     openers = (GEMMA_OPENER,)
+    other_marks = (GEMMA_QUOTE, GEMMA_CLOSER)
 
     def read(self) -> Reading[None]:
         scanner = self.scanner
@@ -63,6 +63,7 @@ def _as_json_word(found: re.Match[str]) -> str:
 
 class PythonCalls(CallReader):
     openers = (PYTHON_OPENER,)
+    other_marks = (PYTHON_CLOSER,)
     _tokens = _PYTHON_NAME_OR_STRING
 
     def read(self) -> Reading[None]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nereid_client.parsing.argument_types import Schema
 from nereid_client.parsing.call_reader import CallReader
-from nereid_client.parsing.channels import CHANNEL_FORMS, read_messages
+from nereid_client.parsing.channels import CHANNEL_FORMS, CHANNEL_MARKS, read_messages
 from nereid_client.parsing.events import AssistantTurn, EventWriter, ReplyEvent
 from nereid_client.parsing.json_calls import DeepSeekCalls, JsonCalls
 from nereid_client.parsing.literal_calls import GemmaCalls, PythonCalls, UnescapedPythonCalls
@@ -68,6 +68,13 @@ class ReplyParser:
     def parse(self, reply: Completion) -> AssistantTurn:
         """Takes a whole reply."""
         return AssistantTurn.from_events(self.feed(reply))
+
+    def looks_for(self, token_name: str) -> bool:
+        """Whether a special token is part of a mark. Others may be taken out of the text."""
+        calls = self._calls
+        marks = [*self._marks, *(calls.openers + calls.other_marks if calls.tools else ())]
+        marks += CHANNEL_MARKS if self._form in CHANNEL_FORMS else ()
+        return any(token_name in mark for mark in marks)
 
     def _read(self, starts_in_thought: bool) -> Reading[None]:
         if self._form in CHANNEL_FORMS:

@@ -50,7 +50,7 @@ class TaggedCalls(CallReader):
         self, scanner: Scanner, events: EventWriter, tools: Mapping[str, Schema], tags: Tags
     ) -> None:
         super().__init__(scanner, events, tools)
-        self.openers, self._tags = (tags.opener,), tags
+        self.openers, self.other_marks, self._tags = (tags.opener,), tags, tags
         self._call_ends = tuple(filter(None, (tags.after_arguments, tags.closer.strip())))
 
     def read(self) -> Reading[None]:

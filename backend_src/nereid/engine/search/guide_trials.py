@@ -21,19 +21,13 @@ from llguidance import LLMatcher, LLTokenizer
 
 from nereid.errors import InvalidRequest, NereidError
 from nereid.processes import start_module
-from nereid.text.schemas import enforceable
+from nereid.text.schemas import JSON_LAYOUT, enforceable
 
 MAX_MEMORY_BYTES = 128 << 20
 # GBNF is converted in Python, in time that grows with the square of this.
 MAX_GBNF_RULES = 256
 # llguidance recurses once for each rule in a chain of them, and overflows an ordinary stack.
 STACK_BYTES = 256 << 20
-# Free whitespace lets a model write it for ever.
-JSON_LAYOUT: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
 WAIT_SECONDS = 120  # for a helper that was stopped: a trial's own limit is in CPU time
 BEGUN, ENDED = b"b", b"e"
 

@@ -13,11 +13,12 @@ from nereid.gateway.request_context import RequestContext
 from nereid.gateway.vocabulary import IncrementalDetokenizer, Vocabulary, finite
 from nereid_client import Completion
 
-RESPONSE_NAMES = ResponseNames("cmpl", "text_completion", "text_completion")
+RESPONSE_NAMES = ResponseNames(
+    "cmpl", "text_completion", "text_completion", has_prompt_in_choices=True
+)
 MAX_PROMPTS = 256
 NO_OP_VALUES = {
     "suffix": ("",),
-    "add_special_tokens": (True,),
     "spaces_between_special_tokens": (True, False),
 }
 
@@ -32,6 +33,8 @@ class CompletionRequest(SamplingRequest, kw_only=True):
 async def complete(context: RequestContext) -> Any:
     request = read_as(CompletionRequest, context.body, NO_OP_VALUES)
     prompts = prompts_in("prompt", request.prompt, MAX_PROMPTS)
+    if request.add_special_tokens:  # as for any text, so an older model repository serves it too
+        request.add_special_tokens = None
     card = await models.find(context, request.model)
     options = request.options(card, request.logprobs)
     is_scored = request.logprobs is not None
@@ -51,13 +54,14 @@ async def complete(context: RequestContext) -> Any:
             request, vocabulary, text, lambda part: scored_prompts.setdefault(prompt_index, part)
         )
 
-    return await ResponseBuilder(context, request, RESPONSE_NAMES, card.name).answer(
-        prompts, options, new_choice
-    )
+    replies = ResponseBuilder(context, request, RESPONSE_NAMES, card.name, request.logprobs)
+    return await replies.answer(prompts, options, new_choice)
 
 
 class TextChoiceFormatter:
     """Formats one sequence as a completion's choice, with any echo and log probabilities."""
+
+    reasoning_tokens = 0
 
     def __init__(
         self,
@@ -83,7 +87,7 @@ class TextChoiceFormatter:
 
     def deltas(self, part: Completion) -> list[dict[str, Any]]:
         delta = self.whole(part)
-        return [delta] if any(delta.values()) else []
+        return [delta] if self._request.return_token_ids or any(delta.values()) else []
 
     def _scores(self, part: Completion) -> dict[str, Any]:
         ids, offsets = part.token_ids, []

@@ -11,27 +11,39 @@ from nereid.gateway.bodies import read_as
 from nereid.gateway.openai import models
 from nereid.gateway.openai.fields import BaseRequest, prompts_in
 from nereid.gateway.request_context import RequestContext
+from nereid_client import InvalidRequest
 
 MAX_INPUTS = 2048
-NO_OP_VALUES = {"add_special_tokens": (True,)}
+FOREIGN_IDS = (
+    "Ids must be those of this model's tokenizer. LangChain's OpenAIEmbeddings sends OpenAI's, "
+    "unless it is given check_embedding_ctx_length=False"
+)
 
 
 class EmbeddingRequest(BaseRequest, kw_only=True):
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    add_special_tokens: bool = True
     pooling: str | None = None
     normalize: bool = True  # OpenAI's have length 1, and its users take dot products for cosines
 
 
 async def embed(context: RequestContext) -> Any:
-    request = read_as(EmbeddingRequest, context.body, NO_OP_VALUES)
+    request = read_as(EmbeddingRequest, context.body)
     prompts = prompts_in("input", request.input, MAX_INPUTS)
     context.fields = {"text_input": "input", "input_ids": "input"}
     card = await models.find(context, request.model)
     options = request.shared_options(card.context_length) | context.tracing
     options |= {"pooling": request.pooling, "normalize": request.normalize}
-    embeddings = await context.model.embed(prompts, options, context.arrived)
+    if not request.add_special_tokens:
+        options["add_special_tokens"] = False
+    try:
+        embeddings = await context.model.embed(prompts, options, context.arrived)
+    except InvalidRequest as error:
+        if "input_ids: " in str(error):
+            error.args = (f"{error}. {FOREIGN_IDS}",)
+        raise
     if request.dimensions not in (None, size := len(embeddings[0].vector)):
         raise ApiError(f"dimensions: this model's vectors have {size}, and cannot be shortened")
     vectors = await large_replies.build(

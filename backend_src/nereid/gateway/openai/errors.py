@@ -21,8 +21,12 @@ TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 def format_error(failure: ApiError) -> tuple[int, Any]:
     message, status, code = failure.renamed(FIELDS), failure.status, failure.code
-    if re.match(r"(text \d+: )?the prompt has ", message):
-        message = message.replace("set truncate", "set truncate_prompt_tokens")
+    if overflow := failure.context_overflow():
+        # Agents compact their history when an error begins with these words of OpenAI's.
+        reason = message.replace("set truncate", "set truncate_prompt_tokens")
+        message = (
+            f"This model's maximum context length is {overflow.limit} tokens. However, {reason}"
+        )
         code = "context_length_exceeded"
     named = re.match(r"([\w.\[\]]+): ", message)
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")

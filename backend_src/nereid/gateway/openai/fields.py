@@ -21,7 +21,7 @@ BOUNDED_LIST = Meta(max_length=4096)
 SAME_NAMES = (
     *("temperature", "top_p", "min_p", "typical_p", "min_tokens", "ignore_eos", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "bad_words"),
-    *("length_penalty", "early_stopping", "skip_special_tokens"),
+    "skip_special_tokens",
 )
 
 
@@ -52,14 +52,11 @@ class StreamOptions(StrictBody):
     include_obfuscation: bool | None = None  # padding, which no client reads
 
 
-class SamplingRequest(BaseRequest, kw_only=True):
-    """The fields that completion and chat requests share."""
+class ReplyRequest(BaseRequest, kw_only=True):
+    """The fields that every API takes for how one reply is drawn."""
 
     stream: bool = False
-    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     max_tokens: int | None = None
-    n: SequenceCount = 1
-    best_of: SequenceCount | None = None
     seed: Annotated[int, Meta(ge=-(2**63))] | None = None
     stop: str | Annotated[list[str], BOUNDED_LIST] | None = None
     logit_bias: Annotated[dict[str, Bias], BOUNDED_LIST] = msgspec.field(default_factory=dict)
@@ -72,16 +69,57 @@ class SamplingRequest(BaseRequest, kw_only=True):
     min_p: float | None = None
     typical_p: float | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = None  # llama.cpp's name for it
+    cache_prompt: bool | None = None  # llama.cpp's too. The cache changes no reply here.
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     stop_token_ids: Annotated[list[int], BOUNDED_LIST] | None = None
     bad_words: Annotated[list[str], BOUNDED_LIST] | None = None
+    skip_special_tokens: bool | None = None
+
+    @property
+    def stop_words(self) -> list[str] | None:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    def reply_options(self, card: ModelCard) -> dict[str, Any]:
+        """These fields as Triton's options."""
+        options = {name: getattr(self, name) for name in SAME_NAMES}
+        if self.repeat_penalty is not None:
+            if self.repetition_penalty not in (None, self.repeat_penalty):
+                raise ApiError("repeat_penalty: it disagrees with repetition_penalty")
+            options["repetition_penalty"] = self.repeat_penalty
+        # A large max_tokens often means "no limit", and must not crowd the prompt out.
+        reserved = min(self.max_tokens or 1, card.context_length // 2)
+        options |= self.shared_options(card.context_length - reserved) | self._biases()
+        return options | {
+            "max_tokens": self.max_tokens,
+            "stop_words": self.stop_words,
+            "do_sample": self.temperature is None or None,
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "seed": self.seed and self.seed + 2**64 * (self.seed < 0),
+        }
+
+    def _biases(self) -> dict[str, Any]:
+        if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in self.logit_bias):
+            raise ApiError("logit_bias: each key is a token's id")
+        ids, weights = list(map(int, self.logit_bias)), list(self.logit_bias.values())
+        return {"logit_bias_ids": ids or None, "logit_bias_weights": weights or None}
+
+
+class SamplingRequest(ReplyRequest, kw_only=True):
+    """The further fields that completion and chat requests share."""
+
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    n: SequenceCount = 1
+    best_of: SequenceCount | None = None
     use_beam_search: bool = False
     length_penalty: float | None = None
     early_stopping: bool | None = None
-    skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool = False
     return_tokens_as_token_ids: bool = False
+    return_token_ids: bool = False
+    prompt_logprobs: TopLogProbsCount | None = None
+    add_special_tokens: bool | None = None
 
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
@@ -89,10 +127,6 @@ class SamplingRequest(BaseRequest, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
-
-    @property
-    def stop_words(self) -> list[str] | None:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
 
     @property
     def discards_samples(self) -> bool:
@@ -103,18 +137,17 @@ class SamplingRequest(BaseRequest, kw_only=True):
 
     def options(self, card: ModelCard, top_count: int | None) -> dict[str, Any]:
         """The request as Triton's options. `top_count` is None for no log probabilities."""
-        options = {name: getattr(self, name) for name in SAME_NAMES}
-        # A large max_tokens often means "no limit", and must not crowd the prompt out.
-        reserved = min(self.max_tokens or 1, card.context_length // 2)
-        options |= self.shared_options(card.context_length - reserved)
-        options |= self._search() | self._biases() | self._guide()
+        scores_prompt = self.prompt_logprobs is not None
+        if scores_prompt and self.stream:
+            raise ApiError("prompt_logprobs: they cannot be streamed")
+        options = self.reply_options(card) | self._search() | self._guide()
         return options | {
-            "max_tokens": self.max_tokens,
-            "stop_words": self.stop_words,
-            "top_k": 0 if self.top_k == -1 else self.top_k,
-            "seed": self.seed and self.seed + 2**64 * (self.seed < 0),
+            "length_penalty": self.length_penalty,
+            "early_stopping": self.early_stopping,
+            "add_special_tokens": self.add_special_tokens,
             "return_log_probs": top_count is not None or self.discards_samples or None,
-            "num_top_log_probs": top_count or None,
+            "return_prompt_log_probs": scores_prompt or None,
+            "num_top_log_probs": max(top_count or 0, self.prompt_logprobs or 0) or None,
         }
 
     def _search(self) -> dict[str, Any]:
@@ -122,22 +155,21 @@ class SamplingRequest(BaseRequest, kw_only=True):
         if width < self.n:
             raise ApiError(f"best_of: {width} is below n, {self.n}")
         if self.use_beam_search:
-            return {"beam_width": width, "num_return_sequences": self.n, "temperature": 0}
+            return {
+                "beam_width": width,
+                "num_return_sequences": self.n,
+                "temperature": 0,
+                "do_sample": None,
+            }
         if self.discards_samples and self.stream:
             raise ApiError("best_of: the best is known only at the end, so it cannot be streamed")
-        return {"num_return_sequences": width, "do_sample": self.temperature is None or None}
+        return {"num_return_sequences": width}
 
     def _guide(self) -> dict[str, Any]:
         older = {
             kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")
         }
         return guide_options(self.response_format, self.structured_outputs, older)
-
-    def _biases(self) -> dict[str, Any]:
-        if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in self.logit_bias):
-            raise ApiError("logit_bias: each key is a token's id")
-        ids, weights = list(map(int, self.logit_bias)), list(self.logit_bias.values())
-        return {"logit_bias_ids": ids or None, "logit_bias_weights": weights or None}
 
 
 def prompts_in(field: str, given: str | list[Any], most: int) -> list[Any]:

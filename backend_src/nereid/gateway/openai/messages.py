@@ -1,13 +1,14 @@
-"""OpenAI's chat messages, as chat templates expect them."""
+"""The messages of Chat Completions, as parts of a conversation."""
 
-from contextlib import suppress
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from nereid.gateway.api_error import ApiError
-from nereid.gateway.bodies import parse_json
-from nereid.text.template import Message
+from nereid.gateway.conversation import Part, Picture, Turn
+from nereid.text.prompts import MAX_MESSAGES
+from nereid_client import ToolCall
+from nereid_client.parsing.argument_types import as_json
 
 
 # The structs below allow unknown keys, because clients send back all that a reply had.
@@ -15,6 +16,7 @@ class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | dict[str, Any] | None = None
 
 
 class CalledFunction(Struct):
@@ -22,7 +24,7 @@ class CalledFunction(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
-class ToolCall(Struct):
+class MessageCall(Struct):
     function: CalledFunction
     id: str | None = None
     type: Literal["function"] | None = None
@@ -31,48 +33,48 @@ class ToolCall(Struct):
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[MessageCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
 
 
-def for_template(messages: list[ChatMessage]) -> list[Message]:
-    return [_converted(message, f"messages[{at}]") for at, message in enumerate(messages)]
+ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
-def _converted(message: ChatMessage, path: str) -> Message:
+def turns_of(messages: list[ChatMessage]) -> list[Turn]:
+    return [_turn(message, f"messages[{at}].content") for at, message in enumerate(messages)]
+
+
+def _turn(message: ChatMessage, path: str) -> Turn:
     if message.content is None and message.role != "assistant":
-        raise ApiError(f"{path}.content: it is required")
-    others = {
-        "tool_calls": [_call(call) for call in message.tool_calls or ()],
-        "tool_call_id": message.tool_call_id,
-        "name": message.name,
-        "reasoning_content": message.reasoning_content,
-    }
-    role = "system" if message.role == "developer" else message.role
-    content = _text(message.content or "", f"{path}.content")
-    return {"role": role, "content": content} | {key: x for key, x in others.items() if x}
+        raise ApiError(f"{path}: it is required")
+    content = message.content or ""
+    return Turn(
+        "system" if message.role == "developer" else message.role,
+        [content]
+        if isinstance(content, str)
+        else [_part(part, f"{path}[{at}]") for at, part in enumerate(content)],
+        reasoning=message.reasoning_content or message.reasoning or "",
+        calls=list(map(_call, message.tool_calls or ())),
+        call_id=message.tool_call_id or "",
+        name=message.name or "",
+    )
 
 
-def _text(content: str | list[ContentPart], path: str) -> str:
-    if isinstance(content, str):
-        return content
-    texts = []
-    for at, part in enumerate(content):
-        if part.type not in ("text", "refusal"):
-            raise ApiError(f"{path}[{at}]: the model reads only text, not {part.type[:40]!r}")
-        if (text := getattr(part, part.type)) is None:
-            raise ApiError(f"{path}[{at}].{part.type}: it is required")
-        texts.append(text)
-    return "\n".join(texts)
+def _part(part: ContentPart, path: str) -> Part:
+    if part.type not in ("text", "refusal", "image_url"):
+        raise ApiError(f"{path}: this server does not read {part.type[:40]!r}")
+    value = getattr(part, part.type)
+    if isinstance(value, dict):
+        value = value.get("url")
+    if not isinstance(value, str):
+        raise ApiError(f"{path}: its {part.type} is required")
+    return Picture(value, path) if part.type == "image_url" else value
 
 
-def _call(call: ToolCall) -> Message:
-    # The API has the arguments as text, and templates as an object.
-    arguments = call.function.arguments or {}
-    if isinstance(arguments, str):
-        with suppress(ApiError):  # those of a call that was cut short stay text
-            arguments = parse_json(arguments.encode())
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id or "", "type": "function", "function": function}
+def _call(call: MessageCall) -> ToolCall:
+    arguments = call.function.arguments or ""
+    text = arguments if isinstance(arguments, str) else as_json(arguments)
+    return ToolCall(call.id or "", call.function.name, text)
