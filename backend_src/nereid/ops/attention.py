@@ -55,6 +55,12 @@ def distances_of(cached: int, trunk: int, parents: list[int]) -> Tensor:
     return torch.where(sees, positions[cached:, None] - positions, -1)
 
 
+def seeing_ahead(distances: Tensor, own_slots: Tensor, ahead: Tensor) -> Tensor:
+    """Also shows each row the `ahead` slots after its own. Both have a last axis of 1."""
+    leads = torch.arange(distances.shape[-1], device=distances.device) - own_slots
+    return distances.masked_fill((leads > 0) & (leads <= ahead), 0)
+
+
 def rotate(x: Tensor, cos_sin: Tensor, start: int) -> Tensor:
     """Rotates each head from `start` on, as far as the table is wide."""
     cos, sin = cos_sin.chunk(2, dim=-1)

@@ -53,6 +53,10 @@ class Batch(NamedTuple):
     # touches in that step. A sequence with a tree has at most one row before it, and a padding row
     # has NO_SLOT twice.
     state_slots: Tensor | None = None
+    # Two of [tokens], for a model that reads images. A token's row among the step's image
+    # features, or 0 for text; and how many later slots of its span it sees, in `sees_ahead` layers.
+    image_rows: Tensor | None = None
+    ahead: Tensor | None = None
     is_grid: bool = False
     # The same step, for layers that have page tables of their own. A window's table leaves out the
     # pages behind it, and its spans count from the first that it has.
@@ -115,6 +119,7 @@ class Attention:
     sinks: Tensor | None = None  # float32 [heads]: the score of one more key, which has no value
     query_scales: Tensor | None = None  # float32 [positions], which multiply the rotated queries
     shares_kv: bool = False  # it has only queries, and reads what an earlier layer has cached
+    sees_ahead: bool = False  # it follows `Batch.ahead`. A later slot is at a distance of 0.
 
 
 @dataclass(frozen=True)

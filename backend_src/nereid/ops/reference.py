@@ -7,7 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nereid.ops.attention import distances_of, joined, rotate, scores, softmax, visible, weighted
+from nereid.ops.attention import (
+    distances_of,
+    joined,
+    rotate,
+    scores,
+    seeing_ahead,
+    softmax,
+    visible,
+    weighted,
+)
 from nereid.ops.interface import (
     PAGE_SIZE,
     Activation,
@@ -245,6 +254,10 @@ class ReferenceOps(Ops):
             keys, values = self.keys_and_values(context[:, None], attention)
             parents = batch.parents[first_parent : first_parent + length - trunk].tolist()
             distances = distances_of(cached, trunk, parents).to(self.device)
+            if attention.sees_ahead and batch.ahead is not None:
+                own_slots = torch.arange(cached, length, device=self.device)[:, None]
+                ahead = batch.ahead[first_row : first_row + rows, None]
+                distances = seeing_ahead(distances, own_slots, ahead)
             own = queries[None, first_row : first_row + rows].transpose(1, 2)
             result = self.mix(own, keys, values, distances[None], attention)
             attended.append(result[0].transpose(0, 1).flatten(1))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nereid.ops import static_recurrence
-from nereid.ops.attention import joined, scores, weighted
+from nereid.ops.attention import joined, scores, seeing_ahead, weighted
 from nereid.ops.interface import (
     BLOCK_PAGES,
     PAGE_SIZE,
@@ -99,7 +99,9 @@ class StaticOps(ReferenceOps):
         keys, values = self._gather(cache, attention, batch.pages, (slots < cached + rows)[:, 0])
         nodes = slots - trunk
 
-        def attend(queries: Tensor, own_slots: Tensor, ancestors: Tensor) -> Tensor:
+        def attend(
+            queries: Tensor, own_slots: Tensor, ancestors: Tensor, ahead: Tensor | None = None
+        ) -> Tensor:
             low, high = ancestors.unbind(-1)
             is_ancestor = (torch.where(nodes < 32, low, high) >> (nodes & 31)) & 1 == 1
             # A padding row sees the first slot at least, which keeps its softmax finite.
@@ -107,14 +109,18 @@ class StaticOps(ReferenceOps):
             # What a row sees is a chain, so a key's distance is the count of those seen after it.
             seen = sees.cumsum(-1, dtype=torch.int32)
             distances = torch.where(sees, seen[..., -1:] - seen, -1)
+            if ahead is not None:
+                distances = seeing_ahead(distances, own_slots, ahead)
             mixed = self.mix(queries.transpose(1, 2), keys, values, distances, attention)
             return mixed.transpose(1, 2)
 
-        by_row = (
+        by_row = [
             torch.unflatten(queries, 0, (count, -1)),
             cached + self._range(batch.longest)[:, None],
             batch.ancestors.view(count, -1, 1, 2),
-        )
+        ]
+        if attention.sees_ahead and batch.ahead is not None:
+            by_row.append(batch.ahead.view(count, -1, 1))
         step = max(1, SCORES_AT_ONCE // (count * attention.heads * len(slots)))
         parts = zip(*(torch.split(each, step, 1) for each in by_row), strict=True)
         return torch.cat([attend(*part) for part in parts], 1)

@@ -233,6 +233,7 @@ class CpuOps(Ops):
             spans=batch.spans,
             pages=batch.pages,
             parents=batch.parents,
+            ahead=batch.ahead if attention.sees_ahead else None,
             **layer,
         )
 

@@ -36,6 +36,8 @@ def _stand_in(others: int = 0) -> Batch:
         ancestors=torch.empty(TOKENS, 2),
         spans=torch.empty(SPANS, 6),
         state_slots=torch.empty(TOKENS, 2),
+        image_rows=torch.empty(TOKENS),
+        ahead=torch.empty(TOKENS),
         others=tuple(_stand_in() for _ in range(others)),
     )
 

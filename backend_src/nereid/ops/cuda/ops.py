@@ -46,6 +46,7 @@ class AttentionInputs(NamedTuple):
     value_pool: Tensor | None
     pages: Tensor
     ancestors: Tensor
+    ahead: Tensor | None
     slopes: Tensor | None
     sinks: Tensor | None
     scale: float
@@ -165,7 +166,8 @@ class CudaOps(ReferenceOps):
     ) -> Tensor:
         pools = cache[0], None if attention.latent else cache[1]
         queries = rotary.store(qkv, latents, attention, pools, batch)
-        read = (queries, *pools, batch.pages, batch.ancestors)
+        ahead = batch.ahead if attention.sees_ahead else None
+        read = (queries, *pools, batch.pages, batch.ancestors, ahead)
         inputs = AttentionInputs(*read, attention.slopes, attention.sinks, float(attention.scale))
         shape, spans, count = self._shape(attention, pools[0], batch), batch.spans, len(batch.spans)
         result = qkv.new_empty(len(qkv), shape.heads, shape.dim)

@@ -49,6 +49,9 @@ def attend_tile(
     positions = tl.where(own_slots < trunk, own_slots, trunk - 1 + _bit_count(ancestors))
 
     start, end = 0, tl.max(own_slots) + 1
+    if inputs.ahead is not None:
+        ahead = tl.load(inputs.ahead + batch_rows)
+        end = tl.max(own_slots + ahead) + 1
     if SHAPE.window > 0:
         start = tl.maximum(tl.min(positions) - SHAPE.window + 1, 0)
     share = tl.cdiv(end - start, parts * SHAPE.step) * SHAPE.step
@@ -80,6 +83,8 @@ def attend_tile(
             else:
                 distances = positions[:, None] - slots[None, :]
                 is_seen = distances >= 0
+                if inputs.ahead is not None:
+                    is_seen = distances >= -ahead[:, None]
             is_seen &= (slots < last)[None, :]
             if SHAPE.window > 0:
                 is_seen &= distances < SHAPE.window

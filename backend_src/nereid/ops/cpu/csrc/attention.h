@@ -136,6 +136,11 @@ INLINE float softmax(float *scores, int begin, int end, int length, float scale,
 
 INLINE int window_start(const Call *c, int end) { return c->window && end > c->window ? end - c->window : 0; }
 
+/* How many later slots the query in `slot` sees. */
+INLINE int slots_ahead(const Call *c, const Span *span, int slot) {
+    return c->ahead ? c->ahead[span->first_row + slot - span->cached] : 0;
+}
+
 /* Scales scores, caps them, and lowers each by its distance from the `last`, which is the query's. */
 INLINE void adjust(const Call *c, float *scores, int last, int head) {
     Floats distances;
@@ -155,10 +160,10 @@ INLINE float weigh(const Call *c, const Span *span, int slot, int head, float *s
     int path[node < 0 ? 1 : node + 1], depth = 0; /* the deepest first */
     for (int at = node; at >= 0; at = c->parents[span->first_parent + at]) path[depth++] = at;
     for (int d = 0; d < depth; d++) scores[trunk + d] = scores[trunk + path[depth - 1 - d]];
-    const int end = depth ? span->trunk + depth : slot + 1;
+    const int own_end = depth ? span->trunk + depth : slot + 1, end = own_end + slots_ahead(c, span, slot);
     const bool is_plain = !c->softcap && !c->slopes;
     if (!is_plain) adjust(c, scores, end - 1 - origin, head);
-    float sum = softmax(scores, window_start(c, end) - origin, end - origin, length, is_plain ? c->scale : 1,
+    float sum = softmax(scores, window_start(c, own_end) - origin, end - origin, length, is_plain ? c->scale : 1,
                         c->sinks ? c->sinks + head : NULL, type);
     const size_t bytes = type_bytes(type);
     for (int d = depth - 1; d >= 0 && path[depth - 1 - d] != d; d--) {
@@ -217,7 +222,7 @@ KERNEL void attend_block(const void *job, int index) {
 #define ROW(q) ((size_t)b.span->first_row + TOKEN(q))
 #define SLOT(q) (b.span->cached + TOKEN(q))
     const int origin = window_start(c, min(SLOT(0), b.span->trunk) + 1) / PAGE * PAGE;
-    const int depth = SLOT(b.queries - 1) + 1 - origin;
+    const int last = SLOT(b.queries - 1), depth = last + slots_ahead(c, b.span, last) + 1 - origin;
     const int length = round_up(depth, PAGE), stride = length | PAGE;
     const int32_t *pages = c->pages + b.span->first_page + origin / PAGE;
     const int out_dim = c->latent ? c->latent : dim;

@@ -47,7 +47,7 @@ typedef struct {
     void *keys, *values;
     float *latents;
     const float *rotary, *query_norm, *key_norm, *value_norm, *slopes, *sinks, *query_scales;
-    const int32_t *slots, *pages, *parents;
+    const int32_t *slots, *pages, *parents, *ahead;
     const Span *spans;
 
     float *states;

@@ -39,7 +39,7 @@ static PyObject *call_fields(PyObject *module, PyObject *unused) {
     } fields[] = {
         F(x), F(residual), F(bias), F(out), F(weight), F(indices), F(choices), F(keys), F(values), F(latents),
         F(rotary), F(query_norm), F(key_norm), F(value_norm), F(slopes), F(sinks), F(query_scales), F(slots),
-        F(pages), F(parents), F(spans), F(states), F(state_slots), F(gates), F(rates), F(skip), F(expert_scales),
+        F(pages), F(parents), F(ahead), F(spans), F(states), F(state_slots), F(gates), F(rates), F(skip), F(expert_scales),
         F(format.levels), F(format.bits), F(format.group), F(format.has_offsets), F(format.scale_type),
         F(format.is_float), F(format.steps), F(format.zero_points), F(format.value_bits), F(layer_stride),
         F(head_stride), F(page_stride), F(op), F(type), F(rows), F(width), F(out_width), F(centered), F(activation),
