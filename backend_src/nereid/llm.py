@@ -22,8 +22,10 @@ from nereid.model.checkpoint import open_model
 from nereid.options import EmbeddingOptions, Options, PromptOptions
 from nereid.settings import Settings
 from nereid.text.excerpts import Excerpter
+from nereid.text.images import read_images
 from nereid.text.prompts import check_messages, check_size
 from nereid.text.template import Message
+from nereid_client.images import take_images
 
 Prompt = str | list[Message] | list[int]
 Prompts = Iterable[Prompt | tuple[Prompt, dict[str, Any]]]
@@ -56,7 +58,8 @@ class Completion:
 class LLM:
     """Takes the server's settings, and each request's options, as keywords. Not thread-safe.
 
-    A prompt is text, chat messages or token ids.
+    A prompt is text, chat messages or token ids. `images` is a list of files' bytes, paths, data
+    URLs or Pillow images.
     """
 
     def __init__(self, model: str | None = None, **settings: Any) -> None:
@@ -64,7 +67,7 @@ class LLM:
         if checked.replicas > 1:
             raise StartupError("replicas: only a server can have more than one")
         self._engine = start_engine(checked, open_model(checked))
-        self._max_prompt_bytes = checked.max_prompt_bytes
+        self._settings = checked
         # Streams may be read in any order, so a step's outputs wait here for their reader.
         self._inboxes: dict[str, deque[Output]] = {}
 
@@ -108,17 +111,24 @@ class LLM:
 
     def _check(self, prompt: Any, values: dict[str, Any], embeds: bool = False) -> Job:
         values = {name: value for name, value in values.items() if value is not None}
+        try:
+            prompt, sent = take_images(prompt, values.pop("images", None))
+        except (OSError, TypeError) as cause:
+            raise InvalidRequest(f"images: {cause}") from None
+        images = read_images(sent, self._settings)
         values = {name: _as_sent(name, value) for name, value in values.items()}
         of_prompt = {n: values.pop(n) for n in PromptOptions.__struct_fields__ if n in values}
         how = build(PromptOptions, of_prompt, InvalidRequest)
+        if images and embeds:
+            raise InvalidRequest("images: they cannot be embedded")
         if isinstance(prompt, list) and all(isinstance(token, int) for token in prompt):
             for name in of_prompt:
                 raise InvalidRequest(f"{name}: it does not apply to a prompt of token ids")
             ids = prompt
         elif tokenizer := self._engine.tokenizer:
             checked = prompt if isinstance(prompt, str) else check_messages(prompt)
-            check_size("the prompt", _size(checked), self._max_prompt_bytes)
-            ids = tokenizer.encode(checked, how)
+            check_size("the prompt", _size(checked), self._settings.max_prompt_bytes)
+            ids = tokenizer.encode(checked, how, images)
         else:
             raise InvalidRequest("the model has no tokenizer, so a prompt must be token ids")
         # Now, so that a bad prompt is refused before work is spent on the others.
@@ -128,7 +138,7 @@ class LLM:
                 ids, build(EmbeddingOptions, values, InvalidRequest)
             )
         else:
-            request = validator.apply(ids, build(Options, values, InvalidRequest))
+            request = validator.apply(ids, build(Options, values, InvalidRequest), images)
         return Job(partial(self._engine.accept, request=request), request.options.priority)
 
     def _run(self, jobs: list[Job]) -> Generator[tuple[int, Output], None, None]:

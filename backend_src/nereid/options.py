@@ -13,6 +13,7 @@ MAX_TOP_LOG_PROBS = 20
 MAX_SCHEMA_DEPTH = 100
 MAX_PRIORITY = 1000
 MAX_GUIDE_CHARACTERS = 65536
+MAX_HELD_IMAGE_BYTES = 1 << 30  # of files: by an engine's requests, and again by all conversations
 
 Speculation = Literal[
     "off", "auto", "ngram", "draft", "jacobi", "lookahead", "medusa", "eagle", "redrafter", "mtp"

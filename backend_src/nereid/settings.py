@@ -163,6 +163,18 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         int, _count("The most prompt tokens in a step. Slow steps get fewer.")
     ] = 1024
     max_prompt_bytes: Annotated[int, _count("The size of a prompt or a transcript.")] = 1 << 20
+    max_images: Annotated[
+        int, _count("Images in a prompt or a conversation. 0 loads no vision tower.", 0)
+    ] = 16
+    max_image_bytes: Annotated[int, _count("The size of all of those files together.")] = 32 << 20
+    max_image_pixels: Annotated[
+        int, Meta(ge=1, le=1 << 26, description="Width times height, of each.")
+    ] = 1 << 26
+    image_cache_bytes: Annotated[int, _count("Host memory for encoded images.", 0)] = 1 << 30
+    image_processor: (
+        Annotated[str, Meta(description="A JSON object that overrides preprocessor_config.json.")]
+        | None
+    ) = None
     max_reply_log_probs: Annotated[
         int, _count("Log probabilities in one reply, besides those of streamed tokens.")
     ] = 1 << 22

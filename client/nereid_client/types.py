@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from nereid_client.images import Image
+
 Message = Mapping[str, Any]
 Turn = str | Sequence[Message]
 Prompt = Turn | Sequence[int]
@@ -72,6 +74,7 @@ class Options(TypedDict, total=False):
     cache_salt: str | None
     traceparent: str | None
 
+    images: Sequence[Image] | None  # each a file's bytes or path, a data URL or a Pillow image
     truncate: int | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     thinking: bool | None
@@ -126,6 +129,9 @@ class ModelCard:
     chat_format: ChatFormat = ChatFormat()
     tool_use_format: ChatFormat | None = None  # of a template that is only for requests with tools
     has_thought_options: bool = False  # false if the model repository is older than they are
+    # In a request. Both are 0 if the model reads only text.
+    max_images: int = 0
+    max_image_bytes: int = 0
 
     def format_for(self, has_tools: bool) -> ChatFormat:
         return self.tool_use_format if has_tools and self.tool_use_format else self.chat_format

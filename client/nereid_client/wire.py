@@ -13,7 +13,8 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from nereid_client.errors import InvalidRequest, from_message
-from nereid_client.tensors import add_input, read_arrays
+from nereid_client.images import take_images
+from nereid_client.tensors import add_array, add_input, read_arrays
 from nereid_client.types import (
     Completion,
     Details,
@@ -49,12 +50,17 @@ def _tensor_type(name: str, hint: Any) -> tuple[str, int]:
 TENSOR_TYPES = {
     name: _tensor_type(name, hint)
     for name, hint in (get_type_hints(Options) | get_type_hints(EmbeddingOptions)).items()
-    if name not in NOT_TENSORS
+    if name not in (*NOT_TENSORS, "images")
 }
 
 
 def make_request(prompt: Prompt, options: Options, stream: bool, model: str = "ensemble") -> Any:
     request = new_request(model, options)
+    try:
+        prompt, images = take_images(prompt, options.get("images"))
+    except (OSError, TypeError) as cause:
+        raise InvalidRequest(f"images: {cause}") from None
+    add_array(request, "images", np.array([images], object), "BYTES")
     if (name := tensor_for(prompt)) == "input_ids":
         add_input(request, name, prompt, "INT32", 1)
     else:

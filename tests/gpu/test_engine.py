@@ -8,6 +8,7 @@ from nereid.devices.cpu import Cpu
 from nereid.engine.runners.static import StaticRunner
 from nereid.llm import LLM
 from nereid.ops.quantize import format_for, quantize
+from support.images import check_reply, noise, save_tiny_vision, turn
 from support.logits import all_logits, make_engine
 from support.models import greedy, random_ids, save_tiny
 
@@ -107,6 +108,36 @@ def test_a_reply_goes_on_from_a_draft_that_is_half_right(
     np.testing.assert_allclose(reply.log_probs, logits.log_softmax(-1).amax(-1), atol=2e-4)
     if not is_slow:  # lookahead's drafts are trees
         assert llm.generate(prompt, speculation="lookahead", **options).token_ids == tokens
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # padding rows hold anything
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "qwen3_5", "idefics3"])
+def test_images_give_the_replies_of_transformers(
+    settings, device, tmp_path, family, caplog, monkeypatch
+):
+    is_slow = device.type == "cpu"
+    if is_slow and family not in ("gemma3", "qwen3_vl"):
+        pytest.skip("too slow to interpret")
+    sizes, count = {}, 12
+    cases = [
+        ([turn(None, "what is it")], [noise(60, 25)]),
+        ([turn(None, "what is it")], [noise(60, 25, seed=1)]),
+        ([turn("compare ", None, "with", None)], [noise(30, 45), noise(20, 20)]),
+        ([turn("no image")], []),
+    ]
+    if is_slow:
+        sizes, count = {"num_attention_heads": 2, "num_key_value_heads": 1}, 2
+        cases, settings = [([turn(None)], [noise(12, 8)])], settings | {"context_length": 80}
+    # A GPU would otherwise round the inputs of the tower's float32 convolution to 10 bits.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    truth = save_tiny_vision(tmp_path, family, **sizes)
+    with caplog.at_level("INFO"):
+        llm = LLM(str(tmp_path), **settings, speculation="off")
+    assert "Triton-language kernels" in caplog.text
+    options = {"max_tokens": count, "ignore_eos": True, "num_top_log_probs": 20}
+    replies = llm.generate_many([(m, {"images": images}) for m, images in cases], **options)
+    for reply, case in zip(replies, cases, strict=True):
+        check_reply(reply, truth.reply(*case, count))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

@@ -73,6 +73,7 @@ QWEN_HYBRID = {"num_hidden_layers": 3, "head_dim": 16, "linear_key_head_dim": 12
 QWEN_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_value_head_dim": 36}
 QWEN_HYBRID |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 QWEN_EXPERTS = QWEN_HYBRID | EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 28}
+QWEN_VL = {"num_hidden_layers": 3, "head_dim": 16}
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 20}
 GEMMA4 |= {"layer_types": [f"{kind}_attention" for kind in ["sliding"] * 2 + ["full"]] * 2}
 GEMMA4 |= {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
@@ -93,7 +94,11 @@ MINISTRAL3 = {"head_dim": 16, "rope_parameters": YARN | {"llama_4_scaling_beta":
 WRAPPED = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "idefics3": "llama",
+    "smolvlm": "llama",
     "mistral3": "ministral3",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
@@ -114,6 +119,8 @@ TINY = {
     "ministral3": MINISTRAL3,
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": EXPERTS | {"num_experts": 8},
+    "qwen3_vl_text": QWEN_VL,
+    "qwen3_vl_moe_text": QWEN_VL | EXPERTS | {"num_experts": 4},
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK | {"n_group": 4, "topk_group": 2},
 }
@@ -125,6 +132,10 @@ TOWERS = {
     "gemma3": {"vision_config": VISION, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": VISION | {"num_key_value_heads": 1, "position_embedding_size": 4}},
     "mistral3": {"vision_config": VISION | {"model_type": "pixtral"}, "image_token_index": 400},
+    "idefics3": {"vision_config": VISION, "scale_factor": 2, "pad_token_id": 0},
+    "smolvlm": {"vision_config": VISION, "scale_factor": 2, "pad_token_id": 0},
+    "qwen3_vl": {"vision_config": QWEN_VISION},
+    "qwen3_vl_moe": {"vision_config": QWEN_VISION},
     "qwen3_5": {"vision_config": QWEN_VISION},
     "qwen3_5_moe": {"vision_config": QWEN_VISION},
 }
@@ -145,12 +156,13 @@ def save_tiny(folder, family="llama", generation=None, shard="1GB", published=Tr
     if family not in ("gpt2", "bloom"):
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 72}
     text_type = overrides.pop("text_type", WRAPPED.get(family, family))
+    wrapper = overrides.pop("wrapper", {})
     sizes = copy.deepcopy(sizes | TINY.get(text_type, {}) | overrides)
     kind = transformers.AutoModelForCausalLM
     if family in WRAPPED:
         tied = sizes.get("tie_word_embeddings", family.startswith("gemma"))
         sizes = {"text_config": sizes | {"model_type": text_type}, "tie_word_embeddings": tied}
-        sizes |= copy.deepcopy(TOWERS[family])
+        sizes |= copy.deepcopy(TOWERS[family] | wrapper)
         kind = transformers.AutoModelForImageTextToText
     config = transformers.AutoConfig.for_model(family, **sizes)
     torch.manual_seed(0)

@@ -27,12 +27,12 @@ def model_configs() -> dict[str, str]:
     parameters = _same([tensor for tensor in t.PARAMETERS if not tensor.rank])
     tokenized = {t.INPUT_IDS: t.TOKEN_IDS}  # between the steps it needs a name of its own
     ensemble_steps = [
-        _step("preprocessing", _same([*prompt, t.INPUT_IDS]) | parameters, tokenized),
-        _step("generator", tokenized | _same(t.PARAMETERS), _same([t.CHUNK])),
+        _step("preprocessing", _same([*prompt, t.INPUT_IDS, t.IMAGES]) | parameters, tokenized),
+        _step("generator", tokenized | _same([t.IMAGES, *t.PARAMETERS]), _same([t.CHUNK])),
         postprocess,
     ]
     turn_inputs = {t.MESSAGES: t.NEW_MESSAGES} | _same(
-        [t.REFUSAL, t.COMPLETED_TURNS, *t.PROMPT_OPTIONS, *t.PARAMETERS]
+        [t.REFUSAL, t.COMPLETED_TURNS, t.IMAGES, *t.PROMPT_OPTIONS, *t.PARAMETERS]
     )
     conversation_steps = [
         _step("preprocessing", _same(prompt) | parameters, _same([t.NEW_MESSAGES, t.REFUSAL])),
@@ -42,10 +42,10 @@ def model_configs() -> dict[str, str]:
     embeds = t.EMBEDDING_INPUTS, t.EMBEDDING_OUTPUTS
     models = {
         "preprocessing": _python(
-            [*prompt, t.INPUT_IDS, *parameters],
+            [*prompt, t.INPUT_IDS, t.IMAGES, *parameters],
             [t.INPUT_IDS, t.NEW_MESSAGES, t.REFUSAL, t.MODEL_CARD, t.VOCABULARY],
         ),
-        "generator": _python([t.INPUT_IDS, *t.PARAMETERS], generated, DECOUPLED),
+        "generator": _python([t.INPUT_IDS, t.IMAGES, *t.PARAMETERS], generated, DECOUPLED),
         "sequence_generator": _python(list(turn_inputs), generated, DECOUPLED, SEQUENCE_BATCHING),
         "postprocessing": _python(
             [t.CHUNK, t.TOKEN_IDS],
@@ -55,9 +55,11 @@ def model_configs() -> dict[str, str]:
         ),
         "embedder": _python(*embeds, batch=MAX_TEXTS),
         "update_weights": _python([t.CHECKPOINT], [t.WEIGHTS_VERSION]),
-        "ensemble": _ensemble([*prompt, t.INPUT_IDS, *t.PARAMETERS], t.OUTPUTS, ensemble_steps),
+        "ensemble": _ensemble(
+            [*prompt, t.INPUT_IDS, t.IMAGES, *t.PARAMETERS], t.OUTPUTS, ensemble_steps
+        ),
         "conversation": _ensemble(
-            [*prompt, t.COMPLETED_TURNS, *t.PARAMETERS], t.OUTPUTS, conversation_steps
+            [*prompt, t.COMPLETED_TURNS, t.IMAGES, *t.PARAMETERS], t.OUTPUTS, conversation_steps
         ),
         "embedding": _ensemble(*embeds, [_step("embedder", *map(_same, embeds))], MAX_TEXTS),
     }

@@ -14,6 +14,7 @@ from nereid.backend.responses import FINAL
 from nereid.errors import InvalidRequest
 from nereid.feed_protocol import FeedParameters
 from nereid.logs import as_request_error
+from nereid.text.images import ImageFile
 
 
 class Generator(AsyncTritonModel):
@@ -45,6 +46,17 @@ class Generator(AsyncTritonModel):
                 raise InvalidRequest("input_ids: expected at least 1 token")
             if reply.in_ensemble and reply.options.deadline_ms:
                 reply.trace.arrival_time -= take_wait(prompt, reply.options.deadline_ms)
+            if (images := inputs.images(self.settings)).size:
+                return partial(
+                    self.lanes.enqueue, reply, images, partial(self._send, reply, prompt)
+                )
             return partial(self.loop.send, reply, reply.request_for(prompt))
         except Exception as error:
             return partial(self.loop.fail, reply, as_request_error(error))
+
+    def _send(
+        self, reply: Reply, prompt: list[int], images: tuple[ImageFile, ...], conversation: str = ""
+    ) -> None:
+        request = reply.request_for(prompt, conversation)
+        request.images = images
+        self.loop.send(reply, request)

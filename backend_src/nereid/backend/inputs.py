@@ -10,6 +10,8 @@ from nereid.backend.tensors import DeliveryOptions, TensorSpec
 from nereid.declared import S, build
 from nereid.errors import InvalidRequest
 from nereid.options import Options, PromptOptions
+from nereid.settings import Settings
+from nereid.text.images import ImageFile, check_image_count, read_images
 from nereid.text.prompts import check_size, parse_messages
 from nereid.text.template import Message
 from nereid.text.tokenizer import Tokenizer
@@ -26,6 +28,9 @@ class Job(NamedTuple, Generic[T]):
 
     size: int  # of its text
     run: Callable[[], T]
+
+
+NO_IMAGES: Job[tuple[ImageFile, ...]] = Job(0, tuple)
 
 
 class RequestInputs:
@@ -70,7 +75,25 @@ class RequestInputs:
             raise InvalidRequest("send exactly one of text_input and messages")
         return parse_messages(messages) if text is None else text
 
-    def tokens(self, tokenizer: Tokenizer, is_padded: bool = False) -> Job[list[int]]:
+    @property
+    def image_count(self) -> int:
+        array = self._arrays.get(tensors.IMAGES.name)
+        return 0 if array is None else int(array.size)
+
+    def images(self, settings: Settings) -> Job[tuple[ImageFile, ...]]:
+        """The job of reading their headers. Its size is 0 only if there are none."""
+        if not self.image_count:
+            return NO_IMAGES
+        check_image_count(self.image_count, settings)
+        sent = list(self._arrays[tensors.IMAGES.name].flat)
+        return Job(len(sent) + sum(map(len, sent)), partial(read_images, sent, settings))
+
+    def tokens(
+        self,
+        tokenizer: Tokenizer,
+        is_padded: bool = False,
+        images: Job[tuple[ImageFile, ...]] = NO_IMAGES,
+    ) -> Job[list[int]]:
         """The job of finding the prompt's token ids, from text, messages or ids."""
         if sum(tensor.name in self._arrays for tensor in PROMPTS) != 1:
             raise InvalidRequest(ONE_PROMPT)
@@ -78,7 +101,10 @@ class RequestInputs:
         if ids is None:
             encode = partial(tokenizer.encode, self.prompt(), self.prompt_options())
             texts = (array for array in self._arrays.values() if array.dtype.hasobject)
-            return Job(sum(len(text) for array in texts for text in array.flat), encode)
+            return Job(
+                sum(len(text) for array in texts for text in array.flat),
+                lambda: encode(images.run()),
+            )
         while is_padded and ids and ids[-1] == -1:
             ids.pop()
         if not ids:

@@ -22,6 +22,7 @@ DESCRIPTIONS = {
     "accepted_tokens_total": "Draft tokens that were right",
     "preemptions_total": "Times that a sequence gave way to a more urgent or an older one",
     "late_shapes_total": "Shapes that were compiled or captured after the warm-up",
+    "images_encoded_total": "Images that went through the vision tower",
     "engine_restarts_total": "Times that the engine died and came back",
     "replica_restarts_total": "Times that a replica died",
     "log_lines_dropped_total": "Lines that were dropped because the log was not read",

@@ -56,7 +56,8 @@ class Preprocessing(AsyncTritonModel):
         elif tensors.INPUT_IDS.name in wanted:
             deadline_ms = max(inputs.get(tensors.DEADLINE) or 0, 0) or None
             then = partial(_pass_on, reply, deadline_ms)
-            reply.tokenize(self.lanes, inputs.tokens(self.tokenizer), deadline_ms, then)
+            job = inputs.tokens(self.tokenizer, images=inputs.images(self.settings))
+            reply.tokenize(self.lanes, job, deadline_ms, then)
         else:
             # Only sequence_generator can tokenize a turn: the template needs the whole history.
             try:
@@ -83,6 +84,8 @@ class Preprocessing(AsyncTritonModel):
                 "max_requests": settings.max_requests,
                 "max_sequences": settings.max_batch_size * settings.replicas,
                 "max_reply_log_probs": settings.max_reply_log_probs,
+                "max_images": settings.max_images if data.images else 0,
+                "max_image_bytes": settings.max_image_bytes if data.images else 0,
                 "has_engine": self.is_ready(),
                 "has_thought_options": "guide_after_thought" in self.config_json,
                 **self._formats,

@@ -9,19 +9,21 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import triton_python_backend_utils as pb_utils
 
 from nereid.backend import tensors
 from nereid.backend.generator import Generator
-from nereid.backend.inputs import Job, RequestInputs
+from nereid.backend.inputs import NO_IMAGES, Job, RequestInputs
 from nereid.backend.reply import Reply
 from nereid.engine.outputs import Details, Output
 from nereid.errors import InvalidRequest, Overloaded, UnknownConversation
 from nereid.logs import as_request_error
-from nereid.options import PromptOptions
+from nereid.options import MAX_HELD_IMAGE_BYTES, PromptOptions
+from nereid.text.image_layouts import with_image_parts
+from nereid.text.images import ImageFile, check_image_bytes, check_image_count
 from nereid.text.prompts import check_size, parse_messages
 from nereid.text.template import Message, template_arguments
 
@@ -37,15 +39,31 @@ class Turn:
     messages: list[Message] = field(default_factory=list)
     prompt_options: PromptOptions = field(default_factory=PromptOptions)
     completed_turns: int | None = None
+    unread_images: Job[tuple[ImageFile, ...]] = NO_IMAGES
+    images: tuple[ImageFile, ...] = ()
+
+
+class PastTurn(NamedTuple):
+    messages: list[Message]  # with the reply
+    images: tuple[ImageFile, ...]
 
 
 @dataclass
 class Conversation:
     id: int | str
-    history: list[list[Message]] | None = None  # by turn; None before START and after END
+    history: list[PastTurn] | None = None  # None before START and after END
     turns: deque[Turn] = field(default_factory=deque)  # the first is under way
     idle_since: float = 0
     routing_key: str = ""  # new at each START, because clients reuse ids
+
+    @property
+    def images(self) -> tuple[ImageFile, ...]:
+        return tuple(image for past in self.history or () for image in past.images)
+
+    @property
+    def image_bytes(self) -> int:
+        unread = sum(turn.unread_images.size for turn in self.turns)
+        return unread + sum(len(image.data) for image in self.images)
 
 
 class SequenceGenerator(Generator):
@@ -73,6 +91,8 @@ class SequenceGenerator(Generator):
                 raise InvalidRequest("completed_turns: expected int >= 0")
             if not (turn.messages or turn.starts or turn.ends):
                 raise InvalidRequest("messages: only a START or END turn may be empty")
+            turn.messages = with_image_parts(turn.messages, inputs.image_count)
+            turn.unread_images = inputs.images(self.settings)
         except Exception as error:
             # A refused turn is still queued, because Triton has acted on its START and END flags.
             self.loop.post(partial(self.loop.fail, reply, as_request_error(error)))
@@ -81,6 +101,8 @@ class SequenceGenerator(Generator):
     def _enqueue(self, sequence_id: int | str, turn: Turn) -> None:
         conversation = self._conversations.get(sequence_id) or Conversation(sequence_id)
         most = self.settings.max_conversations
+        if turn.unread_images.size:
+            self._check_image_room(turn)
         is_new = turn.starts and sequence_id not in self._conversations
         if is_new and len(self._conversations) >= most:
             self.loop.fail(turn.reply, Overloaded(f"{most} conversations are open, the limit"))
@@ -97,6 +119,13 @@ class SequenceGenerator(Generator):
             conversation.turns.append(turn)
             if len(conversation.turns) == 1:
                 self._begin(conversation)
+
+    def _check_image_room(self, turn: Turn) -> None:
+        held = sum(each.image_bytes for each in self._conversations.values())
+        if held and held + turn.unread_images.size > MAX_HELD_IMAGE_BYTES:
+            turn.unread_images = NO_IMAGES
+            error = f"conversations hold {MAX_HELD_IMAGE_BYTES >> 20} MiB of images, the limit"
+            self.loop.fail(turn.reply, Overloaded(error))
 
     def _begin(self, conversation: Conversation) -> None:
         turn = conversation.turns[0]
@@ -119,14 +148,22 @@ class SequenceGenerator(Generator):
                 f"the conversation has ended, or was idle for over "
                 f"{self.settings.conversation_idle_seconds:g} s; begin again with START"
             )
-        transcript = [message for messages in [*history, turn.messages] for message in messages]
+        transcript = [message for past in history for message in past.messages] + turn.messages
         size = len(msgspec.json.encode(transcript))
         check_size("the conversation's messages", size, self.settings.max_prompt_bytes)
         reply, options, key = turn.reply, turn.prompt_options, conversation.routing_key
-        encode = partial(self.tokenizer.encode, transcript, options)
-        job = Job(size + len(options.chat_template_kwargs), encode)
+        earlier_images = conversation.images
+
+        def encode() -> list[int]:
+            turn.images = turn.unread_images.run()
+            images = earlier_images + turn.images
+            check_image_count(len(images), self.settings)
+            check_image_bytes(sum(len(image.data) for image in images), self.settings)
+            return self.tokenizer.encode(transcript, options, images)
+
+        job = Job(size + len(options.chat_template_kwargs) + turn.unread_images.size, encode)
         self.lanes.enqueue(
-            reply, job, lambda ids: self.loop.send(reply, reply.request_for(ids, key))
+            reply, job, lambda ids: self._send(reply, ids, earlier_images + turn.images, key)
         )
 
     def _end(self, conversation: Conversation, answer: str | None) -> None:
@@ -134,15 +171,7 @@ class SequenceGenerator(Generator):
         if turn.ends:
             conversation.history = None
         elif turn.messages and answer is not None and conversation.history is not None:
-            *earlier, last = turn.messages
-            if template_arguments(turn.prompt_options).get("continue_final_message"):
-                conversation.history.append(
-                    [*earlier, last | {"content": (last.get("content") or "") + answer}]
-                )
-            else:
-                conversation.history.append(
-                    [*earlier, last, {"role": "assistant", "content": answer}]
-                )
+            conversation.history.append(PastTurn(_with_answer(turn, answer), turn.images))
         conversation.idle_since = time.monotonic()
         if conversation.turns:
             self._begin(conversation)
@@ -158,3 +187,12 @@ class SequenceGenerator(Generator):
         if self._reported_count != len(self._conversations):
             self._reported_count = len(self._conversations)
             self.loop.telemetry.metrics.record("conversations_open", self._reported_count)
+
+
+def _with_answer(turn: Turn, answer: str) -> list[Message]:
+    *earlier, last = turn.messages
+    if not template_arguments(turn.prompt_options).get("continue_final_message"):
+        return [*earlier, last, {"role": "assistant", "content": answer}]
+    begun = last.get("content") or ""
+    whole = begun + answer if isinstance(begun, str) else [*begun, {"type": "text", "text": answer}]
+    return [*earlier, last | {"content": whole}]

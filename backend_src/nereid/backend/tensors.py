@@ -72,6 +72,9 @@ MESSAGES = TensorSpec(
 )
 PROMPT_OPTIONS = [_tensor_for(field) for field in fields_of(PromptOptions)]
 INPUT_IDS = TensorSpec("input_ids", "INT32", "A prompt as tokens. Not in `conversation`.", rank=1)
+IMAGES = TensorSpec(
+    "images", "STRING", "Each a file's bytes or a data URL; see [images](images.md).", rank=1
+)
 
 COMPLETED_TURNS = TensorSpec(
     "completed_turns", "INT32", "In `conversation`: first drop any later turns from the history."

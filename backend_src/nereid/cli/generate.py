@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from nereid.cli import flags
@@ -16,6 +17,10 @@ from nereid.cli.batch.rows import OPTION_FIELDS, as_prompt
 from nereid.settings import flag_for
 from nereid_client import Client, Completion, NereidError, UnknownConversation
 
+CHAT_HELP = (
+    "/image FILE adds one to the next message. /new starts again. Ctrl-C drops a reply. "
+    "Ctrl-D leaves."
+)
 # A model can be made to write escape sequences, which a terminal would obey.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -23,6 +28,14 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_connection(parser)
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="An image for the first message. It may be repeated.",
+    )
     for field in OPTION_FIELDS:
         flags.add_field(parser, field)
 
@@ -41,17 +54,20 @@ def generate(arguments: argparse.Namespace) -> int:
     if arguments.raw and arguments.system:
         raise NereidError("--system needs the chat template, which --raw turns off")
     if arguments.input is not None:
+        if arguments.image:
+            raise NereidError("--image is for one prompt; put a batch's images in its messages")
         return run.run_batch(arguments)
     for name in flags.given(arguments, run.BATCH_ONLY):
         raise NereidError(f"{flag_for(name)} is for a batch, and needs --input")
     text = "".join(_piped_lines()) if arguments.prompt == "-" else arguments.prompt
     prompt = as_prompt(text, arguments.system, arguments.raw)
+    options = _options(arguments) | {"images": _read_images(arguments.image)}
     with Client(**flags.connection(arguments)) as client:
         if arguments.json:
-            reply = client.generate(prompt, return_details=True, **_options(arguments))
+            reply = client.generate(prompt, return_details=True, **options)
             print(json.dumps(dataclasses.asdict(reply)))
         else:
-            print_reply(client.stream(prompt, **_options(arguments)))
+            print_reply(client.stream(prompt, **options))
     return 0
 
 
@@ -60,19 +76,21 @@ def chat(arguments: argparse.Namespace) -> int:
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives input() its line editing)
-        print("/new starts again. Ctrl-C drops a reply. Ctrl-D leaves.", file=sys.stderr)
+        print(CHAT_HELP, file=sys.stderr)
     lines = iter(lambda: input("> "), None) if interactive else _piped_lines()
-    failed = False
+    failed, images = False, _read_images(arguments.image)
     with Client(**flags.connection(arguments)) as client:
         conversation = client.conversation(arguments.system)
         with suppress(EOFError, KeyboardInterrupt):
             for line in filter(str.strip, lines):
                 starts_again = line.strip() == "/new"
                 try:
-                    if not starts_again:
-                        print_reply(
-                            conversation.stream(line.removesuffix("\n"), **_options(arguments))
-                        )
+                    if line.startswith("/image "):
+                        images += _read_images([Path(line.removeprefix("/image ").strip())])
+                    else:
+                        options, images = _options(arguments) | {"images": images}, []
+                        if not starts_again:
+                            print_reply(conversation.stream(line.removesuffix("\n"), **options))
                 except KeyboardInterrupt:
                     if not interactive:
                         raise
@@ -102,6 +120,13 @@ def print_reply(parts: Generator[Completion, None, None]) -> None:
             print(
                 "", *(texts[index] for index in sorted(texts) if index), sep="\n---\n", flush=True
             )
+
+
+def _read_images(paths: list[Path]) -> list[bytes]:
+    try:
+        return [path.expanduser().read_bytes() for path in paths]
+    except OSError as cause:
+        raise NereidError(f"cannot read {cause.filename}: {cause.strerror}") from None
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from msgspec import structs
 
 from nereid.engine.budget import PrefillBudget
 from nereid.engine.deadlines import Deadlines
+from nereid.engine.images.encoder import ImageEncoder
 from nereid.engine.monitor import StepMonitor
 from nereid.engine.outputs import Output, Stats
 from nereid.engine.request import Request
@@ -24,6 +25,7 @@ from nereid.engine.validator import RequestValidator
 from nereid.errors import NereidError, Overloaded
 from nereid.options import EmbeddingOptions, Options
 from nereid.settings import Settings
+from nereid.text.images import ImageFile
 
 
 class Engine:
@@ -40,10 +42,11 @@ class Engine:
         speculator: Speculator,
         monitor: StepMonitor,
         plan_update: Planner,
+        images: ImageEncoder | None = None,
     ) -> None:
         self.runner, self.validator, self.tokenizer = runner, validator, validator.tokenizer
         self._grammars, self._speculator, self._monitor = grammars, speculator, monitor
-        self._scheduler = scheduler
+        self._scheduler, self._images = scheduler, images
         self._capacity = settings.max_batch_size + settings.max_queue
         self._guided: dict[Generation, None] = {}  # whose grammar may be at work
         self._deadlines = Deadlines()
@@ -73,9 +76,16 @@ class Engine:
     def full(self) -> bool:
         return len(self._active) >= self._capacity
 
-    def submit(self, request_id: str, prompt: list[int], options: Options, group: str = "") -> None:
+    def submit(
+        self,
+        request_id: str,
+        prompt: list[int],
+        options: Options,
+        group: str = "",
+        images: tuple[ImageFile, ...] = (),
+    ) -> None:
         """The requests and samples of a `group` share one turn at the batch's seats."""
-        self.accept(request_id, self.validator.apply(prompt, options), group)
+        self.accept(request_id, self.validator.apply(prompt, options, images), group)
 
     def embed(
         self, request_id: str, prompt: list[int], how: EmbeddingOptions, group: str = ""
@@ -84,6 +94,8 @@ class Engine:
 
     def accept(self, request_id: str, request: Request, group: str = "") -> None:
         """As `submit`, for a request that the validator has already checked."""
+        if request.images and self._images:
+            self._images.check_room(request, (each.request for each in self._active.values()))
         displaced = self._least_urgent(request) if self.full else None
         constraint = self._grammars.start(request.options)
         if displaced:
@@ -114,6 +126,8 @@ class Engine:
         self._displaced.pop(request_id, None)
         if generation := self._active.get(request_id):
             self._active.end(generation)
+            if self._images:
+                self._images.settle()
             self._stepper.rest_if_idle()
 
     def step(self) -> list[Output]:
@@ -121,12 +135,12 @@ class Engine:
         for request_id, error in self._deadlines.take_passed(time.monotonic()):
             if late := self._active.get(request_id):
                 outputs.append(self._active.fail(late, error))
-        outputs += self._updates.advance() + self._wake_guided()
+        outputs += self._updates.advance() + self._wake_guided() + self._encode_images()
         if (made := self._stepper.step()) is not None:
             self._grammars.renew_patience(self._stepper.seconds)
             outputs += made
         elif self.busy and not outputs:
-            time.sleep(0.001)  # all are waiting for their grammars
+            time.sleep(0.001)  # all are waiting for their grammars or images
         self._stepper.rest_if_idle()
         for generation in self._stepper.begun:
             if generation.request.options.guided_decoding_guide_type:
@@ -146,6 +160,7 @@ class Engine:
             cached_tokens_total=scheduler.cached_tokens,
             preemptions_total=scheduler.preemptions,
             late_shapes_total=self.runner.shape_stats.late_shapes + self._speculator.late_shapes,
+            images_encoded_total=self._images.encoded if self._images else 0,
             requests_running=running,
             requests_waiting=len(self._active) - running,
             kv_pages_used=pool.page_count - pool.available,
@@ -158,6 +173,12 @@ class Engine:
         if last is None or last.priority <= newcomer.options.priority:
             raise Overloaded(f"the queue is full: {self._capacity} requests are running or waiting")
         return self._active[last.request_id]
+
+    def _encode_images(self) -> list[Output]:
+        if not self._images:
+            return []
+        failures = self._images.advance(self._updates.version, self._stepper.seconds)
+        return [self._active.fail(self._active[key], error) for key, error in failures.items()]
 
     def _wake_guided(self) -> list[Output]:
         failures = []

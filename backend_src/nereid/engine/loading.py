@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from tqdm import tqdm
 
 from nereid.devices import Device
 from nereid.devices.places import Places
+from nereid.engine.images.loading import load_tower
 from nereid.engine.memory import GIB, NO_DRAFTER, Footprint, pool_size
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
@@ -44,6 +46,8 @@ class LoadedModel:
             ReplacementWeights(checkpoint),
         )
         plan = _plan_load(device, places, checkpoint, shard)
+        # Before the pool is sized from the memory that is left.
+        self.tower = None if shard.rank else load_tower(device, checkpoint, places.main.dtype)
         weight_bytes = _check_room(places, plan)
         self.pool = pool_size(device, places.main, spec, weight_bytes, drafter, shard)
 
@@ -69,9 +73,10 @@ class LoadedModel:
             files = FileStamps(checkpoint.weights.paths if isinstance(weights, str) else [])
             plan = checkpoint.plan(self._ops, PlacementPolicy(self._ops), self._shard)
             self._buffers.check_fits(plan)
+            tower_writes = self.tower.plan_update(checkpoint.weights) if self.tower else iter(())
         except Exception as cause:  # the libraries raise many types for a bad config
             raise InvalidRequest(f"the weights are unchanged: {cause}") from cause
-        return _replace(self._buffers, plan, files)
+        return chain(tower_writes, _replace(self._buffers, plan, files))
 
 
 def _replace(buffers: WeightBuffers, plan: LoadPlan, files: FileStamps) -> Iterator[None]:

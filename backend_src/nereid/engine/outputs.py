@@ -69,6 +69,7 @@ class Stats(Struct):
     accepted_tokens_total: int = 0
     preemptions_total: int = 0
     late_shapes_total: int = 0
+    images_encoded_total: int = 0
     replica_restarts_total: int = 0
     log_lines_dropped_total: int = 0
     engine_backlog_bytes: int = 0

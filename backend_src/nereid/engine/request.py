@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nereid.engine.biases import Biases
+from nereid.engine.images.prompt import PromptImages
 from nereid.options import EmbeddingOptions, Options
 
 
@@ -40,3 +41,4 @@ class Request:
     window: Window | None
     received: float  # by time.monotonic
     embedding: EmbeddingOptions | None = None
+    images: PromptImages | None = None

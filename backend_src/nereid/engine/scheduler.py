@@ -96,6 +96,8 @@ class Scheduler(Generic[S]):
         """As `plan`, for when no step is under way."""
         # Paused sequences may be waiting for the very one that they keep out.
         while not (step := self.plan(budget, work)) and self.running and self._next_waiting():
+            if any(each.awaits_image for each in self.running):  # it will soon go on by itself
+                break
             self._preempt_newest()
         return step
 
@@ -172,10 +174,13 @@ class Scheduler(Generic[S]):
             extra = int(max(0, min(budget, work / price)))
             if sequence is short:
                 budget, extra = budget + set_aside, set_aside
+            most = self._max_chunk_tokens(extra)
+            if sequence.images:
+                most = sequence.images.chunk(sequence.computed, most, 1 + budget)
             # A search that had few beams for a while can grow beyond the batch's size.
-            if sequence.paused or len(step) >= max(self._max_sequences, MAX_SEQUENCES):
+            if sequence.paused or not most or len(step) >= max(self._max_sequences, MAX_SEQUENCES):
                 index += 1
-            elif segment := self._advance(sequence, self._max_chunk_tokens(extra)):
+            elif segment := self._advance(sequence, most):
                 step[sequence] = segment
                 spent = len(segment.tokens) - 1
                 budget = budget - spent if sequence.computed == len(sequence.tokens) else 0
@@ -335,6 +340,8 @@ class Scheduler(Generic[S]):
         first_output = 0 if sequence.outputs_every_row else sequence.first_output
         tokens, output_rows = sequence.tokens[start:end], max(0, end - max(start, first_output))
         segment = Segment(tables[0], start, tokens, output_rows, [], copies, tables[1:], sequence)
+        if images := sequence.images:
+            segment.image_runs, segment.shift = images.runs_in(start, end), images.shift_at(start)
         if self.states:
             follower = self._next_waiting() if len(tokens) > 1 else None
             segment.state_slots = self.states.advance(sequence, end, follower)

@@ -1,8 +1,10 @@
 """What the scheduler knows of a sequence, and the segment that it gives a runner for each."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from nereid.engine.images.prompt import ImageRun, PromptImages
 from nereid.engine.pages import page_key, salt_key
 from nereid.engine.tables import PageCopy, Tables
 from nereid.ops.state_slots import ZERO_STATE
@@ -14,6 +16,7 @@ class Sequence:
         self.priority = priority  # lower is more urgent
         self.salt = salt  # only sequences with the same salt share pages
         self.lora_version = b""  # likewise: it names the adapter's weights, if there is one
+        self.images: PromptImages | None = None
         self.paused = False  # it keeps its place, and is not computed
         self.batch_slots = 1  # its share of the batch: more if it is going to fork
         # The first position whose hidden state is wanted. The last token's always is.
@@ -42,12 +45,19 @@ class Sequence:
     def first_output(self) -> int:
         return min(self.outputs_from, len(self.tokens) - 1)
 
+    @property
+    def awaits_image(self) -> bool:
+        return self.images is not None and not self.images.chunk(self.computed, 1, sys.maxsize)
+
     def keys(self, count: int, page_size: int) -> list[bytes]:
         """The prefix cache's keys for its first `count` pages."""
         keys = self.page_keys
         for index in range(len(keys), count):
-            tokens = self.tokens[index * page_size : (index + 1) * page_size]
-            keys.append(page_key(keys[-1] if keys else self._root_key(), tokens))
+            start, stop = index * page_size, (index + 1) * page_size
+            before = keys[-1] if keys else self._root_key()
+            if self.images:
+                before += self.images.digests(start, stop)
+            keys.append(page_key(before, self.tokens[start:stop]))
         return keys[:count]
 
     def _root_key(self) -> bytes:
@@ -69,7 +79,12 @@ class Segment:
     sequence: Sequence | None = None  # for runners and drafters that follow sequences
     # With recurrent layers, two for each token: the slot that it reads, and the one that it writes.
     state_slots: list[int] = field(default_factory=list)
+    image_runs: Collection[ImageRun] = ()  # those that it overlaps
+    shift: int = 0  # of its first token's rotary position, by earlier images
 
     @property
     def tables(self) -> Tables:
         return [self.pages, *self.more_pages]
+
+    def slots_of(self, run: ImageRun) -> range:
+        return range(max(run.start, self.cached), min(run.stop, self.cached + len(self.tokens)))

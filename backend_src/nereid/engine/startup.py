@@ -16,6 +16,8 @@ from nereid.devices.tenstorrent import Tenstorrent
 from nereid.engine.budget import LEAST_WORK, PrefillBudget
 from nereid.engine.core import Engine
 from nereid.engine.defaults import Defaults
+from nereid.engine.images.encoder import ImageEncoder
+from nereid.engine.images.loading import with_images
 from nereid.engine.loading import LoadedModel
 from nereid.engine.memory import NO_DRAFTER
 from nereid.engine.monitor import StepMonitor
@@ -41,6 +43,7 @@ from nereid.model.checkpoint import Checkpoint
 from nereid.model.decoder import Decoder
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
+from nereid.model.vision import VisionTower
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 
@@ -64,7 +67,8 @@ def start_engine(
     settings, checkpoint = device.settings, checkpoint.within_context(device.settings)
     monitor, window = StepMonitor(device, replica), _window(settings, checkpoint.spec)
     checkpoint = with_mtp_if_used(checkpoint, device, has_drafter=drafter is not None)
-    runner, drafter, plan_update = _load(device, checkpoint, drafter, replica, on_broken)
+    checkpoint = with_images(checkpoint, settings)
+    runner, drafter, plan_update, tower = _load(device, checkpoint, drafter, replica, on_broken)
     cost = _warm_up(device, runner, drafter)
     speculator = Speculator(cost, drafter)
     validator = _validator(settings, checkpoint, defaults, window, runner, speculator)
@@ -95,8 +99,18 @@ def start_engine(
     # A static step costs a whole bucket, however few tokens it has.
     least = 2 * settings.prompt_bucket if device.is_static else LEAST_WORK
     budget = PrefillBudget(settings.max_prefill_tokens, cost.of, least)
+    images = ImageEncoder(device, tower, scheduler) if tower else None
     return Engine(
-        settings, runner, scheduler, budget, validator, grammars, speculator, monitor, plan_update
+        settings,
+        runner,
+        scheduler,
+        budget,
+        validator,
+        grammars,
+        speculator,
+        monitor,
+        plan_update,
+        images,
     )
 
 
@@ -106,10 +120,10 @@ def _load(
     drafter: LevelDrafter | None,
     replica: int,
     on_broken: Callable[[str], object],
-) -> tuple[Runner, LevelDrafter | None, Planner]:
+) -> tuple[Runner, LevelDrafter | None, Planner, VisionTower | None]:
     settings = device.settings
     if isinstance(device, Tenstorrent):
-        return TenstorrentRunner(device, checkpoint), None, _refuse_update
+        return TenstorrentRunner(device, checkpoint), None, _refuse_update, None
     opened = None
     if settings.draft_model:
         opened = open_drafter(settings.draft_model, checkpoint, device)
@@ -134,8 +148,13 @@ def _load(
         runner = make_runner(device, decoder, pool, drafter.taps if drafter else ())
         on_failure.pop_all()
     if leader:
-        return LeadingRunner(runner, leader), drafter, partial(leader.plan_update, loaded)
-    return runner, drafter, loaded.plan_update
+        return (
+            LeadingRunner(runner, leader),
+            drafter,
+            partial(leader.plan_update, loaded),
+            loaded.tower,
+        )
+    return runner, drafter, loaded.plan_update, loaded.tower
 
 
 def _refuse_update(weights: NewWeights) -> NoReturn:
@@ -205,4 +224,5 @@ def _validator(
         tokenizer=Tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None,
         lacking=tuple(lacking),
         window=window,
+        two_way_images=bool(checkpoint.spec.images and checkpoint.spec.images.two_way),
     )

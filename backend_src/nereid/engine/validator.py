@@ -13,9 +13,12 @@ from numpy.typing import NDArray
 
 from nereid.engine.biases import make_biases
 from nereid.engine.defaults import Defaults
+from nereid.engine.images.prompt import PromptImages
 from nereid.engine.request import Request, Window
 from nereid.errors import InvalidRequest
 from nereid.options import MAX_SCHEMA_DEPTH, EmbeddingOptions, Options
+from nereid.text.image_layouts import TEXT_ONLY
+from nereid.text.images import ImageFile
 from nereid.text.tokenizer import Tokenizer
 
 MTP_NEEDS = "a checkpoint with such a layer, served with --speculation mtp or auto"
@@ -32,8 +35,11 @@ class RequestValidator:
     tokenizer: Tokenizer | None
     lacking: tuple[str, ...] = ()  # options that the device can serve only at their defaults
     window: Window | None = None
+    two_way_images: bool = False
 
-    def apply(self, prompt: list[int], given: Options) -> Request:
+    def apply(
+        self, prompt: list[int], given: Options, images: tuple[ImageFile, ...] = ()
+    ) -> Request:
         room = self._room_after(prompt, given)
         options = self.defaults.complete(given)
         self._check(given, options)
@@ -61,6 +67,7 @@ class RequestValidator:
             draft_logits=self._draft_logits(options),
             window=self.window,
             received=time.monotonic(),
+            images=self._place(prompt, images) if images else None,
         )
 
     def apply_to_embedding(self, prompt: list[int], how: EmbeddingOptions) -> Request:
@@ -76,6 +83,13 @@ class RequestValidator:
             cache_salt=how.cache_salt,
         )
         return replace(self.apply(prompt[:1], options), prompt=prompt, window=None, embedding=how)
+
+    def _place(self, prompt: list[int], images: tuple[ImageFile, ...]) -> PromptImages:
+        if not (self.tokenizer and (layout := self.tokenizer.data.images)):
+            raise InvalidRequest(TEXT_ONLY)
+        if self.window:
+            raise InvalidRequest("images: they cannot be used with --attention-window")
+        return PromptImages(prompt, images, layout, self.two_way_images)
 
     def _room_after(self, prompt: list[int], options: Options) -> int:
         if not self.window:

@@ -33,6 +33,7 @@ from nereid.model.quantized.scheme import Scheme, take_scheme
 from nereid.model.quantized.tensors import join_quantized
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
+from nereid.model.vision import Vision
 from nereid.model.weights.plan import LoadPlan, Placer
 from nereid.model.weights.policy import PlacementPolicy
 from nereid.model.weights.source import FLOATS, Stored, Weights
@@ -56,6 +57,7 @@ class Checkpoint:
     # Its config.json, if it is of no family. The spec then gives only its sizes.
     adapted_config: dict[str, Any] | None = None
     scheme: Scheme | None = None  # of a folder that comes quantized
+    vision: Vision | None = None  # set if images are served
 
     def plan(self, ops: Ops, policy: PlacementPolicy, shard: Shard) -> LoadPlan:
         """Checks every tensor, and leaves them all unclaimed."""

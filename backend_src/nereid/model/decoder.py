@@ -11,6 +11,7 @@ from tqdm import tqdm
 from nereid.model.cache import Cache
 from nereid.model.layers.base import LayerContext
 from nereid.model.layers.block import Layer
+from nereid.model.layers.image_inputs import ImageInputs
 from nereid.model.layers.layer_inputs import LayerInputs
 from nereid.model.modules import ModuleLoader, keep_decoder
 from nereid.model.mtp import MtpLayer
@@ -36,6 +37,7 @@ class Decoder(Network):
     logit_scale: Tensor | None
     head: Matrix
     mtp: MtpLayer | None  # for the drafter; no part of `forward`
+    images: ImageInputs | None = None
     run_layer: Callable[..., Tensor] = Layer.forward  # compiled once for each kind of layer
 
     def make_cache(self, pages: int, states: int = 0) -> Cache:
@@ -57,6 +59,10 @@ class Decoder(Network):
         hidden = self._embed(batch)
         all_inputs = inputs.of_all_layers(ops, batch.tokens, hidden) if inputs else hidden
         for index, layer in enumerate(self.layers):
+            if self.images and 0 < index < len(self.images.features):
+                # Only rank 0 has the features, and their sum reaches every rank.
+                own = None if self.shard.rank else hidden
+                hidden = self.shard.add_up(ops, self.images.add(ops, index, own, batch))
             if index in taps:
                 tapped[index] = ops.select(hidden, batch.output_rows)
             context = LayerContext(
@@ -70,6 +76,8 @@ class Decoder(Network):
     def _embed(self, batch: Batch) -> Tensor:
         ops = self.ops
         hidden = ops.lookup(self.embedding, batch.tokens, scale=self.spec.embedding_scale)
+        if self.images:
+            hidden = self.images.replace_embeddings(ops, hidden, batch)
         if self.positions:
             hidden = ops.lookup(self.positions, batch.positions, residual=hidden)
         hidden = self.shard.add_up(ops, hidden)  # the other ranks' table is all zeros
@@ -101,6 +109,7 @@ def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Sh
         logit_scale=logit_scale,
         head=head,
         mtp=load_mtp(loader),
+        images=ImageInputs.load(loader),
     )
     weights.check_all_taken()
     return decoder

@@ -133,7 +133,9 @@ class ModuleLoader:
 
     def rotary(self, rope: Rope) -> Tensor:
         name = f"rotary.{self._ropes.setdefault(id(rope), len(self._ropes))}"
-        return self.constant(name, partial(rope.table, self.spec.context_length), exact=False)
+        images = self.spec.images  # on three axes, a step's image tokens get rows of their own
+        rows = self.spec.context_length + (images.table_rows if images and images.axes else 0)
+        return self.constant(name, partial(rope.table, rows), exact=False)
 
     def norm(self, module: str, width: int, eps: float | None = None) -> Norm:
         kind = self.spec.norm

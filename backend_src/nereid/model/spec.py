@@ -1,7 +1,7 @@
 """A model's description: its sizes, its layers and the names of its tensors. A family makes one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -49,6 +49,16 @@ class MtpSpec(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ImageSpec:
+    """What the decoder does with an image's tokens."""
+
+    two_way: bool = False  # they all see each other
+    deep_layers: int = 0  # so many of the first layers have more features added to their outputs
+    axes: tuple[int, ...] = ()  # for rotary on three axes, how many frequencies follow each
+    table_rows: int = 0  # one more than the image tokens that a step can have
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     layers: tuple[LayerSpec, ...]
     vocab_size: int
@@ -63,6 +73,7 @@ class DecoderSpec:
     logit_scale: float = 1
     logit_softcap: float | None = None
     mtp: MtpSpec | None = None
+    images: ImageSpec | None = field(default=None, compare=False)  # set if images are served
 
     @cached_property
     def cache(self) -> CacheLayout:

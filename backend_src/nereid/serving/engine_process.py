@@ -37,8 +37,8 @@ class EngineWorker(Worker):
 
     def submit(self, request: protocol.Request) -> None:
         match request:
-            case protocol.Submit(request_id, prompt, options, group=group):
-                self._engine.submit(request_id, prompt, options, group)
+            case protocol.Submit(request_id, prompt, options, group=group, images=images):
+                self._engine.submit(request_id, prompt, options, group, images)
             case protocol.Embed(request_id, prompt, how, group):
                 self._engine.embed(request_id, prompt, how, group)
             case protocol.Update(request_id, checkpoint):

@@ -8,6 +8,7 @@ from msgspec import Struct
 from nereid.engine.outputs import Output, Stats
 from nereid.options import EmbeddingOptions, Options
 from nereid.serving.update_folder import PinnedCheckpoint
+from nereid.text.images import ImageFile
 from nereid.text.tokenizer import TokenizerData
 
 BACKPRESSURE_SECONDS = 0.1  # how long one Backpressure message holds back chunks
@@ -27,6 +28,7 @@ class Submit(EngineMessage):
     options: Options
     conversation: str = ""  # the same for all of its turns
     group: str = ""  # requests of one group share one turn in the queue
+    images: tuple[ImageFile, ...] = ()
 
 
 class Embed(EngineMessage):

@@ -87,6 +87,8 @@ class Router(Worker):
         else:
             conversation = request.conversation if isinstance(request, protocol.Submit) else ""
             salt = request.options.cache_salt
+            if isinstance(request, protocol.Submit) and request.images:
+                salt += request.images[0].digest.hex()  # images of one size have the same tokens
             chosen = [self._routing.choose(loads, request.prompt, conversation, salt)]
         for index in chosen:
             self._replicas[index].send(request)

@@ -47,6 +47,21 @@ def check_messages(messages: Any) -> list[Message]:
     for index, message in enumerate(messages):
         calls_tools = isinstance(message, dict) and message.get("tool_calls")
         for key in ["role"] if calls_tools and not message.get("content") else ["role", "content"]:
-            if not isinstance(message, dict) or not isinstance(message.get(key), str):
+            value = message.get(key) if isinstance(message, dict) else None
+            if key == "content" and value and isinstance(value, list):
+                _check_parts(value, f"messages[{index}].content")
+            elif not isinstance(value, str):
                 raise InvalidRequest(f"messages[{index}]: expected a string under {key!r}")
     return messages
+
+
+def _check_parts(parts: list[Any], field: str) -> None:
+    for index, part in enumerate(parts):
+        match part:
+            case {"type": "text", "text": str()}:
+                pass
+            case _ if part != {"type": "image"}:
+                raise InvalidRequest(
+                    f'{field}[{index}]: expected {{"type": "text", "text": ...}}, or '
+                    '{"type": "image"} for the next of `images`'
+                )

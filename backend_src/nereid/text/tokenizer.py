@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,14 @@ from msgspec import Struct, field
 
 from nereid.errors import InvalidRequest
 from nereid.options import PromptOptions
+from nereid.text.image_layouts import (
+    TEXT_ONLY,
+    ImageLayout,
+    for_template,
+    image_parts,
+    with_image_parts,
+)
+from nereid.text.images import ImageFile
 from nereid.text.template import Message, render, template_arguments
 from nereid.text.thoughts import ENDING_TOKENS, ThoughtState, marks_in
 
@@ -28,6 +37,7 @@ class TokenizerData(Struct):
     special_tokens: dict[str, Any]
     context_length: int = sys.maxsize
     named_templates: dict[str, str] = field(default_factory=dict)
+    images: ImageLayout | None = None  # set if the model reads them
 
 
 class Tokenizer:
@@ -42,20 +52,31 @@ class Tokenizer:
         )
 
     def encode(
-        self, prompt: str | list[Message], options: PromptOptions | None = None
+        self,
+        prompt: str | list[Message],
+        options: PromptOptions | None = None,
+        images: Sequence[ImageFile] = (),
     ) -> list[int]:
         """Text is taken as it is. Messages go through the chat template, which adds any BOS."""
-        options = options or PromptOptions()
+        options, layout = options or PromptOptions(), self.data.images
+        if not layout and (images or (isinstance(prompt, list) and image_parts(prompt))):
+            raise InvalidRequest(TEXT_ONLY)
         if isinstance(prompt, str):
             _refuse_template_options(options)
             text = prompt
         else:
-            text = render(self._template_for(options), self.data.special_tokens, prompt, options)
+            messages = for_template(with_image_parts(prompt, len(images)), layout)
+            text = render(self._template_for(options), self.data.special_tokens, messages, options)
+        if layout and images:
+            text = layout.expand(text, images)
         if options.truncate is None:
             self._refuse_if_far_too_long(text)
         adds_special = options.add_special_tokens
-        ids = self._ids(text, isinstance(prompt, str) if adds_special is None else adds_special)
-        return self._truncated(ids, options.truncate)
+        whole = self._ids(text, isinstance(prompt, str) if adds_special is None else adds_special)
+        ids = self._truncated(whole, options.truncate)
+        if layout and images and ids.count(layout.token_id) != whole.count(layout.token_id):
+            raise InvalidRequest("truncate: it would cut into an image; send fewer images instead")
+        return ids
 
     def take_ids(self, ids: list[int], options: PromptOptions) -> list[int]:
         """Checks and truncates a prompt that is already token ids. No BOS is added."""

@@ -16,6 +16,7 @@ from nereid.errors import InvalidRequest, NereidError
 from nereid.options import Options, PromptOptions
 from nereid.text.prompts import check_messages
 from nereid_client import Prompt
+from nereid_client.images import take_images
 
 OPTION_FIELDS = [
     field for field in fields_of(PromptOptions) + fields_of(Options) if field.name != "draft_logits"
@@ -112,6 +113,13 @@ def checked_options(values: dict[str, Any]) -> dict[str, Any]:
     return checked
 
 
+def _without_images(messages: Any) -> Any:
+    try:
+        return take_images(messages, None)[0]
+    except TypeError as cause:
+        raise InvalidRequest(f"messages: {cause}") from None
+
+
 def _prompt(values: dict[str, Any]) -> Prompt:
     system, raw = values.get("system", ""), values.get("raw", False)
     for name, value, kind in [("system", system, str), ("raw", raw, bool)]:
@@ -120,7 +128,7 @@ def _prompt(values: dict[str, Any]) -> Prompt:
     if ("prompt" in values) == ("messages" in values):
         raise InvalidRequest('expected exactly one of "prompt" and "messages"')
     if "messages" in values:
-        if not (messages := check_messages(values["messages"])):
+        if not check_messages(_without_images(messages := values["messages"])):
             raise InvalidRequest("messages: expected at least 1 message")
         return _with_system(messages, system)
     if not (isinstance(values["prompt"], str) and values["prompt"]):

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from nereid.engine.images.loading import with_images
 from nereid.engine.monitor import StepMonitor
 from nereid.engine.ranks import wire
 from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group, own_device
@@ -48,7 +49,7 @@ class Follower(Group):
             device = own_device(settings, replica, self.rank)
             monitor = StepMonitor(device, replica, self.rank)
             checkpoint = without_mtp(open_model(settings).within_context(settings))
-            loaded = self.load(device, checkpoint)
+            loaded = self.load(device, with_images(checkpoint, device.settings))
         except StartupError as error:
             self._leader.send(wire.Failed(str(error)))
             return

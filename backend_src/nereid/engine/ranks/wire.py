@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from nereid.engine.images.prompt import ImageRun
 from nereid.engine.sequence import Segment
 from nereid.settings import Settings
 
@@ -54,7 +55,10 @@ class Step(Message):
         )
 
     def segments(self) -> list[Segment]:
-        return [replace(Segment(**each), tokens=[0] * each["tokens"]) for each in self.fields]
+        segments = [replace(Segment(**each), tokens=[0] * each["tokens"]) for each in self.fields]
+        for segment in segments:
+            segment.image_runs = list(map(ImageRun._make, segment.image_runs))
+        return segments
 
 
 class Move(Message):

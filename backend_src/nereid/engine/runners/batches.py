@@ -35,6 +35,10 @@ class Columns:
     pages: list[int] = field(default_factory=list)
     ancestors: bytearray = field(default_factory=bytearray)
     state_slots: list[int] = field(default_factory=list)
+    image_rows: list[int] = field(default_factory=list)
+    ahead: list[int] = field(default_factory=list)
+    image_position: int | None = None  # see `first_image_position`
+    image_tokens: int = 0
 
     def add(self, segment: Segment, table: int) -> None:
         pages = segment.more_pages[table - 1] if table else segment.pages
@@ -53,6 +57,8 @@ class Columns:
         self.pages += pages[gone : -(-end // PAGE_SIZE)]
         if segment.parents:
             self._add_tree(segment.parents, trunk, cached)
+        if self.image_position is not None:
+            self._add_images(segment, first_row, self.image_position)
 
     def pad_rows(self, rows: int, spare_page: int, has_states: bool = False) -> None:
         missing = rows - len(self.tokens)
@@ -61,6 +67,9 @@ class Columns:
         self.slots += [spare_page * PAGE_SIZE] * missing
         self.ancestors += NO_ANCESTORS * missing
         self.state_slots += [NO_SLOT, NO_SLOT] * missing * has_states
+        if self.image_position is not None:
+            self.image_rows += [0] * missing
+            self.ahead += [0] * missing
 
     def pad_spans(self, count: int) -> None:
         empty = [len(self.tokens), 0, 0, len(self.pages), 0, 0]
@@ -84,7 +93,8 @@ class Columns:
         for values in self._lists():
             start = end + -end % ALIGNMENT
             parts.append(buffer[start : (end := start + len(values))])
-        tokens, positions, slots, state_slots, output_rows, spans, parents, pages = parts
+        tokens, positions, slots, state_slots, *rest = parts
+        image_rows, ahead, output_rows, spans, parents, pages = rest
         return Batch(
             tokens=place(tokens),
             positions=place(positions),
@@ -96,12 +106,42 @@ class Columns:
             ancestors=place(ancestors.reshape(-1, 2)),
             longest=longest,
             state_slots=place(state_slots.reshape(-1, 2)) if self.state_slots else None,
+            image_rows=place(image_rows) if self.image_rows else None,
+            ahead=place(ahead) if self.ahead else None,
         )
 
     def _lists(self) -> list[list[int]]:
         """The pages come last, so that how many there are moves no other field."""
         by_row = self.tokens, self.positions, self.slots, self.state_slots
-        return [*by_row, self.output_rows, self.spans, self.parents, self.pages]
+        return [
+            *by_row,
+            self.image_rows,
+            self.ahead,
+            self.output_rows,
+            self.spans,
+            self.parents,
+            self.pages,
+        ]
+
+    def _add_images(self, segment: Segment, first_row: int, image_position: int) -> None:
+        self.image_rows += [0] * len(segment.tokens)
+        self.ahead += [0] * len(segment.tokens)
+        self._shift_positions(first_row, segment.shift)
+        shift, offset = segment.shift, first_row - segment.cached
+        for run in segment.image_runs:
+            slots = segment.slots_of(run)
+            for slot in slots:
+                self.image_tokens += 1
+                self.image_rows[offset + slot] = self.image_tokens
+                self.ahead[offset + slot] = slots.stop - 1 - slot
+                if run.columns:
+                    self.positions[offset + slot] = image_position + self.image_tokens
+            self._shift_positions(offset + slots.stop, run.shift - shift)
+            shift = run.shift
+
+    def _shift_positions(self, first_row: int, shift: int) -> None:
+        if shift:
+            self.positions[first_row:] = [each + shift for each in self.positions[first_row:]]
 
     def _add_tree(self, parents: list[int], trunk: int, cached: int) -> None:
         self.parents += parents
@@ -113,11 +153,13 @@ class Columns:
                 self.positions.append(trunk - 1 + paths[node].bit_count())
 
 
-def make_batch(segments: list[Segment], device: torch.device | str) -> Batch:
+def make_batch(
+    segments: list[Segment], device: torch.device | str, image_position: int | None = None
+) -> Batch:
     """The segments as one Batch, with no padding."""
     longest, batches = max(len(segment.tokens) for segment in segments), []
     for table in range(1 + len(segments[0].more_pages)):
-        columns = Columns()
+        columns = Columns(image_position=image_position)
         for segment in segments:
             columns.add(segment, table)
         if str(device) == "cpu":  # NumPy makes views in half the time

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nereid.engine.runners.base import Runner, to_host
 from nereid.engine.runners.batches import make_batch, page_copies
+from nereid.engine.runners.images import first_image_position, load_image_rows
 from nereid.engine.sequence import Segment
 from nereid.model.network import Network
 from nereid.ops.interface import Batch
@@ -40,7 +41,8 @@ class DynamicRunner(Runner):
     def submit(self, segments: list[Segment]) -> list[Tensor]:
         for table, moves in page_copies(segments).items():
             self.move(table, moves)
-        batch = make_batch(segments, self._ops.device)
+        load_image_rows(self._decoder, segments)
+        batch = make_batch(segments, self._ops.device, first_image_position(self._decoder))
         if batch.output_rows.shape[0] == batch.tokens.shape[0] <= self._few_rows:
             *self._states, self._logits = self._with_logits(batch)
         else:

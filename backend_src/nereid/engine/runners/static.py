@@ -16,6 +16,7 @@ from nereid.engine.runners.base import Runner
 from nereid.engine.runners.batches import Columns, page_copies
 from nereid.engine.runners.buckets import Bucket, Capacity, Grid, Packed, fit
 from nereid.engine.runners.head import Head
+from nereid.engine.runners.images import first_image_position, load_image_rows
 from nereid.engine.runners.shapes import Shapes
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.sequence import Segment
@@ -78,6 +79,7 @@ class StaticRunner(Runner):
             members = [segments[at] for at in run.members]
             for table in range(len(self.windows)):
                 self._upload(table, self._padded(run.bucket, table, members, rows))
+            load_image_rows(self._decoder, members)
             replay()
         padding = sum(run.bucket.rows for run in passes) - sum(len(s.tokens) for s in segments)
         self.shape_stats.buckets = [run.bucket[:3] for run in passes]
@@ -145,7 +147,8 @@ class StaticRunner(Runner):
         self, bucket: Bucket, table: int, segments: list[Segment], state_rows: list[int]
     ) -> Columns:
         """A pass's padded inputs. `output_rows` holds where each row's state is to be written."""
-        columns, spare, has_states = Columns(), self.page_count, self.state_count > 0
+        columns = Columns(image_position=first_image_position(self._decoder))
+        spare, has_states = self.page_count, self.state_count > 0
         pages_each = BLOCK_PAGES if bucket.queries == 1 else bucket.pages // bucket.sequences
         for count, segment in enumerate(segments, 1):
             columns.add(segment, table)

@@ -38,6 +38,7 @@ class Branch(Sequence):
     ) -> None:
         super().__init__(list(request.prompt), request.options.priority, request.options.cache_salt)
         self.request_id, self.request, self.constraint = request_id, request, constraint
+        self.images = request.images
         self.index = 0
         self.forgotten = 0  # tokens that the attention window has taken out of `tokens`
         self.has_ended = False

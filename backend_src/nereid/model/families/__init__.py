@@ -24,6 +24,8 @@ from nereid.model.spec import DecoderSpec
 # By the `model_type` in config.json.
 FAMILIES: dict[str, Callable[[PretrainedConfig], DecoderSpec]] = {
     "llama": llama.llama,
+    "idefics3": llama.idefics3,
+    "smolvlm": llama.idefics3,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
     "ministral3": mistral.ministral3,
@@ -31,6 +33,8 @@ FAMILIES: dict[str, Callable[[PretrainedConfig], DecoderSpec]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_vl": parts.text_model(qwen.qwen3_vl),
+    "qwen3_vl_moe": parts.text_model(qwen.qwen3_vl_moe),
     "qwen3_next": qwen.qwen3_next,
     "qwen3_5_text": qwen.qwen3_5,
     "qwen3_5": parts.text_model(qwen.qwen3_5),

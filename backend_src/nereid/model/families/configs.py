@@ -19,10 +19,15 @@ ORIGINAL = "original_max_position_embeddings"
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "idefics3": "llama",
+    "smolvlm": "llama",
     "mistral3": "mistral",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+ANY_TEXT_MODEL = ("mistral3", "idefics3", "smolvlm")
 
 
 def make_config(model_type: str, values: dict[str, Any]) -> Any:
@@ -64,7 +69,7 @@ def make_config(model_type: str, values: dict[str, Any]) -> Any:
 def _with_text_config(model_type: str, values: dict[str, Any]) -> Any:
     text, parts = dict(values.get("text_config") or {}), ("text", "vision", "audio")
     named = text.pop("model_type", None)
-    text_type = named if named and model_type == "mistral3" else WRAPPERS[model_type]
+    text_type = named if named and model_type in ANY_TEXT_MODEL else WRAPPERS[model_type]
     rest = {k: v for k, v in values.items() if k not in [f"{part}_config" for part in parts]}
     config = transformers.AutoConfig.for_model(model_type, **rest)
     config.text_config = make_config(text_type, text)

@@ -9,3 +9,9 @@ from nereid.model.spec import DecoderSpec
 def llama(config: PretrainedConfig) -> DecoderSpec:
     layer = parts.layer(parts.attention(config), parts.mlp(config))
     return parts.decoder(config, [layer] * config.num_hidden_layers)
+
+
+def idefics3(config: PretrainedConfig) -> DecoderSpec:
+    """Also SmolVLM."""
+    parts.require(config.text_config, model_type="llama")
+    return parts.text_model(llama)(config)

@@ -22,8 +22,9 @@ Kind = TypeVar("Kind", bound=SublayerSpec)
 
 # A text model may be saved alone, or inside a wrapper that also reads images or sound.
 NAMES = Names(
-    foreign=r"(mtp|visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\.",
-    renames=((r"^language_model\.(model\.)?", ""),),
+    foreign=r"(mtp|visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)"
+    r"|vision_model|connector)\.",
+    renames=((r"^(language|text)_model\.(model\.)?", ""),),
 )
 QUERY_KEY_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
@@ -71,13 +72,13 @@ def decoder(
         context_length=min(lengths, default=config.max_position_embeddings),
         hidden_size=config.hidden_size,
         norm=norm or NormSpec(config.rms_norm_eps),
-        tied_head=config.tie_word_embeddings,
+        tied_head=getattr(config, "tie_word_embeddings", False),  # or only its wrapper says
         names=NAMES,
     )
 
 
 def text_model(family: Family) -> Family:
-    """The family of a wrapper, of which only the text model is served."""
+    """The family of a wrapper, whose text model is the decoder."""
 
     def wrapped(config: PretrainedConfig) -> DecoderSpec:
         spec = family(config.text_config)

@@ -1,4 +1,4 @@
-"""Qwen 2 and 3, and the hybrids of delta nets and attention: Qwen3-Next and Qwen3.5."""
+"""Qwen 2, 3 and 3-VL, and the hybrids of delta nets and attention: Qwen3-Next and Qwen3.5."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,6 +30,23 @@ def qwen3_moe(config: PretrainedConfig) -> DecoderSpec:
     attention = replace(parts.attention(config), query_key_norms=parts.QUERY_KEY_NORMS)
     mixer = parts.sliding(config, attention)
     return parts.decoder(config, [parts.layer(mixer, each) for each in _some_sparse(config, 0)])
+
+
+def qwen3_vl(config: PretrainedConfig) -> DecoderSpec:
+    return _all_attending(config, [parts.mlp(config)] * config.num_hidden_layers)
+
+
+def qwen3_vl_moe(config: PretrainedConfig) -> DecoderSpec:
+    feed_forwards = [
+        replace(each, fused_transposed=True) if isinstance(each, ExpertsSpec) else each
+        for each in _some_sparse(config, 0, normalized=True)
+    ]
+    return _all_attending(config, feed_forwards)
+
+
+def _all_attending(config: PretrainedConfig, feed_forwards: Sequence[SublayerSpec]) -> DecoderSpec:
+    mixer = replace(parts.attention(config), query_key_norms=parts.QUERY_KEY_NORMS)
+    return parts.decoder(config, [parts.layer(mixer, each) for each in feed_forwards])
 
 
 def qwen3_next(config: PretrainedConfig) -> DecoderSpec:
@@ -79,12 +96,14 @@ def _hybrid(
     return replace(parts.decoder(config, layers, NormSpec(config.rms_norm_eps, offset=1)), mtp=mtp)
 
 
-def _some_sparse(config: PretrainedConfig, shared_size: int) -> list[SublayerSpec]:
+def _some_sparse(
+    config: PretrainedConfig, shared_size: int, normalized: bool = False
+) -> list[SublayerSpec]:
     count, step, mlp = config.num_hidden_layers, config.decoder_sparse_step, parts.mlp(config)
     sparse = set(range(step - 1, count, step)) - set(config.mlp_only_layers)
     if not (sparse and config.num_experts):
         return [mlp] * count
-    experts = _experts(config, config.norm_topk_prob, shared_size)
+    experts = _experts(config, normalized or config.norm_topk_prob, shared_size)
     return [experts if index in sparse else mlp for index in range(count)]
 
 

@@ -138,4 +138,5 @@ class AttentionSpec(SublayerSpec):
             sinks=sinks,
             query_scales=query_scales,
             shares_kv=shares_kv,
+            sees_ahead=bool(loader.spec.images and loader.spec.images.two_way),
         )

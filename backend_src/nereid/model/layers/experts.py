@@ -59,6 +59,7 @@ class ExpertsSpec(SublayerSpec):
     modules: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # two if it has no gate
     fused: tuple[str, str] = ("gate_up_proj", "down_proj")  # tensors that hold every expert
     fused_by_column: bool = False  # they are [inputs, outputs], and gates and ups alternate
+    fused_transposed: bool = False  # they may be [inputs, outputs], which their shapes then show
     selection_bias: str | None = None
     expert_scales: str | None = None
     shared_gate: str | None = None
@@ -154,10 +155,12 @@ class ExpertsSpec(SublayerSpec):
                 stored = loader.claim(at + fused, self.count, width, rows.size)
                 stack = [Source.of_columns(stored, index, order, columns) for index in experts]
             else:
-                order, stored = rows.indices, loader.claim(at + fused, self.count, rows.size, width)
+                order, shape = rows.indices, (self.count, rows.size, width)
+                turned = self.fused_transposed and loader.weights.shape(at + fused) != shape
+                stored = loader.claim(at + fused, *(shape[0], *shape[:0:-1]) if turned else shape)
                 stack = [
                     Source.stack(
-                        [Source.of(stored, own, columns, expert=index) for own in rows.kept]
+                        [Source.of(stored, own, columns, turned, index) for own in rows.kept]
                     )
                     for index in experts
                 ]

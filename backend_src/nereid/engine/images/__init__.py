@@ -1,0 +1,1 @@
+"""Images in prompts: where their tokens lie, and the encoding of their features."""
