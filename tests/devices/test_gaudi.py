@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 from nereid import LLM
 from nereid.devices import open_device
@@ -71,6 +72,62 @@ def test_it_compiles_by_default_and_not_again_for_a_known_shape(install, tiny):
     assert len(card.recipes) == compiled
 
 
+@pytest.mark.parametrize(
+    ("write", "is_copied"),
+    [
+        (lambda pool, at, new: pool.index_copy_(0, at, new), False),
+        (lambda pool, at, new: pool.view(8, 2).index_copy_(0, at, new[0, :1]), True),
+        (lambda pool, at, new: pool.index_put_((at,), new), True),
+    ],
+    ids=["index_copy", "through a view", "indexed assignment"],
+)
+def test_the_stand_in_copies_what_the_bridge_would(install, write, is_copied):
+    card, pool = install(), torch.zeros(4, 2, 2)
+    torch.compile(write, backend="hpu_backend")(pool, torch.tensor([1]), torch.ones(1, 2, 2))
+    assert card.copied == [pool.shape] * is_copied
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"kv_precision": "int8", "kernels": "reference", "shapes": "static"}),
+        ("qwen3_5_text", {}),  # recurrent states
+        ("gemma4_text", {}),  # page tables whose heads differ, and layers that share pages
+    ],
+)
+def test_a_compiled_layer_writes_its_cache_without_copying_it(install, tmp_path, family, settings):
+    card = install()
+    save_tiny(tmp_path, family)
+    runner = make_engine(tmp_path, **COLD | settings).runner
+    for rows in (1, 8):  # decoding, and a prompt
+        runner.submit(runner._rehearsed(1, rows))
+    tensors = tree_leaves(runner.cache.layers)
+    assert card.copied == []
+    assert set(card.written_in_place) == {tensor.shape for tensor in tensors}
+    assert not any(tensor._is_view() for tensor in tensors)
+
+
+@pytest.mark.parametrize(("family", "kv"), [("gemma4_text", "int8"), ("deepseek_v3", "auto")])
+def test_beams_and_drafts_move_slots_in_a_pool_of_the_planned_size(install, tmp_path, family, kv):
+    install()
+    save_tiny(tmp_path, family)
+    on_card, on_cpu = (
+        LLM(str(tmp_path), graphs="off", shapes="static", kv_precision=kv, **COLD | {"device": on})
+        for on in ("hpu", "cpu")
+    )
+    for options in ({"beam_width": 3}, {"speculation": "lookahead"}):
+        actual, expected = (
+            llm.generate(PROMPTS[1], max_tokens=9, **options) for llm in (on_card, on_cpu)
+        )
+        assert actual.token_ids == expected.token_ids
+
+    def pool_bytes(llm):
+        storages = [each.untyped_storage() for each in tree_leaves(llm._engine.runner.cache.layers)]
+        return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+    assert pool_bytes(on_card) == pool_bytes(on_cpu)
+
+
 def test_lazy_mode_replays_hpu_graphs(install, tiny):
     card = install(PT_HPU_LAZY_MODE=1)
     llm = LLM(str(tiny[0]), **COLD)
@@ -116,6 +173,7 @@ def test_steps_keep_to_int32_and_wait_for_their_downloads(install, tiny):
     [
         ("mistral", {"sliding_window": 17}),
         ("qwen3", {"head_dim": 16}),
+        ("gemma4_text", {}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ],
 )

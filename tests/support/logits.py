@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+from torch.utils._pytree import tree_leaves
 
 from nereid.engine.pages import GONE
 from nereid.engine.sequence import Segment
@@ -26,7 +27,7 @@ def make_engine(model, **settings):
 
 def spoil(cache):
     """Fills every page and state with what would show if it were ever read."""
-    for tensor in (tensor for layer in cache.layers for tensor in layer):
+    for tensor in tree_leaves(cache.layers):
         tensor.fill_(float("nan") if tensor.is_floating_point() else 127)
 
 

@@ -44,7 +44,7 @@ class PlacedOps(Ops):
     def __init__(self, main: Ops, others: list[Ops]) -> None:
         beside = "".join(f"; {ops.device} with {ops.description}" for ops in others)
         super().__init__(main.description + beside, main.device, main.dtype)
-        self.layout, self.page_axis, self._main = main.layout, main.page_axis, main
+        self.layout, self._main = main.layout, main
         self.sampling = main.sampling
         self.int8_kv, self.int8_activations = main.int8_kv, main.int8_activations
         # Activations have the type of the gains that multiply them.
@@ -149,6 +149,9 @@ class PlacedOps(Ops):
 
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         return self._main.kv_cache(layers, pages, attention)
+
+    def kv_caches(self, tables: list[tuple[int, Attention]], pages: int) -> list[Tensor]:
+        return self._main.kv_caches(tables, pages)
 
     def state_cache(self, slots: int, owner: Convolution | Recurrence) -> Tensor:
         return self._main.state_cache(slots, owner)

@@ -107,12 +107,27 @@ class ReferenceOps(Ops):
     def rounded(self, x: Tensor, matrix: Matrix) -> Tensor:
         return through_int8(x) if self.takes_int8(matrix) else x
 
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return torch.int8 if self.int8_kv else self.dtype
+
+    def slot_shape(self, attention: Attention) -> torch.Size:
+        """[sides, kv heads, width]. In int8, a head ends with one more byte: see `to_bytes`."""
+        sides = 1 if attention.latent else 2
+        return torch.Size([sides, attention.kv_heads, attention.head_dim + self.int8_kv])
+
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
-        """In int8, a head ends with one more byte: see `to_bytes`."""
-        sides, width = 1 if attention.latent else 2, attention.head_dim + self.int8_kv
-        shape = (layers, sides, pages, PAGE_SIZE, attention.kv_heads, width)
-        dtype = torch.int8 if self.int8_kv else self.dtype
-        return torch.empty(shape, device=self.device, dtype=dtype)
+        sides, *heads = self.slot_shape(attention)
+        shape = (layers, sides, pages, PAGE_SIZE, *heads)
+        return torch.empty(shape, device=self.device, dtype=self.kv_dtype)
+
+    def write_slots(self, cache: Tensor, slots: Tensor, new: Tensor) -> None:
+        """Stores [sides, rows, kv heads, width] in a layer's cache, each row in its slot."""
+        cache[:, slots // PAGE_SIZE, slots % PAGE_SIZE] = new
+
+    def read_pages(self, cache: Tensor, attention: Attention, pages: Tensor) -> Tensor:
+        """These pages of a layer's cache, as [sides, slots, kv heads, width]."""
+        return cache.index_select(1, pages).flatten(1, 2)
 
     def state_cache(self, slots: int, owner: Convolution | Recurrence) -> Tensor:
         if isinstance(owner, Convolution):
@@ -250,7 +265,7 @@ class ReferenceOps(Ops):
         for first_row, rows, cached, first_page, trunk, first_parent in batch.spans.tolist():
             length = cached + rows
             pages = batch.pages[first_page : first_page + -(-length // PAGE_SIZE)]
-            context = cache[:, pages].flatten(1, 2)[:, :length].transpose(1, 2)
+            context = self.read_pages(cache, attention, pages)[:, :length].transpose(1, 2)
             keys, values = self.keys_and_values(context[:, None], attention)
             parents = batch.parents[first_parent : first_parent + length - trunk].tolist()
             distances = distances_of(cached, trunk, parents).to(self.device)
@@ -279,8 +294,7 @@ class ReferenceOps(Ops):
         if attention.value_norm:
             values = [self.norm(values[0], attention.value_norm)]
         new = torch.stack([keys, *values])
-        pages, offsets = batch.slots // PAGE_SIZE, batch.slots % PAGE_SIZE
-        cache[:, pages, offsets] = to_bytes(new) if self.int8_kv else new
+        self.write_slots(cache, batch.slots, to_bytes(new) if self.int8_kv else new)
         return queries
 
     def _position(

@@ -159,6 +159,6 @@ class StaticOps(ReferenceOps):
         self, cache: Tensor, attention: Attention, pages: Tensor, is_filled: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Keys and values as [groups, kv heads, slots, width], for `is_filled` [groups, slots]."""
-        gathered = cache.index_select(1, pages).view(-1, *is_filled.shape, *cache.shape[-2:])
+        gathered = torch.unflatten(self.read_pages(cache, attention, pages), 1, is_filled.shape)
         gathered = gathered.masked_fill(~is_filled[..., None, None], 0)
         return self.keys_and_values(gathered.transpose(2, 3), attention)

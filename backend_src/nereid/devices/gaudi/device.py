@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.devices.base import Device, Function, Profiler, Work, download_behind
+from nereid.devices.gaudi.cache import InPlaceCacheOps
 from nereid.devices.gaudi.fp8 import Fp8
 from nereid.devices.gaudi.ops import GaudiOps
 from nereid.devices.gaudi.variables import with_tgi_defaults
@@ -85,8 +86,8 @@ class Gaudi(Device):
         return int(self._hpu.memory_allocated())
 
     def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
-        if self.settings.kernels == "auto":
-            return GaudiOps(self.torch, self.dtype(checkpoint_dtype))
+        if kind := {"auto": GaudiOps, "reference": InPlaceCacheOps}.get(self.settings.kernels):
+            return kind(self.torch, self.dtype(checkpoint_dtype))
         return super().ops(checkpoint_dtype)
 
     def prepare(self, network: Network) -> Network:

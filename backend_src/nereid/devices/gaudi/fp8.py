@@ -87,7 +87,7 @@ class Fp8:
         def run_layer(
             layer: Layer, ops: Ops, x: Tensor, rest: Tensor, context: LayerContext, is_last: bool
         ) -> Tensor:
-            spare_page = context.cache[0].shape[1] - 1
+            spare_page = len(context.cache[0][0]) // PAGE_SIZE - 1
             self._is_padding = context.batch.slots[:, None] >= spare_page * PAGE_SIZE
             return decoder.run_layer(layer, ops, x, rest, context, is_last)
 

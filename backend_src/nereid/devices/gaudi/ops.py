@@ -6,8 +6,8 @@ from importlib import import_module
 import torch
 from torch import Tensor, nn
 
+from nereid.devices.gaudi.cache import InPlaceCacheOps
 from nereid.ops.interface import Matrix, Norm
-from nereid.ops.static import StaticOps
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class ModuleMatrix(Matrix):
     name: str
 
 
-class GaudiOps(StaticOps):
+class GaudiOps(InPlaceCacheOps):
     name = "static-shape ops with Gaudi's fused kernels"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -4,6 +4,8 @@ import os
 from collections import Counter
 
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -15,6 +17,9 @@ recipes = set()
 queued = []  # lazy operators since the last mark_step
 in_flight = []  # copies to the host that no event follows yet
 NO_INT64 = ("gather", "index_select", "scatter", "scatter_", "index_copy_", "cumsum")
+aten = torch.ops.aten
+IN_PLACE = (aten.index_copy.default, aten.add.Tensor)
+written_in_place, copied = [], []  # the shapes of the inputs that compiled graphs change
 
 
 def flush():
@@ -44,7 +49,29 @@ def hpu_backend(graph, inputs):
     assert not IS_LAZY, "lazy mode has no torch.compile"
     assert not any(isinstance(value, torch.SymInt) for value in inputs), "a dynamic shape"
     recipes.add(graph)
-    return graph.forward
+    compiler = aot_autograd(fw_compiler=note_copies, keep_inference_input_mutations=True)
+    return compiler(graph, inputs)
+
+
+def note_copies(graph, inputs):
+    """Tracing turns a write to an input into a new tensor, which is copied back whole at the end.
+
+    The bridge undoes that only for `index_copy` and `add` on the input itself, not on a view of
+    it, and only if nothing reads the old values afterwards.
+    """
+    for copy in graph.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        target, write = copy.args[:2]
+        is_in_place = write.target in IN_PLACE and write.args[0] is target
+        is_in_place &= all(user <= write or user is copy for user in _users_and_views(target))
+        (written_in_place if is_in_place else copied).append(tuple(target.meta["val"].shape))
+    return make_boxed_func(graph.forward)
+
+
+def _users_and_views(node):
+    for user in node.users:
+        yield user
+        if getattr(user.target, "is_view", False):
+            yield from _users_and_views(user)
 
 
 torch._dynamo.backends.registry._COMPILER_FNS.pop("hpu_backend", None)
