@@ -128,6 +128,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     graph_prompts: Annotated[
         bool, Meta(description="Capture graphs of prompts and drafts, not only of decoding.")
     ] = True
+    trace_region_bytes: Annotated[
+        int, Meta(ge=0, le=1 << 32, description="On tt, memory kept for traces. 0: as they need.")
+    ] = 0
     max_buckets: Annotated[int, _count("Buckets are spaced to number about this at most.")] = 96
     batch_bucket: (
         Annotated[int, _count("Pad decoding batches to a multiple of this. Unset: 1, 2, 4, 8s.")]

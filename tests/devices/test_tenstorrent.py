@@ -159,6 +159,14 @@ def test_everything_is_compiled_before_anything_is_traced(tiny, vendor, settings
     ]
 
 
+@pytest.mark.parametrize(("asked", "kept"), [({}, 0), ({"trace_region_bytes": 1 << 27}, 1 << 27)])
+def test_traces_take_the_memory_that_they_need_unless_a_region_is_set(tiny, asked, kept):
+    batch = Batch(tiny, **asked)
+    batch.add([3, 4], 2)
+    batch.finish()
+    assert [mesh.trace_bytes for mesh in import_module("ttnn").open_meshes] == [kept]
+
+
 @pytest.mark.parametrize(
     ("device", "replica", "replicas", "cards"),
     [("tt", 0, 1, "4567"), ("tt", 0, 2, "45"), ("tt", 1, 2, "67"), ("tt:1", 1, 2, "6")],
@@ -180,6 +188,7 @@ def test_a_replica_claims_only_its_own_cards(device, replica, replicas, cards):
         ({"graphs": "compile"}, "tt has replay, off"),
         ({"tensor_parallel": 3}, "tt has 1, 2, 4, 8"),
         ({"tensor_parallel": 4}, "does not divide 2 KV heads"),
+        ({"trace_region_bytes": 50_000_000}, "only 50000000B is allocated for trace region"),
         ({"kv_cache_tokens": 63}, "has 64 tokens"),
         ({"kv_cache_tokens": 1 << 30}, "too little memory"),
     ],

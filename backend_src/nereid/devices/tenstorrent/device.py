@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 MAX_ROWS = 32
 MESH_SIZES = (1, 2, 4, 8)
-TRACE_REGION_BYTES = 50_000_000
 VISIBLE_CARDS = "TT_VISIBLE_DEVICES"
 # The vendor's model decides these, or lacks them.
 UNUSED_SETTINGS = (
@@ -63,7 +62,9 @@ class Tenstorrent(Device):
             ttnn.set_fabric_config(
                 ttnn.FabricConfig.FABRIC_1D, ttnn.FabricReliabilityMode.STRICT_INIT
             )
-        mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, chips), trace_region_size=TRACE_REGION_BYTES)
+        # A fixed region that is too small ends the warm-up, and the need varies by model and card.
+        region = self.settings.trace_region_bytes if self.graphs == "replay" else 0
+        mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, chips), trace_region_size=region)
         weakref.finalize(self, ttnn.close_mesh_device, mesh)
         return mesh
 

@@ -12,6 +12,7 @@ RELOADS = {
     "reload_sampling_params": False,
     "reset_sampling_state": False,
 }
+TRACE_BYTES = 70_017_024  # what tt-metal measured for Llama-3.1-8B on a P150
 calls = []  # (name, traced)
 
 
@@ -114,5 +115,10 @@ class Generator:
         assert table.max() < blocks
 
     def _note(self, name, is_traced):
-        assert self._mesh.trace_bytes or not is_traced, "traces need a region"
+        region = self._mesh.trace_bytes  # with none, each trace is allocated as it is captured
+        if is_traced and 0 < region < TRACE_BYTES:
+            raise RuntimeError(
+                f"Creating trace buffers of size {TRACE_BYTES}B on MeshDevice 0, "
+                f"but only {region}B is allocated for trace region."
+            )
         calls.append((name, is_traced))
