@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nereid.errors import StartupError
+from nereid.serving.host_check import obstacles
 
 MODEL_REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
 
@@ -21,7 +22,8 @@ def tritonserver_command() -> tuple[list[str], dict[str, str]]:
         return _bundled(Path(wheel.origin).parent / "tritonserver")
     if installed := shutil.which("tritonserver"):
         return [installed], dict(os.environ)
-    raise StartupError("there is no tritonserver: install Nereid with its [server] extra")
+    advice = "; ".join(obstacles()) or "install Nereid with its [server] extra"
+    raise StartupError(f"there is no tritonserver: {advice}")
 
 
 def _bundled(root: Path) -> tuple[list[str], dict[str, str]]:
