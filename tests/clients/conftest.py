@@ -14,6 +14,8 @@ HERE = Path(__file__).parent
 OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "LANGSMITH_TRACING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LITELLM_MODE": "PRODUCTION",  # or it reads any .env above it
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
@@ -34,7 +36,7 @@ def tokenizer_folder(tmp_path_factory, smol_tokenizer):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def run_client(server, tmp_path_factory):
     """Gives what it printed. It inherits no variable: no key, proxy or exporter of the user's."""
 
@@ -47,7 +49,7 @@ def run_client(server, tmp_path_factory):
         strays = home / "strays"
         fence = {
             "PYTHONPATH": str(HERE / "fence"),
-            "FENCE_PORTS": f"{server.http_port} {server.metrics_port}",
+            "FENCE_PORTS": f"{server.http_port} {server.metrics_port} {server.api_port}",
             "FENCE_LOG": str(strays),
         }
         done = subprocess.run(
@@ -66,7 +68,7 @@ def run_client(server, tmp_path_factory):
     return run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def run_script(run_client):
     """One of programs/, which prints its findings as JSON on its last line."""
 

@@ -18,10 +18,10 @@ TEMPLATE = (
 )
 
 
-def save_scripted(folder, scripts):
+def save_scripted(folder, scripts, template=TEMPLATE):
     """Each script is a cue and the pieces of its reply, which become tokens. None may repeat."""
     tokenizer = sentencepiece_style_tokenizer()
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template
     pieces = [piece for script in scripts for piece in script]
     tokenizer.add_tokens(
         [transformers.AddedToken(x, special=x in SPECIAL, normalized=False) for x in pieces]

@@ -18,6 +18,7 @@ from nereid.engine.search.embedding import Embedding
 from nereid.engine.search.generation import Generation
 from nereid.engine.search.grammar import Grammars
 from nereid.engine.search.samples import Samples
+from nereid.engine.search.thoughts import start_constraint
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.steps import Stepper
 from nereid.engine.updates import NewWeights, Planner, Updates
@@ -97,7 +98,7 @@ class Engine:
         if request.images and self._images:
             self._images.check_room(request, (each.request for each in self._active.values()))
         displaced = self._least_urgent(request) if self.full else None
-        constraint = self._grammars.start(request.options)
+        constraint = start_constraint(request, self._grammars, self.tokenizer)
         if displaced:
             error = Overloaded("the queue is full, and a more urgent request took this one's place")
             self._displaced[displaced.request_id] = self._active.fail(displaced, error)
@@ -143,7 +144,7 @@ class Engine:
             time.sleep(0.001)  # all are waiting for their grammars or images
         self._stepper.rest_if_idle()
         for generation in self._stepper.begun:
-            if generation.request.options.guided_decoding_guide_type:
+            if any(branch.constraint for branch in generation.branches):
                 self._guided[generation] = None
         for output in outputs:
             output.weights_version = self._updates.version

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 # How a prompt ends: inside a thought, after an empty one, or with the choice left to the model.
 ThoughtState = Literal["open", "closed", "undecided"]
-ENDING_TOKENS = 16  # enough of a prompt to hold an empty thought
+ENDING_TOKENS = 64  # enough of a prompt to hold an empty thought
 
 
 class ThoughtMarks(NamedTuple):
@@ -13,11 +13,11 @@ class ThoughtMarks(NamedTuple):
 
     def state_after(self, prompt: str) -> ThoughtState:
         """Only the prompt's very end counts, as a user's text may hold the marks too."""
-        ending, opening = prompt.rstrip(), self.opening.strip()
+        # Without white space, which templates and SentencePiece put around marks.
+        ending, opening, closing = ("".join(text.split()) for text in (prompt, *self))
         if ending.endswith(opening):
             return "open"
-        before = ending.removesuffix(self.closing)
-        return "closed" if before.rstrip().endswith(opening) else "undecided"
+        return "closed" if ending.endswith(opening + closing) else "undecided"
 
 
 THINK = ThoughtMarks("<think>", "</think>")

@@ -12,6 +12,7 @@ from nereid.engine.search import penalties
 from nereid.engine.search.draws import Edits
 from nereid.engine.search.grammar import Constraint
 from nereid.engine.search.rows import Row
+from nereid.engine.search.thoughts import ThinkingBudget
 from nereid.engine.search.token_masks import including
 from nereid.engine.sequence import Sequence
 from nereid.engine.tree import Tree
@@ -34,7 +35,7 @@ class Branch(Sequence):
         request_id: str,
         request: Request,
         tokenizer: Tokenizer | None,
-        constraint: Constraint | None,
+        constraint: Constraint | ThinkingBudget | None,
     ) -> None:
         super().__init__(list(request.prompt), request.options.priority, request.options.cache_salt)
         self.request_id, self.request, self.constraint = request_id, request, constraint

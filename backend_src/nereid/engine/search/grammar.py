@@ -48,7 +48,7 @@ class Grammars:
     def __init__(
         self, tokenizer: TokenizerData | None, vocab_size: int, eos_ids: list[int]
     ) -> None:
-        self.eos_ids = eos_ids
+        self.vocab_size, self.eos_ids = vocab_size, eos_ids
         self.patience = PATIENCE_SECONDS
         # Apart, so that a flood of new grammars does not delay the masks of running ones.
         self.compiling, self.masking = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
@@ -63,13 +63,14 @@ class Grammars:
             except ValueError as cause:
                 self._obstacle = str(cause)
 
-    def start(self, options: Options) -> "Constraint | None":
+    def start(self, options: Options, around: str = "") -> "Constraint | None":
+        """`around` is a Lark grammar of the whole reply, in which the guide is GUIDE_RULE."""
         kind, guide = options.guided_decoding_guide_type, options.guided_decoding_guide
         if not kind:
             return None
         if self._obstacle:
             raise InvalidRequest(f"guided_decoding_guide: not for this model: {self._obstacle}")
-        reach = partial(compile_guide, self._tokenizer, kind, guide)
+        reach = partial(compile_guide, self._tokenizer, kind, guide, around)
         return Constraint(self, reach, partial(self._screen, kind, guide))
 
     def renew_patience(self, step_seconds: float) -> None:

@@ -28,11 +28,12 @@ MAX_MEMORY_BYTES = 128 << 20
 MAX_GBNF_RULES = 256
 # llguidance recurses once for each rule in a chain of them, and overflows an ordinary stack.
 STACK_BYTES = 256 << 20
+GUIDE_RULE = "@guide"
 WAIT_SECONDS = 120  # for a helper that was stopped: a trial's own limit is in CPU time
 BEGUN, ENDED = b"b", b"e"
 
 
-def compile_guide(tokenizer: LLTokenizer, kind: str, guide: str) -> LLMatcher:
+def compile_guide(tokenizer: LLTokenizer, kind: str, guide: str, around: str = "") -> LLMatcher:
     if kind == "ebnf_grammar" and (rules := guide.count("::=")) > MAX_GBNF_RULES:
         raise refusal(f"{rules} GBNF rules are over the limit of {MAX_GBNF_RULES}; use Lark")
     if kind == "regex" and (len(guide) - len(guide.rstrip("\\"))) % 2:
@@ -43,10 +44,21 @@ def compile_guide(tokenizer: LLTokenizer, kind: str, guide: str) -> LLMatcher:
             grammar = LLMatcher.grammar_from_json_schema(text, defaults=JSON_LAYOUT)
         else:
             grammar = llguidance.grammar_from("regex" if kind == "regex" else "ebnf", guide)
+        grammar = _within(around, grammar) if around else grammar
     except (ValueError, msgspec.DecodeError, RecursionError) as cause:
         raise refusal(str(cause)) from None
     limits = llguidance.LLParserLimits(verbose_errors=False)
     return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+
+
+def _within(around: str, grammar: str) -> str:
+    """llguidance takes a Lark text, or JSON that lists grammars, of which the first is the root."""
+    is_list = grammar.lstrip().startswith("{")
+    first, *others = (
+        msgspec.json.decode(grammar)["grammars"] if is_list else [{"lark_grammar": grammar}]
+    )
+    inner = first | {"name": GUIDE_RULE.removeprefix("@")}
+    return msgspec.json.encode({"grammars": [{"lark_grammar": around}, inner, *others]}).decode()
 
 
 def allowed_tokens(matcher: LLMatcher) -> bytes:

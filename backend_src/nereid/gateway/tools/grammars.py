@@ -15,6 +15,8 @@ MAX_CALLS = 16  # a weak model would go on calling
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 # The lexer never goes back, so a head is cut where it could also be the start of a JSON answer.
 JSON_PIECES = re.compile(r'("[^"]*"|: |, |\{)')
+# Where the model is free to call, it keeps its own choice of tokens for a call's fixed text.
+OWN_TOKENS = '%llguidance {"no_forcing": true}\n'
 TOO_LARGE = f"tools: to be enforced, their schemas may have {MAX_GUIDE_CHARACTERS} characters"
 
 
@@ -27,6 +29,8 @@ def reply_grammar(
         grammar = writer.grammar()
     except (TypeError, ValueError, AttributeError, RecursionError):
         raise ApiError("tools: a schema is malformed, or refers only to itself") from None
+    if not selection.is_forced:
+        grammar = OWN_TOKENS + grammar
     if len(grammar) > MAX_GUIDE_CHARACTERS:
         raise ApiError(TOO_LARGE)
     return grammar

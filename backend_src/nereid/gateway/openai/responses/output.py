@@ -132,7 +132,7 @@ class ResponseWriter:
         }
         self._emit(f"response.{self.response['status']}", response=self.response)
 
-    def _emit_of_item(self, name: str, **fields: Any) -> None:
+    def _emit_of_item(self, name: str, /, **fields: Any) -> None:
         assert self._item
         if self._item["type"] != "function_call":
             fields["content_index"] = 0
