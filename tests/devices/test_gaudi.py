@@ -165,6 +165,8 @@ def test_steps_keep_to_int32_and_wait_for_their_downloads(install, tiny):
         replies = llm.generate_many(PROMPTS, max_tokens=6)
         cuts = {"top_k": 9, "typical_p": 0.8, "repetition_penalty": 1.2, "speculation": "off"}
         llm.generate(PROMPTS[1], max_tokens=2, temperature=1.0, **cuts)
+        guide = {"guided_decoding_guide_type": "json", "speculation": "off"}
+        llm.generate(PROMPTS[1], max_tokens=2, temperature=1.0, top_p=0.9, **guide)
     assert [reply.token_ids for reply in replies] == [greedy(tiny[1], ids, 6) for ids in PROMPTS]
 
 

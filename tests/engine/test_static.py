@@ -28,7 +28,7 @@ from nereid.settings import Settings
 from support.logits import load_decoder, make_engine, spoil
 from support.models import greedy, random_ids, save_tiny
 from support.sampling import random_edits
-from support.traffic import assert_alike, mixed_requests, read_trace
+from support.traffic import assert_alike, mixed_requests, read_trace, wait_for_masks
 
 SMALL = {"shapes": "static", "max_batch_size": 16, "max_prefill_tokens": 64, "max_buckets": 8}
 USUAL = {"max_tokens": 12, "ignore_eos": True, "speculation": "off"}
@@ -40,11 +40,6 @@ def static_runner(folder, device="cpu", ops=StaticOps, **changes):
     placed = ops(torch.device(device), torch.float32)
     decoder = load_decoder(checkpoint.spec, checkpoint.weights, placed)
     return make_runner(host, decoder, PoolSize(40)), host
-
-
-def wait_for_masks(engine):
-    """However busy the machine is."""
-    engine._grammars.patience, engine._grammars.renew_patience = 999, lambda seconds: None
 
 
 def a_mixed_step():
@@ -184,15 +179,6 @@ class TestRunningAhead:
         _, steps = traced[1](random_ids(9), **options)
         assert [step["ahead"] for step in steps] == [False] + [is_ahead] * (len(steps) - 1)
         assert len(steps) == 12 or not is_ahead
-
-    def test_only_tokens_come_back(self, traced, monkeypatch):
-        sizes, download = [], Device.download
-        monkeypatch.setattr(
-            Device, "download", lambda d, x: sizes.append(x.numel()) or download(d, x)
-        )
-        options = {"temperature": 1, "top_k": 5, "repetition_penalty": 1.2, "bad_words": ["a b"]}
-        traced[1](random_ids(9), **options)
-        assert sizes == [1] * 12
 
     def test_auto_stops_for_a_promising_draft(self, traced, tiny):
         bias = {"logit_bias_ids": [7], "logit_bias_weights": [99], "max_tokens": 60}

@@ -5,6 +5,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
+def refuse_long_sort(operator, args):
+    """A sort of the vocabulary, even a tiny model's, is among the slowest things a device does."""
+    if operator.overloadpacket in (torch.ops.aten.sort, torch.ops.aten.argsort):
+        assert not (args[0].is_floating_point() and args[0].shape[-1] > 300), "a long sort"
+
+
 class Tape(TorchDispatchMode):
     """Records operators with their very buffers and scalars. As in a real capture, nothing is
     computed until `replay`, and the host cannot read a value."""
@@ -15,6 +21,7 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        refuse_long_sort(operator, args)
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}
         if operator is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on values
             waits = any(index is not None and index.dtype == torch.bool for index in args[1])

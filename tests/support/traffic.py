@@ -53,3 +53,8 @@ def _figures(reply):
 
 def read_trace(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def wait_for_masks(engine):
+    """Has steps wait for every grammar's mask, however busy the machine is."""
+    engine._grammars.patience, engine._grammars.renew_patience = 999, lambda seconds: None

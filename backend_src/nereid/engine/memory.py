@@ -17,8 +17,6 @@ from nereid.options import MAX_SEQUENCES
 GIB = 1 << 30
 # A CPU shares its memory with other programs, and is too slow to use a large pool.
 CPU_POOL_BYTES = 2 * GIB
-# Float32 rows as wide as the vocabulary that sampling one token can hold at once.
-SAMPLING_ROWS = 12
 # Static attention in plain torch gathers up to a layer's whole pool, and copies that twice.
 GATHERED_LAYERS = 3
 SCORE_BYTES = 12  # an attention score in plain torch, with its temporary copies
@@ -129,4 +127,4 @@ def _working_bytes(device: Device, ops: Ops, spec: DecoderSpec, shard: Shard) ->
         activations += 4 * state * 3 * max(capacity.sequences, FREE_ROWS)
     vocab_size = 1 if shard.rank else spec.vocab_size
     # Graphs keep memory of their own, beside that of the run which precedes their capture.
-    return 2 * (activations + 4 * SAMPLING_ROWS * capacity.sequences * vocab_size)
+    return 2 * (activations + 4 * ops.sampling.working_rows * capacity.sequences * vocab_size)

@@ -130,13 +130,12 @@ class Scheduler(Generic[S]):
         self._mark_computed(sequence, sequence.computed + len(path))
         self._page_tables.shorten(sequence.tables, len(sequence.tokens))
 
-    def take_back(self, sequence: S) -> bool:
-        """Has its last token computed again. False if that costs more than the one token."""
-        if self.states:  # a recurrent state cannot be rewound
-            self._preempt(sequence)
-            return False
-        sequence.computed -= 1
-        return True
+    def take_back(self, sequence: S) -> None:
+        """Forgets that the last planned step computed a tentative sequence's token."""
+        if self.states:
+            self.states.take_back(sequence)
+        else:
+            sequence.computed -= 1
 
     def start_over(self) -> None:
         """Stops trusting every page. Sequences keep their tokens and their order."""
@@ -180,6 +179,8 @@ class Scheduler(Generic[S]):
             # A search that had few beams for a while can grow beyond the batch's size.
             if sequence.paused or not most or len(step) >= max(self._max_sequences, MAX_SEQUENCES):
                 index += 1
+            elif sequence.is_tentative and self.states and not self.states.pool.available:
+                index += 1  # it needs a second slot, which is not worth a preemption
             elif segment := self._advance(sequence, most):
                 step[sequence] = segment
                 spent = len(segment.tokens) - 1

@@ -18,6 +18,7 @@ class Sequence:
         self.lora_version = b""  # likewise: it names the adapter's weights, if there is one
         self.images: PromptImages | None = None
         self.paused = False  # it keeps its place, and is not computed
+        self.is_tentative = False  # the step that is being planned may be taken back from it
         self.batch_slots = 1  # its share of the batch: more if it is going to fork
         # The first position whose hidden state is wanted. The last token's always is.
         self.outputs_from = sys.maxsize

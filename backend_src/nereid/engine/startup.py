@@ -70,7 +70,7 @@ def start_engine(
     checkpoint = with_images(checkpoint, settings)
     runner, drafter, plan_update, tower = _load(device, checkpoint, drafter, replica, on_broken)
     cost = _warm_up(device, runner, drafter)
-    speculator = Speculator(cost, drafter)
+    speculator = Speculator(cost, drafter, runner.draws)
     validator = _validator(settings, checkpoint, defaults, window, runner, speculator)
     if window and window.size > validator.pool_tokens:
         raise StartupError(

@@ -37,6 +37,7 @@ class RecurrentStates:
         # because within a step sequences run in any order.
         self._being_read: list[int] = []
         self._being_written: list[Snapshot] = []
+        self._before_tentative: dict[Sequence, tuple[int, int]] = {}  # a position and its slot
         self._draft_slots_left = 0
 
     def begin_step(self) -> None:
@@ -103,6 +104,13 @@ class RecurrentStates:
         self._snapshot_if_at_page_end(sequence, end, sequence.state)
         return slots
 
+    def take_back(self, sequence: Sequence) -> None:
+        """Returns a tentative sequence to the state that the last step read."""
+        self.release(sequence)
+        sequence.computed, sequence.state = self._before_tentative.pop(sequence)
+        if sequence.state != ZERO_STATE:
+            self.pool.acquire([sequence.state], 0)
+
     def draft_room(self) -> int:
         return min(MAX_STATE_WRITES - 1, self._draft_slots_left, self.pool.available)
 
@@ -136,7 +144,9 @@ class RecurrentStates:
 
     def _make_writable(self, sequence: Sequence) -> None:
         old = sequence.state
-        if self._is_sole_user(sequence) and not (
+        if sequence.is_tentative:
+            self._before_tentative[sequence] = sequence.computed, old
+        elif self._is_sole_user(sequence) and not (
             self.pool.is_published(old) and self.pool.available
         ):
             self.pool.unpublish(old)  # a snapshot is not worth a preemption
@@ -178,4 +188,4 @@ class RecurrentStates:
         # The pool evicts the last of these first, so a sequence's latest snapshot leads.
         written = sorted(self._being_written, key=lambda each: -each.position)
         self.pool.release([each.slot for each in written] + self._being_read)
-        self._being_read, self._being_written = [], []
+        self._being_read, self._being_written, self._before_tentative = [], [], {}

@@ -112,13 +112,14 @@ class Stepper:
         for share in flight.shares:
             branch = share.branch
             branch.tokens.append(~(share.first_draw or 0))
-            branch.paused = branch.room < 0 or not branch.runs_ahead
+            branch.paused = branch.room < 0
+            branch.is_tentative = branch.constraint is not None
         try:
             return self._launch(self._scheduler.plan(*self._limits()))
         finally:
             for branch, paused in zip(branches, was_paused, strict=True):
                 branch.tokens.pop()
-                branch.paused = paused
+                branch.paused, branch.is_tentative = paused, False
 
     def _is_self_contained(self, share: BranchRows) -> bool:
         """Whether a branch's next step can start before the host has read this one's results."""
@@ -147,8 +148,7 @@ class Stepper:
             if (branch := share.branch).has_ended:
                 continue
             if branch.paused and branch.constraint:  # it ran ahead, and its mask is late
-                is_cheap_to_repeat = self._scheduler.take_back(branch)
-                branch.runs_ahead = is_cheap_to_repeat
+                self._scheduler.take_back(branch)
                 continue
             flight.shares.append(share)
             generation = self.active[branch.request_id]

@@ -25,6 +25,7 @@ class Sampling:
     end in a spare row, which takes the entries that are only padding.
     """
 
+    working_rows = 12  # float32 copies of a row's logits that choosing its token can hold at once
     reads_padding = True  # so entries and masks must be uploaded at their buffers' full size
 
     def add(self, flat_scores: Tensor, starts: Tensor, entries: Tensor) -> None:

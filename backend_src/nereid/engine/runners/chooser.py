@@ -71,7 +71,7 @@ class Chooser:
             is_guided = np.array([each.allowed is not None for each in edits])
             mask_rows = np.where(is_guided, is_guided.cumsum() - 1, -1).astype(np.int32)
             self._device.upload(self._mask_rows, padded(mask_rows, len(self._mask_rows), -1))
-            self._upload_start(self._masks, np.array(masks))
+            self._upload_start(self._masks, np.concatenate(masks).reshape(len(masks), -1))
             self._forbid()
 
     def _apply(self, stage: Work, entries: Entries, lengths: list[int]) -> None:

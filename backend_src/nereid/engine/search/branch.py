@@ -43,7 +43,6 @@ class Branch(Sequence):
         self.index = 0
         self.forgotten = 0  # tokens that the attention window has taken out of `tokens`
         self.has_ended = False
-        self.runs_ahead = True  # its next step may be launched before its token is known
         self._tokenizer = tokenizer
         self._penalties = penalties.Penalties(request)
         self._stops = StopFinder(request.stop_words) if request.stop_words else None

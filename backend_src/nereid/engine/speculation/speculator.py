@@ -1,5 +1,6 @@
 """Gets each branch its draft, from the drafter that its request names."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -14,10 +15,15 @@ from nereid.engine.speculation.ngram import Ngram
 from nereid.engine.tree import Tree
 from nereid.options import MAX_DRAFT_LENGTH, MAX_DRAFT_ROWS
 
+# The host checks a guided draft, on logits that a device must send it while every sequence waits.
+# So there `auto` makes one only in a batch of up to this many.
+GUIDED_DRAFTS_BATCH = 4
+
 
 class Speculator:
-    def __init__(self, cost: StepCost, network: LevelDrafter | None) -> None:
+    def __init__(self, cost: StepCost, network: LevelDrafter | None, device_draws: bool) -> None:
         self._network = network
+        self._guided_batch = GUIDED_DRAFTS_BATCH if device_draws else math.inf
         self._runner = network.runner if network else None
         given = [network] if network else []
         self._drafters = {each.name: each for each in [Ngram(), Jacobi(), Lookahead(), *given]}
@@ -69,6 +75,8 @@ class Speculator:
                 length = length or (drafter.default_nodes if drafter else auto.NODES)
                 asks[request.speculation].append(DraftRequest(branch, min(length, most), depth))
         adaptive = asks.pop("auto", [])
+        if len(step) > self._guided_batch:
+            adaptive = [ask for ask in adaptive if not ask.branch.constraint]
         for name, own in asks.items():
             self._drafters[name].propose(own)
             drafts |= {ask.branch: ask.tree.best(ask.nodes) for ask in own}
@@ -85,6 +93,8 @@ class Speculator:
         if any(self._observers[b.request.speculation] or b.supplied_draft() for b in branches):
             return False
         adaptive = [branch for branch in branches if branch.request.speculation == "auto"]
+        if len(branches) > self._guided_batch:
+            adaptive = [branch for branch in adaptive if not branch.constraint]
         return not self.auto.is_tempted(adaptive, len(branches))
 
     def observe(self, branch: Branch, outcome: Callable[[], Outcome]) -> None:

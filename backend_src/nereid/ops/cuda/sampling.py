@@ -14,6 +14,7 @@ EDITORS_A_ROW = 4
 
 
 class CudaSampling(Sampling):
+    working_rows = 3
     reads_padding = False
 
     def add(self, flat_scores: Tensor, starts: Tensor, entries: Tensor) -> None:

@@ -9,6 +9,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from standins.graphs import refuse_long_sort
+
 # As in the bridge, the mode is fixed on import.
 IS_LAZY = os.environ.get("PT_HPU_LAZY_MODE", "0") == "1"
 BYTES = 1 << 28
@@ -33,6 +35,7 @@ class Watched(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        refuse_long_sort(operator, args)
         result = operator(*args, **kwargs)
         assert not (name in NO_INT64 and result.dtype == torch.int64), f"{name} of int64 data"
         if name == "_to_copy" and kwargs.get("non_blocking"):
