@@ -11,6 +11,7 @@ from nereid.ops.quantize import format_for, quantize
 from support.images import check_reply, noise, save_tiny_vision, turn
 from support.logits import all_logits, make_engine
 from support.models import greedy, random_ids, save_tiny
+from support.traffic import assert_alike, mixed_requests
 
 SMALL = {"shapes": "static", "kv_cache_tokens": 1024, "max_batch_size": 4, "weight_cache": "off"}
 # As little as shows each family's features, for the interpreter.
@@ -156,3 +157,13 @@ def test_graphs_give_the_logits_of_eager_launches(settings, device, tmp_path, dt
     np.testing.assert_allclose(*results, atol=16 * rounding, equal_nan=False)
     expected = torch.cat([model(torch.tensor([ids])).logits[0] for ids in sequences]).numpy()
     assert np.abs(results[0] - expected).mean() < 1e-5 + 8 * rounding
+
+
+def test_replayed_sampling_gives_the_replies_of_the_hosts_sampler(settings, device, tmp_path):
+    if device.type == "cpu":
+        pytest.skip("there are no graphs")
+    save_tiny(tmp_path)
+    requests = mixed_requests(56)
+    on_host = LLM(str(tmp_path), device="cpu", kernels="reference", weight_cache="off")
+    replies = LLM(str(tmp_path), **settings).generate_many(requests)
+    assert_alike(replies, on_host.generate_many(requests))
