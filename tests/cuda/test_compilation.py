@@ -221,6 +221,18 @@ def test_quantized_products_use_one_type_for_every_batch(compiled, form, rounds,
     assert [operands in code for code in code_of(compiled, "multiply")] == [True, True]
 
 
+def test_adapters_need_two_kernels_for_few_rows_and_two_for_many(compiled):
+    ops = make_ops(torch.bfloat16)
+    low_rank = ops.blank_low_rank(4096, (4096, 1024, 1024), slots=8, rank=64)
+    for rows in [1, 16, 17, 999, 1024]:
+        slots = torch.empty(rows, 1, dtype=torch.int32, device=META)
+        ops.add_low_rank(empty(ops, rows, 6144), empty(ops, rows, 4096), low_rank, slots)
+    assert [kernel.name for kernel in compiled.values()] == ["shrink", "expand"] * 2
+    for kernel in compiled.values():
+        assert "mma" in kernel.asm["ptx"], "tensor cores are unused"
+        assert "ld.global.b16" not in kernel.asm["ptx"], "numbers are loaded one at a time"
+
+
 @pytest.mark.parametrize("compiled", [80], indirect=True)
 def test_experts_with_zero_points_and_their_own_orders(compiled):
     ops, form = make_ops(torch.bfloat16), Format(4, 128, True, zero_points=True, reordered=True)

@@ -15,6 +15,7 @@ from nereid.ops.sampling import Sampling
 
 PAGE_SIZE = 16
 ROW_UNIT = 16  # a block of a weight begins at a multiple of this
+RANK_UNIT = 16  # the room for an adapter's rank is a multiple of this
 
 
 class ClampedSwiglu(NamedTuple):
@@ -58,6 +59,8 @@ class Batch(NamedTuple):
     image_rows: Tensor | None = None
     ahead: Tensor | None = None
     is_grid: bool = False
+    # [tokens, 1], if any row may have a LoRA adapter: the slot that holds it, or NO_SLOT.
+    lora_slots: Tensor | None = None
     # The same step, for layers that have page tables of their own. A window's table leaves out the
     # pages behind it, and its spans count from the first that it has.
     others: tuple["Batch", ...] = ()
@@ -78,6 +81,20 @@ Interrupt = Callable[[Callable[[], object]], object]
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """Slots for the LoRA adapters of one matrix. A row x with an adapter gains x @ down.T @ up.T.
+
+    The matrix's outputs are up to three parts, one for each module that it stacks. Each part has
+    its own down, up and rank.
+    """
+
+    down: Tensor  # both in the layout of the ops that made them
+    up: Tensor
+    ranks: Tensor  # int32 [parts, slots], with 0 where an adapter leaves a part alone
+    widths: tuple[int, ...]  # of the parts
+
+
+@dataclass(frozen=True)
 class Matrix:
     data: Tensor  # in the layout of the ops that made it
     bias: Tensor | None
@@ -89,6 +106,7 @@ class Matrix:
     order: Tensor | None = field(default=None, kw_only=True)  # [count, inputs]; see `Quantized`
     # Stacked modules of different formats. Only `linear` takes such a matrix, which has no data.
     parts: tuple["Matrix", ...] = field(default=(), kw_only=True)
+    low_rank: LowRank | None = field(default=None, kw_only=True)  # only `lora_linear` reads it
 
 
 @dataclass(frozen=True)
@@ -279,6 +297,33 @@ class Ops(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def blank_low_rank(
+        self, inputs: int, widths: tuple[int, ...], slots: int, rank: int
+    ) -> LowRank:
+        """Empty slots for adapters of up to that rank, which is a multiple of RANK_UNIT."""
+
+    @abstractmethod
+    def fill_low_rank(
+        self, low_rank: LowRank, slot: int, part: int, down: Tensor, up: Tensor
+    ) -> None:
+        """Replaces a slot's [rank, inputs] and [width, rank] in place. The rank may be 0."""
+
+    @abstractmethod
+    def add_low_rank(self, product: Tensor, x: Tensor, low_rank: LowRank, slots: Tensor) -> Tensor:
+        """`product` plus the term of each row's adapter. May overwrite `product`."""
+
+    def lora_linear(
+        self, x: Tensor, matrix: Matrix, slots: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """`linear`, with the adapters that `slots` names, as a batch's `lora_slots` does."""
+        assert matrix.low_rank
+        return self.add_low_rank(self.linear(x, matrix, residual), x, matrix.low_rank, slots)
+
+    def for_rows(self, rows: Tensor) -> "Ops":
+        """The ops to go on with, once `select` has kept only these rows."""
+        return self
 
     @abstractmethod
     def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:

@@ -1,28 +1,20 @@
 """Ops for a model that has some of its matrices on other devices than the main one."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nereid.ops.delegating import DelegatingOps
 from nereid.ops.exchange import Exchange
 from nereid.ops.interface import (
-    Activation,
-    Attention,
     Batch,
-    Change,
-    Convolution,
     Experts,
-    Interrupt,
     Matrix,
-    Norm,
     Ops,
-    Recurrence,
 )
-from nereid.ops.quantized import Format, Weight
 
 
 @dataclass(frozen=True)
@@ -38,15 +30,12 @@ class Placed(Matrix):
         return cls(torch.empty(0), None, *shape, copies, prefill, decode, count=one.count)
 
 
-class PlacedOps(Ops):
+class PlacedOps(DelegatingOps):
     """Activations stay on the main device. What runs elsewhere interrupts its graphs."""
 
     def __init__(self, main: Ops, others: list[Ops]) -> None:
-        beside = "".join(f"; {ops.device} with {ops.description}" for ops in others)
-        super().__init__(main.description + beside, main.device, main.dtype)
-        self.layout, self._main = main.layout, main
-        self.sampling = main.sampling
-        self.int8_kv, self.int8_activations = main.int8_kv, main.int8_activations
+        super().__init__(main)
+        self.description += "".join(f"; {ops.device} with {ops.description}" for ops in others)
         # Activations have the type of the gains that multiply them.
         self._types = {ops: ops.constant(torch.zeros(1)).dtype for ops in others}
         self._is_decoding = False
@@ -133,70 +122,3 @@ class PlacedOps(Ops):
         if len(result):
             self.on_host(change, result)
         return result.clone() if residual is None else result + residual
-
-    # The rest is the main device's.
-
-    def constant(self, values: Tensor, exact: bool = False) -> Tensor:
-        return self._main.constant(values, exact)
-
-    def blank(
-        self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
-    ) -> Matrix:
-        return self._main.blank(outputs, inputs, format, count, bias)
-
-    def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
-        self._main.fill(matrix, index, first_row, block)
-
-    def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
-        return self._main.kv_cache(layers, pages, attention)
-
-    def kv_caches(self, tables: list[tuple[int, Attention]], pages: int) -> list[Tensor]:
-        return self._main.kv_caches(tables, pages)
-
-    def state_cache(self, slots: int, owner: Convolution | Recurrence) -> Tensor:
-        return self._main.state_cache(slots, owner)
-
-    def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
-        self._main.move(cache, attention, moves)
-
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
-        return self._main.select(x, rows)
-
-    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
-        return self._main.columns(x, start, stop)
-
-    def scale(self, x: Tensor, factor: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._main.scale(x, factor, residual)
-
-    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
-        return self._main.gate(x, gates, activation)
-
-    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        return self._main.norm(x, norm, residual)
-
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        return self._main.activate(x, activation, gated)
-
-    def attend(
-        self,
-        qkv: Tensor,
-        attention: Attention,
-        cache: Tensor,
-        batch: Batch,
-        latents: Tensor | None = None,
-    ) -> Tensor:
-        return self._main.attend(qkv, attention, cache, batch, latents)
-
-    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
-        return self._main.convolve(x, convolution, states, batch)
-
-    def recur(
-        self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, states: Tensor, batch: Batch
-    ) -> Tensor:
-        return self._main.recur(qkv, steps, recurrence, states, batch)
-
-    def on_host(self, change: Change, x: Tensor) -> Tensor:
-        return self._main.on_host(change, x)
-
-    def interrupted_by(self, interrupt: Interrupt) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self._main.interrupted_by(interrupt)

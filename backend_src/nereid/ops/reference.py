@@ -25,6 +25,7 @@ from nereid.ops.interface import (
     ClampedSwiglu,
     Convolution,
     Experts,
+    LowRank,
     Matrix,
     Norm,
     Ops,
@@ -36,6 +37,7 @@ from nereid.ops.rounding import fp8_product, from_bytes, through_int8, to_bytes
 from nereid.ops.routing import route
 from nereid.ops.stored_rows import CodedMatrix, blank_codes, decode, fill_codes
 
+GATHERED_ADAPTER_WEIGHTS = 1 << 24  # at once
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -185,6 +187,34 @@ class ReferenceOps(Ops):
             x = x if matrix.order is None else x.index_select(1, matrix.order[0])
             product = F.linear(self.rounded(x, matrix), self.unpack(matrix), matrix.bias)
         return product if residual is None else product + residual
+
+    def blank_low_rank(
+        self, inputs: int, widths: tuple[int, ...], slots: int, rank: int
+    ) -> LowRank:
+        """What lies past an adapter's rank is kept at zero."""
+        zeros = partial(torch.zeros, device=self.device, dtype=self.dtype)
+        down, up = zeros(slots, len(widths), rank, inputs), zeros(slots, rank, sum(widths))
+        return LowRank(down, up, zeros(len(widths), slots, dtype=torch.int32), widths)
+
+    def fill_low_rank(
+        self, low_rank: LowRank, slot: int, part: int, down: Tensor, up: Tensor
+    ) -> None:
+        rooms = low_rank.down[slot, part], low_rank.up[slot].split(list(low_rank.widths), 1)[part]
+        for room, weight in zip(rooms, (down, up.T), strict=True):
+            room.zero_()[: len(weight)] = weight.to(self.dtype)
+        low_rank.ranks[part, slot].fill_(len(down))
+
+    def add_low_rank(self, product: Tensor, x: Tensor, low_rank: LowRank, slots: Tensor) -> Tensor:
+        def term(x: Tensor, slots: Tensor) -> Tensor:
+            down, up = (each.index_select(0, slots) for each in (low_rank.down, low_rank.up))
+            narrow = (x[:, None, None] @ down.mT).unbind(1)
+            ups = up.split(list(low_rank.widths), 2)
+            return torch.cat([own @ up for own, up in zip(narrow, ups, strict=True)], 2)[:, 0]
+
+        slot_weights = low_rank.down[0].numel() + low_rank.up[0].numel()
+        step = max(1, GATHERED_ADAPTER_WEIGHTS // slot_weights)
+        terms = map(term, torch.split(x, step), torch.split(slots[:, 0].clamp(min=0), step))
+        return torch.where(slots < 0, product, product + torch.cat(list(terms)))
 
     def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         heads = torch.unflatten(x, 1, (matrix.count, -1))

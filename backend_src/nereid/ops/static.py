@@ -15,6 +15,7 @@ from nereid.ops.interface import (
     Batch,
     Convolution,
     Experts,
+    LowRank,
     Recurrence,
 )
 from nereid.ops.reference import ReferenceOps
@@ -60,6 +61,16 @@ class StaticOps(ReferenceOps):
         seats = ((ends - needed) * size + so_far - 1).gather(1, ids[:, None])[:, 0]
         most = (len(ids) + count * (size - 1)) // size
         return seats.long(), (ends <= self._range(most)[:, None]).sum(1).clamp(max=count - 1)
+
+    def add_low_rank(self, product: Tensor, x: Tensor, low_rank: LowRank, slots: Tensor) -> Tensor:
+        """Gathering weights for many rows costs more than taking each row through every slot."""
+        down, up = low_rank.down, low_rank.up
+        if len(x) <= len(down):
+            return super().add_low_rank(product, x, low_rank, slots)
+        narrow = (x @ down.flatten(0, 2).T).view(len(x), *down.shape[:3])
+        narrow = narrow.masked_fill((slots != self._range(len(down)))[..., None, None], 0)
+        parts = zip(narrow.unbind(2), up.flatten(0, 1).split(list(low_rank.widths), 1), strict=True)
+        return product + torch.cat([own.flatten(1) @ weights for own, weights in parts], 1)
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         if not batch.is_grid:

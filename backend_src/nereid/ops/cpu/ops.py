@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from nereid.ops.cpu import low_rank as low_rank_layout
 from nereid.ops.cpu.calls import (
     ACTIVATIONS,
     CHANNELS_PER_TASK,
@@ -32,6 +33,7 @@ from nereid.ops.interface import (
     Convolution,
     Experts,
     Forward,
+    LowRank,
     Matrix,
     Norm,
     Ops,
@@ -145,6 +147,7 @@ class CpuOps(Ops):
         )
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        """It copies bits, so later kernels can read int32 rows from its result."""
         return self._call(Op.SELECT, x, self._empty(len(rows), x.shape[1]), indices=rows)
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
@@ -179,6 +182,21 @@ class CpuOps(Ops):
             self._call(Op.LINEAR, x, out, **self._about_product(part, 1, 0) | own)
             first += part.outputs
         return out
+
+    def blank_low_rank(
+        self, inputs: int, widths: tuple[int, ...], slots: int, rank: int
+    ) -> LowRank:
+        return low_rank_layout.blank(inputs, widths, slots, rank, self.dtype, self._arena)
+
+    def fill_low_rank(
+        self, low_rank: LowRank, slot: int, part: int, down: Tensor, up: Tensor
+    ) -> None:
+        low_rank_layout.fill(low_rank, slot, part, down, up, self.dtype)
+
+    def add_low_rank(self, product: Tensor, x: Tensor, low_rank: LowRank, slots: Tensor) -> Tensor:
+        for arguments in low_rank_layout.call_arguments(low_rank):
+            self._call(Op.LOW_RANK, x, product, slots=slots, **arguments)
+        return product
 
     def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply(x, matrix, matrix.count, x.shape[1] // matrix.count)
@@ -275,15 +293,16 @@ class CpuOps(Ops):
         return x
 
     def capture(self, forward: Forward) -> Forward:
-        recording: Recording | None = None
+        recordings: dict[bool, Recording] = {}  # a step without adapters leaves out their calls
 
         def replay(batch: Batch) -> list[Tensor]:
-            nonlocal recording
+            recording = recordings.get(has_lora := batch.lora_slots is not None)
             if not recording or not recording.fits(batch):
                 held = recording.capacity if recording else (64, 64, 512)
                 sizes = zip(lengths_of(batch), held, strict=True)
                 capacity = tuple(size if n <= size else 2 * n for n, size in sizes)
-                recording = self._record(forward, Recorder(capacity, len(batch.others)))
+                recorder = Recorder(capacity, len(batch.others), has_lora)
+                recording = recordings[has_lora] = self._record(forward, recorder)
             return recording.replay(batch, self._run)
 
         return replay

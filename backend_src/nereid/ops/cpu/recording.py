@@ -25,7 +25,7 @@ def lengths_of(batch: Batch) -> tuple[int, int, int]:
 OUTPUT_ROWS, SPANS, TOKENS = 1, 2, 3  # one more than their places in lengths_of
 
 
-def _stand_in(others: int = 0) -> Batch:
+def _stand_in(others: int = 0, has_lora: bool = False) -> Batch:
     return Batch(
         tokens=torch.empty(TOKENS),
         positions=torch.empty(TOKENS),
@@ -38,6 +38,7 @@ def _stand_in(others: int = 0) -> Batch:
         state_slots=torch.empty(TOKENS, 2),
         image_rows=torch.empty(TOKENS),
         ahead=torch.empty(TOKENS),
+        lora_slots=torch.empty(TOKENS, 1) if has_lora else None,
         others=tuple(_stand_in() for _ in range(others)),
     )
 
@@ -45,12 +46,14 @@ def _stand_in(others: int = 0) -> Batch:
 class Recorder(TorchFunctionMode):
     """While it is entered, arithmetic in plain torch raises, since a replay would leave it out."""
 
-    def __init__(self, capacity: tuple[int, ...], other_tables: int) -> None:
+    def __init__(
+        self, capacity: tuple[int, ...], other_tables: int, has_lora: bool = False
+    ) -> None:
         self.capacity = capacity
         self.calls: list[bytes] = []
         # After how many calls, what changes which buffer, and that buffer's rows.
         self.breaks: list[tuple[int, Change, int, int]] = []
-        self.batch = _stand_in(other_tables)
+        self.batch = _stand_in(other_tables, has_lora)
         self.buffers: list[Tensor] = []
         self._spare: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
 

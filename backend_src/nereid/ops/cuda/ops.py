@@ -15,6 +15,7 @@ from nereid.ops.cuda.attention import (
     merge_parts,
 )
 from nereid.ops.cuda.launching import clamp, constant
+from nereid.ops.cuda.low_rank import with_low_rank
 from nereid.ops.cuda.pool import codes_and_bounds
 from nereid.ops.cuda.products import choose, product
 from nereid.ops.cuda.recurrence import convolve, recur
@@ -27,6 +28,7 @@ from nereid.ops.interface import (
     ClampedSwiglu,
     Convolution,
     Experts,
+    LowRank,
     Matrix,
     Norm,
     Recurrence,
@@ -96,6 +98,15 @@ class CudaOps(ReferenceOps):
         if residual is None or matrix.bias is not None:
             return super().linear(x, matrix, residual)
         return torch.addmm(residual, x, matrix.data.T)
+
+    def add_low_rank(self, product: Tensor, x: Tensor, low_rank: LowRank, slots: Tensor) -> Tensor:
+        return with_low_rank(lambda: product, x, low_rank, slots)
+
+    def lora_linear(
+        self, x: Tensor, matrix: Matrix, slots: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        assert matrix.low_rank
+        return with_low_rank(lambda: self.linear(x, matrix, residual), x, matrix.low_rank, slots)
 
     def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         heads = x.reshape(-1, x.shape[1] // matrix.count)

@@ -12,7 +12,8 @@
 #define STATE_BLOCK 32
 
 typedef enum {
-    LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND, MOVE, ROUTE, COMBINE, COLUMNS, SCALE, GATE, CONVOLVE, RECUR
+    LOOKUP, SELECT, NORM, LINEAR, ACTIVATE, STORE, ATTEND, MOVE, ROUTE, COMBINE, COLUMNS, SCALE, GATE, CONVOLVE, RECUR,
+    LOW_RANK
 } Op;
 typedef enum { FLOAT32, BFLOAT16, INT8, INT16, FLOAT16 } Type;
 typedef enum { NO_STEPS, INT8_STEPS, E4M3_STEPS } Steps;
@@ -54,8 +55,12 @@ typedef struct {
     const StateSlots *state_slots;
     const float *gates, *rates, *skip, *expert_scales;
 
+    const void *up; /* an adapter's second matrix; `weight` is its first */
+    const int32_t *ranks;
+
     Format format;
     size_t layer_stride, head_stride, page_stride; /* of the KV cache, in bytes */
+    size_t down_stride, up_stride; /* between adapters' slots, likewise */
 
     int32_t op, type, rows, width, out_width, centered, activation;
     /* A row may be several parts side by side: heads, or what each of its experts takes or gives. */

@@ -30,6 +30,7 @@
 #include "matrix.h"
 
 #include "linear.h"
+#include "low_rank.h"
 
 #include "attention.h"
 #include "recurrence.h"
@@ -52,6 +53,7 @@ KERNEL void run_call(const Call *c) {
     case GATE: each_row(gate_row, c, c->rows); break;
     case CONVOLVE: pool_run(convolve_channels, c, c->rows * ceil_div(c->width, CHANNELS_PER_TASK)); break;
     case RECUR: pool_run(recur_head, c, c->rows * c->heads); break;
+    case LOW_RANK: add_low_rank(c); break;
     }
 }
 
