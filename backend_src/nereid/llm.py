@@ -15,10 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nereid.declared import build
+from nereid.engine.lora.adapter import FILES, LoraAdapter
+from nereid.engine.lora.catalog import blaming_adapter
 from nereid.engine.outputs import Details, FinishReason, Output, gather
 from nereid.engine.startup import start_engine
 from nereid.errors import InvalidRequest, NereidError, StartupError
 from nereid.model.checkpoint import open_model
+from nereid.model.hub import fetch
 from nereid.options import EmbeddingOptions, Options, PromptOptions
 from nereid.settings import Settings
 from nereid.text.excerpts import Excerpter
@@ -63,6 +66,8 @@ class LLM:
     """
 
     def __init__(self, model: str | None = None, **settings: Any) -> None:
+        if isinstance(adapters := settings.get("lora"), Mapping):
+            settings["lora"] = [f"{name}={path}" for name, path in adapters.items()]
         checked = build(Settings, settings | ({"model": model} if model else {}), StartupError)
         if checked.replicas > 1:
             raise StartupError("replicas: only a server can have more than one")
@@ -108,6 +113,26 @@ class LLM:
         given = dict(weights) if isinstance(weights, Mapping) else os.fspath(weights)
         ((_, output),) = self._run([Job(partial(self._engine.update, weights=given))])
         return output.weights_version
+
+    @property
+    def loras(self) -> list[str]:
+        """The adapters that `lora_name` may choose."""
+        return list(self._engine.validator.loras.adapters)
+
+    def load_lora(self, name: str, path: str | os.PathLike[str], replace: bool = False) -> None:
+        """Adds an adapter from a folder or the hub. Open streams keep the one that it replaces."""
+        if not self._settings.takes_later_loras:
+            raise InvalidRequest("there is no room for further adapters; set max_lora_rank")
+        with blaming_adapter(name):
+            adapter = LoraAdapter.of(name, fetch(os.fspath(path), None, FILES))
+        catalog = self._engine.validator.loras
+        adapters = catalog.with_added(adapter, replace)
+        self._engine.lora_slots.check(adapter)
+        catalog.replace_all(adapters)
+
+    def unload_lora(self, name: str) -> None:
+        catalog = self._engine.validator.loras
+        catalog.replace_all(catalog.without(name))
 
     def _check(self, prompt: Any, values: dict[str, Any], embeds: bool = False) -> Job:
         values = {name: value for name, value in values.items() if value is not None}

@@ -14,6 +14,7 @@ MAX_SCHEMA_DEPTH = 100
 MAX_PRIORITY = 1000
 MAX_GUIDE_CHARACTERS = 65536
 MAX_HELD_IMAGE_BYTES = 1 << 30  # of files: by an engine's requests, and again by all conversations
+MAX_LORA_NAME = 128
 
 Speculation = Literal[
     "off", "auto", "ngram", "draft", "jacobi", "lookahead", "medusa", "eagle", "redrafter", "mtp"
@@ -46,6 +47,7 @@ Deadline = Annotated[int, _from(1, "The request fails if it has not ended within
 Salt = Annotated[
     str, _up_to(256, "Cached prefixes are shared only among requests with the same salt.")
 ]
+LoraName = Annotated[str, _up_to(MAX_LORA_NAME, "A LoRA adapter. Unset: the base model.")]
 Traceparent = Annotated[str, _up_to(128, "The caller's span, as in W3C Trace Context.")]
 
 
@@ -159,6 +161,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     deadline_ms: Deadline | None = None
     cache_salt: Salt = ""
     traceparent: Traceparent = ""
+    lora_name: LoraName = ""
 
     def __post_init__(self) -> None:
         if (self.seed or 0) >= 2**64:  # a declared bound cannot be that large
@@ -186,6 +189,7 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     deadline_ms: Deadline | None = None
     cache_salt: Salt = ""
     traceparent: Traceparent = ""
+    lora_name: LoraName = ""
 
 
 class PromptOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

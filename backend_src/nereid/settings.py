@@ -1,5 +1,6 @@
 """The server's settings. Each is a flag of `nereid serve` and a NEREID_* variable."""
 
+import json
 import os
 import re
 from typing import Annotated, Any, Literal
@@ -8,7 +9,9 @@ from msgspec import Meta, Struct
 
 from nereid.declared import build
 from nereid.errors import StartupError
-from nereid.options import MAX_DRAFT_LENGTH, Speculation
+from nereid.options import MAX_DRAFT_LENGTH, MAX_LORA_NAME, Speculation
+
+MAX_LORAS = 1024  # that requests may name
 
 
 def _count(description: str, least: int = 1) -> Meta:
@@ -55,6 +58,22 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     update_wait_seconds: Annotated[
         float, _seconds("An update is given up if running requests last longer than this.")
     ] = 300
+    lora: Annotated[
+        tuple[Annotated[str, Meta(max_length=4096)], ...],
+        Meta(max_length=MAX_LORAS, description="A LoRA adapter: NAME=FOLDER or NAME=HUB_ID."),
+    ] = ()
+    lora_dir: (
+        Annotated[str, _file("Allows loading and unloading adapters, from this folder.")] | None
+    ) = None
+    max_loras: Annotated[
+        int, Meta(ge=1, le=256, description="Adapters in memory at once, and so in one batch.")
+    ] = 8
+    max_lora_rank: (
+        Annotated[
+            int, Meta(ge=1, le=1024, description="Unset: that of `--lora`, or 64 if more may come.")
+        ]
+        | None
+    ) = None
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(description="auto is the checkpoint's, but bfloat16 for float16 on a CPU or Gaudi."),
@@ -293,6 +312,25 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise StartupError("api_cert_key: it needs api_cert")
         if bool(self.triton_cert) != bool(self.triton_cert_key):
             raise StartupError("triton_cert and triton_cert_key: give both or neither")
+        for given in self.lora:
+            name, _, source = given.partition("=")
+            if fault := lora_name_fault(name, self) if source else "expected NAME=PATH":
+                raise StartupError(f"lora: {fault} (given {given!r:.200})")
+        if len(self.lora_sources) < len(self.lora):
+            raise StartupError("lora: two adapters have the same name")
+
+    @property
+    def lora_sources(self) -> dict[str, str]:
+        return dict(given.split("=", 1) for given in self.lora)
+
+    @property
+    def takes_later_loras(self) -> bool:
+        """Whether there is to be room for adapters that `lora` does not name."""
+        return bool(self.lora_dir or self.max_lora_rank)
+
+    @property
+    def has_lora(self) -> bool:
+        return bool(self.lora) or self.takes_later_loras
 
     @property
     def url_host(self) -> str:
@@ -310,12 +348,32 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @classmethod
     def from_environment(cls, **overrides: Any) -> "Settings":
         """An empty variable counts as unset, because compose files pass unset ones that way."""
-        values = {name: os.environ.get(variable_for(name)) for name in cls.__struct_fields__}
+        values: dict[str, Any] = {n: os.environ.get(variable_for(n)) for n in cls.__struct_fields__}
+        values["lora"] = _listed(variable_for("lora"))
         return build(cls, {k: v for k, v in values.items() if v} | overrides, StartupError)
 
     def as_environment(self) -> dict[str, str]:
         values = {name: getattr(self, name) for name in self.__struct_fields__}
+        values["lora"] = json.dumps(self.lora) if self.lora else None
         return {variable_for(k): "" if v is None else str(v) for k, v in values.items()}
+
+
+def lora_name_fault(name: str, settings: Settings) -> str | None:
+    """What is wrong with an adapter's name. A metric lists names with commas between them."""
+    if not re.fullmatch(rf"[\w.:@/+-]{{1,{MAX_LORA_NAME}}}", name):
+        return f"a name is 1 to {MAX_LORA_NAME} letters, digits and any of _.:@/+-"
+    if name == (settings.served_model_name or settings.model):
+        return "that is the base model's name"
+    return None
+
+
+def _listed(variable: str) -> Any:
+    """Its items, which it holds as a JSON list or with commas between them."""
+    text = os.environ.get(variable, "").strip()
+    try:
+        return json.loads(text) if text.startswith("[") else re.findall(r"[^,\s][^,]*(?<!\s)", text)
+    except ValueError as cause:
+        raise StartupError(f"{variable} is not valid JSON: {cause}") from None
 
 
 def variable_for(setting: str) -> str:

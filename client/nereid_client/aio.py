@@ -84,6 +84,14 @@ class AsyncClient:
     async def update_weights(self, name: str, timeout: float | None = None) -> int:
         return wire.read_version(await self._infer(wire.update_request(name), timeout))
 
+    async def load_lora(
+        self, name: str, path: str, replace: bool = False, timeout: float | None = None
+    ) -> None:
+        await self._infer(wire.lora_request(name, path, replace), timeout)
+
+    async def unload_lora(self, name: str, timeout: float | None = None) -> None:
+        await self._infer(wire.lora_request(name, None), timeout)
+
     def conversation(self, system: str | None = None) -> "AsyncConversation":
         return AsyncConversation(self, system)
 

@@ -89,6 +89,16 @@ class Client:
         """Swaps in a checkpoint from the server's --update-dir, and gives the new version."""
         return wire.read_version(self._infer(wire.update_request(name), timeout))
 
+    def load_lora(
+        self, name: str, path: str, replace: bool = False, timeout: float | None = None
+    ) -> None:
+        """Adds a LoRA adapter from the server's --lora-dir. To take a used name, set `replace`."""
+        self._infer(wire.lora_request(name, path, replace), timeout)
+
+    def unload_lora(self, name: str, timeout: float | None = None) -> None:
+        """Requests that the server has already taken still finish on it."""
+        self._infer(wire.lora_request(name, None), timeout)
+
     def conversation(self, system: str | None = None) -> "Conversation":
         return Conversation(self, system)
 

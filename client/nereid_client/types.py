@@ -73,6 +73,7 @@ class Options(TypedDict, total=False):
     deadline_ms: int | None
     cache_salt: str | None
     traceparent: str | None
+    lora_name: str | None
 
     images: Sequence[Image] | None  # each a file's bytes or path, a data URL or a Pillow image
     truncate: int | None
@@ -92,6 +93,7 @@ class EmbeddingOptions(TypedDict, total=False):
     deadline_ms: int | None
     cache_salt: str | None
     traceparent: str | None
+    lora_name: str | None
     truncate: int | None
     add_special_tokens: bool | None
     chat_template_kwargs: str | Mapping[str, Any] | None
@@ -132,6 +134,7 @@ class ModelCard:
     # In a request. Both are 0 if the model reads only text.
     max_images: int = 0
     max_image_bytes: int = 0
+    loras: tuple[str, ...] = ()  # the adapters that `lora_name` may choose
 
     def format_for(self, has_tools: bool) -> ChatFormat:
         return self.tool_use_format if has_tools and self.tool_use_format else self.chat_format

@@ -99,6 +99,18 @@ def update_request(name: str) -> Any:
     return request
 
 
+def lora_request(name: str, path: str | None, replace: bool = False) -> Any:
+    """Loads an adapter or, without a path, unloads it."""
+    request = service_pb2.ModelInferRequest(model_name="update_weights")
+    add_input(request, "lora_name", name, "BYTES")
+    if path is None:
+        add_input(request, "unload", True, "BOOL")
+    else:
+        add_input(request, "lora_path", path, "BYTES")
+        add_input(request, "load_inplace", replace, "BOOL")
+    return request
+
+
 def read_version(response: Any) -> int:
     return int(read_arrays(response)["weights_version"].item())
 

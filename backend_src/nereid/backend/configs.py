@@ -54,7 +54,7 @@ def model_configs() -> dict[str, str]:
             DECOUPLED,
         ),
         "embedder": _python(*embeds, batch=MAX_TEXTS),
-        "update_weights": _python([t.CHECKPOINT], [t.WEIGHTS_VERSION]),
+        "update_weights": _python(t.UPDATE_INPUTS, [t.WEIGHTS_VERSION]),
         "ensemble": _ensemble(
             [*prompt, t.INPUT_IDS, t.IMAGES, *t.PARAMETERS], t.OUTPUTS, ensemble_steps
         ),

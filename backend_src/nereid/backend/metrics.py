@@ -10,6 +10,7 @@ from collections import defaultdict
 import triton_python_backend_utils as pb_utils
 from msgspec import structs
 
+from nereid.backend.lora_gauge import LoraGauge
 from nereid.engine.outputs import Stats
 from nereid.serving.link import RESTARTS_VARIABLE
 
@@ -60,6 +61,7 @@ class Metrics:
         self._families: list[object] = []  # a metric dies with its family
         self._metrics: dict[tuple[str, str], pb_utils.Metric] = {}
         self._gauges: dict[str, int] = {}
+        self.lora_gauge = LoraGauge()
         self._counts: dict[tuple[str, str], float] = defaultdict(float)
         self._observed = {name: [0] * (len(each[1]) + 1) for name, each in HISTOGRAMS.items()}
         for name, text in DESCRIPTIONS.items():
@@ -85,6 +87,7 @@ class Metrics:
             self._metrics[name, ""].set(value)
 
     def note_engine_gone(self) -> None:
+        self.lora_gauge.hide()
         self._gauges.clear()
         for name in ("requests_running", "requests_waiting", "kv_pages_used"):
             self.record(name, 0)

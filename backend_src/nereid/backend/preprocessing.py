@@ -87,6 +87,7 @@ class Preprocessing(AsyncTritonModel):
                 "max_images": settings.max_images if data.images else 0,
                 "max_image_bytes": settings.max_image_bytes if data.images else 0,
                 "has_engine": self.is_ready(),
+                "loras": self.link.lora_names,
                 "has_thought_options": "guide_after_thought" in self.config_json,
                 **self._formats,
             }

@@ -116,7 +116,7 @@ class ResponseLoop:
             self._deadlines.add(reply.id, reply.trace.arrival_time, limit_ms)
 
     def send(self, reply: PendingReply, request: protocol.Request) -> None:
-        if not isinstance(request, protocol.Update):
+        if isinstance(request, protocol.Submit | protocol.Embed):
             trace, options = reply.trace, request.options
             trace.prompt_tokens, trace.priority = len(request.prompt), options.priority
             trace.traceparent = trace.traceparent or options.traceparent
@@ -277,8 +277,9 @@ class ResponseLoop:
                 for output in outputs:
                     self.deliver(output, received_at)
                 self._pacer.note_step(received_at)
-            case protocol.Report(stats, weights_version, is_first):
+            case protocol.Report(stats, weights_version, is_first, lora_usage):
                 metrics.report(stats)
+                metrics.lora_gauge.show(lora_usage)
                 metrics.record("weights_version", weights_version)
                 # Every model sees an engine die, but only one gets the next one's first report.
                 metrics.record("engine_restarts_total", is_first and self._has_lost_engine)

@@ -151,3 +151,8 @@ EMBEDDING_OUTPUTS = [
 ]
 
 CHECKPOINT = TensorSpec("checkpoint", "STRING")
+LORA_NAME = _CURRENT["lora_name"]
+LORA_PATH = TensorSpec("lora_path", "STRING")
+LOAD_INPLACE = TensorSpec("load_inplace", "BOOL")
+UNLOAD = TensorSpec("unload", "BOOL")
+UPDATE_INPUTS = [CHECKPOINT, LORA_NAME, LORA_PATH, LOAD_INPLACE, UNLOAD]

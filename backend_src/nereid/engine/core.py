@@ -7,6 +7,8 @@ from msgspec import structs
 from nereid.engine.budget import PrefillBudget
 from nereid.engine.deadlines import Deadlines
 from nereid.engine.images.encoder import ImageEncoder
+from nereid.engine.lora.adapter import LoraUsage
+from nereid.engine.lora.slots import LoraSlots
 from nereid.engine.monitor import StepMonitor
 from nereid.engine.outputs import Output, Stats
 from nereid.engine.request import Request
@@ -49,12 +51,14 @@ class Engine:
         self._grammars, self._speculator, self._monitor = grammars, speculator, monitor
         self._scheduler, self._images = scheduler, images
         self._capacity = settings.max_batch_size + settings.max_queue
-        self._guided: dict[Generation, None] = {}  # whose grammar may be at work
+        self._guided: dict[Generation, None] = {}  # whose grammar may be at work, or slot is new
         self._deadlines = Deadlines()
         self._displaced: dict[str, Output] = {}  # for the next step to report
         self._stepper = Stepper(runner, scheduler, speculator, budget, monitor)
         self._active = self._stepper.active
         self._updates = Updates(settings, scheduler, plan_update)
+        self.lora_slots = LoraSlots(runner)
+        self.lora_slots.preload(list(validator.loras.adapters.values()))
 
     @property
     def busy(self) -> bool:
@@ -103,6 +107,7 @@ class Engine:
             error = Overloaded("the queue is full, and a more urgent request took this one's place")
             self._displaced[displaced.request_id] = self._active.fail(displaced, error)
             self._deadlines.discard(displaced.request_id)
+            self.lora_slots.release(displaced.request_id)
         root = Branch(request_id, request, self.tokenizer, constraint)
         search = Embedding if request.embedding else Beams if request.beam_width > 1 else Samples
         if group and search is not Beams:  # a search cannot go on without one of its beams
@@ -110,6 +115,8 @@ class Engine:
         generation = self._active[request_id] = search(root, self._scheduler)
         self._speculator.admit(root)
         self._deadlines.add(request_id, request.received, request.options.deadline_ms)
+        if request.lora:
+            self.lora_slots.admit(generation)
         if constraint:
             self._guided[generation] = None
 
@@ -124,6 +131,7 @@ class Engine:
         """Frees the request's pages, unless it has already ended."""
         self._updates.cancel(request_id)
         self._deadlines.discard(request_id)
+        self.lora_slots.release(request_id)
         self._displaced.pop(request_id, None)
         if generation := self._active.get(request_id):
             self._active.end(generation)
@@ -136,12 +144,15 @@ class Engine:
         for request_id, error in self._deadlines.take_passed(time.monotonic()):
             if late := self._active.get(request_id):
                 outputs.append(self._active.fail(late, error))
+                self.lora_slots.release(request_id)
+        if self.lora_slots:
+            outputs += self._advance_loras()
         outputs += self._updates.advance() + self._wake_guided() + self._encode_images()
         if (made := self._stepper.step()) is not None:
             self._grammars.renew_patience(self._stepper.seconds)
             outputs += made
         elif self.busy and not outputs:
-            time.sleep(0.001)  # all are waiting for their grammars or images
+            time.sleep(0.001)  # all are waiting for their grammars, images or adapters
         self._stepper.rest_if_idle()
         for generation in self._stepper.begun:
             if any(branch.constraint for branch in generation.branches):
@@ -150,6 +161,7 @@ class Engine:
             output.weights_version = self._updates.version
             if output.is_last:
                 self._deadlines.discard(output.request_id)
+                self.lora_slots.release(output.request_id)
         return outputs
 
     def stats(self) -> Stats:
@@ -167,6 +179,24 @@ class Engine:
             kv_pages_used=pool.page_count - pool.available,
             kv_pages=pool.page_count,
         )
+
+    def lora_usage(self) -> LoraUsage:
+        if not self.lora_slots:
+            return LoraUsage()
+        running = {branch.request_id for branch in self._scheduler.running}
+        names = {
+            key: each.request.lora.name for key, each in self._active.items() if each.request.lora
+        }
+        return LoraUsage(
+            frozenset(name for key, name in names.items() if key in running),
+            frozenset(name for key, name in names.items() if key not in running),
+            len(self.lora_slots),
+        )
+
+    def _advance_loras(self) -> list[Output]:
+        ready, failed = self.lora_slots.advance()
+        self._guided |= dict.fromkeys(ready)  # to be woken, once any grammar is ready too
+        return [self._active.fail(generation, error) for generation, error in failed.items()]
 
     def _least_urgent(self, newcomer: Request) -> Generation:
         """Whose place in a full queue the newcomer may take. One that has begun keeps its own."""

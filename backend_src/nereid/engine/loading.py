@@ -12,10 +12,12 @@ from tqdm import tqdm
 from nereid.devices import Device
 from nereid.devices.places import Places
 from nereid.engine.images.loading import load_tower
+from nereid.engine.lora.room import lora_room
 from nereid.engine.memory import GIB, NO_DRAFTER, Footprint, pool_size
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.extents import FileStamps
+from nereid.model.lora.buffers import LoraBuffers
 from nereid.model.network import Network
 from nereid.model.replacement import ReplacementWeights
 from nereid.model.shard import WHOLE, Shard
@@ -49,10 +51,15 @@ class LoadedModel:
         # Before the pool is sized from the memory that is left.
         self.tower = None if shard.rank else load_tower(device, checkpoint, places.main.dtype)
         weight_bytes = _check_room(places, plan)
+        if room := lora_room(device.settings, checkpoint):
+            weight_bytes += (size := room.values(plan.projections) * places.main.dtype.itemsize)
+            log.info("%d LoRA slots of rank %d take %.1f MiB", room.slots, room.rank, size / 2**20)
         self.pool = pool_size(device, places.main, spec, weight_bytes, drafter, shard)
 
         folder = cache_folder(device.settings.weight_cache, plan, checkpoint.weights)
         buffers = WeightBuffers(places.joined(), plan)
+        self.lora = LoraBuffers(places.main, room, plan.projections, spec.names) if room else None
+        buffers.low_ranks = self.lora.low_ranks if self.lora else {}
         network = checkpoint.build(spec, checkpoint.weights, buffers, shard)
         read_as = checkpoint.weights.read_as
         entry = CacheEntry.of(folder, files, read_as, spec, shard, buffers) if folder else None

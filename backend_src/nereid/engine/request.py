@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nereid.engine.biases import Biases
 from nereid.engine.images.prompt import PromptImages
+from nereid.engine.lora.adapter import LoraAdapter
 from nereid.options import EmbeddingOptions, Options
 
 
@@ -42,3 +43,4 @@ class Request:
     received: float  # by time.monotonic
     embedding: EmbeddingOptions | None = None
     images: PromptImages | None = None
+    lora: LoraAdapter | None = None

@@ -343,6 +343,7 @@ class Scheduler(Generic[S]):
         segment = Segment(tables[0], start, tokens, output_rows, [], copies, tables[1:], sequence)
         if images := sequence.images:
             segment.image_runs, segment.shift = images.runs_in(start, end), images.shift_at(start)
+        segment.lora_slot = sequence.lora_slot
         if self.states:
             follower = self._next_waiting() if len(tokens) > 1 else None
             segment.state_slots = self.states.advance(sequence, end, follower)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from nereid.engine.images.prompt import ImageRun, PromptImages
 from nereid.engine.pages import page_key, salt_key
 from nereid.engine.tables import PageCopy, Tables
-from nereid.ops.state_slots import ZERO_STATE
+from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
 
 
 class Sequence:
@@ -16,6 +16,7 @@ class Sequence:
         self.priority = priority  # lower is more urgent
         self.salt = salt  # only sequences with the same salt share pages
         self.lora_version = b""  # likewise: it names the adapter's weights, if there is one
+        self.lora_slot = NO_SLOT  # where on the device those are
         self.images: PromptImages | None = None
         self.paused = False  # it keeps its place, and is not computed
         self.is_tentative = False  # the step that is being planned may be taken back from it
@@ -82,6 +83,7 @@ class Segment:
     state_slots: list[int] = field(default_factory=list)
     image_runs: Collection[ImageRun] = ()  # those that it overlaps
     shift: int = 0  # of its first token's rotary position, by earlier images
+    lora_slot: int = NO_SLOT  # of its LoRA adapter
 
     @property
     def tables(self) -> Tables:

@@ -19,6 +19,7 @@ from nereid.engine.defaults import Defaults
 from nereid.engine.images.encoder import ImageEncoder
 from nereid.engine.images.loading import with_images
 from nereid.engine.loading import LoadedModel
+from nereid.engine.lora.catalog import LoraCatalog
 from nereid.engine.memory import NO_DRAFTER
 from nereid.engine.monitor import StepMonitor
 from nereid.engine.pages import PagePool
@@ -123,6 +124,8 @@ def _load(
 ) -> tuple[Runner, LevelDrafter | None, Planner, VisionTower | None]:
     settings = device.settings
     if isinstance(device, Tenstorrent):
+        if settings.has_lora:
+            raise StartupError("LoRA is not for Tenstorrent's models, which take no adapters")
         return TenstorrentRunner(device, checkpoint), None, _refuse_update, None
     opened = None
     if settings.draft_model:
@@ -145,7 +148,9 @@ def _load(
             drafter = opened.load(decoder, pool)
         elif isinstance(decoder, Decoder) and decoder.mtp:
             drafter = Mtp(decoder, pool.pages)
-        runner = make_runner(device, decoder, pool, drafter.taps if drafter else ())
+        runner = make_runner(
+            device, decoder, pool, drafter.taps if drafter else (), lora=loaded.lora
+        )
         on_failure.pop_all()
     if leader:
         return (
@@ -222,6 +227,7 @@ def _validator(
         defaults=defaults,
         speculations=speculations,
         tokenizer=Tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None,
+        loras=LoraCatalog(settings),
         lacking=tuple(lacking),
         window=window,
         two_way_images=bool(checkpoint.spec.images and checkpoint.spec.images.two_way),

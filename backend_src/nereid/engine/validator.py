@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from nereid.engine.biases import make_biases
 from nereid.engine.defaults import Defaults
 from nereid.engine.images.prompt import PromptImages
+from nereid.engine.lora.catalog import LoraCatalog
 from nereid.engine.request import Request, Window
 from nereid.errors import InvalidRequest
 from nereid.options import MAX_SCHEMA_DEPTH, EmbeddingOptions, Options
@@ -33,6 +34,7 @@ class RequestValidator:
     defaults: Defaults
     speculations: list[str]  # those that a request may name
     tokenizer: Tokenizer | None
+    loras: LoraCatalog
     lacking: tuple[str, ...] = ()  # options that the device can serve only at their defaults
     window: Window | None = None
     two_way_images: bool = False
@@ -68,6 +70,7 @@ class RequestValidator:
             window=self.window,
             received=time.monotonic(),
             images=self._place(prompt, images) if images else None,
+            lora=self.loras.find(given.lora_name) if given.lora_name else None,
         )
 
     def apply_to_embedding(self, prompt: list[int], how: EmbeddingOptions) -> Request:
@@ -81,6 +84,7 @@ class RequestValidator:
             priority=how.priority,
             deadline_ms=how.deadline_ms,
             cache_salt=how.cache_salt,
+            lora_name=how.lora_name,
         )
         return replace(self.apply(prompt[:1], options), prompt=prompt, window=None, embedding=how)
 

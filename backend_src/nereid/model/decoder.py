@@ -21,6 +21,7 @@ from nereid.model.spec import DecoderSpec
 from nereid.model.weights.plan import Placer
 from nereid.model.weights.source import Weights
 from nereid.ops.interface import Batch, Forward, Matrix, Norm, Ops
+from nereid.ops.lora import LoraOps
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Decoder(Network):
 
     def forward(self, batch: Batch, cache: Cache, taps: tuple[int, ...] = ()) -> list[Tensor]:
         ops, inputs, tapped = self.ops, self.layer_inputs, {}
+        if batch.lora_slots is not None:
+            ops = LoraOps(ops, batch.lora_slots)
         ops.begin(batch)
         hidden = self._embed(batch)
         all_inputs = inputs.of_all_layers(ops, batch.tokens, hidden) if inputs else hidden

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nereid.model.layers.rope import Rope
+from nereid.model.lora.projection import Projection
 from nereid.model.shard import WHOLE, Shard, scaled
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.plan import Placer, Read
@@ -173,12 +174,32 @@ class ModuleLoader:
 
         A second matrix from the same module needs a `key` of its own.
         """
+        matrix = self._linear(at, modules, outputs, inputs, biased, order, key)
+        if self.spec.mtp and at.startswith(self.spec.mtp.at):  # a drafter takes no adapter
+            return matrix
+        width, (columns,) = Cut.of(inputs)
+        parts = tuple(
+            Projection(at + module, (cut.size, width), tuple(cut.kept), tuple(order or ()), columns)
+            for module, cut in _cuts_by_module(modules, outputs)
+        )
+        return self.placer.with_lora_slots(matrix, parts)
+
+    def _linear(
+        self,
+        at: str,
+        modules: tuple[str, ...],
+        outputs: Sequence[int | Cut],
+        inputs: int | Cut,
+        biased: bool,
+        order: list[int] | None,
+        key: str,
+    ) -> Matrix:
         names = tuple(at + module for module in modules)
         if len(runs := self._runs_of_one_format(names, inputs)) > 1 and not order:
             # An update whose modules are grouped otherwise must not fit these buffers.
             keys = [f"{at}({', '.join(modules[run])})" for run in runs]
             parts = tuple(
-                self.linear(at, modules[run], outputs[run], inputs, biased, key=own_key)
+                self._linear(at, modules[run], outputs[run], inputs, biased, None, own_key)
                 for run, own_key in zip(runs, keys, strict=True)
             )
             width = sum(part.outputs for part in parts)
@@ -218,13 +239,11 @@ class ModuleLoader:
         inputs: int | Cut,
         biased: bool,
     ) -> tuple[Source, Read]:
-        """The weight and its bias. A single module holds all the outputs already stacked."""
-        cuts, (width, (columns,)) = list(map(Cut.of, outputs)), Cut.of(inputs)
+        """The weight and its bias."""
+        width, (columns,) = Cut.of(inputs)
         weights: list[Source] = []
         biases: list[tuple[Stored, Cut]] = []
-        for module, cut in zip(
-            modules, cuts if modules[1:] else [Cut.end_to_end(cuts)], strict=True
-        ):
+        for module, cut in _cuts_by_module(modules, outputs):
             transposed = self.spec.names.transposed and not self._weight_of(module).is_upright
             shape = (width, cut.size) if transposed else (cut.size, width)
             stored = self.claim(f"{module}.weight", *shape)
@@ -232,6 +251,14 @@ class ModuleLoader:
             if biased:
                 biases.append((self.claim(f"{module}.bias", cut.size), cut))
         return Source.stack(weights), lambda: torch.cat([_kept(*each) for each in biases])
+
+
+def _cuts_by_module(
+    modules: tuple[str, ...], outputs: Sequence[int | Cut]
+) -> list[tuple[str, Cut]]:
+    """A single module holds all the outputs already stacked."""
+    cuts = list(map(Cut.of, outputs))
+    return list(zip(modules, cuts if modules[1:] else [Cut.end_to_end(cuts)], strict=True))
 
 
 def _kept(stored: Stored, cut: Cut) -> Tensor:

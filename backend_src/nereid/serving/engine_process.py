@@ -5,12 +5,14 @@ import os
 import signal
 import sys
 
-from nereid.engine.outputs import Output, Stats
+from nereid.engine.lora.adapter import LoraUsage
+from nereid.engine.outputs import Details, Output, Stats
 from nereid.engine.startup import start_engine
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import open_model
 from nereid.serving import protocol
 from nereid.serving.engine_server import REPORT_SECONDS, Worker, run_engine_server
+from nereid.serving.lora_record import LoraRecord
 from nereid.serving.owner import signal_when_parent_dies
 from nereid.serving.weights_record import WeightsRecord
 from nereid.settings import Settings
@@ -31,6 +33,9 @@ class EngineWorker(Worker):
         assert self._engine.tokenizer
         self.tokenizer, self.weights_version = self._engine.tokenizer.data, settings.weights_version
         self._record = record
+        self.loras = self._engine.validator.loras
+        self._lora_record = LoraRecord(record, self.loras)
+        self._answers: list[Output] = []  # for the next step to give
         self._is_replica = settings.replicas > 1
         self._update: protocol.Update | None = None  # the latest that was submitted
         self._uncommitted: str | None = None  # an update's id, until the router lets it write
@@ -49,6 +54,14 @@ class EngineWorker(Worker):
                     raise InvalidRequest("checkpoint: its files are still being written")
                 self._update = request
                 self._uncommitted = request_id if self._is_replica else None
+            case protocol.ChangeLora(request_id, adapter=adapter):
+                if adapter:
+                    self._engine.lora_slots.check(adapter)
+                if not self._is_replica:  # or else its router does
+                    self._lora_record.apply(request)
+                self._answers.append(
+                    Output(request_id, details=Details(), weights_version=self.weights_version)
+                )
 
     def commit(self) -> None:
         self._uncommitted = None
@@ -59,9 +72,10 @@ class EngineWorker(Worker):
         self._engine.cancel(request_id)
 
     def step(self) -> list[Output]:
+        outputs, self._answers = self._answers, []
         if held := self._held_update():
-            return [Output(held)]
-        outputs = self._engine.step()
+            return [*outputs, Output(held)]
+        outputs += self._engine.step()
         for output in outputs:
             if self._update and output.request_id == self._update.request_id and output.details:
                 self.weights_version = output.weights_version
@@ -76,6 +90,9 @@ class EngineWorker(Worker):
 
     def stats(self) -> Stats:
         return self._engine.stats()
+
+    def lora_usage(self) -> LoraUsage:
+        return self._engine.lora_usage()
 
     def _held_update(self) -> str | None:
         """The id of an update that only awaits Commit. The engine's next step would write it."""

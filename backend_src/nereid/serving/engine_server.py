@@ -15,6 +15,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from nereid.engine.lora.adapter import LoraUsage
+from nereid.engine.lora.catalog import LoraCatalog
 from nereid.engine.outputs import Output, Stats
 from nereid.errors import Cancelled, StartupError, Unavailable
 from nereid.logs import as_request_error, log_to_stderr, stderr_writer
@@ -38,6 +40,7 @@ class Worker(ABC):
 
     tokenizer: TokenizerData
     weights_version: int
+    loras: LoraCatalog
     wakeup: int | None = None  # a descriptor that is readable while `step` has news
 
     @property
@@ -65,6 +68,9 @@ class Worker(ABC):
     @abstractmethod
     def stats(self) -> Stats: ...
 
+    @abstractmethod
+    def lora_usage(self) -> LoraUsage: ...
+
 
 class EngineServer:
     """The process's main loop: it reads messages, steps the worker, and sends out the outputs."""
@@ -88,6 +94,7 @@ class EngineServer:
         self._drain_deadline: float | None = None
         self._drainer: Channel | None = None
         self._reported, self._reported_version = Stats(), worker.weights_version
+        self._reported_usage, self._announced_loras = LoraUsage(), worker.loras.adapters
         self._reported_to: Channel | None = None
         self._report_due = 0.0
         self._status = protocol.Pong(is_serving=True)
@@ -116,6 +123,7 @@ class EngineServer:
             self._owner.note_attached(channel.peer_pid)
             channel.send(protocol.Ready(os.getpid(), self._worker.tokenizer))
             channel.send(self._status)
+            channel.send(protocol.Loras(list(self._announced_loras.values())))
 
     def _receive(self, channel: Channel) -> None:
         try:
@@ -141,7 +149,7 @@ class EngineServer:
         match message:
             case protocol.Subscribe():
                 self._subscribers.append(channel)
-            case protocol.Submit() | protocol.Embed() | protocol.Update():
+            case protocol.Submit() | protocol.Embed() | protocol.Update() | protocol.ChangeLora():
                 request_id = message.request_id
                 try:
                     if self._drain_deadline:
@@ -152,6 +160,8 @@ class EngineServer:
                     self._worker.cancel(request_id)
                     failure = Output.failure(request_id, as_request_error(error))
                     _send(channel, protocol.Progress([failure]))
+            case protocol.Loras(adapters):
+                self._worker.loras.replace_all(adapters)
             case protocol.Commit():
                 self._worker.commit()
             case protocol.Cancel(request_id):
@@ -194,6 +204,7 @@ class EngineServer:
         is_updated = self._worker.weights_version != self._reported_version
         if not self._submitters or is_updated or time.monotonic() > self._report_due:
             self._report()
+        self._announce_loras()
         for channel, message in progress.items():
             _send(channel, message)
         if self._drainer and not self._submitters:
@@ -204,10 +215,17 @@ class EngineServer:
             return
         subscriber, stats = self._subscribers[0], self._stats()
         version, is_first = self._worker.weights_version, self._reported_to is None
-        news = subscriber, stats, version
-        if news != (self._reported_to, self._reported, self._reported_version):
-            _send(subscriber, protocol.Report(stats.since(self._reported), version, is_first))
-            self._reported_to, self._reported, self._reported_version = news
+        news = subscriber, stats, version, (usage := self._worker.lora_usage())
+        if news != (
+            self._reported_to,
+            self._reported,
+            self._reported_version,
+            self._reported_usage,
+        ):
+            _send(
+                subscriber, protocol.Report(stats.since(self._reported), version, is_first, usage)
+            )
+            self._reported_to, self._reported, self._reported_version, self._reported_usage = news
         self._report_due = time.monotonic() + REPORT_SECONDS
 
     def _stats(self) -> Stats:
@@ -216,6 +234,12 @@ class EngineServer:
         stats.log_lines_dropped_total += self._dropped_log_lines
         stats.engine_backlog_bytes += sum(channel.backlog_bytes for channel in self._attached)
         return stats
+
+    def _announce_loras(self) -> None:
+        if (adapters := self._worker.loras.adapters) is not self._announced_loras:
+            self._announced_loras = adapters
+            for channel in self._attached:
+                _send(channel, protocol.Loras(list(adapters.values())))
 
     def _announce_status(self) -> None:
         status = protocol.Pong(self._worker.is_serving and not self._drain_deadline)

@@ -60,6 +60,7 @@ class EngineLink:
         self._settings, self._owner_pid, self._replica = settings, owner_pid, replica
         self._on_message, self._subscribe = on_message, subscribe
         self._closed = threading.Event()
+        self.lora_names: list[str] = []
         self._watchdog, self._backoff = Watchdog(settings), Backoff()
         folder = os.getenv(HEARTBEATS_VARIABLE)
         self.heartbeat = Heartbeat(Path(folder, str(os.getpid())) if folder else None)
@@ -115,6 +116,8 @@ class EngineLink:
         self._watchdog.feed()
         if isinstance(message, protocol.Pong):
             self._takes_requests = message.is_serving
+        elif isinstance(message, protocol.Loras):
+            self.lora_names = [adapter.name for adapter in message.adapters]
         else:
             self._on_message(message)
 

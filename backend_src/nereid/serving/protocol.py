@@ -5,6 +5,7 @@ import uuid
 import msgspec
 from msgspec import Struct
 
+from nereid.engine.lora.adapter import LoraAdapter, LoraUsage
 from nereid.engine.outputs import Output, Stats
 from nereid.options import EmbeddingOptions, Options
 from nereid.serving.update_folder import PinnedCheckpoint
@@ -46,6 +47,24 @@ class Update(EngineMessage):
 
     request_id: str
     checkpoint: PinnedCheckpoint
+
+
+class ChangeLora(EngineMessage):
+    """To the engine: load an adapter or, given none, unload the one of that name.
+
+    A replica only checks the adapter. Its router keeps the set.
+    """
+
+    request_id: str
+    name: str
+    adapter: LoraAdapter | None = None
+    replaces: bool = False  # the name may be taken
+
+
+class Loras(EngineMessage):
+    """Every adapter that requests may name. From the engine, and from a router to its replicas."""
+
+    adapters: list[LoraAdapter]
 
 
 class Commit(EngineMessage):
@@ -114,15 +133,16 @@ class Report(EngineMessage):
     stats: Stats
     weights_version: int
     is_first: bool  # whether this is the engine process's first report
+    lora_usage: LoraUsage = LoraUsage()
 
 
 class Drained(EngineMessage):
     pass
 
 
-Request = Submit | Embed | Update
+Request = Submit | Embed | Update | ChangeLora
 _ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Backpressure | Waiting | Receipt
-_FromEngine = Ready | StartupFailed | Progress | Report | Drained | Pong
+_FromEngine = Ready | StartupFailed | Progress | Report | Drained | Pong | Loras
 DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
 
 

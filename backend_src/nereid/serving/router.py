@@ -14,11 +14,15 @@ from functools import partial
 
 from msgspec import structs
 
+from nereid.engine.lora.adapter import LoraAdapter, LoraUsage
+from nereid.engine.lora.catalog import LoraCatalog
 from nereid.engine.outputs import Output, Stats
 from nereid.errors import Overloaded, StartupError, Unavailable
+from nereid.logs import as_request_error
 from nereid.serving import protocol
 from nereid.serving.engine_server import Worker, run_engine_server
 from nereid.serving.link import EngineLink
+from nereid.serving.lora_record import LoraRecord
 from nereid.serving.protocol import EngineMessage
 from nereid.serving.rollout import WeightsRollout
 from nereid.serving.routing import ReplicaLoad, RoutingPolicy
@@ -39,6 +43,8 @@ class Replica:
         self.version: int | None = settings.weights_version  # None while it is down
         self.load = ReplicaLoad()
         self.gauges: dict[str, int] = {}
+        self.loras: dict[str, LoraAdapter] | None = None  # those that it has been told of
+        self.lora_usage = LoraUsage()
         # Each replica starts on its own thread, so that all load at once. The thread stays, because
         # an engine dies with the thread that started it.
         self._starter = ThreadPoolExecutor(1)
@@ -51,6 +57,12 @@ class Replica:
         with suppress(Unavailable):
             self.link.result().send(message)
 
+    def share_loras(self, adapters: dict[str, LoraAdapter]) -> None:
+        """Before each request, so that it finds the router's adapters on whichever replica."""
+        if adapters is not self.loras:
+            self.loras = adapters
+            self.send(protocol.Loras(list(adapters.values())))
+
 
 class Router(Worker):
     wakeup: int
@@ -61,6 +73,9 @@ class Router(Worker):
         self._rollout: WeightsRollout | None = None
         self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
         self._routing = RoutingPolicy()
+        self.loras = LoraCatalog(settings)
+        self._lora_record = LoraRecord(record, self.loras)
+        self._lora_changes: dict[str, protocol.ChangeLora] = {}  # that a replica is checking
         self._totals: Counter[str] = Counter()
         self._inbox: deque[tuple[Replica, EngineMessage | None]] = deque()
         self._replicas = [Replica(settings, n, self._post) for n in range(settings.replicas)]
@@ -76,7 +91,9 @@ class Router(Worker):
         return any(map(self._is_up, self._replicas))
 
     def submit(self, request: protocol.Request) -> None:
-        priority = 0 if isinstance(request, protocol.Update) else request.options.priority
+        priority = 0
+        if isinstance(request, protocol.Submit | protocol.Embed):
+            priority = request.options.priority
         loads = {x.index: x.load.for_priority(priority) for x in self._replicas if self._is_up(x)}
         if not loads:
             raise Unavailable("every replica is restarting")
@@ -84,17 +101,22 @@ class Router(Worker):
             if self._rollout:
                 raise Overloaded("another update of the weights is under way")
             self._rollout, chosen = WeightsRollout(request, loads), list(loads)
+        elif isinstance(request, protocol.ChangeLora):
+            self._lora_changes[request.request_id] = request
+            chosen = [min(loads, key=loads.__getitem__)]
         else:
             conversation = request.conversation if isinstance(request, protocol.Submit) else ""
-            salt = request.options.cache_salt
+            salt = f"{request.options.lora_name},{request.options.cache_salt}"
             if isinstance(request, protocol.Submit) and request.images:
                 salt += request.images[0].digest.hex()  # images of one size have the same tokens
             chosen = [self._routing.choose(loads, request.prompt, conversation, salt)]
         for index in chosen:
+            self._replicas[index].share_loras(self.loras.adapters)
             self._replicas[index].send(request)
             self._replicas[index].load.add(request.request_id, priority)
 
     def cancel(self, request_id: str) -> None:
+        self._lora_changes.pop(request_id, None)
         if self._rollout and self._rollout.request.request_id == request_id:
             if self._rollout.is_committed:
                 return
@@ -117,13 +139,28 @@ class Router(Worker):
                 log.error("replica %d missed an update", replica.index)
                 replica.link.result().kill_engine()
                 outputs += self._mark_down(replica)
-        return outputs
+        return list(map(self._finish_lora_change, outputs)) if self._lora_changes else outputs
 
     def poll_timeout(self) -> None:
         return None
 
     def stats(self) -> Stats:
         return Stats(**sum((Counter(each.gauges) for each in self._replicas), self._totals))
+
+    def lora_usage(self) -> LoraUsage:
+        running, waiting, slots = zip(
+            *(structs.astuple(x.lora_usage) for x in self._replicas), strict=True
+        )
+        return LoraUsage(frozenset().union(*running), frozenset().union(*waiting), max(slots))
+
+    def _finish_lora_change(self, output: Output) -> Output:
+        """Makes a change that a replica has found no fault with. Other outputs pass through."""
+        if (change := self._lora_changes.pop(output.request_id, None)) and not output.error:
+            try:
+                self._lora_record.apply(change)
+            except Exception as error:
+                return Output.failure(output.request_id, as_request_error(error))
+        return output
 
     def _post(self, replica: Replica, message: EngineMessage | None) -> None:
         """Queues a replica's message and wakes the main loop. It runs on the link's thread."""
@@ -143,7 +180,7 @@ class Router(Worker):
                     replica.load.remove(request_id)
             case protocol.Report():
                 # A new engine reports as soon as it is subscribed to.
-                replica.version = message.weights_version
+                replica.version, replica.lora_usage = message.weights_version, message.lora_usage
                 for name, value in structs.asdict(message.stats).items():
                     if name.endswith("_total"):
                         self._totals[name] += value
@@ -183,6 +220,7 @@ class Router(Worker):
     def _mark_down(self, replica: Replica) -> list[Output]:
         lost, replica.load = replica.load.priorities, ReplicaLoad()
         replica.version, replica.gauges = None, {}
+        replica.loras, replica.lora_usage = None, LoraUsage()
         self._routing.forget(replica.index)
         error = Unavailable(f"the engine of replica {replica.index} died, and is restarting")
         return [Output.failure(request_id, error) for request_id in lost]

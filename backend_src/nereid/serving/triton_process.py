@@ -66,7 +66,8 @@ class TritonProcess(SupervisedProcess):
         # Triton's own code writes its log from the threads that serve.
         self._relays = LogRelay(LogWriter(1)), LogRelay(stderr_writer())
         self.stdout, self.stderr = (relay.descriptor for relay in self._relays)
-        files = [glob.escape(str(path)) for path in (folder, WeightsRecord(os.getpid()).path)]
+        record = WeightsRecord(os.getpid())
+        files = [glob.escape(str(path)) for path in (folder, record.path, record.lora_path)]
         self._janitor = Janitor([f"/dev/shm/{self._shm_prefix}*", *files])
 
     def command(self) -> tuple[list[str], dict[str, str]]:

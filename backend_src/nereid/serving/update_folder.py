@@ -1,4 +1,7 @@
-"""Finds a checkpoint in `--update-dir`, and keeps a client from reaching anything outside it."""
+"""Finds a checkpoint in `--update-dir`, or an adapter in `--lora-dir`.
+
+A client can reach nothing outside that folder.
+"""
 
 import json
 import os
@@ -29,12 +32,13 @@ class PinnedCheckpoint(Struct, frozen=True):
 
 
 class UpdateFolder:
-    def __init__(self, path: str) -> None:
-        self._given = Path(path).expanduser()
+    def __init__(self, path: str, flag: str = "--update-dir", asker: str = "checkpoint") -> None:
+        """Errors call the folder by its `flag`, and begin with the input that is the `asker`."""
+        self._given, self._flag, self._asker = Path(path).expanduser(), flag, asker
 
     def find(self, name: str) -> PinnedCheckpoint:
         if not self._given.is_dir():
-            raise InvalidRequest("the server's --update-dir is not a folder")
+            raise InvalidRequest(f"the server's {self._flag} is not a folder")
         try:
             path = self._locate(name)
             folder = path if path.is_dir() else path.parent
@@ -46,9 +50,13 @@ class UpdateFolder:
             return PinnedCheckpoint(str(path), _stamps(path))
         except OSError as cause:
             file = Path(cause.filename or name).name
-            raise InvalidRequest(f"checkpoint: cannot read {file}: {cause.strerror}") from None
+            raise InvalidRequest(f"{self._asker}: cannot read {file}: {cause.strerror}") from None
         except ValueError as cause:
-            raise InvalidRequest(f"checkpoint: {cause}") from None
+            raise InvalidRequest(f"{self._asker}: {cause}") from None
+
+    def relative(self, name: str) -> str:
+        """The name that `find` takes, for a path that may begin with the folder's own."""
+        return name.removeprefix(f"{self._given.absolute()}/")
 
     def redact_path(self, message: str) -> str:
         """Removes the folder's location from a message that goes to a client."""
@@ -60,7 +68,7 @@ class UpdateFolder:
         # Every bad name gets the same error, so that it tells nothing of what exists outside.
         steps = [self._given / parent for parent in Path(name).parents]
         if not (is_plain and all(map(self._contains, [*steps, path])) and path.exists()):
-            raise ValueError(f"there is no {name!r:.200} inside --update-dir")
+            raise ValueError(f"there is no {name!r:.200} inside {self._flag}")
         # Links are followed now, since one such as `latest` will move on. But the hub's cache
         # links to files that have no suffix to tell their format by.
         if path.is_dir() or _real(path).suffix == path.suffix:
@@ -71,7 +79,7 @@ class UpdateFolder:
         for file in files:
             if not self._contains(file):
                 which = file.name if file.parent == folder else "a file that its index names"
-                raise ValueError(f"{which} leads out of --update-dir")
+                raise ValueError(f"{which} leads out of {self._flag}")
 
     def _contains(self, path: Path) -> bool:
         return _real(path).is_relative_to(_real(self._given))

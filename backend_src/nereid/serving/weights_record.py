@@ -34,6 +34,7 @@ class WeightsRecord:
         default = os.path.expanduser("~/.local/state")  # noqa: PTH111
         state = Path(os.getenv("XDG_STATE_HOME") or default)
         self.path = Path(os.getenv(RECORD_VARIABLE) or state / "nereid" / _name_for(owner_pid))
+        self.lora_path = self.path.with_suffix(".loras")  # see `LoraRecord`
 
     @contextmanager
     def applied_to(self, settings: Settings) -> Iterator[Settings]:
@@ -62,19 +63,24 @@ class WeightsRecord:
                 "a folder that it may write"
             ) from None
         # Removes the records of servers that ended without a chance to remove their own.
-        for other in self.path.parent.glob(f"{_scope()}-*.json"):
-            if other.name != _name_for(int(other.name.split("-")[-2])):
+        for other in self.path.parent.glob(f"{_scope()}-*"):
+            if f"{other.stem}.json" != _name_for(int(other.name.split("-")[-2])):
                 other.unlink(missing_ok=True)
 
     def save(self, checkpoint: PinnedCheckpoint, version: int) -> None:
-        unfinished = self.path.with_suffix(".new")
-        unfinished.write_bytes(msgspec.json.encode(RecordedWeights(checkpoint, version)))
-        unfinished.replace(self.path)
+        write_atomically(self.path, msgspec.json.encode(RecordedWeights(checkpoint, version)))
         log.info("now serving --weights %s --weights-version %d", checkpoint.path, version)
 
     def remove(self) -> None:
-        with suppress(OSError):
-            self.path.unlink()
+        for path in (self.path, self.lora_path):
+            with suppress(OSError):
+                path.unlink()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    unfinished = path.with_suffix(".new")
+    unfinished.write_bytes(data)
+    unfinished.replace(path)
 
 
 def _check(entry: RecordedWeights) -> None:

@@ -22,6 +22,7 @@ NAMES = {
         *("max_tokens", "min_tokens", "stop_token_ids", "ignore_eos", "bad_words"),
         *("temperature", "top_k", "top_p", "min_p", "seed"),
         *("repetition_penalty", "presence_penalty", "frequency_penalty", "skip_special_tokens"),
+        "lora_name",
         # vLLM has none of these.
         *("speculation", "priority", "deadline_ms", "cache_salt", "traceparent"),
     )

@@ -76,7 +76,9 @@ class Fp8:
             if part.bias is not None:
                 linear.bias = nn.Parameter(part.bias, requires_grad=False)
             sizes = part.outputs, part.inputs
-            return ModuleMatrix(part.data.new_empty(0), None, *sizes, parent, name)
+            return ModuleMatrix(
+                part.data.new_empty(0), None, *sizes, parent, name, low_rank=part.low_rank
+            )
 
         result: Layer = converted("", layer)
         return result

@@ -7,7 +7,8 @@ import os
 import socket
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
@@ -53,7 +54,8 @@ class Follower(Group):
         except StartupError as error:
             self._leader.send(wire.Failed(str(error)))
             return
-        runner = make_runner(device, loaded.network, loaded.pool)
+        runner = make_runner(device, loaded.network, loaded.pool, lora=loaded.lora)
+        lora_writes: dict[int, Iterator[None]] = {}  # by slot
         while True:
             match self._leader.receive():
                 case wire.Step() as message:
@@ -68,15 +70,26 @@ class Follower(Group):
                 case wire.Rehearse(rows):
                     runner.rehearse(rows)
                 case wire.Plan(path):
-                    try:
+                    with self._answering():
                         writes = loaded.plan_update(path)
-                        self._leader.send(wire.Number(0))
-                    except InvalidRequest as error:
-                        self._leader.send(wire.Failed(str(error)))
                 case wire.Write():
                     list(writes)
+                case wire.WriteLora(slot, path, matrix):
+                    if not matrix:
+                        lora_writes[slot] = runner.write_lora(slot, path)
+                    with self._answering():
+                        next(lora_writes[slot])
                 case wire.Idle():
                     monitor.note_idle()
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        """Tells rank 0 whether the block's work was refused."""
+        try:
+            yield
+            self._leader.send(wire.Number(0))
+        except InvalidRequest as error:
+            self._leader.send(wire.Failed(str(error)))
 
 
 def _connect(host: str, port: int) -> Wire:

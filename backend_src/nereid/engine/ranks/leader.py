@@ -24,6 +24,7 @@ from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.sequence import Segment
 from nereid.engine.updates import NewWeights
 from nereid.errors import InvalidRequest, NereidError, StartupError, Unavailable
+from nereid.model.lora.buffers import LoraBuffers
 from nereid.processes import start_module, torchrun_place
 from nereid.settings import Settings
 
@@ -83,6 +84,17 @@ class Leader(Group):
 
         return write()
 
+    def write_lora(self, own: LoraBuffers, slot: int, path: str) -> Iterator[None]:
+        """The ranks write each matrix together, so that none holds up a step for long."""
+        writes = own.write(slot, path)
+        for matrix in range(len(own.low_ranks)):
+            self.tell(wire.WriteLora(slot, path, matrix))
+            try:
+                next(writes)
+            finally:
+                self._answers(InvalidRequest)
+            yield
+
     def _answers(self, refusal: type[NereidError]) -> list[int]:
         answers: dict[int, Message] = {}
         for rank, follower in self.wires.items():
@@ -139,7 +151,7 @@ class LeadingRunner(Runner):
         super().__init__(own.page_count, own.state_count)
         self._own, self._leader = own, leader
         self.draws, self.shape_count, self.shape_stats = own.draws, own.shape_count, own.shape_stats
-        self.windows = own.windows
+        self.windows, self.lora = own.windows, own.lora
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
         self._leader.tell(wire.Step.of(segments))
@@ -157,6 +169,10 @@ class LeadingRunner(Runner):
     def move(self, table: int, moves: list[tuple[int, int]]) -> None:
         self._leader.tell(wire.Move(table, moves))
         self._own.move(table, moves)
+
+    def write_lora(self, slot: int, path: str) -> Iterator[None]:
+        assert self.lora
+        return self._leader.write_lora(self.lora, slot, path)
 
     def warm(self, shape: int) -> None:
         self._leader.tell(wire.Warm(shape))

@@ -84,12 +84,20 @@ class Write(Message):
     """Write the weights that were last checked."""
 
 
+class WriteLora(Message):
+    """Write this matrix's part of the adapter, which follows the one before, and answer."""
+
+    slot: int
+    path: str
+    matrix: int
+
+
 class Idle(Message):
     pass
 
 
 _DECODER = msgspec.msgpack.Decoder(
-    Hello | Number | Failed | Step | Move | Warm | Rehearse | Plan | Write | Idle
+    Hello | Number | Failed | Step | Move | Warm | Rehearse | Plan | Write | WriteLora | Idle
 )
 
 

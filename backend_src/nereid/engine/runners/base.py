@@ -1,7 +1,7 @@
 """What the engine asks of a runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from nereid.engine import tables
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.sequence import Segment
+from nereid.model.lora.buffers import LoraBuffers
 from nereid.ops.interface import PAGE_SIZE
 from nereid.ops.state_slots import NO_SLOT
 
@@ -37,6 +38,7 @@ class Runner(ABC):
     can_reuse_prefixes = True
 
     shape_count = 0  # how many shapes `warm` can prepare
+    lora: LoraBuffers | None = None  # if the model has slots for adapters
 
     def __init__(self, page_count: int, state_count: int = 0) -> None:
         """The scheduler gets that many pages and recurrent states. One more of each is spare."""
@@ -68,6 +70,11 @@ class Runner(ABC):
     @abstractmethod
     def move(self, table: int, moves: list[tuple[int, int]]) -> None:
         """Copies (from, to) slots in the layers of one page table."""
+
+    def write_lora(self, slot: int, path: str) -> Iterator[None]:
+        """Iterating puts the adapter in the slot, a little at a time. Steps may run in between."""
+        assert self.lora
+        return self.lora.write(slot, path)
 
     def longest(self, chunk: int) -> int:
         return tables.longest(self.page_count, self.page_size, self.windows, chunk)

@@ -39,6 +39,8 @@ class Columns:
     ahead: list[int] = field(default_factory=list)
     image_position: int | None = None  # see `first_image_position`
     image_tokens: int = 0
+    lora_slots: list[int] = field(default_factory=list)
+    has_lora: bool = False
 
     def add(self, segment: Segment, table: int) -> None:
         pages = segment.more_pages[table - 1] if table else segment.pages
@@ -50,6 +52,8 @@ class Columns:
         self.spans += trunk - skipped, len(self.parents)
         self.tokens += segment.tokens
         self.state_slots += segment.state_slots
+        if self.has_lora:
+            self.lora_slots += [segment.lora_slot] * rows
         self.positions += range(cached, trunk)
         self.ancestors += NO_ANCESTORS * (trunk - cached)
         self.slots += [slot_of(pages, index) for index in range(cached, end)]
@@ -70,6 +74,7 @@ class Columns:
         if self.image_position is not None:
             self.image_rows += [0] * missing
             self.ahead += [0] * missing
+        self.lora_slots += [NO_SLOT] * missing * self.has_lora
 
     def pad_spans(self, count: int) -> None:
         empty = [len(self.tokens), 0, 0, len(self.pages), 0, 0]
@@ -93,7 +98,7 @@ class Columns:
         for values in self._lists():
             start = end + -end % ALIGNMENT
             parts.append(buffer[start : (end := start + len(values))])
-        tokens, positions, slots, state_slots, *rest = parts
+        tokens, positions, slots, state_slots, loras, *rest = parts
         image_rows, ahead, output_rows, spans, parents, pages = rest
         return Batch(
             tokens=place(tokens),
@@ -108,11 +113,12 @@ class Columns:
             state_slots=place(state_slots.reshape(-1, 2)) if self.state_slots else None,
             image_rows=place(image_rows) if self.image_rows else None,
             ahead=place(ahead) if self.ahead else None,
+            lora_slots=place(loras.reshape(-1, 1)) if self.has_lora else None,
         )
 
     def _lists(self) -> list[list[int]]:
         """The pages come last, so that how many there are moves no other field."""
-        by_row = self.tokens, self.positions, self.slots, self.state_slots
+        by_row = self.tokens, self.positions, self.slots, self.state_slots, self.lora_slots
         return [
             *by_row,
             self.image_rows,
@@ -158,8 +164,9 @@ def make_batch(
 ) -> Batch:
     """The segments as one Batch, with no padding."""
     longest, batches = max(len(segment.tokens) for segment in segments), []
+    has_lora = any(segment.lora_slot != NO_SLOT for segment in segments)
     for table in range(1 + len(segments[0].more_pages)):
-        columns = Columns(image_position=image_position)
+        columns = Columns(image_position=image_position, has_lora=has_lora)
         for segment in segments:
             columns.add(segment, table)
         if str(device) == "cpu":  # NumPy makes views in half the time

@@ -9,6 +9,7 @@ from nereid.engine.runners.buckets import Capacity
 from nereid.engine.runners.dynamic import DynamicRunner
 from nereid.engine.runners.static import StaticRunner
 from nereid.model.decoder import Decoder
+from nereid.model.lora.buffers import LoraBuffers
 from nereid.model.network import Network
 
 
@@ -18,10 +19,11 @@ def make_runner(
     pool: PoolSize,
     taps: tuple[int, ...] = (),
     prompt_tokens: int | None = None,
+    lora: LoraBuffers | None = None,
 ) -> Runner:
     state_count = pool.states if decoder.spec.cache.state_values else 0
     if not (device.is_static and isinstance(decoder, Decoder)):
-        return DynamicRunner(decoder, pool.pages, taps, state_count)
+        return DynamicRunner(decoder, pool.pages, taps, state_count, lora)
     capacity = Capacity.of(device.settings, decoder.spec.context_length, pool.pages)
     capacity = replace(capacity, prompt_tokens=prompt_tokens or capacity.prompt_tokens)
-    return StaticRunner(device, decoder, capacity, taps, state_count)
+    return StaticRunner(device, decoder, capacity, taps, state_count, lora)

@@ -11,6 +11,7 @@ from nereid.engine.runners.base import Runner, to_host
 from nereid.engine.runners.batches import make_batch, page_copies
 from nereid.engine.runners.images import first_image_position, load_image_rows
 from nereid.engine.sequence import Segment
+from nereid.model.lora.buffers import LoraBuffers
 from nereid.model.network import Network
 from nereid.ops.interface import Batch
 
@@ -21,10 +22,15 @@ FEW_ROWS = 8
 
 class DynamicRunner(Runner):
     def __init__(
-        self, decoder: Network, page_count: int, taps: tuple[int, ...] = (), state_count: int = 0
+        self,
+        decoder: Network,
+        page_count: int,
+        taps: tuple[int, ...] = (),
+        state_count: int = 0,
+        lora: LoraBuffers | None = None,
     ) -> None:
         super().__init__(page_count, state_count)
-        self._decoder, self._ops = decoder, decoder.ops
+        self._decoder, self._ops, self.lora = decoder, decoder.ops, lora
         self.windows = decoder.spec.cache.windows
         self.cache = decoder.make_cache(page_count + 1, state_count + 1)
         forward = partial(decoder.forward, cache=self.cache, taps=taps)

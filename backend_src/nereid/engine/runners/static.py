@@ -21,6 +21,7 @@ from nereid.engine.runners.shapes import Shapes
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.sequence import Segment
 from nereid.model.decoder import Decoder
+from nereid.model.lora.buffers import LoraBuffers
 from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE, Batch
 
 MOVES = [16, 256]
@@ -36,8 +37,10 @@ class StaticRunner(Runner):
         capacity: Capacity,
         taps: tuple[int, ...] = (),
         state_count: int = 0,
+        lora: LoraBuffers | None = None,
     ) -> None:
         super().__init__(capacity.pool_pages, state_count)
+        self.lora = lora
         self._device, self._taps, ops = device, taps, decoder.ops
         self._decoder = replace(decoder, run_layer=device.compile(decoder.run_layer))
         self._is_grid = ops.layout == "grid"
@@ -147,7 +150,9 @@ class StaticRunner(Runner):
         self, bucket: Bucket, table: int, segments: list[Segment], state_rows: list[int]
     ) -> Columns:
         """A pass's padded inputs. `output_rows` holds where each row's state is to be written."""
-        columns = Columns(image_position=first_image_position(self._decoder))
+        columns = Columns(
+            image_position=first_image_position(self._decoder), has_lora=self.lora is not None
+        )
         spare, has_states = self.page_count, self.state_count > 0
         pages_each = BLOCK_PAGES if bucket.queries == 1 else bucket.pages // bucket.sequences
         for count, segment in enumerate(segments, 1):

@@ -16,6 +16,7 @@ from nereid.engine.search.thoughts import ThinkingBudget
 from nereid.engine.search.token_masks import including
 from nereid.engine.sequence import Sequence
 from nereid.engine.tree import Tree
+from nereid.ops.state_slots import NO_SLOT
 from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer
 
@@ -40,6 +41,7 @@ class Branch(Sequence):
         super().__init__(list(request.prompt), request.options.priority, request.options.cache_salt)
         self.request_id, self.request, self.constraint = request_id, request, constraint
         self.images = request.images
+        self.lora_version = request.lora.version if request.lora else b""
         self.index = 0
         self.forgotten = 0  # tokens that the attention window has taken out of `tokens`
         self.has_ended = False
@@ -74,7 +76,8 @@ class Branch(Sequence):
 
     @property
     def is_ready(self) -> bool:
-        return self.constraint is None or self.constraint.is_ready()
+        has_weights = not self.lora_version or self.lora_slot != NO_SLOT
+        return (self.constraint is None or self.constraint.is_ready()) and has_weights
 
     @property
     def must_end(self) -> bool:

@@ -28,7 +28,7 @@ class Generation:
         if self.request.options.return_prompt_log_probs:
             self._prompt_log_probs, root.outputs_from, root.needs_all_outputs = [], 0, True
         root.batch_slots = max(self.request.beam_width, self.request.options.num_return_sequences)
-        root.paused = root.constraint is not None
+        root.paused = root.constraint is not None or self.request.lora is not None
         scheduler.add(root)
 
     def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
@@ -48,7 +48,7 @@ class Generation:
         raise NotImplementedError
 
     def wake(self) -> None:
-        """Lets branches run whose grammar has caught up."""
+        """Lets branches run whose grammar has caught up, and whose adapter has a slot."""
         for branch in self.branches:
             branch.paused = not branch.is_ready
 

@@ -60,6 +60,7 @@ class Layer:
                 x, residual = ops.select(x, rows), ops.select(residual, rows)
                 if context.layer_input is not None:
                     context = context._replace(layer_input=ops.select(context.layer_input, rows))
+                ops = ops.for_rows(rows)
             x = residual = block.add_output(ops, x, residual)
         return x if self.scale is None else ops.scale(x, self.scale)
 

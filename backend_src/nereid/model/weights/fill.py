@@ -4,13 +4,15 @@ A live update is a new plan, written into the buffers that exist.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
 from nereid.errors import StartupError
+from nereid.model.lora.projection import Projections
 from nereid.model.weights.plan import LoadPlan, Placer, Read, buffers
 from nereid.model.weights.source import Source
-from nereid.ops.interface import Matrix, Ops
+from nereid.ops.interface import LowRank, Matrix, Ops
 from nereid.ops.placed import Placed
 
 
@@ -44,6 +46,7 @@ class WeightBuffers(Placer):
         self._stored = {key: item.stack[0].format for key, item in plan.matrices.items()}
         self._copies: dict[str, dict[Ops, Matrix]] = {}
         self._constants: dict[str, Tensor] = {}
+        self.low_ranks: dict[Projections, LowRank] = {}  # set before the model is built
 
     def matrix(
         self, modules: tuple[str, ...], stack: list[Source], bias: Read | None = None, key: str = ""
@@ -63,6 +66,9 @@ class WeightBuffers(Placer):
     def constant(self, name: str, read: Read, exact: bool = False) -> Tensor:
         self._constants[name] = self.ops.constant(read(), exact)
         return self._constants[name]
+
+    def with_lora_slots(self, matrix: Matrix, parts: Projections) -> Matrix:
+        return replace(matrix, low_rank=self.low_ranks.get(parts))
 
     def can_share(self, module: str, own: Source | None, other: Source) -> bool:
         return module in self._shared

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nereid.errors import StartupError
+from nereid.model.lora.projection import Projections
 from nereid.model.weights.policy import Placement, PlacementPolicy, is_experts
 from nereid.model.weights.source import Source
 from nereid.ops.interface import ROW_UNIT, Matrix, Ops
@@ -38,6 +39,10 @@ class Placer:
     def constant(self, name: str, read: Read, exact: bool = False) -> Tensor:
         """A small tensor, such as a norm's gain. If `exact`, it is kept in float32."""
         return read().to("meta")
+
+    def with_lora_slots(self, matrix: Matrix, parts: Projections) -> Matrix:
+        """The matrix of these projections, with room for their adapters if the model has any."""
+        return matrix
 
     def can_share(self, module: str, own: Source | None, other: Source) -> bool:
         """Whether a module that the config ties to another needs no matrix of its own."""
@@ -68,6 +73,7 @@ class LoadPlan(Placer):
         self.policy, self._constant_bytes = policy, 0
         self.matrices: dict[str, PlannedMatrix] = {}  # by key, with both of a tied pair
         self.constants: dict[str, tuple[Read, bool]] = {}
+        self.projections: list[Projections] = []  # of each matrix that an adapter could change
         self._ties: dict[str, Source] = {}
         self._experts: dict[str, PlannedMatrix] = {}
 
@@ -91,6 +97,10 @@ class LoadPlan(Placer):
             raise StartupError(f"{name} holds NaN")
         self._constant_bytes += values.numel() * self.ops.constant(torch.zeros(1), exact).itemsize
         return values.to("meta")
+
+    def with_lora_slots(self, matrix: Matrix, parts: Projections) -> Matrix:
+        self.projections.append(parts)
+        return matrix
 
     def can_share(self, module: str, own: Source | None, other: Source) -> bool:
         """Sharing also needs equal placements, which `is_shared` checks once both are known."""

@@ -1,0 +1,42 @@
+"""`nereid_lora_requests_info`, by which a router sends requests to where their adapter is.
+
+It has the form that the Kubernetes Gateway API inference extension reads: the news is in the
+labels, and the value is the time of the last change.
+"""
+
+import time
+
+import triton_python_backend_utils as pb_utils
+
+from nereid.engine.lora.adapter import LoraUsage
+
+DESCRIPTION = "When the running and waiting LoRA adapters in the labels last changed"
+
+
+class LoraGauge:
+    """It has one series, or none on a server without adapters."""
+
+    def __init__(self) -> None:
+        self._family: pb_utils.MetricFamily | None = None
+        self._series: pb_utils.Metric | None = None  # Triton drops it once nothing refers to it
+        self._shown = LoraUsage()
+
+    def show(self, usage: LoraUsage) -> None:
+        if usage == self._shown or not usage.slots:
+            return
+        self._family = self._family or pb_utils.MetricFamily(
+            "nereid_lora_requests_info", DESCRIPTION, pb_utils.MetricFamily.GAUGE
+        )
+        series = self._family.Metric(
+            labels={
+                "max_lora": str(usage.slots),
+                "running_lora_adapters": ",".join(sorted(usage.running)),
+                "waiting_lora_adapters": ",".join(sorted(usage.waiting)),
+            }
+        )
+        series.set(time.time())
+        self._series, self._shown = series, usage
+
+    def hide(self) -> None:
+        """For when the engine has died, as the next one may report to another model."""
+        self._series, self._shown = None, LoraUsage()
