@@ -28,3 +28,10 @@ def test_it_does_not_fall_back_to_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="no CUDA device"):
         runpy.run_path(SCRIPT, run_name="__main__")
+
+
+def test_the_benchmark_of_adapters_reports_each_case(monkeypatch, capsys):
+    script = str(Path(SCRIPT).with_name("lora.py"))
+    monkeypatch.setattr(sys, "argv", [script, "--size=tiny", "--tokens-out=3", "--rounds=1"])
+    runpy.run_path(script, run_name="__main__")
+    assert capsys.readouterr().out.count(" tokens/s ") == 4
