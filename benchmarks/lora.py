@@ -118,9 +118,7 @@ def main() -> None:
             [throughput(*case, arguments) for case in cases.values()]
             for _ in range(arguments.rounds)
         ]
-    print(
-        f"{arguments.size} on {arguments.device}, {arguments.streams} streams, rank {arguments.rank}"
-    )
+    print("{size} on {device}, {streams} streams, rank {rank}".format_map(vars(arguments)))
     for index, title in enumerate(cases):
         rate, ratio = median(x[index] for x in rounds), median(x[index] / x[0] for x in rounds)
         print(f"{title:40} {rate:9.1f} tokens/s  {ratio:.2f}x")

@@ -17,17 +17,17 @@ class LoraGauge:
     """It has one series, or none on a server without adapters."""
 
     def __init__(self) -> None:
+        # Triton drops a series only along with the family object that made it, so each has its own.
         self._family: pb_utils.MetricFamily | None = None
-        self._series: pb_utils.Metric | None = None  # Triton drops it once nothing refers to it
         self._shown = LoraUsage()
 
     def show(self, usage: LoraUsage) -> None:
         if usage == self._shown or not usage.slots:
             return
-        self._family = self._family or pb_utils.MetricFamily(
+        family = pb_utils.MetricFamily(
             "nereid_lora_requests_info", DESCRIPTION, pb_utils.MetricFamily.GAUGE
         )
-        series = self._family.Metric(
+        series = family.Metric(
             labels={
                 "max_lora": str(usage.slots),
                 "running_lora_adapters": ",".join(sorted(usage.running)),
@@ -35,8 +35,8 @@ class LoraGauge:
             }
         )
         series.set(time.time())
-        self._series, self._shown = series, usage
+        self._family, self._shown = family, usage
 
     def hide(self) -> None:
         """For when the engine has died, as the next one may report to another model."""
-        self._series, self._shown = None, LoraUsage()
+        self._family, self._shown = None, LoraUsage()

@@ -93,6 +93,10 @@ class LowRank:
     ranks: Tensor  # int32 [parts, slots], with 0 where an adapter leaves a part alone
     widths: tuple[int, ...]  # of the parts
 
+    def by_part(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        """Splits the last axis."""
+        return torch.split(outputs, list(self.widths), -1)
+
 
 @dataclass(frozen=True)
 class Matrix:

@@ -199,7 +199,7 @@ class ReferenceOps(Ops):
     def fill_low_rank(
         self, low_rank: LowRank, slot: int, part: int, down: Tensor, up: Tensor
     ) -> None:
-        rooms = low_rank.down[slot, part], low_rank.up[slot].split(list(low_rank.widths), 1)[part]
+        rooms = low_rank.down[slot, part], low_rank.by_part(low_rank.up[slot])[part]
         for room, weight in zip(rooms, (down, up.T), strict=True):
             room.zero_()[: len(weight)] = weight.to(self.dtype)
         low_rank.ranks[part, slot].fill_(len(down))
@@ -208,7 +208,7 @@ class ReferenceOps(Ops):
         def term(x: Tensor, slots: Tensor) -> Tensor:
             down, up = (each.index_select(0, slots) for each in (low_rank.down, low_rank.up))
             narrow = (x[:, None, None] @ down.mT).unbind(1)
-            ups = up.split(list(low_rank.widths), 2)
+            ups = low_rank.by_part(up)
             return torch.cat([own @ up for own, up in zip(narrow, ups, strict=True)], 2)[:, 0]
 
         slot_weights = low_rank.down[0].numel() + low_rank.up[0].numel()

@@ -69,7 +69,7 @@ class StaticOps(ReferenceOps):
             return super().add_low_rank(product, x, low_rank, slots)
         narrow = (x @ down.flatten(0, 2).T).view(len(x), *down.shape[:3])
         narrow = narrow.masked_fill((slots != self._range(len(down)))[..., None, None], 0)
-        parts = zip(narrow.unbind(2), up.flatten(0, 1).split(list(low_rank.widths), 1), strict=True)
+        parts = zip(narrow.unbind(2), low_rank.by_part(up.flatten(0, 1)), strict=True)
         return product + torch.cat([own.flatten(1) @ weights for own, weights in parts], 1)
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
