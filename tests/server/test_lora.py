@@ -106,6 +106,63 @@ def test_the_other_triton_models_take_one(server, client, models):
         client.generate(TEXT, lora_name="even")
 
 
+@pytest.mark.parametrize("name", ["base", "odd"])
+def test_the_model_chooses_one_on_every_api(server, client, name):
+    own = {"lora_name": None if name == "base" else name, "max_tokens": COUNT}
+    text, chat = (client.generate(prompt, **own).text for prompt in (TEXT, user(TEXT)))
+    assert (name == "base") == (chat == client.generate(user(TEXT), max_tokens=COUNT).text)
+
+    def ask(path, **body):
+        status, answer = post(server, f"/v1/{path}", {"model": name} | body)
+        assert (status, answer["model"]) == (200, name)
+        return answer
+
+    limits = {"max_tokens": COUNT, "temperature": 0}
+    assert ask("completions", prompt=TEXT, **limits)["choices"][0]["text"] == text
+    replies = [
+        ask("chat/completions", messages=user(TEXT), **limits)["choices"][0]["message"]["content"],
+        ask("messages", messages=user(TEXT), **limits)["content"][0]["text"],
+        ask("responses", input=TEXT, max_output_tokens=COUNT, temperature=0)["output"][0][
+            "content"
+        ][0]["text"],
+    ]
+    assert {reply.strip() for reply in replies} == {chat.strip()}
+    vector = client.embed([TEXT], lora_name=own["lora_name"], normalize=True)[0].vector
+    assert ask("embeddings", input=TEXT)["data"][0]["embedding"] == pytest.approx(vector, abs=1e-5)
+    parameters = {"max_new_tokens": COUNT, "adapter_id": own["lora_name"]}
+    _, answer = post(server, "/generate", {"inputs": TEXT, "parameters": parameters})
+    assert answer["generated_text"] == text
+
+
+def test_vllms_routes_load_and_unload(server, client, models, folder):
+    def complete():
+        return post(server, "/v1/completions", {"model": "new", "prompt": TEXT, "max_tokens": 1})[0]
+
+    assert (listed(server), complete()) == ({"base": None, "plain": "base", "odd": "base"}, 404)
+    body = {"lora_name": "new", "lora_path": str(folder / "open" / "later")}
+    with server.http("/v1/load_lora_adapter", body, server.api_port) as answer:
+        assert b"Success" in answer.read()
+    assert (complete(), listed(server)["new"]) == (200, "base")
+    check_on_both_replicas(client, "new", models["later"])
+
+    save_lora(folder / "open" / "dora", models[""], use_dora=True)
+    for change, cause in [
+        ({}, "already loaded"),
+        ({"lora_name": "base"}, "the base model's name"),
+        ({"lora_name": "a,b"}, "a name is"),
+        ({"lora_path": ""}, "either lora_path or unload"),
+        ({"lora_path": "dora", "load_inplace": True}, "DoRA is not supported"),
+    ]:
+        status, answer = post(server, "/v1/load_lora_adapter", body | change)
+        assert status == 400
+        assert cause in answer["error"]["message"]
+    check_on_both_replicas(client, "new", models["later"])
+
+    server.http("/v1/unload_lora_adapter", {"lora_name": "new"}, server.api_port).close()
+    assert ("new" in listed(server), complete()) == (False, 404)
+    assert post(server, "/v1/unload_lora_adapter", {"lora_name": "new"})[0] == 404
+
+
 def test_the_gauge_names_the_running_adapters(server, client):
     def shows(running):
         labels = {"max_lora": "2", "running_lora_adapters": running, "waiting_lora_adapters": ""}

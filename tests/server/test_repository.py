@@ -87,6 +87,8 @@ def test_everything_ends_when_the_server_is_killed(tmp_path, long_tiny):
         with Client(server.url) as client, client.conversation() as conversation:
             with pytest.raises(InvalidRequest, match="live updates are off"):
                 client.update_weights(".")
+            with pytest.raises(InvalidRequest, match="loading adapters is off"):
+                client.load_lora("a", ".")
             streams = [asked.stream("a", **ENDLESS) for asked in (client, conversation)]
             assert all(next(stream).token_ids for stream in streams)
             assert len(server.engines()) == 1

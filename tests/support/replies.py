@@ -33,7 +33,14 @@ def contents(turn):
 def context_for(body, model, store=None, **settings):
     state = SimpleNamespace(responses=store or ResponseStore(1 << 20))
     return SimpleNamespace(
-        **{"body": body, "model": model, "id": "1", "tracing": {}, "arrived": 0, "fields": {}},
+        **{
+            "body": body,
+            "model": model,
+            "id": "1",
+            "common_options": {},
+            "arrived": 0,
+            "fields": {},
+        },
         settings=Settings(**settings),
         request=SimpleNamespace(state=state),
         name_events=lambda on_failure=None: None,

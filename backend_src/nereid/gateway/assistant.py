@@ -94,7 +94,7 @@ class AssistantRequest:
         self, context: RequestContext, stream: bool
     ) -> AsyncGenerator[list[Event], None]:
         """Those of a reply of one sequence. Unless it is streamed, they come all at once."""
-        options, reader, ids = self.options | context.tracing, ReplyReader(self), list[int]()
+        options, reader, ids = self.options | context.common_options, ReplyReader(self), list[int]()
         parts = await context.model.run([self.messages], options, context.arrived, stream)
         async with aclosing(parts):
             async for _, part in parts:

@@ -48,8 +48,8 @@ class ServedModel:
         self._vocabulary = Vocabulary([])
         self._places = places or QueuePlaces(Workers())
 
-    async def card(self) -> ModelCard:
-        if time.monotonic() - self._card_time > CARD_CACHE_SECONDS:
+    async def card(self, max_age: float = CARD_CACHE_SECONDS) -> ModelCard:
+        if time.monotonic() - self._card_time > max_age:
             # A burst of requests asks once. A lock would then let them go only one a loop's turn.
             if not self._describing or self._describing.done():
                 self._describing = asyncio.create_task(self._describe())

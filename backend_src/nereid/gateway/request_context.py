@@ -65,6 +65,7 @@ class RequestContext:
         self.model: ServedModel = request.state.model
         self.id = request_id_of(request)
         self.arrived = time.monotonic()
+        self.lora_name: str | None = None  # if the request chose an adapter
         self.body: Any = None
         self.body_bytes = 0
         self.fields: dict[str, str] = {}  # this request's own names for tensors, for a refusal
@@ -73,14 +74,15 @@ class RequestContext:
         self._last_write = self.arrived
 
     @property
-    def tracing(self) -> dict[str, Any]:
-        """The request id and `traceparent`, as Triton's options.
+    def common_options(self) -> dict[str, Any]:
+        """The request id, the adapter and `traceparent`, as Triton's options.
 
         A malformed trace header is dropped, as its standard asks.
         """
         parent = self.request.headers.get("traceparent", "")
         return {
             "request_id": self.id,
+            "lora_name": self.lora_name,
             "traceparent": parent if TRACEPARENT.fullmatch(parent) else None,
         }
 

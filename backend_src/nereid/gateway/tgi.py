@@ -17,7 +17,7 @@ from nereid.options import MAX_SEQUENCES, MAX_TOP_LOG_PROBS
 from nereid_client import Completion
 
 MAX_STOPS = 32
-NO_OP_VALUES = {"watermark": (False,), "adapter_id": ("",)}
+NO_OP_VALUES = {"watermark": (False,)}
 FINISH_REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
 # Triton names the tensor at fault. These are the parameters that the caller knows.
 FIELDS = {
@@ -25,6 +25,7 @@ FIELDS = {
     "max_tokens": "max_new_tokens",
     "stop_words": "stop",
     "guided_decoding_guide": "grammar",
+    "lora_name": "adapter_id",
 }
 ERRORS = {
     400: (422, "validation"),
@@ -64,6 +65,7 @@ class GenerateParameters(StrictBody):
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
+    adapter_id: str = ""
 
     @property
     def samples(self) -> bool:
@@ -235,7 +237,8 @@ async def _answer(context: RequestContext, stream: bool) -> Any:
     if stream and (parameters.best_of > 1 or parameters.decoder_input_details):
         name = "best_of" if parameters.best_of > 1 else "decoder_input_details"
         raise ApiError(f"{name}: a stream has no place for it")
-    prompt, options = request.inputs, parameters.options() | context.tracing
+    context.lora_name = parameters.adapter_id or None
+    prompt, options = request.inputs, parameters.options() | context.common_options
     vocabulary = await context.model.vocabulary()
     parts = await context.model.run([prompt], options, context.arrived, stream)
     if stream:

@@ -34,7 +34,7 @@ async def embed(context: RequestContext) -> Any:
     prompts = prompts_in("input", request.input, MAX_INPUTS)
     context.fields = {"text_input": "input", "input_ids": "input"}
     card = await models.find(context, request.model)
-    options = request.shared_options(card.context_length) | context.tracing
+    options = request.shared_options(card.context_length) | context.common_options
     options |= {"pooling": request.pooling, "normalize": request.normalize}
     if not request.add_special_tokens:
         options["add_special_tokens"] = False

@@ -1,6 +1,7 @@
 """`/v1/models`, and the check of a request's `model`."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from nereid.gateway.api_error import ApiError
@@ -13,26 +14,36 @@ STARTED = int(time.time())
 
 
 async def find(context: RequestContext, name: str) -> ModelCard:
+    """The card, under the name that the reply is to have. An adapter is noted in the context."""
     card = await context.model.card()
+    if name not in (card.name, *PLACEHOLDERS, *card.loras):
+        card = await context.model.card(max_age=0)  # it may just have been loaded
+    if name in card.loras:
+        context.lora_name, context.fields["lora_name"] = name, "model"
+        return replace(card, name=name)
     if name != card.name and name not in PLACEHOLDERS:
-        message = f"model: this server has {card.name!r}, not {name[:200]!r}"
+        others = " and the adapters in /v1/models" if card.loras else ""
+        message = f"model: this server has {card.name!r}{others}, not {name[:200]!r}"
         raise ApiError(message, 404, "model_not_found")
     return card
 
 
 async def list_models(context: RequestContext) -> Any:
-    return {"object": "list", "data": [_entry(await context.model.card())]}
+    card = await context.model.card(max_age=0)
+    return {"object": "list", "data": [_entry(card, name) for name in (card.name, *card.loras)]}
 
 
 async def show_model(context: RequestContext) -> Any:
-    return _entry(await find(context, context.request.path_params["name"]))
+    name = (await find(context, context.request.path_params["name"])).name
+    return _entry(await context.model.card(), name)
 
 
-def _entry(card: ModelCard) -> Any:
-    return {
-        "id": card.name,
+def _entry(card: ModelCard, name: str) -> Any:
+    entry = {
+        "id": name,
         "object": "model",
         "created": STARTED,
         "owned_by": "nereid",
         "max_model_len": card.context_length,
     }
+    return entry if name == card.name else entry | {"parent": card.name}

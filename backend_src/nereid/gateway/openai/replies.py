@@ -98,7 +98,7 @@ class ResponseBuilder:
         new_choice: Callable[[int], ChoiceFormatter],
     ) -> Any:
         """The response's body, or its events. `new_choice` gets the index of a choice's prompt."""
-        request, options = self._request, options | self._context.tracing
+        request, options = self._request, options | self._context.common_options
         if request.max_tokens == 0:  # the engine makes at least one, which is then left out
             options["max_tokens"] = 1
         model = self._context.model
