@@ -96,16 +96,15 @@ class ActiveRequests(dict[str, Generation]):
                 branch, self._runner.states(rows), known == len(branch.tokens)
             )
         generation.details.num_steps += bool(share.logit_rows)
-        if draft:
+        if draft.tokens:
             path = self._keep_accepted(generation, branch, known, draft)
-
-        def outcome() -> Outcome:
+        if self._speculator.is_watching(branch):
             kept_rows = [*rows, *(rows.stop + node for node in path)]
-            return Outcome(known - len(rows), kept_rows, states, draft, path, share.logits)
-
-        self._speculator.observe(branch, outcome)
+            outcome = Outcome(known - len(rows), kept_rows, states, draft, path, share.logits)
+            self._speculator.observe(branch, outcome)
         generation.report(outputs)
-        self.totals.generated_tokens_total += sum(len(output.ids) for output in outputs)
+        for output in outputs:
+            self.totals.generated_tokens_total += len(output.ids)
         if branch.has_ended or len(generation.branches) > 1:
             self._remove_ended(generation)
         if generation.request.window:

@@ -7,6 +7,7 @@ behind, a decoding sequence is one behind, and a preempted one starts again from
 import math
 import sys
 from collections import Counter
+from itertools import islice
 from typing import Generic, TypeVar
 
 from nereid.engine.pages import GONE, PagePool
@@ -47,7 +48,7 @@ class Scheduler(Generic[S]):
 
     @property
     def streams(self) -> int:
-        return sum(len(each.tokens) - each.computed <= 1 for each in self.running)
+        return sum([len(each.tokens) - each.computed <= 1 for each in self.running])
 
     def work_of(self, position: int) -> float:
         return 1 + position / self._attention_cost_position
@@ -164,6 +165,9 @@ class Scheduler(Generic[S]):
             and not is_blocked
             and self._admit(self._next_waiting(), self._max_chunk_tokens(budget))
         ):
+            if count := self._advance_streams(index, step, short):
+                index += count
+                continue
             if budget > 0 and not is_blocked:
                 is_blocked = not self._admit_urgent(index, self._max_chunk_tokens(budget))
                 if index == len(self.running):
@@ -190,6 +194,26 @@ class Scheduler(Generic[S]):
             else:
                 self._preempt_newest()
         return step
+
+    def _advance_streams(self, first: int, step: dict[S, Segment], short: S | None) -> int:
+        """Adds the sequences from `first` on that are one token behind, and gives their number.
+
+        They are most of a step, and need none of `plan`'s weighing of budgets and priorities.
+        """
+        if self.waiting.outranks(self.running[-1].priority):
+            return 0
+        before, most = len(step), max(self._max_sequences, MAX_SEQUENCES)
+        for sequence in islice(self.running, first, first + most - before):
+            if (
+                sequence.computed + 1 != len(sequence.tokens)
+                or sequence.paused
+                or sequence is short
+            ):
+                break
+            if not (segment := self._advance(sequence, 1)):
+                break
+            step[sequence] = segment
+        return len(step) - before
 
     def _next_waiting(self) -> S | None:
         """Within a priority, a group that has no seat goes before one that has."""
@@ -332,14 +356,15 @@ class Scheduler(Generic[S]):
         if self.states and not self.states.can_advance(sequence):
             return None
         tables, start = sequence.tables, sequence.computed
-        end = min(len(sequence.tokens), start + most)
-        self._page_tables.slide(tables, start)
-        if not self._page_tables.extend(tables, len(sequence.tokens), end):
+        known = len(sequence.tokens)
+        end = known if known <= start + most else start + most
+        if (copies := self._page_tables.prepare_write(tables, start, end, known)) is None:
             return None
-        if (copies := self._page_tables.unshare(tables, start)) is None:
-            return None
-        first_output = 0 if sequence.outputs_every_row else sequence.first_output
-        tokens, output_rows = sequence.tokens[start:end], max(0, end - max(start, first_output))
+        if sequence.outputs_every_row or start + 1 == known:
+            output_rows = end - start
+        else:
+            output_rows = max(0, end - max(start, sequence.first_output))
+        tokens = sequence.tokens[start:end]
         segment = Segment(tables[0], start, tokens, output_rows, [], copies, tables[1:], sequence)
         if images := sequence.images:
             segment.image_runs, segment.shift = images.runs_in(start, end), images.shift_at(start)
@@ -353,12 +378,11 @@ class Scheduler(Generic[S]):
 
     def _mark_computed(self, sequence: S, end: int) -> None:
         # A page that ends in a token still being chosen is named at the next call.
-        first = max(0, sequence.computed - 1) // self._page_size
-        known = min(end, len(sequence.tokens) - (sequence.tokens[-1] < 0))
-        for index in range(first, known // self._page_size):
-            self._page_tables.publish(
-                sequence.tables, index, sequence.keys(index + 1, self._page_size)[index]
-            )
+        size, tokens = self._page_size, sequence.tokens
+        index = (sequence.computed - 1) // size if sequence.computed else 0
+        while (index + 1) * size <= end and (index + 1) * size <= len(tokens) - (tokens[-1] < 0):
+            self._page_tables.publish(sequence.tables, index, sequence.keys(index + 1, size)[index])
+            index += 1
         sequence.computed = end
 
     def _preempt_newest(self) -> None:

@@ -126,7 +126,7 @@ class Stepper:
         return share.first_draw is not None and len(share.rows) == 1 and not share.draft
 
     def _add_drafts(self, step: dict[Branch, Segment]) -> list[BranchRows]:
-        drafts = self._speculator.propose(step, self._scheduler.draft_room)
+        drafts = self._speculator.propose(step, self._scheduler.draft_room, self.runner.draws)
         shares, first_row = [], 0
         for branch, segment in step.items():
             draft = drafts.get(branch)

@@ -29,6 +29,7 @@ class PageTables:
     def __init__(self, pool: PagePool, page_size: int, windows: Sequence[int | None]) -> None:
         self._pool, self._size, self.windows = pool, page_size, windows
         self._sliding = [(number, window) for number, window in enumerate(windows) if window]
+        self._is_plain = len(windows) == 1 and not self._sliding
 
     def cached(self, keys: list[bytes]) -> Tables:
         """The tables of the longest cached prefix that every layer can continue. Takes no page."""
@@ -42,6 +43,17 @@ class PageTables:
                     count = pages.index(GONE, first)
         firsts = [self._behind(window, count * self._size) for window in self.windows]
         return [[GONE] * at + pages[at:count] for pages, at in zip(found, firsts, strict=True)]
+
+    def prepare_write(
+        self, tables: Tables, start: int, end: int, known: int
+    ) -> list[PageCopy] | None:
+        """Gives the slots from `start` to `end` pages of their own. None if too few are free."""
+        if self._is_plain:  # most steps go on in a page that is already the sequence's own
+            table, size = tables[0], self._size
+            if known <= size * len(table) and not self._pool.is_shared(table[start // size]):
+                return []
+        self.slide(tables, start)
+        return self.unshare(tables, start) if self.extend(tables, known, end) else None
 
     def extend(self, tables: Tables, known: int, end: int, is_new: bool = False) -> bool:
         """Makes room for all known tokens, or only up to `end` in a window. All or nothing.

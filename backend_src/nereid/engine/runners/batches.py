@@ -54,10 +54,15 @@ class Columns:
         self.state_slots += segment.state_slots
         if self.has_lora:
             self.lora_slots += [segment.lora_slot] * rows
-        self.positions += range(cached, trunk)
         self.ancestors += NO_ANCESTORS * (trunk - cached)
-        self.slots += [slot_of(pages, index) for index in range(cached, end)]
-        self.output_rows += range(first_row + rows - segment.output_rows, first_row + rows)
+        if rows == segment.output_rows == trunk - cached == 1:  # as most are, and ranges are slow
+            self.positions.append(cached)
+            self.slots.append(slot_of(pages, cached))
+            self.output_rows.append(first_row)
+        else:
+            self.positions += range(cached, trunk)
+            self.slots += [slot_of(pages, index) for index in range(cached, end)]
+            self.output_rows += range(first_row + rows - segment.output_rows, first_row + rows)
         self.pages += pages[gone : -(-end // PAGE_SIZE)]
         if segment.parents:
             self._add_tree(segment.parents, trunk, cached)

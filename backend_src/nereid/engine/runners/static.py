@@ -78,7 +78,9 @@ class StaticRunner(Runner):
         passes = self.buckets.plan(segments)
         for run in passes:
             replay = self._passes[run.bucket]
-            rows = [row for at in run.members for row in range(*first_states[at : at + 2])]
+            rows: Sequence[int] = range(first_states[-1])
+            if len(passes) > 1:
+                rows = [row for at in run.members for row in range(*first_states[at : at + 2])]
             members = [segments[at] for at in run.members]
             for table in range(len(self.windows)):
                 self._upload(table, self._padded(run.bucket, table, members, rows))
@@ -147,7 +149,7 @@ class StaticRunner(Runner):
         return columns
 
     def _padded(
-        self, bucket: Bucket, table: int, segments: list[Segment], state_rows: list[int]
+        self, bucket: Bucket, table: int, segments: list[Segment], state_rows: Sequence[int]
     ) -> Columns:
         """A pass's padded inputs. `output_rows` holds where each row's state is to be written."""
         columns = Columns(

@@ -65,6 +65,7 @@ class Auto:
     def __init__(self, cost: StepCost, ngram: Drafter, network: LevelDrafter | None) -> None:
         self.cost, self._ngram, self._network = cost, ngram, network
         self._records: dict[Branch, DraftRecord] = defaultdict(DraftRecord)
+        self.unscored: set[Branch] = set()  # whose proposals await the tokens that follow
 
     def propose(self, asks: list[DraftRequest], rows: int) -> dict[Branch, Tree]:
         """Gives each branch the draft that pays. The step has `rows` rows without them."""
@@ -72,6 +73,7 @@ class Auto:
             return {}
         plain = self.cost.of(rows)
         self._ngram.propose(asks)
+        self.unscored.update(ask.branch for ask in asks)
         trees, doubtful = {}, []
         for ask in asks:
             record = self._records[ask.branch]
@@ -106,6 +108,7 @@ class Auto:
         return gain > TEMPTING * rows
 
     def observe(self, branch: Branch) -> None:
+        self.unscored.discard(branch)
         if record := self._records.get(branch):
             tokens = branch.tokens[record.known :]
             for acceptance, tree in record.proposals:
@@ -116,6 +119,7 @@ class Auto:
 
     def forget(self, branch: Branch) -> None:
         self._records.pop(branch, None)
+        self.unscored.discard(branch)
 
     def _is_busy(self, rows: int) -> bool:
         plain, fuller = self.cost.of(rows), self.cost.of(rows + 4)

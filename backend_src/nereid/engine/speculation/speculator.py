@@ -30,6 +30,9 @@ class Speculator:
         # Who watches the steps of a request, by its `speculation`.
         self._observers: dict[str, list[Drafter]] = {"off": [], "auto": [*given]}
         self._observers |= {name: [drafter] for name, drafter in self._drafters.items()}
+        self._reading_logits = {
+            name for name, own in self._observers.items() if any(x.reads_logits for x in own)
+        }
         self.auto = auto.Auto(cost, self._drafters["ngram"], network)
 
     @property
@@ -50,7 +53,10 @@ class Speculator:
                 root.needs_all_outputs |= root.request.speculation != "auto"
 
     def propose(
-        self, step: dict[Branch, Segment], room: Callable[[Segment], int]
+        self,
+        step: dict[Branch, Segment],
+        room: Callable[[Segment], int],
+        can_run_ahead: bool = False,
     ) -> dict[Branch, Tree]:
         """The step's drafts. `room` gives the most nodes that a segment can take."""
         if self._network:
@@ -58,10 +64,10 @@ class Speculator:
         drafts: dict[Branch, Tree] = {}
         asks: dict[str, list[DraftRequest]] = defaultdict(list)
         for branch, segment in step.items():
+            if branch.tokens[-1] < 0:  # the step is running ahead
+                continue
             request, depth = branch.request, branch.room
             if branch.computed < len(branch.tokens) or branch.batch_slots > 1 or depth < 1:
-                continue
-            if branch.tokens[-1] < 0:  # the step is running ahead
                 continue
             most = min(room(segment), max(1, MAX_DRAFT_ROWS // len(step)))
             if not most:
@@ -80,26 +86,36 @@ class Speculator:
         for name, own in asks.items():
             self._drafters[name].propose(own)
             drafts |= {ask.branch: ask.tree.best(ask.nodes) for ask in own}
-        if adaptive:
+        # A large batch nearly always has some draft, and then would never run ahead again.
+        is_large = can_run_ahead and len(adaptive) > auto.SAMPLED
+        if adaptive and not (is_large and not drafts and self.can_spare(list(step))):
             rows = sum(len(segment.tokens) for segment in step.values())
             drafts |= self.auto.propose(adaptive, rows + sum(map(len, drafts.values())))
         return drafts
 
     def reads_logits(self, branch: Branch) -> bool:
-        return any(drafter.reads_logits for drafter in self._observers[branch.request.speculation])
+        return branch.request.speculation in self._reading_logits
 
     def can_spare(self, branches: list[Branch]) -> bool:
         """Whether the next step may start without drafts, before these branches' new tokens."""
-        if any(self._observers[b.request.speculation] or b.supplied_draft() for b in branches):
-            return False
+        for branch in branches:
+            request = branch.request
+            if self._observers[request.speculation] or (
+                request.supplied_draft and branch.supplied_draft()
+            ):
+                return False
         adaptive = [branch for branch in branches if branch.request.speculation == "auto"]
         if len(branches) > self._guided_batch:
             adaptive = [branch for branch in adaptive if not branch.constraint]
         return not self.auto.is_tempted(adaptive, len(branches))
 
-    def observe(self, branch: Branch, outcome: Callable[[], Outcome]) -> None:
+    def is_watching(self, branch: Branch) -> bool:
+        """Whether `observe` has any use for the branch's last step."""
+        return branch in self.auto.unscored or bool(self._observers[branch.request.speculation])
+
+    def observe(self, branch: Branch, outcome: Outcome) -> None:
         for drafter in self._observers[branch.request.speculation]:
-            drafter.observe(branch, outcome())
+            drafter.observe(branch, outcome)
         self.auto.observe(branch)
 
     def after_step(self) -> None:
