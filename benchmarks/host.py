@@ -24,6 +24,7 @@ import psutil
 import stand_in_device
 from race.own_server import OwnServer, serving
 
+from nereid.processes import collect_garbage_seldom
 from nereid_client import AsyncClient
 
 PROMPT_TOKENS, REPLY_TOKENS = 128, (128, 384)
@@ -50,6 +51,7 @@ def engine_alone(folder: Path, streams: int, steps: int = 600) -> float:
     stand_in_device.install(folder)
     settings = Settings(model=str(folder), max_batch_size=streams, kv_cache_tokens=1024 * streams)
     engine = start_engine(settings, open_model(settings))
+    collect_garbage_seldom()
     unsent, free_seats, tokens, seconds = enumerate(requests("alone")), streams, 0, 0.0
     for _ in range(steps):
         arrivals = [next(unsent) for _ in range(free_seats)]

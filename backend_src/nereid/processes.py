@@ -1,5 +1,6 @@
 """Starts Nereid's own processes, and knows the place of one that torchrun started."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -23,6 +24,12 @@ def torchrun_place() -> Place | None:
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     rank, ranks, local_rank, local_ranks = (int(os.environ[name]) for name in names)
     return Place(rank, ranks, local_rank, local_ranks, os.environ["MASTER_ADDR"])
+
+
+def collect_garbage_seldom() -> None:
+    """For a process that has started up, and from now on makes a few objects for every token."""
+    gc.freeze()  # or the libraries' objects would make every full collection a pause in all streams
+    gc.set_threshold(20_000)  # with Python's 700, each step of a large batch would have several
 
 
 def start_module(

@@ -187,6 +187,17 @@ class TestRunningAhead:
         assert {step["phase"] for step in steps} == {"prefill", "decode", "verify"}
         assert len(steps) < 30
 
+    def test_a_large_batch_does_not_stop_for_one_sequences_drafts(self, tiny, tmp_path):
+
+        engine = make_engine(tiny[0], step_trace=str(tmp_path / "t"), **SMALL)
+        repeats = {"logit_bias_ids": (7,), "logit_bias_weights": (99,)}
+        engine.submit("repeats", [7, 7, 7], Options(max_tokens=6, **repeats))
+        for token in range(10, 25):
+            engine.submit(str(token), [token], Options(max_tokens=6, repetition_penalty=2))
+        while engine.busy:
+            engine.step()
+        assert [step["ahead"] for step in read_trace(tmp_path / "t")] == [False] + [True] * 5
+
     def test_a_stop_discards_the_step_ahead_and_the_reply_is_cached(self, traced, tiny):
         llm, generate = traced
         prompt = random_ids(25, seed=4)

@@ -136,6 +136,18 @@ def test_the_gateways_workers_share_its_places(server):
     server.wait_until_idle()
 
 
+def test_a_response_that_one_worker_stored_is_found_by_the_other(server):
+    body, found = {"input": "the sea", "max_output_tokens": 16}, []
+    for resting in gateway_workers(server):
+        resting.suspend()
+        try:
+            found.append(json.load(server.http("/v1/responses", body, server.api_port)))
+        finally:
+            resting.resume()
+        body["previous_response_id"] = found[-1]["id"]
+    assert found[1]["usage"]["input_tokens"] > found[0]["usage"]["input_tokens"]
+
+
 def test_the_gateway_comes_back_whole_when_a_worker_dies(server):
     def answers():
         with suppress(OSError):

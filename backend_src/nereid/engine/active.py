@@ -35,6 +35,12 @@ class BranchRows:
     first_draw: int | None = None  # its place in the step's draws, if the device samples
     logits: list[Row] = field(default_factory=list)  # if the host samples
 
+    def outcome(self, states: list[Tensor], path: list[int]) -> Outcome:
+        kept_rows = [*self.rows, *(self.rows.stop + node for node in path)]
+        return Outcome(
+            self.known - len(self.rows), kept_rows, states, self.draft, path, self.logits
+        )
+
 
 class ActiveRequests(dict[str, Generation]):
     """The search of each unfinished request, by request id."""
@@ -77,7 +83,7 @@ class ActiveRequests(dict[str, Generation]):
     ) -> list[Output]:
         branch, known, draft, rows = share.branch, share.known, share.draft, share.rows
         branch.outputs_from = known
-        if generation.scores_prompt:
+        if share.first_draw is None and generation.scores_prompt:
             # A drafter may have asked for rows that were scored before a preemption.
             scored = len(generation.request.prompt) - 1 - len(generation.unscored_prompt())
             unscored = rows[scored - (known - len(rows)) :][: len(generation.unscored_prompt())]
@@ -99,9 +105,7 @@ class ActiveRequests(dict[str, Generation]):
         if draft.tokens:
             path = self._keep_accepted(generation, branch, known, draft)
         if self._speculator.is_watching(branch):
-            kept_rows = [*rows, *(rows.stop + node for node in path)]
-            outcome = Outcome(known - len(rows), kept_rows, states, draft, path, share.logits)
-            self._speculator.observe(branch, outcome)
+            self._speculator.observe(branch, share.outcome(states, path))
         generation.report(outputs)
         for output in outputs:
             self.totals.generated_tokens_total += len(output.ids)

@@ -204,11 +204,8 @@ class Scheduler(Generic[S]):
             return 0
         before, most = len(step), max(self._max_sequences, MAX_SEQUENCES)
         for sequence in islice(self.running, first, first + most - before):
-            if (
-                sequence.computed + 1 != len(sequence.tokens)
-                or sequence.paused
-                or sequence is short
-            ):
+            is_held = sequence.paused or (sequence.images and sequence.awaits_image)
+            if is_held or sequence is short or sequence.computed + 1 != len(sequence.tokens):
                 break
             if not (segment := self._advance(sequence, 1)):
                 break

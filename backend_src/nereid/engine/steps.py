@@ -37,6 +37,14 @@ class InFlightStep:
     states: list[Tensor]
 
 
+def _is_self_contained(flight: InFlightStep) -> bool:
+    """Whether the next step can start before the host has read this one's results."""
+    for share in flight.shares:
+        if share.first_draw is None or len(share.rows) != 1 or share.draft.tokens:
+            return False
+    return True
+
+
 class Stepper:
     def __init__(
         self,
@@ -94,7 +102,7 @@ class Stepper:
         chunks = [segment for segment in segments if len(segment.tokens) > 1]
         work = sum(len(chunk.tokens) * self._scheduler.work_of(chunk.cached) for chunk in chunks)
         shares = self._add_drafts(step)
-        rows = len(segments) - len(chunks) + sum(len(share.draft) for share in shares)
+        rows = len(segments) - len(chunks) + sum([len(share.draft.tokens) for share in shares])
         states = self.runner.submit(segments)
         self._monitor.after_step(segments, self.runner.shape_stats)
         return InFlightStep(started, rows, work, shares, states)
@@ -103,8 +111,8 @@ class Stepper:
         """Starts the next step on tokens that are still on the device, if nothing needs them."""
         branches = [share.branch for share in flight.shares]
         if not (
-            self.runner.draws
-            and all(map(self._is_self_contained, flight.shares))
+            _is_self_contained(flight)
+            and self.runner.draws
             and self._speculator.can_spare(branches)
         ):
             return None
@@ -121,22 +129,19 @@ class Stepper:
                 branch.tokens.pop()
                 branch.paused, branch.is_tentative = paused, False
 
-    def _is_self_contained(self, share: BranchRows) -> bool:
-        """Whether a branch's next step can start before the host has read this one's results."""
-        return share.first_draw is not None and len(share.rows) == 1 and not share.draft
-
     def _add_drafts(self, step: dict[Branch, Segment]) -> list[BranchRows]:
         drafts = self._speculator.propose(step, self._scheduler.draft_room, self.runner.draws)
         shares, first_row = [], 0
         for branch, segment in step.items():
-            draft = drafts.get(branch)
+            draft = drafts.get(branch, NO_DRAFT)
             rows = range(first_row, first_row + segment.output_rows)
-            if not (draft and self._scheduler.add_draft(branch, segment, draft)):
+            if not (draft.tokens and self._scheduler.add_draft(branch, segment, draft)):
                 draft = NO_DRAFT
-            first_row = rows.stop + len(draft)
+            first_row += segment.output_rows  # which now counts the draft's
             caught_up = branch.computed == len(branch.tokens) and not branch.request.embedding
             if rows:
-                logit_rows = range(rows.stop - caught_up, first_row)
+                is_one_row = caught_up and segment.output_rows == 1
+                logit_rows = rows if is_one_row else range(rows.stop - caught_up, first_row)
                 shares.append(BranchRows(branch, branch.computed, draft, rows, logit_rows))
         return shares
 

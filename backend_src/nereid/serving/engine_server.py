@@ -3,7 +3,6 @@
 The process ends when its last attachment does, or with its owner.
 """
 
-import gc
 import logging
 import os
 import selectors
@@ -20,6 +19,7 @@ from nereid.engine.lora.catalog import LoraCatalog
 from nereid.engine.outputs import Output, Stats
 from nereid.errors import Cancelled, StartupError, Unavailable
 from nereid.logs import as_request_error, log_to_stderr, stderr_writer
+from nereid.processes import collect_garbage_seldom
 from nereid.serving import protocol
 from nereid.serving.channel import Channel
 from nereid.serving.owner import OwnerWatcher
@@ -273,8 +273,7 @@ def run_engine_server(load: Callable[[Settings, WeightsRecord], Worker]) -> None
             while True:
                 _send(Channel(listener.accept()[0]), protocol.StartupFailed(str(error)))
     else:
-        # The libraries' objects would make every full collection a pause in all streams.
-        gc.freeze()
+        collect_garbage_seldom()
         try:
             EngineServer(worker, listener, owner, settings.drain_seconds).run()
         except Exception:  # as when the weights are half written, or the new ones not recorded

@@ -142,7 +142,7 @@ def _read(
     top_log_probs: list[list[float]] | None = None,
 ) -> list[Drawn]:
     if not (log_probs and top_ids and top_log_probs):
-        return [Drawn(token) for token in tokens]
+        return list(map(Drawn, tokens))
     return [
         Drawn(token, own, list(zip(ids, tops, strict=True)))
         for token, (own,), ids, tops in zip(tokens, log_probs, top_ids, top_log_probs, strict=True)

@@ -1,9 +1,9 @@
 """One continuation of a prompt: which tokens may come next, and which would end it."""
 
 import copy
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nereid.engine.biases import MAX_WORD_TOKENS
 from nereid.engine.outputs import Alternatives, FinishReason
@@ -21,7 +21,7 @@ from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer
 
 
-class TokenChoice(NamedTuple):
+class TokenChoice(Struct, frozen=True, gc=False):
     token: int
     finish_reason: FinishReason
     held: int  # bytes at the end of the text that may not be shown
@@ -60,7 +60,7 @@ class Branch(Sequence):
 
     @property
     def made(self) -> int:
-        return self.length - len(self.request.prompt)
+        return len(self.tokens) + self.forgotten - len(self.request.prompt)
 
     @property
     def room(self) -> int:
@@ -102,6 +102,8 @@ class Branch(Sequence):
 
     def edits(self) -> Edits | None:
         """What changes the next token's logits."""
+        if not (self.constraint or self._penalties.active or self.request.min_tokens):
+            return None
         if not self.constraint:
             return self._edits_after(self._penalties, self.tokens, 0)
         mask = self.constraint.mask
@@ -149,6 +151,16 @@ class Branch(Sequence):
         self._stops = choice.stops
         if self.constraint and not choice.finish_reason:
             self.constraint = self.constraint.after(choice.token, is_forked)
+
+    def take_if_uneventful(self, token: int) -> bool:
+        """`consider` and `take` at once, if nothing reads the text and the token ends nothing."""
+        is_last = self.made + 1 == self.request.max_tokens
+        if self._stops or self.constraint or is_last or token in self._end_ids:
+            return False
+        self.tokens.append(token)
+        if self._penalties.active:
+            self._penalties.keep(token)
+        return True
 
     def fork(self) -> "Branch":
         other = copy.copy(self)

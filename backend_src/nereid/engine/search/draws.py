@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from nereid.engine.outputs import Alternatives
@@ -25,7 +26,8 @@ class Edits(NamedTuple):
     allowed: TokenMask | None = None
 
 
-class Draw(NamedTuple):
+# There is one of each for every token, and a Struct is made several times as fast as a NamedTuple.
+class Draw(Struct, gc=False):
     row: int  # of the step's states
     cutoffs: Cutoffs = Cutoffs()
     chance: float = 0  # from [0, 1)
@@ -33,7 +35,7 @@ class Draw(NamedTuple):
     describes: bool = False  # log probabilities are wanted
 
 
-class Drawn(NamedTuple):
+class Drawn(Struct, gc=False):
     token: int
     log_prob: float = 0
     alternatives: Alternatives | None = None

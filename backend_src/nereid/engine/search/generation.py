@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from nereid.engine.outputs import Alternatives, Details, Output
@@ -84,7 +85,7 @@ class Generation:
             self.details.first_token_ms = self._elapsed_ms()
             outputs[0].prompt_log_probs = self._prompt_log_probs
             outputs[0].prompt_alternatives = self._prompt_alternatives
-        if outputs and all(branch.has_ended for branch in self.branches):
+        if outputs and self.branches[0].has_ended and all(x.has_ended for x in self.branches):
             self.details.total_ms = self._elapsed_ms()
             outputs[-1].details = self.details
 
@@ -105,7 +106,9 @@ class Generation:
 
     def _described(self, choice: TokenChoice, log_probs: Row) -> TokenChoice:
         alternatives = self._likeliest(log_probs)
-        return choice._replace(log_prob=float(log_probs[choice.token]), alternatives=alternatives)
+        return structs.replace(
+            choice, log_prob=float(log_probs[choice.token]), alternatives=alternatives
+        )
 
     def _likeliest(self, log_probs: Row) -> Alternatives:
         count = self.request.options.num_top_log_probs

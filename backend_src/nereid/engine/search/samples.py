@@ -7,6 +7,8 @@ already there, and the next is chosen from them. So a draft changes only how man
 import math
 from collections.abc import Callable, Sequence
 
+from msgspec import structs
+
 from nereid.engine.outputs import Output
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch, TokenChoice
@@ -26,6 +28,8 @@ class Samples(Generation):
         self._describes = options.return_log_probs or options.num_top_log_probs > 0
 
     def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
+        if branch.batch_slots == 1:
+            return [self._extend(branch, lambda b, row: self._choose(b, logits[row]), draft, 1)]
         # Forking waits until now, so that the prompt is computed once and its pages are shared.
         siblings = [branch, *(self._fork(branch) for _ in range(branch.batch_slots - 1))]
         for index, sibling in enumerate(siblings[1:], 1):
@@ -42,7 +46,7 @@ class Samples(Generation):
         cutoffs = GREEDY if branch.constraint and branch.must_end else sampler.cutoffs
         chance = sampler.chance(branch.index, position)
         draws = [Draw(first_row, cutoffs, chance, branch.edits(), self._describes)]
-        if not draft:
+        if not draft.tokens:
             return draws
         if branch.constraint:  # a node's mask is made only once the node has been accepted
             return None
@@ -54,6 +58,13 @@ class Samples(Generation):
         return draws
 
     def take(self, branch: Branch, drawn: Sequence[Drawn], draft: Tree) -> list[Output]:
+        token = drawn[0].token
+        if (
+            not (draft.tokens or self._describes)
+            and token >= 0
+            and branch.take_if_uneventful(token)
+        ):
+            return [Output(self.request_id, branch.index, [token])]
         return [self._extend(branch, lambda b, row: self._accept(b, drawn[row]), draft, 1)]
 
     def _extend(
@@ -80,7 +91,7 @@ class Samples(Generation):
         if not self._describes:
             return choice
         tops = (drawn.alternatives or [])[: self.request.options.num_top_log_probs]
-        return choice._replace(log_prob=drawn.log_prob, alternatives=tops)
+        return structs.replace(choice, log_prob=drawn.log_prob, alternatives=tops)
 
     def _choose(self, branch: Branch, logits: Row) -> TokenChoice:
         proposal, drawn_from = None, self.request.draft_logits

@@ -87,8 +87,10 @@ class Speculator:
             self._drafters[name].propose(own)
             drafts |= {ask.branch: ask.tree.best(ask.nodes) for ask in own}
         # A large batch nearly always has some draft, and then would never run ahead again.
-        is_large = can_run_ahead and len(adaptive) > auto.SAMPLED
-        if adaptive and not (is_large and not drafts and self.can_spare(list(step))):
+        if can_run_ahead and len(step) > auto.SAMPLED and not (drafts or self._network):
+            is_tempted = self.auto.is_tempted([ask.branch for ask in adaptive], len(step))
+            adaptive = adaptive if is_tempted else []
+        if adaptive:
             rows = sum(len(segment.tokens) for segment in step.values())
             drafts |= self.auto.propose(adaptive, rows + sum(map(len, drafts.values())))
         return drafts
