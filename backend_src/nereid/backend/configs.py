@@ -72,7 +72,7 @@ def _python(
     return "\n".join(
         [
             'backend: "python"',
-            "# One instance: the engine does the batching, and two would reorder chunks and turns.",
+            "# One instance, or chunks and turns would be reordered. Only `nereid serve` adds any.",
             "instance_group [ { count: 1 kind: KIND_CPU } ]",
             *extra,
             _signature(inputs, outputs, batch),
