@@ -204,8 +204,13 @@ class Scheduler(Generic[S]):
             return 0
         before, most = len(step), max(self._max_sequences, MAX_SEQUENCES)
         for sequence in islice(self.running, first, first + most - before):
-            is_held = sequence.paused or (sequence.images and sequence.awaits_image)
-            if is_held or sequence is short or sequence.computed + 1 != len(sequence.tokens):
+            if sequence.computed + 1 != len(sequence.tokens) or sequence is short:
+                break
+            if (
+                sequence.paused
+                or sequence.is_tentative
+                or (sequence.images and sequence.awaits_image)
+            ):
                 break
             if not (segment := self._advance(sequence, 1)):
                 break
