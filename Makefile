@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 KERNEL_SOURCES := $(wildcard backend_src/nereid/ops/cpu/csrc/*)
 QUESTION ?= In two sentences, why is the sea salty?
 
-.PHONY: run install lint test bench host neighbours soak fuzz clients gpu arm generated
+.PHONY: run install lint test bench host neighbours soak fuzz clients fleet gpu arm generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -50,6 +50,14 @@ clients: $(INSTALLED) .clients/installed
 	PYTHON=$(PYTHON) tests/clients/install
 	touch $@
 
+# Two servers behind other projects' routers, and the manifests against their schemas. Needs npm.
+fleet: $(INSTALLED) .fleet/installed
+	$(BIN)/pytest tests/fleet $(ARGS)
+
+.fleet/installed: tests/fleet/install
+	PYTHON=$(PYTHON) tests/fleet/install
+	touch $@
+
 # The NEON kernels under QEMU. Needs Debian's gcc-aarch64-linux-gnu and qemu-user.
 arm: $(INSTALLED)
 	aarch64-linux-gnu-gcc --version && qemu-aarch64 --version
@@ -66,6 +74,7 @@ generated: $(INSTALLED)
 	$(BIN)/python tools/generate.py
 
 $(INSTALLED): pyproject.toml setup.py $(KERNEL_SOURCES)
+	@$(PYTHON) backend_src/nereid/serving/host_check.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile torch==2.13.0
 	$(BIN)/pip install --no-compile --editable ".[dev]"

@@ -11,7 +11,7 @@ import triton_python_backend_utils as pb_utils
 from msgspec import structs
 
 from nereid.backend.lora_gauge import LoraGauge
-from nereid.engine.outputs import Stats
+from nereid.engine.outputs import KV_BLOCK_TOKENS, Stats
 from nereid.serving.link import RESTARTS_VARIABLE
 
 DESCRIPTIONS = {
@@ -33,6 +33,9 @@ DESCRIPTIONS = {
     "requests_waiting": "Requests in the queue, or waiting to join it",
     "kv_pages_used": "KV pages held by running requests",
     "kv_pages": "KV pages in the pool",
+    "kv_usage_ratio": "The share of the KV pool that running requests hold, from 0 to 1",
+    "kv_blocks": "Blocks of tokens that the KV pool can hold, in all of the model's layers",
+    "kv_block_tokens": "Tokens in one of those blocks",
     "conversations_open": "Conversations whose history is kept",
     "weights_version": "The version of the weights that new requests get",
 }
@@ -60,8 +63,8 @@ class Metrics:
     def __init__(self) -> None:
         self._families: list[object] = []  # a metric dies with its family
         self._metrics: dict[tuple[str, str], pb_utils.Metric] = {}
-        self._gauges: dict[str, int] = {}
         self.lora_gauge = LoraGauge()
+        self._gauges: dict[str, float] = {}
         self._counts: dict[tuple[str, str], float] = defaultdict(float)
         self._observed = {name: [0] * (len(each[1]) + 1) for name, each in HISTOGRAMS.items()}
         for name, text in DESCRIPTIONS.items():
@@ -72,12 +75,14 @@ class Metrics:
             self._declare(f"{name}_sum", text, True)
             self._declare(f"{name}_count", text, True)
         self.record("triton_restarts", int(os.getenv(RESTARTS_VARIABLE) or 0))
+        self.record("kv_block_tokens", KV_BLOCK_TOKENS)
 
     def report(self, stats: Stats) -> None:
         for name, value in structs.asdict(stats).items():
             self.record(name, value)
+        self.record("kv_usage_ratio", stats.kv_pages_used / max(stats.kv_pages, 1))
 
-    def record(self, name: str, value: int) -> None:
+    def record(self, name: str, value: float) -> None:
         """Adds to a `_total` counter, or sets a gauge, without waiting for `flush`."""
         if name.endswith("_total"):
             if value:
@@ -89,7 +94,7 @@ class Metrics:
     def note_engine_gone(self) -> None:
         self.lora_gauge.hide()
         self._gauges.clear()
-        for name in ("requests_running", "requests_waiting", "kv_pages_used"):
+        for name in ("requests_running", "requests_waiting", "kv_pages_used", "kv_usage_ratio"):
             self.record(name, 0)
         self._gauges.clear()  # the next engine may report to another model first
 

@@ -10,7 +10,7 @@ from nereid.engine.images.encoder import ImageEncoder
 from nereid.engine.lora.adapter import LoraUsage
 from nereid.engine.lora.slots import LoraSlots
 from nereid.engine.monitor import StepMonitor
-from nereid.engine.outputs import Output, Stats
+from nereid.engine.outputs import KV_BLOCK_TOKENS, Output, Stats
 from nereid.engine.request import Request
 from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Scheduler
@@ -178,6 +178,7 @@ class Engine:
             requests_waiting=len(self._active) - running,
             kv_pages_used=pool.page_count - pool.available,
             kv_pages=pool.page_count,
+            kv_blocks=self.runner.cache_tokens // KV_BLOCK_TOKENS,
         )
 
     def lora_usage(self) -> LoraUsage:

@@ -6,6 +6,7 @@ from msgspec import Struct, structs
 
 from nereid.errors import NereidError
 
+KV_BLOCK_TOKENS = 16  # the unit in which routers learn the size of the cache, on any device
 FinishReason = Literal["", "length", "eos", "stop"]
 Alternatives = list[tuple[int, float]]  # tokens and their log probabilities, likeliest first
 
@@ -77,6 +78,7 @@ class Stats(Struct):
     requests_waiting: int = 0
     kv_pages_used: int = 0
     kv_pages: int = 0
+    kv_blocks: int = 0
 
     def since(self, earlier: "Stats") -> "Stats":
         totals = [name for name in self.__struct_fields__ if name.endswith("_total")]

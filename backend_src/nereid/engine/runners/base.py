@@ -76,6 +76,11 @@ class Runner(ABC):
         assert self.lora
         return self.lora.write(slot, path)
 
+    @property
+    def cache_tokens(self) -> int:
+        """What the pool holds, where a token takes a slot in each page table."""
+        return self.page_count // len(self.windows) * self.page_size
+
     def longest(self, chunk: int) -> int:
         return tables.longest(self.page_count, self.page_size, self.windows, chunk)
 
