@@ -1,5 +1,7 @@
 """The example is not run on a cluster. What it names is checked against a real server."""
 
+import re
+
 import pytest
 import yaml
 
@@ -9,11 +11,15 @@ from nereid.declared import build
 from nereid.errors import StartupError
 from nereid.serving.supervisor import EXIT_SECONDS
 from nereid.settings import Settings, variable_for
-from support.server import ROOT
+from support.server import ROOT, wait_until
 
-DEPLOYMENT, SERVICE, AUTOSCALER = yaml.safe_load_all(
-    (ROOT / "deploy/kubernetes/nereid.yaml").read_text()
-)
+
+def manifests(name):
+    return yaml.safe_load_all((ROOT / "deploy/kubernetes" / name).read_text())
+
+
+DEPLOYMENT, SERVICE, AUTOSCALER = manifests("nereid.yaml")
+(SCALED,), (CHART_VALUES,) = manifests("keda.yaml"), manifests("endpoint-picker.values.yaml")
 POD = DEPLOYMENT["spec"]["template"]
 (CONTAINER,) = POD["spec"]["containers"]
 PORTS = {port["name"]: port["containerPort"] for port in CONTAINER["ports"]}
@@ -53,3 +59,46 @@ def test_its_probes_and_its_metric_answer(server):
     with server.http(scraping["prometheus.io/path"], port=server.metrics_port) as page:
         assert f"# TYPE {metric['pods']['metric']['name']} gauge" in page.read().decode()
     assert AUTOSCALER["spec"]["scaleTargetRef"]["name"] == DEPLOYMENT["metadata"]["name"]
+
+
+def picker_metrics():
+    picker = CHART_VALUES["router"]["epp"]
+    config = yaml.safe_load(picker["pluginsCustomConfig"][picker["pluginsConfigFile"]])
+    plugins = {plugin["type"]: plugin.get("parameters") for plugin in config["plugins"]}
+    assert {each["pluginRef"] for each in config["schedulingProfiles"][0]["plugins"]} < {*plugins}
+    (engine,) = plugins["core-metrics-extractor"]["engineConfigs"]
+    assert engine.pop("name") == plugins["core-metrics-extractor"]["defaultEngine"]
+    assert plugins["metrics-data-source"]["port"] == PORTS["metrics"]
+    return plugins["metrics-data-source"]["path"], engine
+
+
+def test_the_endpoint_picker_and_keda_find_the_pods():
+    pods = CHART_VALUES["router"]["modelServers"]
+    assert pods["matchLabels"] == POD["metadata"]["labels"]
+    assert pods["targetPorts"] == [{"number": PORTS["api"]}]
+    assert SCALED["spec"]["scaleTargetRef"] == AUTOSCALER["spec"]["scaleTargetRef"]
+    taken_over = SCALED["spec"]["advanced"]["horizontalPodAutoscalerConfig"]["name"]
+    assert taken_over == AUTOSCALER["metadata"]["name"]
+
+
+def test_the_endpoint_picker_and_keda_read_a_running_request(server, client):
+    path, names = picker_metrics()
+    del names["loraSpec"]  # which only a server with adapters has
+    queries = [trigger["metadata"]["query"] for trigger in SCALED["spec"]["triggers"]]
+    assert {re.search(r"nereid_\w+", query)[0] for query in queries} < {*names.values()}
+
+    def scrape():
+        with server.http(path, port=server.metrics_port) as page:
+            values = dict(re.findall(r"^(nereid_\w+) (\S+)$", page.read().decode(), re.M))
+        return {spec: float(values[name]) for spec, name in names.items()}
+
+    stream = client.stream([7] * 1000, max_tokens=4000, ignore_eos=True)
+    next(stream)
+    seen = wait_until(lambda: (seen := scrape())["kvUsageSpec"] > 0 and seen)
+    assert (seen["runningRequestsSpec"], seen["queuedRequestsSpec"]) == (1, 0)
+    tokens = seen["cacheBlockSizeSpec"] * seen["cacheNumBlocksSpec"]
+    assert tokens == 16 * server.metric("kv_pages")
+    assert 0 < seen["kvUsageSpec"] * tokens < 5000
+    wait_until(lambda: scrape()["kvUsageSpec"] * tokens > 1000)
+    stream.close()
+    wait_until(lambda: scrape()["kvUsageSpec"] == 0)

@@ -18,7 +18,16 @@ from nereid.gateway.anthropic import errors as anthropic_errors
 from nereid.gateway.anthropic import routes as messages
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.model import ServedModel, tls_of
-from nereid.gateway.openai import chat, completions, embeddings, errors, loras, models, tokens
+from nereid.gateway.openai import (
+    chat,
+    completions,
+    embeddings,
+    errors,
+    loras,
+    models,
+    render,
+    tokens,
+)
 from nereid.gateway.openai.responses import routes as responses
 from nereid.gateway.openai.responses.store import ResponseStore
 from nereid.gateway.origins import parse_origins
@@ -34,6 +43,8 @@ OPENAI = {
     ("GET", "/v1/models/{name:path}"): models.show_model,
     ("POST", "/v1/completions"): completions.complete,
     ("POST", "/v1/chat/completions"): chat.chat,
+    ("POST", "/v1/completions/render"): render.render_completions,
+    ("POST", "/v1/chat/completions/render"): render.render_chat,
     ("POST", "/v1/embeddings"): embeddings.embed,
     ("POST", "/v1/load_lora_adapter"): loras.load,
     ("POST", "/v1/unload_lora_adapter"): loras.unload,

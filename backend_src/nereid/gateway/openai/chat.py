@@ -9,7 +9,7 @@ from nereid.gateway.assistant import AssistantRequest, ReplyReader
 from nereid.gateway.bodies import read_as
 from nereid.gateway.conversation import Conversation, Thinking
 from nereid.gateway.openai import models
-from nereid.gateway.openai.fields import SamplingRequest, TopLogProbsCount
+from nereid.gateway.openai.fields import ROUTER_DEFAULTS, SamplingRequest, TopLogProbsCount
 from nereid.gateway.openai.messages import ChatMessages, turns_of
 from nereid.gateway.openai.replies import FINISH_REASONS, ResponseBuilder, ResponseNames
 from nereid.gateway.openai.thinking import Budget, ReasoningObject, ThinkingObject, merged
@@ -27,6 +27,8 @@ NO_OP_VALUES = {
     "function_call": ("none",),
     "echo": (False,),
     "spaces_between_special_tokens": (True, False),
+    "stream_reasoning": (True,),
+    **ROUTER_DEFAULTS,
 }
 TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents")
 GUIDE_FIELDS = (

@@ -7,7 +7,12 @@ from msgspec import Meta
 
 from nereid.gateway.bodies import read_as
 from nereid.gateway.openai import models
-from nereid.gateway.openai.fields import SamplingRequest, TopLogProbsCount, prompts_in
+from nereid.gateway.openai.fields import (
+    ROUTER_DEFAULTS,
+    SamplingRequest,
+    TopLogProbsCount,
+    prompts_in,
+)
 from nereid.gateway.openai.replies import FINISH_REASONS, ResponseBuilder, ResponseNames
 from nereid.gateway.request_context import RequestContext
 from nereid.gateway.vocabulary import IncrementalDetokenizer, Vocabulary, finite
@@ -20,6 +25,7 @@ MAX_PROMPTS = 256
 NO_OP_VALUES = {
     "suffix": ("",),
     "spaces_between_special_tokens": (True, False),
+    **ROUTER_DEFAULTS,
 }
 
 

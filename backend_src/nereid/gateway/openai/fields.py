@@ -17,6 +17,8 @@ TopLogProbsCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 # The server enforces each list's real limit. This bound saves sending it a million items first.
 BOUNDED_LIST = Meta(max_length=4096)
+# SGLang's fields, which its router and vLLM's add to every request that they pass on.
+ROUTER_DEFAULTS = {"no_stop_trim": (False,), "return_hidden_states": (False,)}
 
 SAME_NAMES = (
     *("temperature", "top_p", "min_p", "typical_p", "min_tokens", "ignore_eos", "stop_token_ids"),
