@@ -288,6 +288,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ]
         | None
     ) = None
+    image_hosts: (
+        Annotated[str, Meta(description="Hosts whose image URLs the gateway fetches, with commas.")]
+        | None
+    ) = None
+    image_fetch_seconds: Annotated[float, _seconds("The most that fetching one may take.")] = 10
     api_cert: Annotated[str, _file("A PEM certificate. The gateway then serves HTTPS.")] | None = (
         None
     )

@@ -98,7 +98,10 @@ class Truth:
 
     def inputs(self, messages, images):
         text = self.processor.tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False
+            messages,
+            chat_template=self.processor.chat_template,
+            add_generation_prompt=True,
+            tokenize=False,
         )
         shown = [[each.convert("RGB") for each in images]] if images else None
         return self.processor(

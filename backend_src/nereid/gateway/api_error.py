@@ -32,7 +32,7 @@ class ApiError(Exception):
 
     def renamed(self, fields: dict[str, str]) -> str:
         """The message, with the API's name for the tensor that it starts with."""
-        found = re.match(r"(text \d+: )?(\w+): ", self.message)
+        found = re.match(r"(text \d+: )?(\w+(?:\[\d+\])?): ", self.message)
         if found and found[2] in fields:
             return f"{fields[found[2]]}: {found[1] or ''}{self.message[found.end() :]}"
         return self.message

@@ -31,6 +31,7 @@ from nereid.gateway.openai import (
 from nereid.gateway.openai.responses import routes as responses
 from nereid.gateway.openai.responses.store import ResponseStore
 from nereid.gateway.origins import parse_origins
+from nereid.gateway.pictures import PictureLoader, new_session, parse_hosts
 from nereid.gateway.refusals import Refusals
 from nereid.gateway.request_context import Endpoint, request_id_of
 from nereid.gateway.triton_client import TritonClient
@@ -72,6 +73,7 @@ TGI = {
 def make_app(settings: Settings, workers: Workers) -> Starlette:
     if tls := tls_of(settings):
         tls.credentials()  # so that a missing file is one clear line at the start
+    parse_hosts(settings.image_hosts)  # likewise
     places, bodies = QueuePlaces(workers), BodyBudget(settings.max_body_bytes, workers)
 
     stored = ResponseStore(settings.max_stored_bytes)
@@ -79,11 +81,15 @@ def make_app(settings: Settings, workers: Workers) -> Starlette:
     @asynccontextmanager
     async def connected(app: Starlette) -> AsyncIterator[dict[str, Any]]:
         key = settings.api_key or ""
-        async with TritonClient(settings.triton_address, api_key=key, tls=tls) as client:
+        async with (
+            TritonClient(settings.triton_address, api_key=key, tls=tls) as client,
+            new_session() as session,
+        ):
             refusals = Refusals(client, is_logged=settings.log_requests != "off")
             reporting = asyncio.create_task(refusals.keep_reporting())
             model = ServedModel(client, places)
-            yield {"model": model, "refusals": refusals, "bodies": bodies, "responses": stored}
+            state = {"model": model, "refusals": refusals, "bodies": bodies, "responses": stored}
+            yield state | {"pictures": PictureLoader(settings, session)}
             reporting.cancel()
 
     routes = [

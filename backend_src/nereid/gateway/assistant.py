@@ -82,6 +82,7 @@ class AssistantRequest:
         inline_reasoning: bool = False,
     ) -> "AssistantRequest":
         """`options` are those of Triton that the API has set, with any guide for the text."""
+        await context.request.state.pictures.load(context, card, conversation)
         request = cls(card, conversation, options, inline_reasoning)
         if request.has_marks or options.get("stop_words") or options.get("return_log_probs"):
             request.vocabulary = await context.model.vocabulary()

@@ -17,6 +17,8 @@ NoOpValues = Mapping[str, tuple[Any, ...]]
 
 MAX_DEPTH = 64
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+# Some encoders escape slashes and break lines.
+_BASE64_RUN = re.compile(rb"(?<![\w+/\\])[\w+/\\]{256,}+")
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
@@ -31,6 +33,15 @@ def parse_json(text: bytes, name: str = "the body") -> Any:
         return decode_json(text.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeError) as cause:
         raise ApiError(f"{name} is not JSON: {cause}") from None
+
+
+def parse_json_with_files(text: bytes, limit: int) -> Any:
+    """For a body that is over `limit` only by its long runs of base64, which parse quickly."""
+    in_files = sum(found.end() - found.start() for found in _BASE64_RUN.finditer(text))
+    if len(text) - in_files > limit:
+        message = f"the body is over the limit of {limit} bytes, even without its images"
+        raise ApiError(message, 413, "body_too_large")
+    return parse_json(text)
 
 
 def read_as(kind: type[T], given: Any, no_op_values: NoOpValues | None = None, at: str = "") -> T:

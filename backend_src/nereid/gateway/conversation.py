@@ -12,6 +12,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 class Picture(NamedTuple):
     url: str  # a data: URL if the request holds the picture itself
     path: str  # where the request has it, for a refusal
+    data: bytes = b""  # what Triton gets, once `PictureLoader` has run
 
 
 Part = str | Picture

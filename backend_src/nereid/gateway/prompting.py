@@ -3,6 +3,7 @@
 import hashlib
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from nereid.gateway.api_error import ApiError
@@ -46,6 +47,7 @@ def for_template(
     options = {
         "chat_template_kwargs": variables or None,
         "thinking": False if is_on is False else None,
+        "images": [x.data for turn in turns for x in turn.parts if isinstance(x, Picture)] or None,
     }
     return [_message(turn, chat_format) for turn in turns], options
 
@@ -61,11 +63,16 @@ def _message(turn: Turn, chat_format: ChatFormat) -> Message:
     return message | {key: value for key, value in others.items() if value}
 
 
-def _content(parts: list[Part]) -> str:
-    for part in parts:
-        if isinstance(part, Picture):
-            raise ApiError(f"{part.path}: the model reads only text, not pictures")
-    return _text(parts)
+def _content(parts: list[Part]) -> str | list[dict[str, str]]:
+    if not any(isinstance(part, Picture) for part in parts):
+        return _text(parts)
+    content = []
+    for is_text, alike in groupby(parts, lambda part: isinstance(part, str)):
+        if is_text:
+            content.append({"type": "text", "text": _text(list(alike))})
+        else:
+            content += [{"type": "image"} for _ in alike]
+    return content
 
 
 def _text(parts: list[Part]) -> str:

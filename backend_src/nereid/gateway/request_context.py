@@ -14,12 +14,12 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from nereid.gateway.admission import BodyBudget
 from nereid.gateway.api_error import ApiError
-from nereid.gateway.bodies import parse_json
+from nereid.gateway.bodies import parse_json, parse_json_with_files
 from nereid.gateway.model import ServedModel
 from nereid.gateway.origins import check_origin, parse_origins
 from nereid.settings import Settings
+from nereid_client import NereidError
 
 # A caller's request id goes into logs and a header, so one of any other form is replaced.
 REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
@@ -102,24 +102,39 @@ class RequestContext:
         """Sends each event under its `type`. `on_failure` turns an error's body into events."""
         self._names_events, self._failure_events = True, on_failure or self._failure_events
 
-    async def read(self, limit: int, seconds: float, budget: BodyBudget) -> None:
-        too_large = ApiError(f"the body is over the limit of {limit} bytes", 413, "body_too_large")
-        if int(self.request.headers.get("content-length", 0)) > limit:
+    def hold(self, size: int) -> None:
+        """Counts bytes against what all open requests may hold, until this one ends."""
+        self.request.state.bodies.take(size)
+        self.body_bytes += size
+
+    async def read(self, limit: int, seconds: float) -> None:
+        """For a model that reads images, a body may also have that much more of base64."""
+        declared = int(self.request.headers.get("content-length", 0))
+        most = limit + (0 if 0 < declared <= limit else await self._room_for_pictures())
+        too_large = ApiError(f"the body is over the limit of {most} bytes", 413, "body_too_large")
+        if declared > most:
             raise too_large
         body = bytearray()
         try:
             async with asyncio.timeout(seconds):
                 async for chunk in self.request.stream():
-                    if len(body) + len(chunk) > limit:
+                    if len(body) + len(chunk) > most:
                         raise too_large
-                    budget.take(len(chunk))
-                    self.body_bytes += len(chunk)
+                    self.hold(len(chunk))
                     body += chunk
         except TimeoutError:
             raise ApiError(
                 f"the body did not arrive within {seconds:g} s", 408, "timeout"
             ) from None
-        self.body = parse_json(bytes(body))
+        if len(body) <= limit:
+            self.body = parse_json(bytes(body))
+        else:
+            self.body = await asyncio.to_thread(parse_json_with_files, bytes(body), limit)
+
+    async def _room_for_pictures(self) -> int:
+        with suppress(NereidError):
+            return (await self.model.card()).max_image_bytes * 4 // 3
+        return 0
 
     async def until_client_leaves(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
@@ -221,8 +236,7 @@ class Endpoint:
         if self._key:
             context.check_key(self._key)
         if context.request.method == "POST":
-            budget = context.request.state.bodies
-            await context.read(settings.max_body_bytes, settings.client_timeout_seconds, budget)
+            await context.read(settings.max_body_bytes, settings.client_timeout_seconds)
 
     async def _serve_until_disconnect(self, context: RequestContext) -> None:
         work = asyncio.create_task(self._serve(context))

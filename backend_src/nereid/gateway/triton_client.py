@@ -27,7 +27,7 @@ class TritonClient(AsyncClient):
 
     async def tokenize(self, prompt: Prompt, options: dict[str, Any]) -> list[int]:
         """The ids that a request with these options would have."""
-        how: Any = {name: options.get(name) for name in PromptOptions.__struct_fields__}
+        how: Any = {x: options.get(x) for x in (*PromptOptions.__struct_fields__, "images")}
         request = wire.make_request(prompt, how, False, "preprocessing")
         request.outputs.add(name="input_ids")
         try:

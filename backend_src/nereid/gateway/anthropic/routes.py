@@ -97,6 +97,7 @@ async def create(context: RequestContext) -> Any:
 async def count_tokens(context: RequestContext) -> Any:
     request = read_as(MessagesRequest, context.body, NO_OP_VALUES)
     conversation, card = request.conversation(), await models.find(context, request.model)
+    await context.request.state.pictures.load(context, card, conversation)
     chat_format = card.format_for(has_tools=bool(conversation.tools.tools))
     messages, options = for_template(conversation, chat_format)
     ids = await context.model.client.tokenize(messages, options | ANY_LENGTH)

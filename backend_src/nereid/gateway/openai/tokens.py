@@ -43,6 +43,7 @@ async def tokenize(context: RequestContext) -> Any:
     of_chat = {name: getattr(request, name) for name in ("messages", *CHAT_FIELDS)}
     if request.messages is not None:
         conversation = read_as(ChatRequest, of_chat).conversation()
+        await context.request.state.pictures.load(context, card, conversation)
         chat_format = card.format_for(has_tools=bool(conversation.tools.tools))
         prompt, options = for_template(conversation, chat_format)
     elif unused := [name for name, value in of_chat.items() if value is not None]:
