@@ -223,13 +223,8 @@ class ResponseLoop:
         self.feeds.flush()
 
     def _tick(self, now: float) -> None:
-        front = itertools.islice(self._in_engine.values(), len(self._running) + PROBED_IN_QUEUE)
-        self._poll_cancellations([*self._running.values(), *front], now)
-        # Clients tend to give up together, so each cancellation means checking more of the rest.
-        count, self._just_cancelled = PROBED_IN_TURN + 2 * self._just_cancelled, 0
-        self._poll_cancellations(
-            heapq.nsmallest(count, self._open.values(), lambda r: r.last_cancel_check), now
-        )
+        if now >= self._pacer.held_until:
+            self._look_for_cancellations(now)
         self._enforce_unload_deadline(now)
         self._receipts.expire(now)
         self.feeds.close_unwanted(now)
@@ -239,8 +234,17 @@ class ResponseLoop:
             self._telemetry_due = now + TELEMETRY_FLUSH_SECONDS
             self.telemetry.flush()
 
+    def _look_for_cancellations(self, now: float) -> None:
+        front = itertools.islice(self._in_engine.values(), len(self._running) + PROBED_IN_QUEUE)
+        self._poll_cancellations([*self._running.values(), *front], now)
+        # Clients tend to give up together, so each cancellation means checking more of the rest.
+        count, self._just_cancelled = PROBED_IN_TURN + 2 * self._just_cancelled, 0
+        self._poll_cancellations(
+            heapq.nsmallest(count, self._open.values(), lambda r: r.last_cancel_check), now
+        )
+
     def _poll_cancellations(self, replies: list[PendingReply], now: float) -> None:
-        for reply in replies if now >= self._pacer.held_until else ():
+        for reply in replies:
             if now - reply.last_cancel_check > PROBE_SECONDS and self.is_open(reply):
                 self.attempt(reply, partial(self._poll_cancellation, reply))
 
