@@ -48,6 +48,7 @@ class PendingReply(Protocol):
     id: str
     trace: RequestTrace
     last_cancel_check: float  # when a cancellation last had a chance to show
+    in_ensemble: bool  # then any response that it sends is such a chance
     needs_receipt: bool  # its last response was large, and is still on its way
 
     @property
@@ -163,9 +164,7 @@ class ResponseLoop:
         if is_last := output.is_last:
             self.forget(reply)
         try:
-            if reply.add(output) and not (
-                reply.id in self._unflushed or reply.id in self._flushing
-            ):
+            if reply.add(output) and not self._has_unsent(reply):
                 self._pacer.note_waiting(received_at)
                 self._unflushed[reply.id] = reply
         except Exception as error:
@@ -245,8 +244,12 @@ class ResponseLoop:
 
     def _poll_cancellations(self, replies: list[PendingReply], now: float) -> None:
         for reply in replies:
-            if now - reply.last_cancel_check > PROBE_SECONDS and self.is_open(reply):
+            is_due = now - reply.last_cancel_check > PROBE_SECONDS and self.is_open(reply)
+            if is_due and not (reply.in_ensemble and self._has_unsent(reply)):
                 self.attempt(reply, partial(self._poll_cancellation, reply))
+
+    def _has_unsent(self, reply: PendingReply) -> bool:
+        return reply.id in self._unflushed or reply.id in self._flushing
 
     def _poll_cancellation(self, reply: PendingReply) -> None:
         if reply.poll_cancelled():

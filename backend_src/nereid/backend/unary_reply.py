@@ -124,7 +124,7 @@ class UnaryReply:
 class SubRequest:
     """One of a `UnaryReply`'s engine requests, which the response loop tracks on its own."""
 
-    needs_receipt, flush_cost = False, 0
+    in_ensemble, needs_receipt, flush_cost = False, False, 0
 
     def __init__(self, reply: UnaryReply, request_id: str, trace: RequestTrace) -> None:
         self.id, self.last_cancel_check, self._reply = request_id, time.monotonic(), reply
