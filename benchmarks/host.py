@@ -22,10 +22,12 @@ from typing import Any
 import aiohttp
 import psutil
 import stand_in_device
-from race.own_server import OwnServer, serving
 
 from nereid.processes import collect_garbage_seldom
 from nereid_client import AsyncClient
+
+sys.path.append(str(Path(__file__).with_name("race")))
+from own_server import OwnServer, serving
 
 PROMPT_TOKENS, REPLY_TOKENS = 128, (128, 384)
 WARM_SECONDS = 4
