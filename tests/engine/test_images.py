@@ -15,7 +15,17 @@ from nereid.engine.images import encoder
 from nereid.errors import InvalidRequest, Overloaded, StartupError
 from nereid.llm import LLM
 from nereid.model.vision import VisionTower
-from support.images import RECIPES, check_reply, data_url, noise, save_tiny_vision, saved, turn
+from support.images import (
+    RECIPES,
+    Truth,
+    check_reply,
+    data_url,
+    noise,
+    save_tiny_vision,
+    saved,
+    turn,
+)
+from support.loras import save_lora
 from support.models import greedy, random_ids, save_tiny, user
 
 SMALL = {"kv_cache_tokens": 2048, "threads": 1, "max_prefill_tokens": 30, "weight_cache": "off"}
@@ -116,6 +126,19 @@ def test_two_ranks_give_the_reply_of_transformers(tiny):
     folder, truth = tiny("qwen3_vl")
     llm, images = LLM(folder, **SMALL, tensor_parallel=2), [TALL, WIDE, OTHER]
     check_reply(llm.generate(SEVERAL, images=images, **ASK), truth.reply(SEVERAL, images, 6))
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_an_adapter_and_the_base_read_one_image_in_one_batch(tiny, family, tmp_path):
+    folder, truth = tiny(family)
+    tuned = Truth(
+        save_lora(tmp_path, truth.model, target_modules=["q_proj", "up_proj"]), truth.processor
+    )
+    llm = LLM(folder, **SMALL, lora={"tuned": tmp_path})
+    replies = llm.generate_many([ONE, (ONE, {"lora_name": "tuned"})], images=[WIDE], **ASK)
+    for reply, own in zip(replies, (truth, tuned), strict=True):
+        check_reply(reply, own.reply(ONE, [WIDE], 6))
+    assert encoded(llm) == 1
 
 
 def test_an_update_replaces_the_tower_and_its_cached_features(tmp_path):

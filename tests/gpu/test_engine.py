@@ -132,7 +132,10 @@ def test_images_give_the_replies_of_transformers(
         cases, settings = [([turn(None)], [noise(12, 8)])], settings | {"context_length": 80}
     # A GPU would otherwise round the inputs of the tower's float32 convolution to 10 bits.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    truth = save_tiny_vision(tmp_path, family, **sizes)
+    try:
+        truth = save_tiny_vision(tmp_path, family, **sizes)
+    except ImportError as lack:  # in transformers 5.17, Idefics3's processor needs torchvision
+        pytest.skip(str(lack))
     with caplog.at_level("INFO"):
         llm = LLM(str(tmp_path), **settings, speculation="off")
     assert "Triton-language kernels" in caplog.text

@@ -74,6 +74,7 @@ class Preprocessing(AsyncTritonModel):
 
     def _card(self) -> bytes:
         settings, data = self.settings, self.tokenizer.data
+        takes_images = data.images and '"images"' in self.config_json  # an older copy has none
         return msgspec.json.encode(
             {
                 "name": settings.served_model_name or settings.model,
@@ -84,8 +85,8 @@ class Preprocessing(AsyncTritonModel):
                 "max_requests": settings.max_requests,
                 "max_sequences": settings.max_batch_size * settings.replicas,
                 "max_reply_log_probs": settings.max_reply_log_probs,
-                "max_images": settings.max_images if data.images else 0,
-                "max_image_bytes": settings.max_image_bytes if data.images else 0,
+                "max_images": settings.max_images if takes_images else 0,
+                "max_image_bytes": settings.max_image_bytes if takes_images else 0,
                 "has_engine": self.is_ready(),
                 "loras": self.link.lora_names,
                 "has_thought_options": "guide_after_thought" in self.config_json,

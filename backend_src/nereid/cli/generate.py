@@ -61,7 +61,7 @@ def generate(arguments: argparse.Namespace) -> int:
         raise NereidError(f"{flag_for(name)} is for a batch, and needs --input")
     text = "".join(_piped_lines()) if arguments.prompt == "-" else arguments.prompt
     prompt = as_prompt(text, arguments.system, arguments.raw)
-    options = _options(arguments) | {"images": _read_images(arguments.image)}
+    options = _options(arguments, _read_images(arguments.image))
     with Client(**flags.connection(arguments)) as client:
         if arguments.json:
             reply = client.generate(prompt, return_details=True, **options)
@@ -88,7 +88,7 @@ def chat(arguments: argparse.Namespace) -> int:
                     if line.startswith("/image "):
                         images += _read_images([Path(line.removeprefix("/image ").strip())])
                     else:
-                        options, images = _options(arguments) | {"images": images}, []
+                        options, images = _options(arguments, images), []
                         if not starts_again:
                             print_reply(conversation.stream(line.removesuffix("\n"), **options))
                 except KeyboardInterrupt:
@@ -129,8 +129,9 @@ def _read_images(paths: list[Path]) -> list[bytes]:
         raise NereidError(f"cannot read {cause.filename}: {cause.strerror}") from None
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return flags.given(arguments, [*(field.name for field in OPTION_FIELDS), "timeout"])
+def _options(arguments: argparse.Namespace, images: list[bytes]) -> dict[str, Any]:
+    given = flags.given(arguments, [*(field.name for field in OPTION_FIELDS), "timeout"])
+    return given | {"images": images}
 
 
 def _piped_lines() -> Iterator[str]:

@@ -60,7 +60,7 @@ class ImageEncoder:
             # As with a prompt, running streams go at no less than half their pace, or 20 steps/s.
             beside = max(UNNOTICED_SECONDS, min(step_seconds, ALONE_SECONDS))
             self._encodings[key].take_turn(beside if self._scheduler.streams else ALONE_SECONDS)
-        failures = {}
+        failures: dict[str, NereidError] = {}
         for key, encoding in list(self._encodings.items()):
             if (result := encoding.result) is not None:
                 del self._encodings[key]

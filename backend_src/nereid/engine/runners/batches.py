@@ -103,8 +103,8 @@ class Columns:
         for values in self._lists():
             start = end + -end % ALIGNMENT
             parts.append(buffer[start : (end := start + len(values))])
-        tokens, positions, slots, state_slots, loras, *rest = parts
-        image_rows, ahead, output_rows, spans, parents, pages = rest
+        tokens, positions, slots, state_slots, loras = parts[:5]
+        image_rows, ahead, output_rows, spans, parents, pages = parts[5:]
         return Batch(
             tokens=place(tokens),
             positions=place(positions),
