@@ -47,6 +47,7 @@ FILES = {
     **{f"JPEG, orientation {n}": (turned(n, "JPEG"), UPRIGHT) for n in STORED},
     **{f"{format}, turned": (turned(6, format), UPRIGHT) for format in ("PNG", "WEBP")},
     **{f"{x}, transparent": (saved(cut_out(), x), UPRIGHT) for x in ("PNG", "WEBP", "GIF")},
+    "damaged tags": (saved(UPRIGHT, "WEBP", exif=b"Exif\0\0no tags at all"), UPRIGHT),
     "progressive": (saved(UPRIGHT, "JPEG", progressive=True), UPRIGHT),
     "a phone's two frames": (saved(UPRIGHT, "MPO", save_all=True, append_images=[GREY]), UPRIGHT),
     "animated": (saved(UPRIGHT, "WEBP", save_all=True, append_images=[GREY]), UPRIGHT),

@@ -4,16 +4,27 @@ import binascii
 import hashlib
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec import Struct
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from nereid.errors import InvalidRequest
 from nereid.settings import Settings
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_ASPECT_RATIO = 200
-QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+# What sets an image upright, by its EXIF orientation.
+UPRIGHTING = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+QUARTER_TURNS = (5, 6, 7, 8)  # those that swap width and height
 
 
 class ImageFile(Struct, frozen=True, array_like=True):
@@ -53,8 +64,9 @@ def check_image_bytes(size: int, settings: Settings) -> None:
 def decode(file: ImageFile) -> Image.Image:
     """Its first frame in RGB, upright, and on white where it is transparent."""
     image: Image.Image = Image.open(io.BytesIO(file.data), formats=FORMATS)
-    if _orientation(image) != 1:
-        ImageOps.exif_transpose(image, in_place=True)
+    # Not `ImageOps.exif_transpose`, which writes the tags again and fails on odd ones.
+    if (orientation := _orientation(image)) in UPRIGHTING:
+        image = image.transpose(UPRIGHTING[orientation])
     if image.mode == "I;16":  # which `convert` would clip to white
         image = image.point(lambda level: level / 257)
     if image.has_transparency_data:
@@ -98,5 +110,7 @@ def _read(name: str, data: bytes, max_pixels: int) -> ImageFile:
 
 
 def _orientation(image: Image.Image) -> int:
-    # PNG's own method would decode the pixels, to look for a tag behind them.
-    return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    with suppress(Exception):  # viewers too show an image whose tags are damaged
+        # PNG's own method would decode the pixels, to look for a tag behind them.
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    return 1
