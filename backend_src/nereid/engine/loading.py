@@ -50,6 +50,7 @@ class LoadedModel:
         plan = _plan_load(device, places, checkpoint, shard)
         # Before the pool is sized from the memory that is left.
         self.tower = None if shard.rank else load_tower(device, checkpoint, places.main.dtype)
+        self._policy = plan.policy  # so that an update stacks the same modules
         weight_bytes = _check_room(places, plan)
         if room := lora_room(device.settings, checkpoint):
             weight_bytes += (size := room.values(plan.projections) * places.main.dtype.itemsize)
@@ -78,7 +79,7 @@ class LoadedModel:
         try:
             checkpoint = self._replacements.open(weights)
             files = FileStamps(checkpoint.weights.paths if isinstance(weights, str) else [])
-            plan = checkpoint.plan(self._ops, PlacementPolicy(self._ops), self._shard)
+            plan = checkpoint.plan(self._ops, self._policy, self._shard)
             self._buffers.check_fits(plan)
             tower_writes = self.tower.plan_update(checkpoint.weights) if self.tower else iter(())
         except Exception as cause:  # the libraries raise many types for a bad config
