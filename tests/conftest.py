@@ -17,6 +17,7 @@ from support.kernels import (
     load,
     source_of,
 )
+from support.loras import save_two_loras
 from support.models import SMOL, save_tiny
 from support.remote_kernels import RemoteKernels
 
@@ -79,6 +80,13 @@ def tiny(tmp_path_factory):
     """A tiny Llama's folder, and transformers' model of it."""
     folder = tmp_path_factory.mktemp("tiny")
     return folder, save_tiny(folder)
+
+
+@pytest.fixture(scope="session")
+def adapters(tiny, tmp_path_factory):
+    """The folder of two LoRA adapters of `tiny`, and the merged models by name."""
+    folder = tmp_path_factory.mktemp("loras")
+    return folder, save_two_loras(folder, tiny[1])
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import Shard
 from nereid.settings import Settings
 from support.logits import all_logits, load_decoder, make_engine
+from support.loras import check_batch
 from support.models import greedy, random_ids, save_tiny
 
 STANDINS = Path(__file__).parents[1] / "standins/gaudi"
@@ -319,6 +320,14 @@ def test_fp8_measures_only_real_tokens_and_then_converts(install, tmp_path, lazy
     exact = model(torch.tensor([ids])).logits[0].numpy()
     assert 0.01 < np.linalg.norm(actual - exact) / np.linalg.norm(exact) < 0.25
     assert card.calls["hpu_initialize"] == 2
+
+
+@pytest.mark.parametrize("mode", ["compiled", "measuring for fp8"])
+def test_adapters(install, tiny, adapters, tmp_path, mode):
+    folder, models = adapters
+    install(**{} if mode == "compiled" else {"QUANT_CONFIG": quant_config(tmp_path, "MEASURE")})
+    llm = LLM(str(tiny[0]), lora={name: folder / name for name in models if name}, **COLD)
+    check_batch(llm, models, lengths=[9])
 
 
 def test_fp8_goes_with_no_other_rounding_and_no_update(install, tiny, tmp_path):

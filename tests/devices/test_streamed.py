@@ -13,6 +13,7 @@ from nereid.model.checkpoint import open_checkpoint
 from nereid.ops.static import StaticOps
 from nereid.settings import Settings
 from standins.streamed import install
+from support.loras import check_batch
 from support.models import random_ids
 from support.traffic import assert_alike, mixed_requests, read_trace
 
@@ -36,6 +37,14 @@ def test_auto_finds_the_device_and_its_graphs_give_the_cpus_replies(
         (steps[0]["graphs"], 12345)
     }
     assert steps[0]["graphs"] > 8
+
+
+def test_graphs_follow_the_adapters_that_take_turns_in_a_slot(tiny, adapters, monkeypatch):
+    folder, models = adapters
+    install(monkeypatch, "xpu")
+    paths = {name: folder / name for name in models if name}
+    llm = LLM(str(tiny[0]), lora=paths, max_loras=1, warmup_seconds=0, **SMALL)
+    check_batch(llm, models, speculation="off")
 
 
 def test_a_graph_is_captured_in_pieces_around_work_on_the_host(monkeypatch):

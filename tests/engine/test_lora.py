@@ -1,10 +1,13 @@
 """LoRA adapters in the engine, against the models that peft merges."""
 
+import copy
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants as hub_constants
 from safetensors.torch import load_file, save_file
 
 from nereid import LLM
@@ -13,11 +16,12 @@ from nereid.errors import InvalidRequest, StartupError
 from nereid.ops.quantize import format_for, quantize
 from nereid.options import Options
 from nereid.settings import Settings
-from support.loras import save_lora, save_two_loras
+from support import gguf_files, images
+from support.loading import write_rules
+from support.loras import COUNT, GREEDY, check_batch, check_reply, save_lora, save_two_loras
 from support.models import edit_json, greedy, random_ids, save_tiny
+from support.mtp import add_mtp
 
-COUNT = 10
-GREEDY = {"max_tokens": COUNT, "ignore_eos": True, "return_log_probs": True}
 SMALL = {"kv_cache_tokens": 1024, "max_batch_size": 8, "max_prefill_tokens": 24, "threads": 1}
 STATIC = {"shapes": "static", "warmup_seconds": 0}
 PROMPT = random_ids(40)
@@ -30,32 +34,8 @@ def _keep_threads():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(scope="module")
-def adapters(tiny, tmp_path_factory):
-    """Their folder, and the merged models by name."""
-    folder = tmp_path_factory.mktemp("loras")
-    return folder, save_two_loras(folder, tiny[1])
-
-
 def serve(model, folder, names=("plain", "odd"), **settings):
     return LLM(str(model), lora={name: folder / name for name in names}, **SMALL | settings)
-
-
-def check_reply(reply, model, prompt):
-    assert reply.token_ids == greedy(model, prompt, len(reply.token_ids), eos_token_id=None)
-    logits = model(torch.tensor([prompt + reply.token_ids])).logits[0, len(prompt) - 1 : -1]
-    np.testing.assert_allclose(reply.log_probs, logits.log_softmax(-1).amax(-1), atol=2e-4)
-
-
-def check_batch(llm, models, lengths=(40, 3), **options):
-    """The same prompts go to every adapter, so pages that crossed over would show."""
-    cases = [(random_ids(length), name) for length in lengths for name in models]
-    requests = [(prompt, {"lora_name": name}) for prompt, name in cases]
-    replies = llm.generate_many(requests, **GREEDY | options)
-    for (prompt, name), reply in zip(cases, replies, strict=True):
-        check_reply(reply, models[name], prompt)
-    assert len({tuple(reply.log_probs) for reply in replies}) == len(replies)
-    return replies
 
 
 @pytest.mark.parametrize(
@@ -105,6 +85,59 @@ def test_on_a_quantized_base(tmp_path):
             weight.copy_(quantize(weight, form).dequantize())
     models = save_two_loras(tmp_path, base)
     check_batch(serve(tmp_path, tmp_path, quantize="int4"), models)
+
+
+def test_on_a_gguf_file_whose_queries_and_keys_are_in_another_order(tiny, adapters, tmp_path):
+    path = gguf_files.write(tmp_path / "m.gguf", *gguf_files.converted(tiny[0], tiny[1].config))
+    check_batch(serve(path, adapters[0]), adapters[1])
+
+
+def test_on_a_matrix_that_a_rule_splits_and_after_an_update(tiny, adapters, tmp_path):
+    """Rounding k_proj alone leaves qkv in three parts."""
+    base = copy.deepcopy(tiny[1])
+    for layer in base.model.layers:
+        weight = layer.self_attn.k_proj.weight
+        weight.copy_(quantize(weight.flip(0), format_for("int8", weight.shape[1])).dequantize())
+    models = save_two_loras(tmp_path, base)
+    rules = write_rules(tmp_path, {"modules": "layers.*.self_attn.k_proj", "precision": "int8"})
+    llm = serve(tiny[0], adapters[0], rules=rules)
+    llm.generate(PROMPT, lora_name="plain", max_tokens=1)
+    llm.update_weights(base.state_dict())
+    check_batch(llm, models)
+
+
+def test_with_the_checkpoints_own_drafter(tmp_path):
+    add_mtp(tmp_path, base := save_tiny(tmp_path, "deepseek_v3"))
+    merged = save_lora(tmp_path / "a", base, target_modules=LATENT)
+    llm = serve(tmp_path, tmp_path, ["a"], speculation="mtp", max_lora_rank=4)
+    assert check_batch(llm, {"": base, "a": merged})[1].details.num_drafted_tokens
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_with_an_image(family, tmp_path):
+    truth = images.save_tiny_vision(tmp_path, family)
+    merged = replace(truth, model=save_lora(tmp_path / "a", truth.model))
+    llm = serve(tmp_path, tmp_path, ["a"])
+    messages, shown = [images.turn(None, "what is it")], [images.noise(30, 20)]
+    for name, model in {"": truth, "a": merged}.items():
+        reply = llm.generate(messages, images=shown, lora_name=name, num_top_log_probs=20, **GREEDY)
+        images.check_reply(reply, model.reply(messages, shown, COUNT))
+
+
+def test_from_the_hubs_cache(roomy, adapters, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--acme--tuned", "0" * 40
+    shutil.copytree(adapters[0] / "plain", repository / "blobs")
+    for folder in ("refs", f"snapshots/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    for blob in (repository / "blobs").iterdir():
+        (repository / "snapshots" / commit / blob.name).symlink_to(blob)
+    monkeypatch.setattr(hub_constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", True)
+    roomy.load_lora("tuned", "acme/tuned")
+    check_reply(roomy.generate(PROMPT, lora_name="tuned", **GREEDY), adapters[1]["plain"], PROMPT)
+    with pytest.raises(InvalidRequest, match="'other': it is not a folder, and the Hugging Face"):
+        roomy.load_lora("other", "acme/other")
 
 
 def test_beams_guides_embeddings_and_a_draft_model(tiny, adapters):

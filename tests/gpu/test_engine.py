@@ -10,7 +10,7 @@ from nereid.llm import LLM
 from nereid.ops.quantize import format_for, quantize
 from support.images import check_reply, noise, save_tiny_vision, turn
 from support.logits import all_logits, make_engine
-from support.loras import save_two_loras
+from support.loras import check_batch, save_two_loras
 from support.models import greedy, random_ids, save_tiny
 from support.traffic import assert_alike, mixed_requests
 
@@ -152,14 +152,8 @@ def test_adapters_in_one_batch_give_their_merged_models_tokens(settings, device,
     models = save_two_loras(tmp_path, save_tiny(tmp_path))
     adapters = {name: tmp_path / name for name in models if name}
     llm = LLM(str(tmp_path), lora=adapters, max_loras=slots, **settings)
-    cases = [(random_ids(length), name) for length in (150, 3) for name in models]
-    expected = [greedy(models[name], ids, 30, eos_token_id=None) for ids, name in cases]
-    requests = [(ids, {"lora_name": name}) for ids, name in cases]
     for speculation in ("off", "lookahead"):
-        replies = llm.generate_many(
-            requests, max_tokens=30, ignore_eos=True, speculation=speculation
-        )
-        assert [reply.token_ids for reply in replies] == expected
+        check_batch(llm, models, lengths=(150, 3), speculation=speculation)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

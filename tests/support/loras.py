@@ -1,9 +1,16 @@
 """LoRA adapters that peft makes, and the models that it merges them into."""
 
 import copy
+import re
 import warnings
 
+import numpy as np
 import torch
+
+from support.models import greedy, random_ids
+
+COUNT = 10
+GREEDY = {"max_tokens": COUNT, "ignore_eos": True, "return_log_probs": True}
 
 
 def save_lora(folder, base, seed=0, size=0.1, **config):
@@ -15,7 +22,8 @@ def save_lora(folder, base, seed=0, size=0.1, **config):
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**config))
         for name, parameter in model.named_parameters():
-            if ".lora_" in name and "vis" not in name:  # a vision tower's stay as text leaves them
+            # Training on text leaves those that only an image reaches as they were.
+            if ".lora_" in name and not re.search("vision|visual|connector", name):
                 parameter.data.normal_(0, size)
         model.save_pretrained(folder, save_embedding_layers=False)
         return model.merge_and_unload().eval()
@@ -33,3 +41,20 @@ def save_two_loras(folder, base):
         "plain": save_lora(folder / "plain", base, seed=1),
         "odd": save_lora(folder / "odd", base, seed=2, r=3, use_rslora=True, **patterns),
     }
+
+
+def check_reply(reply, model, prompt):
+    assert reply.token_ids == greedy(model, prompt, len(reply.token_ids), eos_token_id=None)
+    logits = model(torch.tensor([prompt + reply.token_ids])).logits[0, len(prompt) - 1 : -1]
+    np.testing.assert_allclose(reply.log_probs, logits.log_softmax(-1).amax(-1), atol=2e-4)
+
+
+def check_batch(llm, models, lengths=(40, 3), **options):
+    """The same prompts go to every adapter, so pages that crossed over would show."""
+    cases = [(random_ids(length), name) for length in lengths for name in models]
+    requests = [(prompt, {"lora_name": name}) for prompt, name in cases]
+    replies = llm.generate_many(requests, **GREEDY | options)
+    for (prompt, name), reply in zip(cases, replies, strict=True):
+        check_reply(reply, models[name], prompt)
+    assert len({tuple(reply.log_probs) for reply in replies}) == len(replies)
+    return replies
