@@ -11,6 +11,7 @@ from nereid.devices.streamed import Cuda, Npu, Xpu
 from nereid.engine.memory import pool_size
 from nereid.model.checkpoint import open_checkpoint
 from nereid.ops.static import StaticOps
+from nereid.options import Options
 from nereid.settings import Settings
 from standins.streamed import install
 from support.loras import check_batch
@@ -134,9 +135,11 @@ def test_a_vendors_package_that_is_broken_is_named_even_by_auto(monkeypatch):
 def test_a_step_goes_to_the_engines_device_whichever_is_current(tiny, monkeypatch):
     vendor = install(monkeypatch, "cuda", count=2)
     llm = LLM(str(tiny[0]), device="cuda:1", warmup_seconds=0, **SMALL)
-    vendor.current = 0
-    llm.generate([5], max_tokens=1)
-    assert vendor.current == 1
+    llm._engine.submit("a", [5], Options(max_tokens=3, ignore_eos=True, speculation="off"))
+    while llm._engine.busy:  # the last step only draws, for a pass that was launched ahead
+        vendor.current = 0
+        llm._engine.step()
+        assert vendor.current == 1
 
 
 @pytest.mark.parametrize("kind", ["cpu", "npu"])

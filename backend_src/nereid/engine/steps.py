@@ -130,7 +130,7 @@ class Stepper:
                 branch.paused, branch.is_tentative = paused, False
 
     def _add_drafts(self, step: dict[Branch, Segment]) -> list[BranchRows]:
-        drafts = self._speculator.propose(step, self._scheduler.draft_room, self.runner.draws)
+        drafts = self._speculator.propose(step, self._scheduler.draft_room)
         shares, first_row = [], 0
         for branch, segment in step.items():
             draft = drafts.get(branch, NO_DRAFT)

@@ -61,6 +61,7 @@ class Head:
         return self._fetch(rows, lambda stages: stages.pick_states(), self._picked)
 
     def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
+        self._device.make_current()  # another thread may have launched the forward pass
         if not draws:  # still something to wait for, or the host would queue steps without end
             wait = self._device.download(self.tokens)
             return lambda: _read(wait()[:0].tolist())

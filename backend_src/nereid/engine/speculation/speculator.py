@@ -1,6 +1,5 @@
 """Gets each branch its draft, from the drafter that its request names."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -22,8 +21,7 @@ GUIDED_DRAFTS_BATCH = 4
 
 class Speculator:
     def __init__(self, cost: StepCost, network: LevelDrafter | None, device_draws: bool) -> None:
-        self._network = network
-        self._guided_batch = GUIDED_DRAFTS_BATCH if device_draws else math.inf
+        self._network, self._device_draws = network, device_draws
         self._runner = network.runner if network else None
         given = [network] if network else []
         self._drafters = {each.name: each for each in [Ngram(), Jacobi(), Lookahead(), *given]}
@@ -53,10 +51,7 @@ class Speculator:
                 root.needs_all_outputs |= root.request.speculation != "auto"
 
     def propose(
-        self,
-        step: dict[Branch, Segment],
-        room: Callable[[Segment], int],
-        can_run_ahead: bool = False,
+        self, step: dict[Branch, Segment], room: Callable[[Segment], int]
     ) -> dict[Branch, Tree]:
         """The step's drafts. `room` gives the most nodes that a segment can take."""
         if self._network:
@@ -81,13 +76,13 @@ class Speculator:
                 length = length or (drafter.default_nodes if drafter else auto.NODES)
                 asks[request.speculation].append(DraftRequest(branch, min(length, most), depth))
         adaptive = asks.pop("auto", [])
-        if len(step) > self._guided_batch:
+        if self._device_draws and len(step) > GUIDED_DRAFTS_BATCH:
             adaptive = [ask for ask in adaptive if not ask.branch.constraint]
         for name, own in asks.items():
             self._drafters[name].propose(own)
             drafts |= {ask.branch: ask.tree.best(ask.nodes) for ask in own}
         # A large batch nearly always has some draft, and then would never run ahead again.
-        if can_run_ahead and len(step) > auto.SAMPLED and not (drafts or self._network):
+        if self._device_draws and len(step) > auto.SAMPLED and not (drafts or self._network):
             is_tempted = self.auto.is_tempted([ask.branch for ask in adaptive], len(step))
             adaptive = adaptive if is_tempted else []
         if adaptive:
@@ -107,7 +102,7 @@ class Speculator:
             ):
                 return False
         adaptive = [branch for branch in branches if branch.request.speculation == "auto"]
-        if len(branches) > self._guided_batch:
+        if len(branches) > GUIDED_DRAFTS_BATCH:
             adaptive = [branch for branch in adaptive if not branch.constraint]
         return not self.auto.is_tempted(adaptive, len(branches))
 
