@@ -13,7 +13,7 @@ from pathlib import Path
 
 from limits import Limits, weight_count
 from matplotlib.figure import Figure
-from own_server import serving
+from own_server import OwnServer, serving
 from workloads import SHORT_WORKLOADS, WORKLOADS, Workload, interference
 
 from nereid import LLM
@@ -42,7 +42,7 @@ def parse() -> argparse.Namespace:
     add("--only", nargs="+", choices=parts, default=parts, help=about)
     add("--own", nargs="+", choices=OWN, default=["16 bits", "int8"], help="Nereid's precisions.")
     add("--short", action="store_true", help="Fewer tokens, for a billion weights or more.")
-    add("--overheads", action="store_true", help="Also gRPC, and the engine without Triton.")
+    add("--overheads", action="store_true", help="Also gRPC, the engine alone, and CPU times.")
     add("--rounds", type=int, default=3, help="Of the workloads with one request.")
     add("--long-rounds", type=int, default=1, help="Of the others, which take minutes.")
     add("--plot", type=Path, metavar="FILE")
@@ -62,6 +62,18 @@ async def connected(url: str) -> AsyncIterator[Stream]:
 
 async def served(stream: Stream, workload: Workload, seed: object) -> float:
     return await workload.rate(stream, seed)
+
+
+def metered(runner: Runner, server: OwnServer, spent: dict[str, float]) -> Runner:
+    """Leaves in `spent` what each of the server's parts took in its last run, in µs a token."""
+
+    async def run(workload: Workload, seed: object) -> float:
+        before, rate = server.cpu_seconds(), await runner(workload, seed)
+        for part, seconds in server.cpu_seconds().items():
+            spent[part] = 1e6 * (seconds - before[part]) / workload.counted()
+        return rate
+
+    return run
 
 
 @cache
@@ -90,6 +102,7 @@ async def race(arguments: argparse.Namespace) -> None:
     widths = list(dict.fromkeys(bits.get(name, 8) for name in arguments.own))
     runners: dict[str, Runner] = {}
     costs: Table = {}
+    cpu_times: Table = {}
     async with AsyncExitStack() as held:
         for name in arguments.own:
             flags = [f"--model={arguments.model}", "--speculation=off", *OWN[name]]
@@ -104,6 +117,8 @@ async def race(arguments: argparse.Namespace) -> None:
             if arguments.overheads and not OWN[name]:
                 stream = await held.enter_async_context(connected(server.url))
                 runners["gRPC"] = partial(served, stream)
+                for way in (name, "gRPC"):
+                    runners[way] = metered(runners[way], server, cpu_times.setdefault(way, {}))
                 runners["in process"] = partial(in_process, arguments.model)
         show("Nereid", costs, decimals=1)
         for name, _, url in (peer.partition("=") for peer in arguments.peers):
@@ -118,6 +133,7 @@ async def race(arguments: argparse.Namespace) -> None:
                 seed = run, title, index
                 rounds.append({n: await turn(r, workload, (seed, n)) for n, r in runners.items()})
             rates[title] = {name: statistics.median(r[name] for r in rounds) for name in runners}
+            show(f"{title}: µs of CPU time a token", cpu_times)
             print(title, rates[title], file=sys.stderr, flush=True)
             rates[title] |= {f"limit, {n} bits": limits.rate(spec, workload, n) for n in widths}
     show("tokens a second", rates)
