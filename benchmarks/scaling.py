@@ -19,6 +19,7 @@ from nereid.engine.sequence import Segment
 from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import open_model
 from nereid.options import Options
+from nereid.processes import collect_garbage_seldom
 from nereid.settings import Settings
 
 USUAL_STREAMS, USUAL_QUEUE, USUAL_PROMPT, REPLY = 32, 300, 800, 64
@@ -39,6 +40,7 @@ def idle_engine(model: str, scale: int) -> Engine:
         return np.zeros((len(rows), 8), np.float32)
 
     vars(engine.runner).update(submit=submit, logits=logits)
+    collect_garbage_seldom()
     return engine
 
 

@@ -1,4 +1,4 @@
-"""`make bench`, from end to end, at a size whose figures mean nothing."""
+"""`make bench` and `make host`, from end to end, at a size whose figures mean nothing."""
 
 import importlib
 import re
@@ -33,7 +33,17 @@ def test_it_gives_a_table_and_a_plot(tmp_path):
     assert "| 16 bits | gRPC | in process | limit, 16 bits |" in report.stdout
     *rates, limit = map(int, re.search(r"\| single \| (.*) \|", report.stdout)[1].split("|"))
     assert 0 < min(rates) <= max(rates) < limit
+    assert "µs of CPU time a token | engine |" in report.stdout
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_stand_in_device_is_served_both_ways():
+    command = [sys.executable, RACE.with_name("host.py"), "--streams=4", "--seconds=2"]
+    report = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert report.returncode == 0, report.stderr
+    rates = re.search(r"\| tokens a second \| (.*) \|", report.stdout)[1].split("|")
+    # The device allows 500, and some tokens were on their way when the clock started.
+    assert all(0 < int(rate.replace(",", "")) < 900 for rate in rates)
 
 
 def test_a_limit_is_set_by_the_slower_of_reading_and_multiplying(tiny, monkeypatch):

@@ -28,8 +28,8 @@ class Samples(Generation):
         self._describes = options.return_log_probs or options.num_top_log_probs > 0
 
     def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
-        if branch.batch_slots == 1:
-            return [self._extend(branch, lambda b, row: self._choose(b, logits[row]), draft, 1)]
+        if branch.batch_slots == 1 and not (draft.tokens or self._describes or branch.constraint):
+            return [self._take_one(branch, self._sample(branch, logits[0]), draft)]
         # Forking waits until now, so that the prompt is computed once and its pages are shared.
         siblings = [branch, *(self._fork(branch) for _ in range(branch.batch_slots - 1))]
         for index, sibling in enumerate(siblings[1:], 1):
@@ -58,14 +58,14 @@ class Samples(Generation):
         return draws
 
     def take(self, branch: Branch, drawn: Sequence[Drawn], draft: Tree) -> list[Output]:
-        token = drawn[0].token
-        if (
-            not (draft.tokens or self._describes)
-            and token >= 0
-            and branch.take_if_uneventful(token)
-        ):
-            return [Output(self.request_id, branch.index, [token])]
+        if not (draft.tokens or self._describes) and drawn[0].token >= 0:
+            return [self._take_one(branch, drawn[0].token, draft)]
         return [self._extend(branch, lambda b, row: self._accept(b, drawn[row]), draft, 1)]
+
+    def _take_one(self, branch: Branch, token: int, no_draft: Tree) -> Output:
+        if branch.take_if_uneventful(token):
+            return Output(self.request_id, branch.index, [token])
+        return self._extend(branch, lambda b, _: b.consider(token), no_draft, 1)
 
     def _extend(
         self,
@@ -94,6 +94,10 @@ class Samples(Generation):
         return structs.replace(choice, log_prob=drawn.log_prob, alternatives=tops)
 
     def _choose(self, branch: Branch, logits: Row) -> TokenChoice:
+        choice = branch.consider(self._sample(branch, logits))
+        return self._described(choice, log_softmax(logits)) if self._describes else choice
+
+    def _sample(self, branch: Branch, logits: Row) -> int:
         proposal, drawn_from = None, self.request.draft_logits
         if drawn_from is not None and (supplied := branch.supplied_draft()):
             proposal = supplied[0], drawn_from[branch.made]
@@ -101,5 +105,4 @@ class Samples(Generation):
         token = self._sampler.choose(scores, branch.index, branch.length, proposal)
         if not math.isfinite(scores[token]):
             raise dead_end(logits)
-        choice = branch.consider(token)
-        return self._described(choice, log_softmax(logits)) if self._describes else choice
+        return token
