@@ -155,7 +155,7 @@ def test_quantized_matrices(ops, kernels, format, inputs, int8_activations):
     run = 64 if kernels == "amx" and format[:3] == (8, 0, False) else 32
     expected = (in_bytes(x[:, order], run) if rounds else x[:, order]) @ floats[:, order].T
     check_product(ops, whole, expected, x * (not rounds), floats, int8_activations and is_wide)
-    for rows in [*range(1, 9), 13, 16, 17, 30]:
+    for rows in [*range(1, 14), 16, 17, 30]:
         assert torch.equal(alone.linear(x[-rows:], matrix), whole[-rows:])
     assert torch.equal(ops.lookup(matrix, torch.arange(91, dtype=torch.int32)), floats[:, order])
     x[0, -1] = torch.nan

@@ -120,53 +120,26 @@ INLINE void byte_tile(const Product *p, int row, int strip, const char *ahead, s
                 EACH_VECTOR ADD_LINE(dots[r][v], codes[v], X(r), line);
             }
         }
-        float *out = first_out;
-        EACH_ROW {
-            /* Or the compiler would keep scales and addresses in registers that the sums need. */
-            OPAQUE(out);
-            OPAQUE(scales);
-            OPAQUE(x_stride);
-            const ByteSummary input = *BYTE_SUMMARY(X(r));
-            EACH_VECTOR {
-                const SegmentScales *own = scales + v / STRIP_VECTORS * (DECODED_INPUTS / 16);
-                const int column = v % STRIP_VECTORS * LANES;
-                const ScaleVectors weight = {load(own->scales + column), load(own->offsets + column)};
-                add_segment(out + v * LANES, dots[r][v], weight, &input, has_offsets);
-            }
-            out += out_stride;
-        }
-        x += SEGMENT_STRIDE(4 * kind.lines), x3 += SEGMENT_STRIDE(4 * kind.lines);
-    }
+#define ADD_SEGMENTS(has_offsets) { \
+    float *out = first_out; \
+    EACH_ROW { \
+        /* Or the compiler would keep scales and addresses in registers that the sums need. */ \
+        OPAQUE(out); \
+        OPAQUE(scales); \
+        OPAQUE(x_stride); \
+        const ByteSummary input = *BYTE_SUMMARY(X(r)); \
+        EACH_VECTOR { \
+            const SegmentScales *own = scales + v / STRIP_VECTORS * (DECODED_INPUTS / 16); \
+            const int column = v % STRIP_VECTORS * LANES; \
+            const ScaleVectors weight = {load(own->scales + column), load(own->offsets + column)}; \
+            add_segment(out + v * LANES, dots[r][v], weight, &input, has_offsets); \
+        } \
+        out += out_stride; \
+    } \
 }
-
-/* One row is bound by memory, which would idle during a pass that only decodes. So this reads codes and
- * headers as they are stored, a chunk of each strip in turn, and fetches as evenly as it reads. */
-INLINE void one_row_as(const Product *p, const Format f, const ByteKind kind) {
-    const Words levels = kind.has_levels ? load_levels(p->format.levels, lift_of(&p->format)) : (Words){0};
-    const size_t chunks = p->depth / CHUNK, chunk_bytes = kind.bits * LINE_BYTES, header_bytes = p->strips[0] - p->scales[0];
-    const size_t header_step = ceil_div(header_bytes, chunks), strip_bytes = header_bytes + chunks * chunk_bytes;
-    const float lift = kind.has_start ? 1 << (kind.bits - 1) : 0;
-    HeaderCursor cursor = cursor_at(f, p->depth, 4 * kind.lines, 0);
-    const char *x = p->x;
-    for (size_t chunk = 0, at = 0; chunk < chunks; chunk++, at += chunk_bytes) {
-        const size_t lead = LEAD_BYTES + (at + LEAD_BYTES < chunks * chunk_bytes ? 0 : header_bytes);
-        UNROLL for (int first = 0; first < CHUNK_LINES; first += kind.lines) {
-            for (int s = 0; s < p->strip_count; s++) {
-                const char *codes = p->strips[s] + at, *header = p->scales[s];
-                if (!first) __builtin_prefetch(header + strip_bytes + chunk * header_step, 0, 2);
-                UNROLL for (int line = first; line < first + kind.lines; line++)
-                    if (line * kind.bits / 8 < (line + 1) * kind.bits / 8) __builtin_prefetch(codes + lead + line * kind.bits / 8 * LINE_BYTES);
-                Ints dots[STRIP_VECTORS];
-                UNROLL for (int line = 0; line < kind.lines; line++) {
-                    const Words inputs = splat_word(x + 4 * line);
-                    EACH_STRIP_VECTOR ADD_LINE(dots[v / LANES], codes_at(codes + 4 * v, first + line, levels, kind), x, line);
-                }
-                EACH_STRIP_VECTOR
-                    add_segment(p->out + s * STRIP + v, dots[v / LANES], scales_at(f, header, &cursor, v, lift), BYTE_SUMMARY(x), f.has_offsets);
-            }
-            x += SEGMENT_STRIDE(4 * kind.lines);
-            next_segment(&cursor);
-        }
+        /* One branch for the tile, not one for each output. */
+        if (has_offsets) ADD_SEGMENTS(true) else ADD_SEGMENTS(false)
+        x += SEGMENT_STRIDE(4 * kind.lines), x3 += SEGMENT_STRIDE(4 * kind.lines);
     }
 }
 
@@ -185,32 +158,14 @@ EACH_HEIGHT(DEFINE_UNSIGNED, 8)
 #define NAME_BYTE_TILES(R, name) [R] = {[INT8] = NAME_PAIR(name##_##R)},
 #define ANY_HEIGHT(name) ({ static Tiles tiles[] = {EACH_HEIGHT(NAME_BYTE_TILES, name)}; tiles; })
 
-typedef void OneRow(const Product *p);
-#define ONE_ROW(name, ...) \
-    KERNEL void name(const Product *p) { \
-        const ByteKind kind = {__VA_ARGS__}; \
-        if (kind.bits <= WIDEST_BYTE_VALUE) WITH_KNOWN_FORMAT(p->format, one_row_as(p, known, kind)); \
-    }
-ONE_ROW(row_of_2_by_16, 2, 4, true) ONE_ROW(row_of_3_by_16, 3, 4, true) ONE_ROW(row_of_4_by_16, 4, 4, true)
-ONE_ROW(row_of_6_by_16, 6, 4, true) ONE_ROW(row_of_levels_by_16, 4, 4, true, false, true)
-ONE_ROW(row_of_4, 4, 8, true) ONE_ROW(row_of_unsigned_4, 4, 8, false) ONE_ROW(row_of_5, 5, 8, true)
-ONE_ROW(row_of_8, 8, 8, true, true) ONE_ROW(row_of_levels, 4, 8, true, false, true)
-
-/* NULL for a rare format. */
-INLINE OneRow *one_row_for(const Format *f) {
-    static OneRow *const by_16[9] = {[2] = row_of_2_by_16, row_of_3_by_16, row_of_4_by_16, [6] = row_of_6_by_16};
-    static OneRow *const by_32[9] = {[4] = row_of_4, row_of_5, [8] = row_of_8};
-    if (byte_segment(f) == 16) return f->levels ? row_of_levels_by_16 : by_16[f->bits];
-    return f->levels ? row_of_levels : needs_start(f) ? by_32[f->bits] : row_of_unsigned_4;
-}
+#include "streamed_bytes.h"
 
 /* `scales` are the strips' headers. */
 KERNEL void multiply_bytes(const Product *whole) {
     const Format *f = &whole->format;
     const int segment = byte_segment(f), code_bytes = f->bits * LINE_BYTES / CHUNK; /* for each input */
     memset(whole->out, 0, whole->rows * whole->out_stride * sizeof(float));
-    OneRow *const one_row = whole->rows == 1 ? one_row_for(f) : NULL;
-    if (one_row) return one_row(whole);
+    if (stream_bytes(whole)) return;
 
     const bool in_place = f->bits == 8;
     Tiles *const tiles = in_place        ? (segment == 16 ? ANY_HEIGHT(signed_4) : ANY_HEIGHT(signed_8))

@@ -61,7 +61,7 @@ INLINE size_t header_bytes(Format f, int depth) {
     return round_up(header_float_bytes(f, depth) + group_count(f, depth) * byte_rows_each(f) * STRIP, LINE_BYTES);
 }
 
-INLINE Floats load_floats(Type type, const char *from, int index) {
+INLINE Floats load_floats(Type type, const char *from, size_t index) {
     if (type == FLOAT32) return load(from + 4 * index);
     if (type == FLOAT16) return (Floats)FROM_FLOAT16(from + 2 * index);
     Halves halves;
@@ -76,7 +76,8 @@ INLINE Floats load_steps(Steps steps, const char *from) {
 
 /* Walks through a header, a segment at a time. */
 typedef struct {
-    int group, segments_left, segments_a_group;
+    size_t group;
+    int segments_left, segments_a_group;
     size_t float_bytes;
 } HeaderCursor;
 
@@ -95,7 +96,7 @@ typedef struct {
 
 /* From `column` on. An offset is the weight of the code `lift` above the lowest. */
 INLINE ScaleVectors scales_at(const Format f, const char *header, const HeaderCursor *at, int column, float lift) {
-    const int floats = (f.steps ? at->group >> (f.group == 16 ? 4 : 3) : at->group) * float_rows_each(f) * STRIP + column;
+    const size_t floats = (f.steps ? at->group >> (f.group == 16 ? 4 : 3) : at->group) * float_rows_each(f) * STRIP + column;
     const char *bytes = header + at->float_bytes + at->group * byte_rows_each(f) * STRIP + column;
     Floats scales = load_floats(f.scale_type, header, floats), offsets;
     if (f.steps) scales *= load_steps(f.steps, bytes);

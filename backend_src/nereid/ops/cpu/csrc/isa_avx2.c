@@ -4,6 +4,7 @@
 
 #define KERNELS avx2_kernels
 #define TARGET __attribute__((target("avx2,fma,f16c")))
+#define STREAMS_TILES
 #define BYTE_PAIRS(codes, x) ({ \
     __m256i pairs; \
     __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(pairs) : "x"(codes), "x"(x)); \

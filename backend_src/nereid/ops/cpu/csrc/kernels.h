@@ -10,6 +10,7 @@
  *   FULL_BYTE_LIFT  with that: 0 if its first bytes are signed too
  *   BYTE_PAIRS      in its place: 16-bit dot products of two unsigned and two signed bytes. ADD_DOTS adds
  *                   them to a sum, and SUM_PAIRS adds neighbours into 32 bits
+ *   STREAMS_TILES   optional: streamed_bytes.h takes a tile or two of rows, not only one row
  *   ADD_SHORTS      optional, without DOT_PAIRS: sum += the dot products of 16-bit integer pairs
  *   STORE_SHORTS    with that: narrows a vector of integers, and orders each four as 0, 2, 1, 3
  *   SHUFFLE_BYTES   optional: as x86 does it

@@ -90,25 +90,30 @@ KERNEL void linear_panel(const void *job, int task) {
         for (int s = 0; s < p.strip_count; s++)
             for (size_t at = 0; at < l->scale_bytes; at += LINE_BYTES) __builtin_prefetch(p.scales[s] + LEAD_BYTES + at);
     }
-#define EACH_OUTPUT(step) \
-    for (int s = 0, start = first * STRIP; s < p.strip_count; s++, start += b->panels * STRIP) \
-        for (int r = 0; r < p.rows; r++) \
-            for (int column = start; column < min(start + STRIP, c->outputs); column += step)
+    const int rows = p.rows, strip_count = p.strip_count, strip_step = b->panels * STRIP;
+#define EACH_ROW_OF_EACH_STRIP \
+    for (int s = 0, start = first * STRIP; s < strip_count; s++, start += strip_step) \
+        for (int r = 0; r < rows; r++)
     /* Output rows lie too far apart for the processor to foresee. */
-    EACH_OUTPUT(STRIP) {
-        __builtin_prefetch(c->out + parts[r] * out_step + column, 1, 2);
-        if (c->residual) __builtin_prefetch(c->residual + parts[r] * out_step + column, 0, 2);
+    EACH_ROW_OF_EACH_STRIP {
+        __builtin_prefetch(c->out + parts[r] * out_step + start, 1, 2);
+        if (c->residual) __builtin_prefetch(c->residual + parts[r] * out_step + start, 0, 2);
     }
     if (is_for_unit) j->unit->multiply(&p);
     else if (l->operand == INT8) multiply_bytes(&p);
     else if (c->format.bits) multiply_codes(&p);
     else multiply_floats(&p);
-    EACH_OUTPUT(LANES) {
-        const size_t at = parts[r] * out_step + column, left = c->outputs - column;
-        Floats value = load(sums + r * p.out_stride + s * STRIP + column - start);
-        if (c->bias) value += load_upto(c->bias + (size_t)b->matrix * c->outputs + column, left);
-        if (c->residual) value += load_upto(c->residual + at, left);
-        store_upto(c->out + at, value, left);
+    /* In variables, since the compiler must assume that each store changes the call. */
+    float *const out = c->out;
+    const float *const residual = c->residual, *const bias = c->bias ? c->bias + (size_t)b->matrix * c->outputs : NULL;
+    const int outputs = c->outputs;
+    EACH_ROW_OF_EACH_STRIP EACH_STRIP_VECTOR {
+        const size_t at = parts[r] * out_step + start + v;
+        const int left = outputs - start - v;
+        Floats value = load(sums + (r * strip_count + s) * STRIP + v);
+        if (bias) value += load_upto(bias + start + v, left);
+        if (residual) value += load_upto(residual + at, left);
+        store_upto(out + at, value, left);
     }
 }
 
