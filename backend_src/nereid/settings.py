@@ -255,7 +255,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     metrics_port: Annotated[int, _port("Triton's Prometheus port.")] = 8002
     group_port: Annotated[int, _port("Under torchrun, where the other ranks find rank 0.")] = 29600
     gateway: Annotated[bool, Meta(description="Start the gateway beside Triton.")] = True
-    api_port: Annotated[int, _port("The gateway's port, for OpenAI's and TGI's clients.")] = 9000
+    api_port: Annotated[
+        int, _port("The gateway's port, for OpenAI's, Anthropic's and TGI's APIs.")
+    ] = 9000
     served_model_name: (
         Annotated[str, Meta(description="The name that the gateway lists. Unset: the model's.")]
         | None

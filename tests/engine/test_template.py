@@ -4,12 +4,15 @@ import shutil
 import pytest
 
 from nereid import InvalidRequest
-from nereid.model.checkpoint import open_checkpoint
+from nereid.errors import StartupError
+from nereid.model.checkpoint import open_checkpoint, open_model
 from nereid.options import PromptOptions
+from nereid.settings import Settings
 from nereid.text.prompts import parse_messages
 from nereid.text.template import render
 from nereid.text.tokenizer import Tokenizer
-from support.models import user
+from support.models import sentencepiece_style_tokenizer, user
+from support.templates import published_templates
 
 TURNS = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}"
 EMPTY_BLOCK = "<think>\n\n</think>\n\n"
@@ -70,3 +73,52 @@ def test_a_checkpoint_saved_by_a_windows_editor_gives_the_same_prompt(tmp_path, 
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     saved, clean = (Tokenizer(open_checkpoint(str(f)).tokenizer) for f in (tmp_path, tiny[0]))
     assert saved.encode(user("the sea")) == clean.encode(user("the sea"))
+
+
+@pytest.fixture(params=[True, False], ids=["in files", "in the config"])
+def named_templates(request, tmp_path, tiny):
+    """A checkpoint with three templates, and transformers' tokenizer of it."""
+    shutil.copytree(tiny[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").unlink()
+    tokenizer = sentencepiece_style_tokenizer()
+    tokenizer.chat_template = {x: TURNS + x for x in ("default", "tool_use", "rag")}
+    tokenizer.save_pretrained(tmp_path, save_jinja_files=request.param)
+    return tmp_path, tokenizer
+
+
+@pytest.mark.parametrize("chosen", [None, "rag"])
+@pytest.mark.parametrize("tools", [None, [{"name": "tide"}]])
+def test_a_named_template_is_chosen_as_in_transformers(named_templates, tools, chosen):
+    folder, theirs = named_templates
+    ours = Tokenizer(open_model(Settings(model=str(folder), chat_template=chosen)).tokenizer)
+    how = PromptOptions(chat_template_kwargs=json.dumps({"tools": tools}))
+    expected = theirs.apply_chat_template(user("a"), tools, chat_template=chosen, return_dict=False)
+    assert ours.encode(user("a"), how) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file.*own templates: default"),
+        (b"\n", "empty"),
+        (b"\xff", "not UTF-8"),
+        (b"\n{% if %}", "line 2"),
+    ],
+)
+def test_a_bad_template_file_is_refused_at_the_start(tmp_path, tiny, content, words):
+    if content:
+        (tmp_path / "own.jinja").write_bytes(content)
+    with pytest.raises(StartupError, match=f"chat_template: .*{words}"):
+        open_model(Settings(model=str(tiny[0]), chat_template=str(tmp_path / "own.jinja")))
+
+
+def test_instructions_move_only_if_the_template_refuses_or_drops_them():
+    first, late = ({"role": "system", "content": x} for x in ("Be brief.", "In French."))
+    for name, template in published_templates().items():
+        if name in ("qwen3", "qwen3_8", "gptoss", "gemma", "llama3_1"):
+            text = render(
+                template, {"bos_token": ""}, [first, *user("Why?"), late], PromptOptions()
+            )
+            is_in_place = name in ("qwen3", "llama3_1")
+            assert text.index("Be brief.") < text.index("In French."), name
+            assert (text.index("Why?") < text.index("In French.")) == is_in_place, name

@@ -13,21 +13,30 @@ from nereid.gateway.api_error import ApiError
 from nereid.gateway.openai.chat import ChatRequest, chat
 from nereid.gateway.openai.guides import ResponseFormat
 from nereid.gateway.vocabulary import Vocabulary
-from nereid_client import Completion, DeadlineExceeded, ModelCard, Token, embeddings
-from support.replies import context_for
+from nereid.text.thoughts import HARMONY, THINK
+from nereid_client import Completion, DeadlineExceeded, Token, embeddings
+from support.replies import card_of, context_for
 
-SPECIAL = ["<|im_start|>", "[TOOL_CALLS]", "[ARGS]"]
+SPECIAL = [
+    "<|im_start|>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "<|start|>",
+]
 SCHEMA = {"type": "object", "properties": {"file": {"type": "string", "format": "path"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 HEAD = '{"name": "f", "arguments": '
 
 
 class Model:
-    def __init__(self, pieces=("a",), reason="eos"):
-        self.pieces, self.reason = pieces, reason
+    def __init__(self, pieces=("a",), reason="eos", **chat_format):
+        self.pieces, self.reason, self.chat_format = pieces, reason, chat_format
 
     async def card(self):
-        return ModelCard("m", None, 100, "", "", 1, True)
+        return card_of(**self.chat_format)
 
     async def vocabulary(self):
         return Vocabulary([Token(x.encode(), x in SPECIAL) for x in self.pieces])
@@ -39,9 +48,9 @@ class Model:
     async def _replies(self):
         yield 0, Completion("".join(self.pieces), list(range(len(self.pieces))), self.reason, 1, 0)
 
-    def ask(self, **fields):
+    def ask(self, settings=None, **fields):
         body = {"messages": [{"role": "user", "content": "a"}], "tools": TOOLS} | fields
-        exchange = context_for(body, self)
+        exchange = context_for(body, self, **settings or {})
         return json.loads(msgspec.json.encode(asyncio.run(chat(exchange))))["choices"][0]
 
 
@@ -128,3 +137,41 @@ def test_batches_of_embeddings_share_one_deadline(monkeypatch):
     clock.monotonic = lambda: 1
     with pytest.raises(DeadlineExceeded):
         next(requests)
+
+
+def test_reasoning_in_the_history_has_two_names_and_may_be_inline():
+    sent = []
+    for fields in (
+        {"reasoning": "Hm.", "content": "Yes."},
+        {"reasoning_content": "Hm.", "content": "Yes."},
+        {"content": "<think>\nHm.\n</think>\n\nYes."},
+    ):
+        model = Model(thought_marks=THINK, shows_reasoning=True)
+        model.ask(messages=[{"role": "assistant"} | fields], tools=None)
+        sent.append(model.messages)
+    assert sent[0] == sent[1] == sent[2]
+    assert (sent[0][0]["reasoning_content"], sent[0][0]["content"]) == ("Hm.", "Yes.")
+
+
+@pytest.mark.parametrize(
+    ("setting", "fields", "content", "reasoning"),
+    [
+        ("inline", {}, "<think>Hm.</think> Yes.", None),
+        ("separate", {}, "Yes.", "Hm."),
+        ("separate", {"separate_reasoning": False}, "<think>Hm.</think> Yes.", None),
+        ("inline", {"include_reasoning": False}, "Yes.", None),
+    ],
+)
+def test_where_reasoning_is_returned(setting, fields, content, reasoning):
+    model = Model(["<think>", "Hm.", "</think>", " Yes."], thought_marks=THINK)
+    message = model.ask({"reasoning": setting}, tools=None, **fields)["message"]
+    assert (message["content"], message.get("reasoning")) == (content, reasoning)
+
+
+def test_harmonys_special_tokens_are_read_and_a_format_goes_in_its_final_channel():
+    pieces = ["<|channel|>", "analysis", "<|message|>", "Hm.", "<|end|>", "<|start|>", "assistant"]
+    pieces += ["<|channel|>", "final", "<|message|>", "{}"]
+    model = Model(pieces, call_form="harmony", thought_marks=HARMONY)
+    message = model.ask(tools=None, response_format={"type": "json_object"})["message"]
+    assert (message["content"], message["reasoning"]) == ("{}", "Hm.")
+    assert 'start: <[7]> "final" <[9]>' in model.options["guided_decoding_guide"]

@@ -13,7 +13,7 @@ from nereid.errors import NereidError
 
 COMMANDS = {
     "serve": (serve.add_arguments, serve.serve, "Run Triton with Nereid's models."),
-    "gateway": (gateway.add_arguments, gateway.gateway, "Serve OpenAI's and TGI's APIs alone."),
+    "gateway": (gateway.add_arguments, gateway.gateway, "Serve the HTTP APIs alone."),
     "generate": (
         generate.add_generate_arguments,
         generate.generate,

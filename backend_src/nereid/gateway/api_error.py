@@ -1,4 +1,4 @@
-"""Why a request failed, in a form that both OpenAI's and TGI's routes can report."""
+"""Why a request failed, in a form that each API's routes can report."""
 
 import logging
 import re

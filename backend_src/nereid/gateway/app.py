@@ -75,7 +75,6 @@ def make_app(settings: Settings, workers: Workers) -> Starlette:
         tls.credentials()  # so that a missing file is one clear line at the start
     parse_hosts(settings.image_hosts)  # likewise
     places, bodies = QueuePlaces(workers), BodyBudget(settings.max_body_bytes, workers)
-
     stored = ResponseStore(settings.max_stored_bytes)
 
     @asynccontextmanager

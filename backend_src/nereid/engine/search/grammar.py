@@ -48,7 +48,7 @@ class Grammars:
     def __init__(
         self, tokenizer: TokenizerData | None, vocab_size: int, eos_ids: list[int]
     ) -> None:
-        self.vocab_size, self.eos_ids = vocab_size, eos_ids
+        self.eos_ids, self.mask_words = eos_ids, -(-vocab_size // 32)
         self.patience = PATIENCE_SECONDS
         # Apart, so that a flood of new grammars does not delay the masks of running ones.
         self.compiling, self.masking = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
@@ -157,6 +157,7 @@ class Constraint:
     def _work(self, reach: Callable[[], LLMatcher]) -> Mask:
         self._started = time.monotonic()
         self._matcher = matcher = reach()
-        # The request has its own say in which tokens end it.
-        allowed = excluding(np.frombuffer(allowed_tokens(matcher), np.int32), self.eos_ids)
+        # llguidance has a spare bit, and so a word more if the vocabulary fills the last.
+        bits = np.frombuffer(allowed_tokens(matcher), np.int32, self._grammars.mask_words)
+        allowed = excluding(bits, self.eos_ids)  # the request has its own say in which end it
         return Mask(allowed, matcher.is_accepting(), must_end=not allowed.any())

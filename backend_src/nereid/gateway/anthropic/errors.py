@@ -27,4 +27,7 @@ def format_error(failure: ApiError) -> tuple[int, Any]:
         count = "far more" if overflow.tokens is None else overflow.tokens
         message = f"prompt is too long: {count} tokens > {overflow.limit - 1} maximum"
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return status, {"type": "error", "error": {"type": kind, "message": message}}
+    error: dict[str, Any] = {"type": kind, "message": message}
+    if message.startswith("thread: "):  # Anthropic's tool runner then sends whole histories
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return status, {"type": "error", "error": error}

@@ -22,6 +22,7 @@ from nereid.text.prompts import MAX_MESSAGES
 
 KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 NO_OP_VALUES = {
+    "thread": (),
     "context_management": (KEEP_ALL_THINKING, {"edits": []}, {}),
     "mcp_servers": ([],),
     "stop": (),

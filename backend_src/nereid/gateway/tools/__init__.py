@@ -1,1 +1,1 @@
-"""Tool calls: showing the tools to the model, forcing a call, and finding calls in its text."""
+"""Tool calls: which tools a reply may call, how the model writes a call, and its grammar."""

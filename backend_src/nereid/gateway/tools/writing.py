@@ -23,7 +23,7 @@ EXAMPLE = ToolCall("", "the_function", '{"an_argument": "its value"}')
 def with_tools_as_text(turns: list[Turn], tools: list[Any], form: str) -> list[Turn]:
     """It uses only the roles that the conversation has anyway."""
     listed = "\n".join(map(as_json, tools))
-    instructions = INSTRUCTIONS.format(tools=listed, example=_written([EXAMPLE], form))
+    instructions = INSTRUCTIONS.format(tools=listed, example=written_calls([EXAMPLE], form))
     first, *others = turns
     parts: list[Part] = [instructions, "", *first.parts]
     if first.role == "system":
@@ -36,7 +36,7 @@ def with_calls_as_text(turns: list[Turn], form: str) -> list[Turn]:
     written: list[Turn] = []
     for at, turn in enumerate(turns):
         if turn.calls:
-            parts = [*filter(None, turn.parts), _written(turn.calls, form)]
+            parts = [*filter(None, turn.parts), written_calls(turn.calls, form)]
             written.append(replace(turn, parts=parts, calls=[]))
         elif turn.role != "tool" or form != "hermes":
             written.append(turn)
@@ -47,7 +47,7 @@ def with_calls_as_text(turns: list[Turn], form: str) -> list[Turn]:
     return written
 
 
-def _written(calls: list[ToolCall], form: str) -> str:
+def written_calls(calls: list[ToolCall], form: str) -> str:
     syntax = SYNTAXES[form]
     texts = [
         syntax.head_of(call.name) + syntax.arguments.write(_arguments(call)) + syntax.tail
