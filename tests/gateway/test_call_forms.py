@@ -113,6 +113,12 @@ def test_a_mark_within_guided_text_is_text():
     assert read("qwen_xml", [text], is_guided=True) == ("", text, [])
 
 
+def test_a_call_that_has_slipped_past_a_strict_grammar_is_text():
+    bare = '{"name": "tide", "arguments": {}}'
+    assert read("hermes", [bare], is_strict=True) == ("", bare, [])
+    assert read("hermes", [bare]) == ("", "", tide())
+
+
 def test_a_string_between_tags_is_passed_on_as_it_comes():
     parser = ReplyParser(card_of(call_form="qwen_xml"), TOOLS)
     events = parser.feed(part('<tool_call>\n<function=tide>\n<parameter=port>\nSay "a'))

@@ -150,6 +150,7 @@ class ReplyReader:
                 max_calls=selection.max_calls,
                 inline_reasoning=request.is_inline,
                 is_guided=request.is_guided,
+                is_strict=selection.is_enforced and not selection.is_forced,
             )
         self._hidden: set[str] = set()
         self._thought: ThoughtTracker | None = None

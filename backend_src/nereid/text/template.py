@@ -108,8 +108,8 @@ def _nearest_effort(template: str, effort: str) -> str:
     """The closest level that the template takes, and the higher of two as close."""
     wanted, question = EFFORTS.index(effort), [{"role": "user", "content": "?"}]
     # A template that merely prints the level would take "none", which its model never saw.
-    levels = EFFORTS if "'none'" in template or '"none"' in template else EFFORTS[2:]
-    levels = levels if effort == "none" else EFFORTS[1:]
+    knows_none = "'none'" in template or '"none"' in template
+    levels = list(EFFORTS[1:] if effort != "none" else EFFORTS if knows_none else EFFORTS[2:])
     for level in sorted(levels, key=lambda x: (abs(EFFORTS.index(x) - wanted), -EFFORTS.index(x))):
         with suppress(InvalidRequest):
             run_template(template, question, {"reasoning_effort": level, "bos_token": ""})

@@ -33,6 +33,7 @@ class ReplyParser:
 
     With `inline_reasoning`, a `<think>` block stays in the text, and still holds no calls.
     `is_guided` says that a schema holds the text, in which a mark is then only text.
+    `is_strict` says that a grammar holds the calls, so that one without its mark is no call.
     """
 
     def __init__(
@@ -43,12 +44,15 @@ class ReplyParser:
         max_calls: int | None = None,
         inline_reasoning: bool = False,
         is_guided: bool = False,
+        is_strict: bool = False,
     ) -> None:
         functions = [tool.get("function", tool) for tool in tools]
         schemas: dict[str, Schema] = {x["name"]: x.get("parameters") or {} for x in functions}
         chat_format = card.format_for(has_tools=bool(schemas))
         self._form, self._marks = chat_format.call_form, chat_format.thought_marks or THINK
         self._is_inline, self._is_guided = inline_reasoning, is_guided
+        # Llama's calls have no mark, and other models leave theirs out at times.
+        self._may_be_bare = self._form == "llama" or not (is_guided or is_strict)
         self._scanner, self._events = Scanner(), EventWriter(max_calls)
         parts = self._scanner, self._events, schemas
         self._calls = (
@@ -103,11 +107,7 @@ class ReplyParser:
         scanner, events, calls = self._scanner, self._events, self._calls
         openers = calls.openers if calls.tools else ()
         events.text((yield from scanner.take_space()))
-        # Llama's calls have no mark, and other models leave theirs out at times.
-        may_be_bare = isinstance(calls, JsonCalls) and (
-            self._form == "llama" or not self._is_guided
-        )
-        if openers and may_be_bare:
+        if openers and self._may_be_bare and isinstance(calls, JsonCalls):
             yield from self._read_calls()
         elif self._is_guided and not (yield from scanner.peek(*openers)):
             openers = ()

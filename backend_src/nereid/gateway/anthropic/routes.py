@@ -9,7 +9,7 @@ from nereid.gateway.anthropic.blocks import Block, Message, ToolChoice, selectio
 from nereid.gateway.anthropic.output import MessageWriter
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.assistant import AssistantRequest
-from nereid.gateway.bodies import StrictBody, read_as
+from nereid.gateway.bodies import NoOpValues, StrictBody, read_as
 from nereid.gateway.conversation import Conversation, Thinking
 from nereid.gateway.model import guide
 from nereid.gateway.openai import models
@@ -21,7 +21,7 @@ from nereid.gateway.triton_client import ANY_LENGTH
 from nereid.text.prompts import MAX_MESSAGES
 
 KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
-NO_OP_VALUES = {
+NO_OP_VALUES: NoOpValues = {
     "thread": (),
     "context_management": (KEEP_ALL_THINKING, {"edits": []}, {}),
     "mcp_servers": ([],),

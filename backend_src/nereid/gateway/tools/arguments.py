@@ -143,11 +143,11 @@ class Values:
         return self.rules.recursive_rule(key, lambda: " | ".join(self._alternatives(node)))
 
     def json(self, node: Schema) -> str:
-        references = re.findall(r'"\$ref":"([^"]*)"', quoted(node | self._definitions()))
-        if not all(x.startswith(("#/$defs/", "#/definitions/")) for x in references):
+        if '"$ref"' in quoted(node):
+            node = node | {x: self.root[x] for x in ("$defs", "definitions") if x in self.root}
+        if re.search(r'"\$ref":"(?!#/(\$defs|definitions)/)', quoted(node)):
             raise ApiError("tools: in this model's calls a $ref can point only into $defs")
-        definitions = self._definitions() if '"$ref"' in quoted(node) else {}
-        return json_rule(self.rules, node | definitions)
+        return json_rule(self.rules, node)
 
     def json_or_python(self, node: Schema) -> str:
         """Some templates write True, False and None, and their models have learned that."""
@@ -184,9 +184,6 @@ class Values:
         if not isinstance(target := referred_to(node["$ref"], self.root), dict):
             raise ApiError(f"tools: the $ref {node['$ref']!r:.80} points to no schema")
         return target
-
-    def _definitions(self) -> Schema:
-        return {key: self.root[key] for key in ("$defs", "definitions") if key in self.root}
 
 
 class TaggedValues(Values):

@@ -4,10 +4,9 @@ import re
 
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.tools.arguments import json_rule
-from nereid.gateway.tools.rules import Rules
+from nereid.gateway.tools.rules import Rules, check_size
 from nereid.gateway.tools.selection import Function, ToolSelection
 from nereid.gateway.tools.syntax import CallSyntax
-from nereid.options import MAX_GUIDE_CHARACTERS
 from nereid.text.lark import ANY_TEXT, TokenFinder, quoted
 from nereid.text.schemas import Schema, enforceable
 
@@ -17,7 +16,6 @@ PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$de
 JSON_PIECES = re.compile(r'("[^"]*"|: |, |\{)')
 # Where the model is free to call, it keeps its own choice of tokens for a call's fixed text.
 OWN_TOKENS = '%llguidance {"no_forcing": true}\n'
-TOO_LARGE = f"tools: to be enforced, their schemas may have {MAX_GUIDE_CHARACTERS} characters"
 
 
 def reply_grammar(
@@ -31,8 +29,7 @@ def reply_grammar(
         raise ApiError("tools: a schema is malformed, or refers only to itself") from None
     if not selection.is_forced:
         grammar = OWN_TOKENS + grammar
-    if len(grammar) > MAX_GUIDE_CHARACTERS:
-        raise ApiError(TOO_LARGE)
+    check_size(len(grammar))
     return grammar
 
 
@@ -73,8 +70,7 @@ class _GrammarWriter:
         rules, syntax, selection = self._rules, self._syntax, self._selection
         holds_all = selection.is_forced or self._answer_schema is not None
         schemas = [quoted(_schema(x) if holds_all or x.strict else {}) for x in selection.tools]
-        if sum(map(len, schemas)) > MAX_GUIDE_CHARACTERS:
-            raise ApiError(TOO_LARGE)
+        check_size(sum(map(len, schemas)))
         # Each schema is a document of its own, so that $ref works.
         documents = [enforceable(schema) | {"type": "object"} for schema in schemas]
         call = rules.rule(*map(self._call, selection.tools, documents))

@@ -2,7 +2,16 @@
 
 from collections.abc import Callable
 
+from nereid.gateway.api_error import ApiError
+from nereid.options import MAX_GUIDE_CHARACTERS
 from nereid.text.lark import MARK, TokenFinder, literal, quoted
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_GUIDE_CHARACTERS:
+        raise ApiError(
+            f"tools: to be enforced, their grammar may have {MAX_GUIDE_CHARACTERS} characters"
+        )
 
 
 class Rules:
@@ -10,6 +19,7 @@ class Rules:
         self.token_of = token_of
         self._lines: list[str] = []
         self._names: dict[object, str] = {}
+        self._size = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -47,4 +57,6 @@ class Rules:
         if key not in self._names:
             name = self._names[key] = f"{prefix}{len(self._names)}"
             self._lines.append(f"{name}{option}: {write()}")
+            self._size += len(self._lines[-1])
+            check_size(self._size)
         return self._names[key]

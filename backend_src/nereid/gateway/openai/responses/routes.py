@@ -26,7 +26,7 @@ FIELDS = {
     "guided_decoding_guide": "text.format",
 }
 # A response repeats these from its request, and has these defaults for them.
-ECHOED = {
+ECHOED: dict[str, Any] = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning")),
     **dict.fromkeys(("temperature", "top_p", "user")),
     "metadata": {},
