@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from nereid.gateway.openai.responses.store import ResponseStore
+from nereid.gateway.pictures import PictureLoader
 from nereid.settings import Settings
 from nereid_client import AssistantTurn, ChatFormat, Completion, ModelCard
 
@@ -30,8 +31,10 @@ def contents(turn):
     return turn.reasoning, turn.text, [(call.name, call.arguments) for call in turn.calls]
 
 
-def context_for(body, model, store=None, **settings):
-    state = SimpleNamespace(responses=store or ResponseStore(1 << 20))
+def context_for(body, model, **settings):
+    state = SimpleNamespace(
+        responses=ResponseStore(1 << 20), pictures=PictureLoader(Settings(), None)
+    )
     return SimpleNamespace(
         **{
             "body": body,
