@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 KERNEL_SOURCES := $(wildcard backend_src/nereid/ops/cpu/csrc/*)
 QUESTION ?= In two sentences, why is the sea salty?
 
-.PHONY: run install lint test bench host neighbours soak fuzz clients fleet gpu arm generated
+.PHONY: run install lint test bench lora host neighbours soak fuzz clients fleet gpu arm generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -24,6 +24,10 @@ test: lint
 # ARGS="llama.cpp=http://127.0.0.1:8080" adds a peer. See ARGS=--help.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/race $(ARGS)
+
+# Throughput with 8 LoRA adapters against the base model's. ARGS may have --device cuda.
+lora: $(INSTALLED)
+	$(BIN)/python benchmarks/lora.py $(ARGS)
 
 # Whether the host keeps up with a device whose step takes 8 ms. ARGS may have nereid serve's flags.
 host: $(INSTALLED)

@@ -1,7 +1,9 @@
 """LoRA adapters in the engine, against the models that peft merges."""
 
 import copy
+import random
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from nereid import LLM
 from nereid.engine.lora import slots
-from nereid.errors import InvalidRequest, StartupError
+from nereid.errors import InvalidRequest, Overloaded, StartupError
 from nereid.ops.quantize import format_for, quantize
 from nereid.options import Options
 from nereid.settings import Settings
@@ -188,13 +190,13 @@ def test_a_request_keeps_its_version_and_the_cache_never_crosses_versions(tiny, 
     assert tokens == greedy(old, PROMPT, 30, eos_token_id=None)
 
 
-def run_to_end(engine, before_step=lambda step: None):
+def run_to_end(engine, before_step=lambda step: None, least=0):
     """Gives each request's last output, in the order of their ends."""
     ends = {}
     for step in range(200):
         before_step(step)
         ends |= {output.request_id: output for output in engine.step() if output.is_last}
-        if not engine.busy:
+        if step >= least and not engine.busy:
             break
     return ends
 
@@ -223,6 +225,32 @@ def test_steady_requests_for_one_adapter_do_not_starve_another(tiny, adapters):
     ends = list(run_to_end(engine, keep_asking))
     assert ends.index("base") < ends.index("odd") < ends.index("plain 3")
     assert len(ends) == 62
+
+
+def test_however_requests_end_their_slots_come_free(tiny, adapters, monkeypatch):
+    engine = serve(tiny[0], adapters[0], max_loras=1, max_batch_size=2, max_queue=3)._engine
+    monkeypatch.setattr(slots, "WRITING_SECONDS", 0)  # so that some end while theirs is written
+    chance, names, cancelled = random.Random(0), {}, set()
+
+    def ask_and_cancel(step):
+        if step >= 120:
+            return
+        name, limits = chance.choice(list(adapters[1])), chance.choice([{}, {}, {"deadline_ms": 1}])
+        with suppress(Overloaded):
+            submit(engine, str(step), name, max_tokens=1, priority=-step // 30, **limits)
+            names[str(step)] = name
+        if chance.random() < 0.2:
+            engine.cancel(request_id := chance.choice(list(names)[-3:]))
+            cancelled.add(request_id)
+
+    ends = run_to_end(engine, ask_and_cancel, least=120)
+    assert ends.keys() | cancelled == names.keys()
+    assert {output.error_code for output in ends.values()} >= {"", "overloaded"}
+    truth = {name: greedy(model, [5, 6], 1) for name, model in adapters[1].items()}
+    assert all(output.ids == truth[names[key]] for key, output in ends.items() if not output.error)
+    for name in ("plain", "odd"):
+        submit(engine, name, name)
+    assert run_to_end(engine).keys() == {"plain", "odd"}
 
 
 def test_others_go_on_while_an_adapter_is_read(tiny, adapters, monkeypatch):

@@ -98,7 +98,7 @@ GROUPS = [
     st.builds(_draft, st.lists(IDS, min_size=1, max_size=5), st.sampled_from([0, 3e38, -3e38])),
     st.fixed_dictionaries({"chat_template_kwargs": JSON}),
 ]
-GROUPED = ("guided_", "logit_bias", "embedding_bias", "draft_logits", "chat_template")
+GROUPED = ("guided_", "logit_bias", "embedding_bias", "draft_logits", "chat_template", "lora_")
 
 
 def _options(struct, groups=()):
