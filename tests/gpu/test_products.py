@@ -118,6 +118,19 @@ def test_any_number_of_rows(ops, rows, inputs, int8_activations):
     check_linear(both(ops, int8_activations), INT4, rows, 9, inputs, extras=rows != 40)
 
 
+@pytest.mark.parametrize(
+    ("form", "inputs"), [(None, 88), *((form, 160) for form in FORMATS), *PUBLISHED], ids=str
+)
+def test_one_row_takes_whole_lines(ops, form, inputs):
+    (_, reference), x, residual = both(ops), values(1, inputs), values(1, 35)
+    block, bias = weight(35, inputs, None), values(35)
+    if form:
+        block, x = random_codes(form, 35, inputs), exact(x / inputs**0.5)
+    ops.multiplies_fp8 = False
+    actual = ops.linear(ops.constant(x), ops.matrix(block, bias), ops.constant(residual))
+    check(ops, actual, reference.linear(x, reference.matrix(block, bias), residual))
+
+
 @pytest.mark.parametrize("bias", [None, torch.arange(5.0)], ids=["unbiased", "biased"])
 def test_a_product_of_floats_adds_its_residual_and_leaves_it_unchanged(ops, bias):
     block, x, residual = values(5, 8), values(3, 8), values(3, 5)

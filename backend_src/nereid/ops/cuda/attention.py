@@ -10,6 +10,7 @@ or the queries before it. That gives each span one program, and more in proporti
 import triton
 import triton.language as tl
 
+from nereid.ops.cuda.overlap import Overlapping, wait_for_inputs
 from nereid.ops.cuda.pool import PAGE_SIZE
 from nereid.ops.cuda.softmax import NO_PEAK, attend_tile
 
@@ -20,11 +21,13 @@ SPAN_FIELDS = tl.constexpr(6)
 FIRST_ROW, ROWS, CACHED, FIRST_PAGE = (tl.constexpr(field) for field in range(4))
 
 
+@Overlapping
 @triton.jit(do_not_specialize=["count"])
 def attend_long(
     inputs: tl.tuple, spans: tl.tensor, count: tl.tensor, target: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
     """Grid: spans + queries of a kv head // tile, kv heads."""
+    wait_for_inputs()
     index = _owner(spans + FIRST_ROW, count, SHAPE.group, SHAPE.tile)
     span = spans + index * SPAN_FIELDS
     first_row, rows = tl.load(span + FIRST_ROW), tl.load(span + ROWS)
@@ -37,6 +40,7 @@ def attend_long(
     tl.store(target + at, sums / totals[:, None], (own_rows < rows)[:, None] & (dims < SHAPE.dim))
 
 
+@Overlapping
 @triton.jit(do_not_specialize=["count"])
 def attend_short(
     inputs: tl.tuple,
@@ -47,6 +51,7 @@ def attend_short(
     SHAPE: tl.constexpr,
 ) -> None:
     """Grid: spans + the most further parts, kv heads, tiles of a short span."""
+    wait_for_inputs()
     unit = _pages_in_a_part(spans, count)
     index = _owner(spans + FIRST_PAGE, count, 1, unit)
     span = spans + index * SPAN_FIELDS
@@ -64,6 +69,7 @@ def attend_short(
     tl.store(part_weights + 2 * at + 1, totals, is_real)
 
 
+@Overlapping
 @triton.jit(do_not_specialize=["count"])
 def merge_parts(
     spans: tl.tensor,
@@ -74,6 +80,7 @@ def merge_parts(
     SHAPE: tl.constexpr,
 ) -> None:
     """Grid: spans, heads."""
+    wait_for_inputs()
     index, head = tl.program_id(0), tl.program_id(1)
     span = spans + index * SPAN_FIELDS
     first_part, parts = _parts(span, index, _pages_in_a_part(spans, count))

@@ -9,11 +9,13 @@ import triton.language as tl
 
 from nereid.ops import quantized, rounding
 from nereid.ops.cuda.codes import from_fp8, from_int8, to_int8
+from nereid.ops.cuda.overlap import Overlapping, wait_for_inputs
 
 FP8_MOST = tl.constexpr(rounding.FP8_MOST)
 STEP_BLOCK = tl.constexpr(quantized.STEP_BLOCK)
 
 
+@Overlapping
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
     operands: tl.tuple,
@@ -23,6 +25,7 @@ def multiply(
     SHAPE: tl.constexpr,
 ) -> None:
     """Grid: tiles of rows, each with one weight of the stack; tiles of outputs; parts."""
+    wait_for_inputs()
     if operands.counts is None:
         index = tl.program_id(0) % SHAPE.stack
         own = tl.program_id(0) // SHAPE.stack * SHAPE.rows + tl.arange(0, SHAPE.rows)
@@ -61,9 +64,10 @@ def multiply(
         sums *= tl.load(operands.shares + numbers, is_real, 0.0)[None, :]
     at = (numbers.to(tl.int64) * parts + part)[None, :] * SHAPE.target_width + outputs[:, None]
     is_stored = is_real[None, :] & (outputs < SHAPE.outputs)[:, None]
-    _finish(sums, residual, target, at, is_stored)
+    finish(sums, residual, target, at, is_stored)
 
 
+@Overlapping
 @triton.jit(do_not_specialize=["count"])
 def add_parts(
     parts: tl.tensor,  # [rows, count, width]: parts of the depth, or experts' results
@@ -74,14 +78,16 @@ def add_parts(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of columns. Atomic additions would make results vary between runs."""
+    wait_for_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros((BLOCK,), tl.float32)
     for part in range(count):
         at = (row * count + part) * WIDTH + columns
         sums += tl.load(parts + at, columns < WIDTH, 0.0).to(tl.float32)
-    _finish(sums, residual, target, row * WIDTH + columns, columns < WIDTH)
+    finish(sums, residual, target, row * WIDTH + columns, columns < WIDTH)
 
 
+@Overlapping
 @triton.jit
 def round_inputs(
     source: tl.tensor,
@@ -93,6 +99,7 @@ def round_inputs(
     GROUPS: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of `GROUPS` groups."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
     columns = groups * GROUP + tl.arange(0, GROUP)[None, :]
@@ -143,7 +150,7 @@ def _look_up(codes: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_scales(
+def load_scales(
     operands: tl.tuple, lines: tl.tensor, depths: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
     """And offsets, as the weight of the code 0."""
@@ -181,7 +188,7 @@ def _decoded(
 ) -> tl.tensor:
     groups: tl.constexpr = SHAPE.step // SHAPE.unit
     depths = step * SHAPE.step + tl.arange(0, groups)[None, :, None] * SHAPE.unit
-    own, offsets = _load_scales(operands, lines[:, None, None], depths, SHAPE)
+    own, offsets = load_scales(operands, lines[:, None, None], depths, SHAPE)
     values = from_fp8(codes) if SHAPE.is_fp8 else from_int8(codes)
     values = values.reshape(SHAPE.columns, groups, SHAPE.unit) * own
     if SHAPE.has_offsets:
@@ -211,7 +218,7 @@ def _product_of_codes(
         first = step * SHAPE.step + unit * SHAPE.unit
         is_read = (depths >= first) & (depths < first + SHAPE.unit) & (depths < SHAPE.inputs)
         x = tl.load(operands.x + sources * SHAPE.x_width + depths, is_read, 0.0)
-        own, offsets = _load_scales(operands, lines[:, None], first, SHAPE)
+        own, offsets = load_scales(operands, lines[:, None], first, SHAPE)
         product = tl.dot(codes, x).to(tl.float32) * own
         if SHAPE.has_offsets:
             product += offsets * tl.sum(x.to(tl.float32), 0)[None, :]
@@ -221,7 +228,7 @@ def _product_of_codes(
 
 
 @triton.jit
-def _finish(
+def finish(
     sums: tl.tensor, residual: tl.tensor, target: tl.tensor, at: tl.tensor, is_stored: tl.tensor
 ) -> None:
     if residual is not None:

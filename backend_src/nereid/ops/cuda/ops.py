@@ -17,7 +17,7 @@ from nereid.ops.cuda.attention import (
 from nereid.ops.cuda.launching import clamp, constant
 from nereid.ops.cuda.low_rank import with_low_rank
 from nereid.ops.cuda.pool import codes_and_bounds
-from nereid.ops.cuda.products import choose, product
+from nereid.ops.cuda.products import choose, is_matvec, product
 from nereid.ops.cuda.recurrence import convolve, recur
 from nereid.ops.cuda.sampling import CudaSampling
 from nereid.ops.interface import (
@@ -93,7 +93,7 @@ class CudaOps(ReferenceOps):
             return super().linear(x, matrix, residual)
         if self.takes_fp8(matrix):
             return product(x, matrix, torch.float8_e4m3fn, residual)
-        if matrix.format:
+        if matrix.format or is_matvec(x, matrix):
             return product(x, matrix, self._rounding(matrix), residual)
         if residual is None or matrix.bias is not None:
             return super().linear(x, matrix, residual)

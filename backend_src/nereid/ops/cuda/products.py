@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from nereid.ops.cuda.launching import clamp, constant
 from nereid.ops.cuda.matmul import add_parts, multiply, round_inputs
+from nereid.ops.cuda.matvec import multiply_row
 from nereid.ops.cuda.routing import route
 from nereid.ops.interface import Matrix, Routing
 from nereid.ops.quantized import Format
@@ -21,6 +22,8 @@ ENOUGH_PROGRAMS, ENOUGH_SMALL_PROGRAMS = 128, 512
 LEAST_DEPTH = 512  # of a part
 FEW_ROWS = 16
 BLOCK = 1024
+LONGEST_LINE = 32768  # of weights, for `multiply_row`
+MOST_WARPS, LOADS_A_THREAD = 8, 8
 FLOATS = Format(16, 0)
 
 
@@ -141,6 +144,9 @@ def product(
     weights = matrix.data, matrix.scales, group_bytes, order, matrix.bias
     operands = Operands(inputs, scales, *weights, *choices or ())
     operands = operands if gathers else operands._replace(shares=None)
+    if not (rounding or choices) and is_matvec(x, matrix):
+        _launch_matvec(operands, residual, result, shape._replace(unit=_codes_in_a_load(matrix)))
+        return result
 
     tiles = cdiv(rows, shape.rows) * matrix.count
     if choices:  # at worst, each expert that is used has a tile with one row
@@ -159,6 +165,32 @@ def product(
         sums, numbers // len(result) * parts, residual, result, matrix.outputs, BLOCK
     )
     return result
+
+
+def is_matvec(x: Tensor, matrix: Matrix) -> bool:
+    """Whether `multiply_row` is the kernel for a product whose inputs are not rounded."""
+    if x.shape != (1, matrix.inputs) or matrix.count > 1 or matrix.inputs > LONGEST_LINE:
+        return False
+    if (form := matrix.format) is None:
+        return True
+    has_whole_loads = (form.group or matrix.inputs) % _codes_in_a_load(matrix) == 0
+    return has_whole_loads and not (form.is_float or form.levels)
+
+
+def _codes_in_a_load(matrix: Matrix) -> int:
+    return 16 * matrix.inputs // matrix.data[0].nbytes
+
+
+def _launch_matvec(
+    operands: Operands, residual: Tensor | None, result: Tensor, shape: Tiling
+) -> None:
+    step = next_power_of_2(shape.inputs)
+    loads = step // shape.unit  # of a line
+    warps = clamp(loads // 32, 1, MOST_WARPS)
+    columns = clamp(LOADS_A_THREAD * 32 * warps // loads, 1, 16)
+    shape = shape._replace(rows=1, columns=columns, step=step)
+    grid = (cdiv(shape.outputs, columns),)
+    multiply_row[grid](operands, residual, result, constant(shape), num_warps=warps)
 
 
 def _tiling(x: Tensor, matrix: Matrix, rounding: torch.dtype | None, numbers: int) -> Tiling:

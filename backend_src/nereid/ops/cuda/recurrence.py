@@ -16,6 +16,7 @@ from nereid.ops import recurrence
 from nereid.ops import state_slots as slot_marks
 from nereid.ops.cuda.attention import FIRST_ROW, ROWS, SPAN_FIELDS
 from nereid.ops.cuda.launching import clamp, constant
+from nereid.ops.cuda.overlap import Overlapping, wait_for_inputs
 from nereid.ops.interface import Batch, Convolution, Recurrence
 
 NO_SLOT = tl.constexpr(slot_marks.NO_SLOT)
@@ -75,6 +76,7 @@ def recur(qkv: Tensor, steps: Tensor, layer: Recurrence, states: Tensor, batch: 
     return result
 
 
+@Overlapping
 @triton.jit
 def convolve_rows(
     source: tl.tensor,
@@ -92,6 +94,7 @@ def convolve_rows(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: spans, blocks of channels. The window is the state, and then the row itself."""
+    wait_for_inputs()
     taps = tl.arange(0, TAP_BLOCK)[:, None]
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     at, is_real = taps * CHANNELS + channels, channels < CHANNELS
@@ -118,6 +121,7 @@ def convolve_rows(
             _store_state(states, write, SLOT_STRIDE, at, in_state, window)
 
 
+@Overlapping
 @triton.jit
 def recur_rows(
     qkv: tl.tensor,
@@ -132,6 +136,7 @@ def recur_rows(
     SHAPE: tl.constexpr,
 ) -> None:
     """Grid: spans, heads, blocks of a value. A column of the state needs no other column."""
+    wait_for_inputs()
     head = tl.program_id(1)
     key_dims = tl.arange(0, SHAPE.key_block)[:, None]
     value_dims = tl.program_id(2) * SHAPE.value_block + tl.arange(0, SHAPE.value_block)[None, :]

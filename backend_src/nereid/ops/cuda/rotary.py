@@ -8,6 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from nereid.ops.cuda.launching import clamp, constant
+from nereid.ops.cuda.overlap import Overlapping, wait_for_inputs
 from nereid.ops.cuda.pool import write
 from nereid.ops.cuda.rowwise import norm_arguments, normed
 from nereid.ops.interface import Attention, Batch
@@ -62,6 +63,7 @@ def store(
     return queries
 
 
+@Overlapping
 @triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
@@ -79,6 +81,7 @@ def rotate_and_store(
     SHAPE: tl.constexpr,
 ) -> None:
     """Grid: rows, kv heads, blocks of their queries. The first block also has the key and value."""
+    wait_for_inputs()
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     heads: tl.constexpr = SHAPE.group * SHAPE.kv_heads
     members = tl.program_id(2) * SHAPE.group_block + tl.arange(0, SHAPE.group_block)[:, None]

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from nereid.ops.cuda.overlap import Overlapping, wait_for_inputs
+
 # Even a row of NaN must get experts that exist and differ. So merits are bounded, and what may not
 # be chosen is below them: experts in a closed group, then those that are taken or do not exist.
 MOST = tl.constexpr(1e30)
@@ -10,6 +12,7 @@ CLOSED = tl.constexpr(-1e35)
 ABSENT = tl.constexpr(float("-inf"))
 
 
+@Overlapping
 @triton.jit(do_not_specialize=["rows"])
 def route(
     logits: tl.tensor,
@@ -22,6 +25,7 @@ def route(
     ROUTING: tl.constexpr,
 ) -> None:
     """Grid: rows. Experts are held as [groups, experts in a group]."""
+    wait_for_inputs()
     row = tl.program_id(0)
     groups = tl.arange(0, ROUTING.group_block)[:, None]
     places = tl.arange(0, ROUTING.size_block)[None, :]

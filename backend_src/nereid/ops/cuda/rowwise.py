@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nereid.ops.cuda.overlap import Overlapping, wait_for_inputs
 from nereid.ops.interface import Norm
 
 
@@ -24,6 +25,7 @@ def norm_arguments(norm: Norm | None) -> NormArguments | None:
     return NormArguments(norm.gain, norm.bias, tl.constexpr(norm.eps), tl.constexpr(norm.centered))
 
 
+@Overlapping
 @triton.jit
 def normalize(
     source: tl.tensor,
@@ -35,6 +37,7 @@ def normalize(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: the groups of every row. `WIDTH` is a group's."""
+    wait_for_inputs()
     columns = tl.arange(0, BLOCK)[None, :]
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     x = tl.load(source + at, columns < WIDTH, 0.0).to(tl.float32)
@@ -44,6 +47,7 @@ def normalize(
     tl.store(target + at, x, columns < WIDTH)
 
 
+@Overlapping
 @triton.jit
 def activate(
     source: tl.tensor,
@@ -54,6 +58,7 @@ def activate(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of columns. `WIDTH` is the target's."""
+    wait_for_inputs()
     row, columns = _row_and_columns(BLOCK)
     source += row * (2 * WIDTH if GATED else WIDTH) + columns
     x = _activated(tl.load(source, columns < WIDTH, 0.0).to(tl.float32), ACTIVATION)
@@ -62,6 +67,7 @@ def activate(
     tl.store(target + row * WIDTH + columns, x, columns < WIDTH)
 
 
+@Overlapping
 @triton.jit
 def clamped_swiglu(
     source: tl.tensor,
@@ -72,6 +78,7 @@ def clamped_swiglu(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of columns. `WIDTH` is the target's."""
+    wait_for_inputs()
     row, columns = _row_and_columns(BLOCK)
     source += row * 2 * WIDTH + columns
     x = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
@@ -82,6 +89,7 @@ def clamped_swiglu(
     tl.store(target + row * WIDTH + columns, x * tl.sigmoid(x * ALPHA) * (up + 1), columns < WIDTH)
 
 
+@Overlapping
 @triton.jit
 def gate(
     source: tl.tensor,
@@ -93,6 +101,7 @@ def gate(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of columns."""
+    wait_for_inputs()
     row, columns = _row_and_columns(BLOCK)
     at = row * WIDTH + columns
     own = tl.load(gates + row) if ONE_GATE else tl.load(gates + at, columns < WIDTH, 0.0)
