@@ -2,36 +2,26 @@
 
 import argparse
 import gc
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
 from statistics import median
 from typing import Any, get_args
 
 import torch
 import transformers
 
-from nereid.engine.core import Engine
-from nereid.engine.startup import start_engine
-from nereid.model.checkpoint import Checkpoint
-from nereid.model.decoder import Decoder, build_decoder
-from nereid.model.families.llama import llama
-from nereid.model.weights.source import Stored, Weights
-from nereid.ops.interface import Matrix
+from nereid.checkup.speed import SHAPES, RandomLlama, bandwidth, llama_config, seconds
 from nereid.ops.quantize import Precision
-from nereid.options import Options
 from nereid.settings import Settings
 
-SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
 Prompts = list[list[int]]
 
 
 @dataclass(frozen=True)
 class Workload:
-    sizes: tuple[int, ...] = (4096, 14336, 32, 128256)  # Llama-3-8B's
+    sizes: tuple[int, ...] = SHAPES["Llama-3-8B"]
     streams: int = 256
     tokens_in: int = 128
     tokens_out: int = 256
@@ -43,55 +33,37 @@ TINY = Workload((128, 96, 1, 300), streams=3, tokens_in=8, tokens_out=6, probe_b
 
 
 class Benchmark:
-    def __init__(
-        self, workload: Workload, device: torch.device, quantize: Precision | None
-    ) -> None:
-        self.workload, self.device, self.weight_bytes = workload, device, 0
-        self.settings = Settings.from_environment(
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload, self.device, self.config = workload, device, llama_config(workload.sizes)
+
+    def nereid(self, quantize: Precision | None) -> float:
+        """Reports one stream, and gives the tokens a second of all the streams."""
+        work = self.workload
+        bytes_a_second = bandwidth(self.device, work.probe_bytes)
+        print(f"Memory bandwidth: {bytes_a_second / 1e9:.0f} GB/s")
+        settings = Settings.from_environment(
             model="random weights",
-            device=str(device),
+            device=str(self.device),
             speculation="off",
             weight_cache="off",
-            max_batch_size=workload.streams,
-            kv_cache_tokens=workload.streams * (workload.tokens_in + workload.tokens_out + 32),
+            max_batch_size=work.streams,
+            kv_cache_tokens=work.streams * (work.tokens_in + work.tokens_out + 32),
             **{"quantize": quantize} if quantize else {},
         )
-        config = transformers.LlamaConfig(
-            **dict(zip(SIZES, workload.sizes, strict=True)),
-            num_attention_heads=32,
-            num_key_value_heads=8,
-            max_position_embeddings=8192,
-            eos_token_id=None,  # so every stream runs to its length
-        )
-        with device:
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        self.model, self.spec = model.eval(), llama(config)
+        model = RandomLlama(settings, self.config, self.device)
+        precision = settings.quantize or "bfloat16"
+        print(f"A token reads {model.weight_bytes:,} bytes of weights, in {precision}")
+        one = model.one_stream(work.tokens_in, work.tokens_out, work.rounds)
+        limit = bytes_a_second / model.bytes_for_a_token(work.tokens_in + work.tokens_out // 2)
+        print(f"Nereid, one stream: {one:.0f} tokens/s")
+        report("The limit that bandwidth sets", limit, one / limit, 0.85)
+        return self._throughput(lambda prompts: len(model.arrivals(prompts, work.tokens_out)))
 
-    def bandwidth(self) -> float:
-        """Bytes a second: the better of copying, which counts both ways, and of only reading."""
-        source = torch.rand(self.workload.probe_bytes // 4, device=self.device)
-        copy = partial(torch.empty_like(source).copy_, source)
-        seconds = [min(self._time(copy) / 2, self._time(source.sum)) for _ in range(20)]
-        return source.nbytes / min(seconds)
-
-    def bytes_for_a_token(self) -> int:
-        """The matrices as the engine held them, and the cache at its mean length."""
-        context = self.workload.tokens_in + self.workload.tokens_out // 2
-        value_bytes = 1 if self.settings.kv_precision == "int8" else 2
-        return self.weight_bytes + value_bytes * context * self.spec.cache.token_values
-
-    def nereid(self) -> tuple[float, float]:
-        """Tokens a second: of one stream after its first token, and of all the streams."""
-        work, tensors = self.workload, self.model.state_dict()
-        stored = [Stored(Path(), key, tuple(each.shape), each) for key, each in tensors.items()]
-        weights = Weights(stored, self.spec.names.prefix)
-        checkpoint = Checkpoint(
-            Path(), self.spec, torch.bfloat16, weights, None, {}, frozenset(), build=self._build
-        )
-        engine = start_engine(self.settings, checkpoint)
-        single = [self._arrivals(engine, self._prompts(1)) for _ in range(1 + work.rounds)]
-        one = median((len(times) - 1) / (times[-1] - times[0]) for times in single[1:])
-        return one, self._throughput(lambda prompts: len(self._arrivals(engine, prompts)))
+    @cached_property
+    def model(self) -> Any:
+        with self.device:
+            make = transformers.AutoModelForCausalLM.from_config
+            return make(self.config, dtype=torch.bfloat16).eval()
 
     def batched_generate(self) -> float:
         def generate(prompts: Prompts) -> int:
@@ -123,50 +95,20 @@ class Benchmark:
         with start(continuous_batching_config=config) as manager:
             return self._throughput(generate), self.model.config._attn_implementation
 
-    def _build(self, *arguments: Any) -> Decoder:
-        """Also weighs what a token reads, which leaves out the embedding."""
-        decoder = build_decoder(*arguments)
-        matrices = [decoder.head]
-        for layer in decoder.layers:
-            parts = (part for block in layer.blocks for part in vars(block.sublayer).values())
-            matrices += [part for part in parts if isinstance(part, Matrix)]
-        held = [each for matrix in matrices for each in (matrix.data, matrix.scales)]
-        self.weight_bytes = sum(each.nbytes for each in held if each is not None)
-        return decoder
-
-    def _arrivals(self, engine: Engine, prompts: Prompts) -> list[float]:
-        """When each token came."""
-        options = Options(max_tokens=self.workload.tokens_out, temperature=0)
-        for index, prompt in enumerate(prompts):
-            engine.submit(str(index), prompt, options)
-        times = []
-        while engine.busy:
-            count = sum(len(output.ids) for output in engine.step())
-            times += [time.perf_counter()] * count
-        if len(times) != len(prompts) * self.workload.tokens_out:
-            raise SystemExit("the engine failed a request")
-        return times
-
     def _throughput(self, generate: Callable[[Prompts], int]) -> float:
         """The median round, after one to warm up. `generate` counts the tokens that it made."""
         work, made = self.workload, list[int]()
         batches = [self._prompts(work.streams) for _ in range(1 + work.rounds)]
-        seconds = [self._time(lambda: made.append(generate(batches.pop()))) for _ in batches[:]]
+        times = [
+            seconds(self.device, lambda: made.append(generate(batches.pop()))) for _ in batches[:]
+        ]
         if set(made) != {work.streams * work.tokens_out}:
             raise SystemExit(f"rounds of {work.streams * work.tokens_out} tokens made {made}")
-        return made[0] / median(seconds[1:])
+        return made[0] / median(times[1:])
 
     def _prompts(self, count: int) -> Prompts:
         """New each time, so that no prefix cache helps."""
-        return torch.randint(self.spec.vocab_size, (count, self.workload.tokens_in)).tolist()
-
-    def _time(self, work: Callable[[], object]) -> float:
-        synchronize = torch.get_device_module(self.device).synchronize
-        synchronize()
-        started = time.perf_counter()
-        work()
-        synchronize()
-        return time.perf_counter() - started
+        return torch.randint(self.config.vocab_size, (count, self.workload.tokens_in)).tolist()
 
 
 def report(name: str, rate: float, ratio: float, target: float) -> None:
@@ -193,16 +135,8 @@ def main() -> None:
     print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}")
     torch.manual_seed(0)
     work = TINY if arguments.tiny else Workload()
-    benchmark = Benchmark(work, torch.device(arguments.device), arguments.quantize)
-
-    bandwidth = benchmark.bandwidth()
-    print(f"Memory bandwidth: {bandwidth / 1e9:.0f} GB/s")
-    one, many = benchmark.nereid()
-    limit = bandwidth / benchmark.bytes_for_a_token()
-    precision = benchmark.settings.quantize or "bfloat16"
-    print(f"A token reads {benchmark.weight_bytes:,} bytes of weights, in {precision}")
-    print(f"Nereid, one stream: {one:.0f} tokens/s")
-    report("The limit that bandwidth sets", limit, one / limit, 0.8)
+    benchmark = Benchmark(work, torch.device(arguments.device))
+    many = benchmark.nereid(arguments.quantize)
     shape = f"{work.streams} streams of {work.tokens_in} in and {work.tokens_out} out"
     print(f"Nereid, {shape}: {many:.0f} tokens/s")
     release_memory()

@@ -59,6 +59,14 @@ def _own_weight_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_are_never_replaced():
+    """A wrong kernel would otherwise pass its tests, since plain torch would answer for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NEREID_CHECK_KERNELS", "false")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_gradients():
     with torch.no_grad():

@@ -120,6 +120,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ],
         Meta(description="auto is the best that can run. reference is plain torch."),
     ] = "auto"
+    check_kernels: Annotated[
+        bool, Meta(description="At start-up, replace kernels and graphs that plain torch refutes.")
+    ] = True
     threads: Annotated[int, _count("CPU threads. Unset: one for each usable core.")] | None = None
     speculation: Annotated[
         Speculation, Meta(description="The drafter for requests that name none.")
@@ -179,11 +182,15 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Annotated[int, _count("States of recurrent layers, in use or cached. Unset: by memory.")]
         | None
     ) = None
-    max_batch_size: Annotated[int, _count("Sequences that run at once. A beam is one.")] = 64
+    max_batch_size: (
+        Annotated[int, _count("Sequences that run at once. A beam is one. Unset: by the device.")]
+        | None
+    ) = None
     max_queue: Annotated[int, _count("Further requests that may wait.", 0)] = 1024
-    max_prefill_tokens: Annotated[
-        int, _count("The most prompt tokens in a step. Slow steps get fewer.")
-    ] = 1024
+    max_prefill_tokens: (
+        Annotated[int, _count("Prompt tokens in a step, or fewer if slow. Unset: by the device.")]
+        | None
+    ) = None
     max_prompt_bytes: Annotated[int, _count("The size of a prompt or a transcript.")] = 1 << 20
     max_images: Annotated[
         int, _count("Images in a prompt or a conversation. 0 loads no vision tower.", 0)
@@ -344,9 +351,18 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return f"[{self.host}]" if ":" in self.host else self.host
 
     @property
+    def batch_size(self) -> int:
+        """An accelerator fills in its own default. This one is a CPU's, as is the next."""
+        return self.max_batch_size or 64
+
+    @property
+    def prefill_tokens(self) -> int:
+        return self.max_prefill_tokens or 1024
+
+    @property
     def max_requests(self) -> int:
         """Running and waiting, over all replicas."""
-        return (self.max_batch_size + self.max_queue) * self.replicas
+        return (self.batch_size + self.max_queue) * self.replicas
 
     @property
     def triton_address(self) -> str:

@@ -27,7 +27,8 @@ from nereid.settings import Settings
 triton = pytest.importorskip("triton")
 
 META = torch.device("meta")
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 have less than sm_80 itself
+# For a block. sm_86 and sm_89, which run sm_80's code, have less than sm_80 itself.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 KERNELS = {
     "normalize",
     "activate",
@@ -54,6 +55,8 @@ def compiled(request, monkeypatch):
         kernel = run(function, *arguments, **options | {"warmup": True})
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[request.param], kernel.name
+        # A kernel that started early and did not wait would read its inputs too soon.
+        assert not kernel.metadata.launch_pdl or "griddepcontrol.wait" in kernel.asm["ptx"]
         kernels[kernel.hash] = kernel
 
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
@@ -167,7 +170,6 @@ def test_a_recurrent_layer_needs_the_same_two_kernels_for_every_batch(
         assert kernel.asm["ttir"].count("barrier") == 2
 
 
-@pytest.mark.parametrize("compiled", [90], indirect=True)
 def test_gates_grouped_norms_and_experts_with_biases(compiled):
     ops = make_ops(torch.bfloat16)
     x = empty(ops, 4, 2880)
@@ -206,6 +208,9 @@ def test_deepseek_v3(compiled, int8_kv):
         (90, Format(4, 16, has_offsets=True), False, "bf16.bf16"),
         (90, format_for("int4", 4096), True, "s8.s8"),
         (90, format_for("fp8", 4096), True, "e4m3.e4m3"),
+        (100, format_for("int4", 4096), False, "mma"),
+        (100, format_for("int8", 4096), True, "mma"),
+        (100, format_for("fp8", 4096), True, "mma"),
         (80, Format(8, 128, scale_type="float32", is_float=True), False, "bf16.bf16"),
         (80, Format(4, 16, levels=DOUBLED_FP4, steps="e4m3"), False, "bf16.bf16"),
     ],
@@ -215,7 +220,7 @@ def test_deepseek_v3(compiled, int8_kv):
 def test_quantized_products_use_one_type_for_every_batch(compiled, form, rounds, operands):
     ops = make_ops(torch.bfloat16)
     ops.int8_activations = ops.multiplies_fp8 = rounds
-    for rows in [1, 2, 16, 999, 1024]:
+    for rows in [2, 16, 999, 1024]:
         x = empty(ops, rows, 4096)
         ops.linear(x, ops.blank(4096, 4096, form, 1, None), x)
     assert [operands in code for code in code_of(compiled, "multiply")] == [True, True]
@@ -231,6 +236,18 @@ def test_adapters_need_two_kernels_for_few_rows_and_two_for_many(compiled):
     for kernel in compiled.values():
         assert "mma" in kernel.asm["ptx"], "tensor cores are unused"
         assert "ld.global.b16" not in kernel.asm["ptx"], "numbers are loaded one at a time"
+
+
+@pytest.mark.parametrize("form", [None, Format(4, 128, True, zero_points=True)], ids=str)
+def test_one_row_fetches_its_weights_before_it_waits_for_its_input(compiled, form):
+    ops = make_ops(torch.bfloat16)
+    ops.linear(empty(ops, 1, 14336), ops.blank(4096, 14336, form, 1, None))
+    (kernel,) = compiled.values()
+    before, wait, after = kernel.asm["ptx"].partition("griddepcontrol.wait")
+    assert bool(wait) == kernel.metadata.launch_pdl == (kernel.metadata.target.arch >= 90)
+    assert "ld.global.cg.v4" in before
+    assert "ld.global.cg" not in after
+    assert kernel.metadata.shared < 1024, "weights or inputs change their layout"
 
 
 @pytest.mark.parametrize("compiled", [80], indirect=True)

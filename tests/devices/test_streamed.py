@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from nereid import LLM, StartupError
-from nereid.devices import open_device
+from nereid.devices import nvidia_driver, open_device
 from nereid.devices.streamed import Cuda, Npu, Xpu
 from nereid.engine.memory import pool_size
+from nereid.engine.runners.buckets import Capacity, Packed
+from nereid.engine.sequence import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.ops.static import StaticOps
 from nereid.options import Options
@@ -155,3 +157,66 @@ def test_a_window_of_steps_is_profiled(kind, tiny, monkeypatch, tmp_path):
     assert {name for name in names if "ProfilerStep" in name} == {
         f"ProfilerStep#{step}" for step in (3, 4, 5)
     }
+
+
+@pytest.mark.parametrize("kind", ["cuda", "xpu"])
+def test_a_card_that_only_emulates_bfloat16_gets_float16(monkeypatch, kind):
+    install(monkeypatch, kind, has_bfloat16=False)
+    assert open_device(Settings()).dtype(torch.bfloat16) == torch.float16
+
+
+def test_without_a_c_compiler_plain_torch_serves_and_says_why(monkeypatch, caplog):
+    from triton.runtime.driver import DriverConfig
+
+    def build(config):
+        raise RuntimeError("Failed to find C compiler.")
+
+    install(monkeypatch, "cuda")
+    monkeypatch.setattr(Cuda.module(), "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(DriverConfig, "active", property(build))
+    assert type(open_device(Settings()).ops(torch.float32)) is StaticOps
+    assert "need a C compiler and Python.h" in caplog.text
+
+
+def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, caplog, tmp_path):
+    install(monkeypatch, "cuda", count=0)
+    monkeypatch.setattr(nvidia_driver, "CARDS", tmp_path)
+    monkeypatch.setattr(nvidia_driver, "DRIVER", tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    open_device(Settings())
+    (tmp_path / "nvidia0").touch()
+    (tmp_path / "version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.54.03 ")
+    open_device(Settings(device="cpu"))
+    assert not caplog.text
+    assert open_device(Settings()).kind == "cpu"
+    assert "GPU CANNOT BE USED" in caplog.text
+    with pytest.raises(StartupError, match=r"built for CUDA 13\.0, and the driver is 535\.54\.03;"):
+        open_device(Settings(device="cuda"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "gib", "given", "limits"),
+    [
+        ("cuda", 8, {}, (64, 1024)),
+        ("cuda", 23, {}, (128, 2048)),
+        ("cuda", 78, {}, (1024, 8192)),
+        ("cuda", 78, {"max_batch_size": 64}, (64, 8192)),
+        ("npu", 60, {"max_prefill_tokens": 100}, (128, 100)),
+    ],
+)
+def test_a_steps_limits_follow_the_devices_memory(monkeypatch, kind, gib, given, limits):
+    install(monkeypatch, kind, free=gib << 30)
+    settings = open_device(Settings(**given)).settings
+    assert (settings.batch_size, settings.prefill_tokens) == limits
+
+
+@pytest.mark.parametrize(("streams", "tokens"), [(64, 1024), (256, 4096), (1024, 8192)])
+def test_a_full_chunk_or_batch_is_not_padded(streams, tokens):
+    settings = Settings(max_batch_size=streams, max_prefill_tokens=tokens)
+    buckets = Packed(settings, Capacity.of(settings, 8192, 4096))
+
+    def padded(*lengths):
+        return buckets.plan([Segment([], 0, [0] * rows, 1) for rows in lengths])[0].bucket.rows
+
+    assert (padded(tokens), padded(*[1] * streams)) == (tokens, streams)
+    assert all(padded(rows) <= 1.125 * rows + 8 for rows in range(2, tokens + streams, 7))

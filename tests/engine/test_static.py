@@ -272,7 +272,7 @@ def test_any_step_within_capacity_fits_buckets_that_are_warmed_and_keeps_its_ord
         prompt_bucket=number(2, 600),
     )
     capacity = Capacity.of(chosen, number(2, 140_000), number(1, 20_000))
-    room, budget, step = 16 * capacity.context_pages, chosen.max_prefill_tokens, []
+    room, budget, step = 16 * capacity.context_pages, chosen.prefill_tokens, []
     for index in range(number(1, min(40, capacity.sequences))):
         count = min(room, 1 + (number(0, budget) if number(0, 2) == 0 else 0))
         budget -= count - 1

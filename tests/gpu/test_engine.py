@@ -15,6 +15,7 @@ from support.models import greedy, random_ids, save_tiny
 from support.traffic import assert_alike, mixed_requests
 
 SMALL = {"shapes": "static", "kv_cache_tokens": 1024, "max_batch_size": 4, "weight_cache": "off"}
+SMALL |= {"check_kernels": False}  # or plain torch would answer for a wrong kernel
 # As little as shows each family's features, for the interpreter.
 BARE = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 BARE_FAMILIES = {

@@ -15,8 +15,8 @@ from standins.graphs import Tape
 
 
 class Vendor:
-    def __init__(self, count=1, free=1 << 30):
-        self.count, self.free = count, free
+    def __init__(self, count=1, free=1 << 30, has_bfloat16=True):
+        self.count, self.free, self.has_bfloat16 = count, free, has_bfloat16
         self.current = self.on_stream = self.capturing = None
         self.pools, self.replays, self.waits = set(), 0, 0
         vendor = self
@@ -58,8 +58,9 @@ class Vendor:
         assert device < self.count
         self.current = device
 
-    def is_bf16_supported(self):
-        return True
+    def is_bf16_supported(self, including_emulation=True):
+        """An older card emulates it, slowly."""
+        return self.has_bfloat16 or including_emulation
 
     def mem_get_info(self, device=None):
         return self.free, 2 * self.free

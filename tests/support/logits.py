@@ -22,7 +22,8 @@ def load_decoder(spec, weights, ops, shard=WHOLE):
 
 
 def make_engine(model, **settings):
-    return start_engine(Settings(model=str(model), **settings), open_checkpoint(str(model)))
+    settings = Settings(model=str(model), **{"check_kernels": False} | settings)
+    return start_engine(settings, open_checkpoint(str(model)))
 
 
 def spoil(cache):

@@ -17,7 +17,7 @@ class AsyncTritonModel(BaseTritonModel):
 
     def attach(self, owner_pid: int) -> EngineLink:
         self.loop = ResponseLoop(self.settings, owner_pid, self._is_loaded, self.submits)
-        self.lanes = TokenizingLanes(self.loop, self.settings)
+        self.lanes = TokenizingLanes(self.loop, self.loop.link.settings)
         return self.loop.link
 
     def accept_each(self, requests: list[Any], accept: Callable[[Any, UnaryReply], None]) -> None:

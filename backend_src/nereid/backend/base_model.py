@@ -27,6 +27,7 @@ class BaseTritonModel:
             self.link = self.attach(int(os.getenv(OWNER_VARIABLE) or os.getppid()))
         except StartupError as error:
             raise pb_utils.TritonModelException(str(error)) from None
+        self.settings = self.link.settings
         if self.uses_tokenizer:
             self.tokenizer = Tokenizer(self.link.tokenizer_data)
         self.prepare()

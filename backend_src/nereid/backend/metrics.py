@@ -29,6 +29,7 @@ DESCRIPTIONS = {
     "log_lines_dropped_total": "Lines that were dropped because the log was not read",
     "engine_backlog_bytes": "Bytes that the engine has sent and the models have not read",
     "triton_restarts": "Times that nereid serve has restarted Triton",
+    "kernels_replaced": "Kernels or graphs that failed their check, and are not used",
     "requests_running": "Requests in the batch",
     "requests_waiting": "Requests in the queue, or waiting to join it",
     "kv_pages_used": "KV pages held by running requests",

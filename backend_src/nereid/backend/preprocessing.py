@@ -83,7 +83,7 @@ class Preprocessing(AsyncTritonModel):
                 "chat_template": data.chat_template,
                 "vocabulary_digest": self._digest,
                 "max_requests": settings.max_requests,
-                "max_sequences": settings.max_batch_size * settings.replicas,
+                "max_sequences": settings.batch_size * settings.replicas,
                 "max_reply_log_probs": settings.max_reply_log_probs,
                 "max_images": settings.max_images if takes_images else 0,
                 "max_image_bytes": settings.max_image_bytes if takes_images else 0,

@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 
 import nereid_client
-from nereid.cli import gateway, generate, serve, train, update
+from nereid.cli import check, gateway, generate, serve, train, update
 from nereid.cli.bench import run as bench
 from nereid.errors import NereidError
 
@@ -20,6 +20,7 @@ COMMANDS = {
         "Answer a prompt, or a file of them.",
     ),
     "chat": (generate.add_chat_arguments, generate.chat, "Hold a conversation."),
+    "check": (check.add_arguments, check.check, "Test a device, and write a report."),
     "bench": (bench.add_arguments, bench.bench, "Measure latency and throughput."),
     "update-weights": (update.add_arguments, update.update, "Replace a server's weights."),
     "train-drafter": (train.add_arguments, train.train, "Distil a drafter from a model."),

@@ -1,17 +1,21 @@
 """The devices, and the only code that imports a vendor's package."""
 
+import logging
 import re
 from typing import Protocol
 
 from nereid.devices.base import Device
 from nereid.devices.cpu import Cpu
 from nereid.devices.gaudi import Gaudi
+from nereid.devices.nvidia_driver import unusable_gpu
 from nereid.devices.streamed import Cuda, Npu, Xpu
 from nereid.devices.tenstorrent import Tenstorrent
 from nereid.errors import StartupError
 from nereid.settings import Settings
 
 __all__ = ["Device", "open_device"]
+
+log = logging.getLogger(__name__)
 
 
 class Accelerator(Protocol):
@@ -41,6 +45,12 @@ def open_device(
     name = settings.device
     if name == "auto":
         name = next((kind for kind in ACCELERATORS if _is_present(kind)), "cpu")
+        if name == "cpu" and (cause := unusable_gpu()):
+            log.warning(
+                "THIS MACHINE'S NVIDIA GPU CANNOT BE USED, so the model runs on the CPU: %s. "
+                "--device cpu says that this is meant",
+                cause,
+            )
     found = re.fullmatch(r"([a-z]+)(?::(\d{1,4}))?", name)
     if found and found[1] == "cpu":
         return Cpu(settings, groups * ranks)
@@ -57,6 +67,8 @@ def open_device(
         raise StartupError(f"{refusal}: {cause}") from None
     if first + sharers > count:
         need = f", and {sharers} are needed from number {first} on" if sharers > 1 else ""
+        if accelerator is Cuda and not count and (why := unusable_gpu()):
+            need = f": {why}"
         raise StartupError(f"{refusal}: {count} of that kind can be seen{need}")
     return accelerator(settings, first + place)
 

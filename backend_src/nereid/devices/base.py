@@ -1,19 +1,26 @@
 """What the engine asks of a device. The defaults suit one that runs torch's ops as they come."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nereid.devices.findings import Finding
 from nereid.errors import StartupError
 from nereid.model.network import Network
 from nereid.ops.interface import Ops
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.static import StaticOps
 from nereid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+GIB = 1 << 30
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Work = Callable[[], object]
@@ -37,9 +44,13 @@ class Device(ABC):
     prefers_bfloat16 = False  # even for a float16 checkpoint
     compiles_every_shape = False  # so work outside the buckets stalls whenever its shape is new
     converts_weights = False  # `prepare` gives them a form that only the vendor knows
+    # From this many GiB of free memory on, the default sequences and prompt tokens of a step.
+    batch_limits: tuple[tuple[int, int, int], ...] = ()
 
     def __init__(self, settings: Settings, torch_device: torch.device) -> None:
-        self.settings, self.torch = settings, torch_device
+        self.settings, self.torch = self._with_batch_limits(settings), torch_device
+        self.findings: list[Finding] = []  # of the start-up checks
+        self.replaced: set[str] = set()  # the ops, instruction sets or graphs that failed them
         self.graph_count = 0
         self.graphs = self.graph_modes[0] if settings.graphs == "auto" else settings.graphs
         if self.graphs not in self.graph_modes:
@@ -53,6 +64,19 @@ class Device(ABC):
         )
         if not self.is_static and settings.graphs not in ("auto", "off"):
             raise StartupError(f"--graphs {self.graphs} needs --shapes static")
+
+    def _with_batch_limits(self, settings: Settings) -> Settings:
+        reached = [each for least, *each in self.batch_limits if self.free_bytes() >= least * GIB]
+        sequences, tokens = reached[-1] if reached else (None, None)
+        return structs.replace(
+            settings,
+            max_batch_size=settings.max_batch_size or sequences,
+            max_prefill_tokens=settings.max_prefill_tokens or tokens,
+        )
+
+    @property
+    def name(self) -> str:
+        return self.kind
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -68,6 +92,26 @@ class Device(ABC):
             )
         kind = StaticOps if self.is_static else ReferenceOps
         return kind(self.torch, self.dtype(checkpoint_dtype))
+
+    def accepts(self, ops: Ops, findings: list[Finding]) -> bool:
+        """If not, `ops` and `record` do without what is at fault from now on."""
+        self.findings += findings
+        faults = {finding.op: finding for finding in findings if finding.fault}
+        for op, sizes, _, fault in faults.values():
+            self.replaced.add(self.name_of_fault(ops, op))
+            log.warning(
+                "%s: %s (%s) failed its check: %s. A slower way takes its place; please "
+                "report this, with the file that `nereid check` writes",
+                *(ops.description, op, sizes, fault),
+            )
+        if "graphs" in faults:
+            self.drop_graphs()
+            self.graphs = "off"
+        return not faults
+
+    def name_of_fault(self, ops: Ops, op: str) -> str:
+        """What is replaced if this op fails its check."""
+        return op
 
     def dtype(self, checkpoint_dtype: torch.dtype) -> torch.dtype:
         name = self.settings.dtype

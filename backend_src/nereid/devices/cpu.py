@@ -10,6 +10,7 @@ from nereid.devices.base import Device
 from nereid.errors import StartupError
 from nereid.ops import cpu
 from nereid.ops.interface import Ops
+from nereid.ops.reference import ReferenceOps
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -41,11 +42,18 @@ class Cpu(Device):
         if kernels != "reference" and not self.is_static:
             obstacle = cpu.obstacle(dtype, kernels)
             if obstacle is None:
-                return cpu.CpuOps(dtype, kernels, self._threads)
+                wanted = cpu.instruction_sets() if kernels == "auto" else [kernels]
+                if sound := [name for name in wanted if name not in self.replaced]:
+                    return cpu.CpuOps(dtype, sound[0], self._threads)
+                return ReferenceOps(self.torch, dtype)
             if kernels != "auto":
                 raise StartupError(f"the {kernels} kernels cannot run: {obstacle}")
             log.warning("using the slower reference ops: %s", obstacle)
         return super().ops(checkpoint_dtype)
+
+    def name_of_fault(self, ops: Ops, op: str) -> str:
+        # An instruction set's ops share their layouts of weights, so they go together.
+        return ops.instruction_set if isinstance(ops, cpu.CpuOps) else op
 
 
 def _usable_cores() -> int:

@@ -36,6 +36,7 @@ class Places:
             host = Cpu(
                 structs.replace(settings, dtype="auto", shapes="auto", graphs="auto"), sharers
             )
+            host.findings, host.replaced = device.findings, device.replaced
             return self._add(host, host.ops(self.main.dtype))
         refusal = f"device {name!r} is not available"
         if not (found := re.fullmatch(rf"{device.kind}:(\d{{1,4}})", name)):

@@ -26,14 +26,14 @@ class Streamed(Device):
     """A device with streams, events and graphs."""
 
     graph_class: str
+    batch_limits: tuple[tuple[int, int, int], ...] = ((30, 128, 2048),)
 
     def __init__(self, settings: Settings, index: int) -> None:
-        self._vendor = self.module()
+        self._vendor, self._index = self.module(), index
+        self.make_current()
         if hasattr(self._vendor, self.graph_class):
             self.graph_modes = ("replay", *self.graph_modes)
         super().__init__(settings, self.locate(index))
-        self._index = index
-        self.make_current()
         self._captured: list[Any] = []
         self._capturing = self._vendor.Stream()
         # Shared, because graphs run one at a time and leave their results in lasting buffers.
@@ -46,6 +46,10 @@ class Streamed(Device):
     @classmethod
     def count(cls) -> int:
         return int(cls.module().device_count()) if cls.module().is_available() else 0
+
+    @property
+    def name(self) -> str:
+        return str(self._vendor.get_device_name(self._index))
 
     def locate(self, index: int) -> torch.device:
         return torch.device(self.kind, index)
@@ -71,8 +75,11 @@ class Streamed(Device):
         return int(self._vendor.memory_allocated())
 
     def dtype(self, checkpoint_dtype: torch.dtype) -> torch.dtype:
-        lacks = checkpoint_dtype == torch.bfloat16 and not self._vendor.is_bf16_supported()
+        lacks = checkpoint_dtype == torch.bfloat16 and not self.has_bfloat16()
         return super().dtype(torch.float16 if lacks else checkpoint_dtype)
+
+    def has_bfloat16(self) -> bool:
+        return bool(self._vendor.is_bf16_supported(including_emulation=False))
 
     def record(self, work: Work, ops: Ops) -> Work:
         # For real first: kernels compile and libraries set up, which a capture does not allow.
@@ -108,19 +115,39 @@ class Streamed(Device):
 class Cuda(Streamed):
     kind, graph_class, collectives = "cuda", "CUDAGraph", "nccl"
     graphs_hold_collectives = True
+    batch_limits = (14, 128, 2048), (30, 256, 4096), (70, 1024, 8192)
 
     def __init__(self, settings: Settings, index: int) -> None:
         super().__init__(settings, index)
         self.has_fp8 = self._vendor.get_device_capability() >= (8, 9)
 
+    @property
+    def name(self) -> str:
+        card = self._vendor.get_device_properties(self._index)
+        kib = card.shared_memory_per_block_optin // 1024
+        return f"{card.name}, sm_{card.major}{card.minor}, {kib} KiB of shared memory a block"
+
     def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
         if self.settings.kernels == "auto" and self.graphs != "compile":
-            if importlib.util.find_spec("triton") and self._vendor.get_device_capability() >= (8,):
+            if (obstacle := self._obstacle()) is None:
                 from nereid.ops.cuda import CudaOps
 
-                return CudaOps(self.torch, self.dtype(checkpoint_dtype))
-            log.warning("using plain torch ops: the kernels need the triton package and sm_80")
+                return CudaOps.without(self.replaced)(self.torch, self.dtype(checkpoint_dtype))
+            log.warning("using plain torch ops, which are slower: %s", obstacle)
         return super().ops(checkpoint_dtype)
+
+    def _obstacle(self) -> str | None:
+        """Why the kernels cannot run, if they cannot."""
+        if self._vendor.get_device_capability() < (8,):
+            return "the kernels need sm_80 or later"
+        if not importlib.util.find_spec("triton"):
+            return "the kernels need the triton package"
+        try:
+            # Triton builds its launcher with the host's C compiler.
+            importlib.import_module("triton.runtime").driver.active.get_current_target()
+        except Exception as cause:
+            return f"the kernels need a C compiler and Python.h (gcc and python3-dev): {cause}"
+        return None
 
 
 class Xpu(Streamed):
@@ -134,6 +161,9 @@ class Npu(Streamed):
     @classmethod
     def module(cls) -> Any:
         return importlib.import_module("torch_npu").npu
+
+    def has_bfloat16(self) -> bool:
+        return bool(self._vendor.is_bf16_supported())
 
     def profiler(self, name: str) -> Profiler:
         return self._profiler_from(importlib.import_module("torch_npu").profiler, name)

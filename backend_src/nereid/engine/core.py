@@ -50,7 +50,8 @@ class Engine:
         self.runner, self.validator, self.tokenizer = runner, validator, validator.tokenizer
         self._grammars, self._speculator, self._monitor = grammars, speculator, monitor
         self._scheduler, self._images = scheduler, images
-        self._capacity = settings.max_batch_size + settings.max_queue
+        self.batch_size, self.findings = settings.batch_size, monitor.device.findings
+        self._capacity = settings.batch_size + settings.max_queue
         self._guided: dict[Generation, None] = {}  # whose grammar may be at work, or slot is new
         self._deadlines = Deadlines()
         self._displaced: dict[str, Output] = {}  # for the next step to report
@@ -174,6 +175,7 @@ class Engine:
             preemptions_total=scheduler.preemptions,
             late_shapes_total=self.runner.shape_stats.late_shapes + self._speculator.late_shapes,
             images_encoded_total=self._images.encoded if self._images else 0,
+            kernels_replaced=len(self._monitor.device.replaced),
             requests_running=running,
             requests_waiting=len(self._active) - running,
             kv_pages_used=pool.page_count - pool.available,

@@ -1,8 +1,12 @@
 """Puts a checkpoint's weights on a device, at start-up and for an update."""
 
+import gc
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -10,10 +14,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nereid.devices import Device
+from nereid.devices.base import GIB
 from nereid.devices.places import Places
+from nereid.engine.checks.kernels import check_kernels
 from nereid.engine.images.loading import load_tower
 from nereid.engine.lora.room import lora_room
-from nereid.engine.memory import GIB, NO_DRAFTER, Footprint, pool_size
+from nereid.engine.memory import NO_DRAFTER, Footprint, pool_size
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.extents import FileStamps
@@ -40,13 +46,16 @@ class LoadedModel:
         shard: Shard = WHOLE,
         drafter: Footprint = NO_DRAFTER,
     ) -> None:
-        spec, files = checkpoint.spec, FileStamps(checkpoint.weights.paths)
+        self._shard, self._replacements = shard, ReplacementWeights(checkpoint)
+        # Other ops may want other layouts and another pool, so a failed check means a new load.
+        while not self._load(
+            device, replace(checkpoint, weights=copy(checkpoint.weights)), drafter
+        ):
+            gc.collect()
+
+    def _load(self, device: Device, checkpoint: Checkpoint, drafter: Footprint) -> bool:
+        spec, files, shard = checkpoint.spec, FileStamps(checkpoint.weights.paths), self._shard
         places = Places(device, checkpoint.dtype)
-        self._ops, self._shard, self._replacements = (
-            places.main,
-            shard,
-            ReplacementWeights(checkpoint),
-        )
         plan = _plan_load(device, places, checkpoint, shard)
         # Before the pool is sized from the memory that is left.
         self.tower = None if shard.rank else load_tower(device, checkpoint, places.main.dtype)
@@ -65,9 +74,13 @@ class LoadedModel:
         read_as = checkpoint.weights.read_as
         entry = CacheEntry.of(folder, files, read_as, spec, shard, buffers) if folder else None
         _fill(buffers, plan, files, entry, shard.count)
+        if device.settings.check_kernels and not _kernels_pass(network, places):
+            return False
+        self._ops = places.main
         self._buffers = None if device.converts_weights else buffers
         del buffers, entry  # so that a device frees each weight as it converts it
         self.network: Network = device.prepare(network)
+        return True
 
     def plan_update(self, weights: str | dict[str, Tensor]) -> Iterator[None]:
         """Checks a checkpoint's or a dict's tensors at once, and raises InvalidRequest if it must.
@@ -85,6 +98,13 @@ class LoadedModel:
         except Exception as cause:  # the libraries raise many types for a bad config
             raise InvalidRequest(f"the weights are unchanged: {cause}") from cause
         return chain(tower_writes, _replace(self._buffers, plan, files))
+
+
+def _kernels_pass(network: Network, places: Places) -> bool:
+    with _half_the_threads():
+        findings = check_kernels(network, places.devices)
+    verdicts = [places.devices[ops].accepts(ops, own) for ops, own in findings.items()]
+    return all(verdicts)
 
 
 def _replace(buffers: WeightBuffers, plan: LoadPlan, files: FileStamps) -> Iterator[None]:
@@ -180,11 +200,16 @@ def _write_matrices(buffers: WeightBuffers, plan: LoadPlan) -> None:
     items = plan.matrices.items()
     total = sum(item.values for name, item in items if name not in plan.shared)
     progress = tqdm(None, "Loading", total, leave=False, unit="", unit_scale=True, delay=2)
-    # The threads meet after each small op, so one that has lost its core would hold up all.
-    torch.set_num_threads(max(1, (threads := torch.get_num_threads()) // 2))
-    try:
+    with progress, _half_the_threads():
         for count in buffers.write_matrices(plan):
             progress.update(count)
+
+
+@contextmanager
+def _half_the_threads() -> Iterator[None]:
+    """Torch's threads meet after each small op, so one that has lost its core would hold up all."""
+    torch.set_num_threads(max(1, (threads := torch.get_num_threads()) // 2))
+    try:
+        yield
     finally:
-        progress.close()
         torch.set_num_threads(threads)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from nereid.devices import Device
+from nereid.devices.base import GIB
 from nereid.engine.runners.buckets import FREE_ROWS, Capacity
 from nereid.errors import StartupError
 from nereid.model.cache_layout import CacheLayout, FixedState
@@ -14,7 +15,6 @@ from nereid.ops.interface import PAGE_SIZE, Ops
 from nereid.ops.static import SCORES_AT_ONCE
 from nereid.options import MAX_SEQUENCES
 
-GIB = 1 << 30
 # A CPU shares its memory with other programs, and is too slow to use a large pool.
 CPU_POOL_BYTES = 2 * GIB
 # Static attention in plain torch gathers up to a layer's whole pool, and copies that twice.
@@ -69,13 +69,13 @@ def pool_size(
     states = 0
     if state_bytes:
         room = min(budget * STATES_SHARE, CPU_POOL_BYTES if is_cpu else budget)
-        enough = STATES_A_SEQUENCE * max(settings.max_batch_size, MAX_SEQUENCES)
+        enough = STATES_A_SEQUENCE * max(settings.batch_size, MAX_SEQUENCES)
         states = settings.recurrent_states or max(1, min(int(room / state_bytes), enough))
     states_bytes = (states + 1) * state_bytes
 
     tokens = settings.kv_cache_tokens
     if tokens is None:
-        enough = settings.max_batch_size * (spec.context_length + -spec.context_length % PAGE_SIZE)
+        enough = settings.batch_size * (spec.context_length + -spec.context_length % PAGE_SIZE)
         gathered = 0
         if is_cpu:
             usual = CPU_POOL_BYTES // _token_bytes(layout, ops)

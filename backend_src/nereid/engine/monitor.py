@@ -12,7 +12,7 @@ from nereid.errors import StartupError
 
 class StepMonitor:
     def __init__(self, device: Device, replica: int = 0, rank: int = 0) -> None:
-        self._device, settings = device, device.settings
+        self.device, settings = device, device.settings
         self._who = {"replica": replica, "rank": rank}
         self._steps = 0
         self._trace = self._profiler = None
@@ -28,12 +28,12 @@ class StepMonitor:
         self._window_end = settings.profile_wait + settings.profile_warmup + settings.profile_steps
 
     def before_step(self) -> None:
-        self._device.make_current()
+        self.device.make_current()
         if self._profiler and not self._steps:
             self._profiler.start()
 
     def note_idle(self) -> None:
-        self._device.finish()
+        self.device.finish()
 
     def after_step(self, segments: list[Segment], shape_stats: ShapeStats) -> None:
         """The step has been launched, and may still be running."""
@@ -54,8 +54,8 @@ class StepMonitor:
                 "ahead": any(segment.tokens[-1] < 0 for segment in segments),
                 "buckets": shape_stats.buckets,
                 "padding": shape_stats.padding,
-                "memory_bytes": self._device.used_bytes(),
-                "graphs": self._device.graph_count,
+                "memory_bytes": self.device.used_bytes(),
+                "graphs": self.device.graph_count,
             }
             self._trace.write(json.dumps(line).encode() + b"\n")
 

@@ -91,7 +91,7 @@ def start_engine(
     scheduler = Scheduler[Branch](
         PagePool(runner.page_count, runner.can_reuse_prefixes),
         runner.page_size,
-        settings.max_batch_size,
+        settings.batch_size,
         runner.can_chunk,
         runner.windows,
         checkpoint.spec.attention_cost_position,
@@ -99,7 +99,7 @@ def start_engine(
     )
     # A static step costs a whole bucket, however few tokens it has.
     least = 2 * settings.prompt_bucket if device.is_static else LEAST_WORK
-    budget = PrefillBudget(settings.max_prefill_tokens, cost.of, least)
+    budget = PrefillBudget(settings.prefill_tokens, cost.of, least)
     images = ImageEncoder(device, tower, scheduler) if tower else None
     return Engine(
         settings,
@@ -222,7 +222,7 @@ def _validator(
     return RequestValidator(
         vocab_size=checkpoint.spec.vocab_size,
         context_length=checkpoint.spec.context_length,
-        pool_tokens=runner.longest(1 + settings.max_prefill_tokens),
+        pool_tokens=runner.longest(1 + settings.prefill_tokens),
         eos_ids=checkpoint.eos_ids,
         defaults=defaults,
         speculations=speculations,

@@ -75,6 +75,10 @@ class Batch(NamedTuple):
 Layout = Literal["packed", "grid"]
 BLOCK_PAGES = 8
 
+# The ops that compute, besides those that only fetch or move numbers.
+SEQUENCE_OPS = ("attend", "convolve", "recur")
+ARITHMETIC_OPS = ("norm", "activate", "gate", "linear", "per_head", "experts", *SEQUENCE_OPS)
+
 Forward = Callable[[Batch], list[Tensor]]
 Change = Callable[[Tensor], object]
 Interrupt = Callable[[Callable[[], object]], object]
@@ -204,6 +208,7 @@ class Experts:
 
 class Ops(ABC):
     layout: Layout | None = None  # set by ops that never read a tensor's values on the host
+    kernels: tuple[str, ...] = ()  # its methods that are not plain torch, which start-up checks
     is_faster_in_int8 = False  # so they round a quantized file's inputs, unless told not to
     page_axis = 2  # of a `kv_cache`
     sampling = Sampling()  # for a runner that chooses tokens on the device
@@ -240,6 +245,10 @@ class Ops(ABC):
         matrix = self.blank(len(values), values.shape[1], format, 1, placed)
         self.fill(matrix, 0, 0, weight)
         return matrix
+
+    def read(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        """These rows of all its weights. Their columns follow its `order`."""
+        return self.lookup(matrix, rows)
 
     def begin(self, batch: Batch) -> None:  # noqa: B027
         """A forward pass starts."""

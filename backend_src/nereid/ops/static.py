@@ -3,6 +3,9 @@
 Whole pages are gathered, so every stale slot is replaced, not just given no weight: it may be NaN.
 """
 
+from collections.abc import Set
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -29,6 +32,21 @@ SCORES_AT_ONCE = 1 << 27  # of a prompt's attention
 class StaticOps(ReferenceOps):
     layout = "grid"
     name = "static-shape ops"
+
+    @classmethod
+    def without(cls, replaced: Set[str]) -> type[Self]:
+        """A subclass of a set with kernels, in which these ops are plain torch again."""
+        kept = {op for op in cls.kernels if replaced.isdisjoint(cls.replaced_with(op))}
+        if not (gone := {*cls.kernels} - kept):
+            return cls
+        plain = {name: getattr(StaticOps, name) for op in gone for name in cls.replaced_with(op)}
+        name = f"{cls.name}, but plain torch for {', '.join(sorted(gone))}"
+        return type(cls.__name__, (cls,), plain | {"name": name, "kernels": tuple(sorted(kept))})
+
+    @classmethod
+    def replaced_with(cls, op: str) -> tuple[str, ...]:
+        """The op, and the attributes that must be plain torch's if it is."""
+        return (op,)
 
     def experts(
         self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None

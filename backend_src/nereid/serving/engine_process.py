@@ -31,6 +31,7 @@ class EngineWorker(Worker):
         replica = int(sys.argv[3])
         self._engine = start_engine(settings, checkpoint, replica=replica, on_broken=_crash)
         assert self._engine.tokenizer
+        self.batch_size = self._engine.batch_size
         self.tokenizer, self.weights_version = self._engine.tokenizer.data, settings.weights_version
         self._record = record
         self.loras = self._engine.validator.loras

@@ -39,6 +39,7 @@ class Worker(ABC):
     """What runs an `EngineServer`'s requests: an engine, or the router of several."""
 
     tokenizer: TokenizerData
+    batch_size: int
     weights_version: int
     loras: LoraCatalog
     wakeup: int | None = None  # a descriptor that is readable while `step` has news
@@ -121,7 +122,9 @@ class EngineServer:
             self._selector.register(channel, selectors.EVENT_READ, partial(self._receive, channel))
             self._attached.append(channel)
             self._owner.note_attached(channel.peer_pid)
-            channel.send(protocol.Ready(os.getpid(), self._worker.tokenizer))
+            channel.send(
+                protocol.Ready(os.getpid(), self._worker.tokenizer, self._worker.batch_size)
+            )
             channel.send(self._status)
             channel.send(protocol.Loras(list(self._announced_loras.values())))
 

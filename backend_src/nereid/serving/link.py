@@ -17,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from msgspec import structs
 
 from nereid.errors import Overloaded, StartupError, Unavailable
 from nereid.logs import stderr_writer
@@ -68,6 +69,11 @@ class EngineLink:
         self.heartbeat.beat()
         for duty in (self._receive_loop, self._watch):
             threading.Thread(target=duty, daemon=True).start()
+
+    @property
+    def settings(self) -> Settings:
+        """With the batch size that the engine has chosen for its device."""
+        return structs.replace(self._settings, max_batch_size=self.batch_size)
 
     @property
     def is_serving(self) -> bool:
@@ -146,7 +152,7 @@ class EngineLink:
                 assert isinstance(greeting, protocol.Ready)
                 if self._subscribe:
                     self._channel.send(protocol.Subscribe())
-                self.tokenizer_data = greeting.tokenizer
+                self.tokenizer_data, self.batch_size = greeting.tokenizer, greeting.batch_size
                 self.engine_process = psutil.Process(greeting.pid)
                 self._watchdog.feed()
                 self._backoff.note_up()

@@ -113,6 +113,7 @@ class Ready(EngineMessage):
 
     pid: int
     tokenizer: TokenizerData
+    batch_size: int  # of one replica; it may follow the device
 
 
 class StartupFailed(EngineMessage, tag="Failed"):

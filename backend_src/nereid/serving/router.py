@@ -83,6 +83,7 @@ class Router(Worker):
         for link in as_completed(indices):
             try:
                 self.tokenizer = link.result().tokenizer_data
+                self.batch_size = link.result().batch_size
             except StartupError as error:
                 raise StartupError(f"replica {indices[link]}: {error}") from None
 

@@ -36,6 +36,7 @@ class Gaudi(Device):
     compile_backend = "hpu_backend"
     prefers_bfloat16 = True
     compiles_every_shape = True
+    batch_limits = ((30, 128, 2048),)
 
     def __init__(self, settings: Settings, index: int) -> None:
         self._hpu, self._core = _vendor("hpu"), _vendor("core")
@@ -87,7 +88,7 @@ class Gaudi(Device):
 
     def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
         if kind := {"auto": GaudiOps, "reference": InPlaceCacheOps}.get(self.settings.kernels):
-            return kind(self.torch, self.dtype(checkpoint_dtype))
+            return kind.without(self.replaced)(self.torch, self.dtype(checkpoint_dtype))
         return super().ops(checkpoint_dtype)
 
     def prepare(self, network: Network) -> Network:

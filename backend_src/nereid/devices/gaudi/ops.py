@@ -20,6 +20,11 @@ class ModuleMatrix(Matrix):
 
 class GaudiOps(InPlaceCacheOps):
     name = "static-shape ops with Gaudi's fused kernels"
+    kernels = ("norm", "attend")
+
+    @classmethod
+    def replaced_with(cls, op: str) -> tuple[str, ...]:
+        return (op, "fused_attention") if op == "attend" else (op,)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)

@@ -43,8 +43,8 @@ class Tenstorrent(Device):
 
     def __init__(self, settings: Settings, index: int) -> None:
         _check_settings(settings)
-        if settings.max_batch_size > MAX_ROWS:
-            log.info("tt runs %d sequences at once, not %d", MAX_ROWS, settings.max_batch_size)
+        if settings.batch_size > MAX_ROWS:
+            log.info("tt runs %d sequences at once, not %d", MAX_ROWS, settings.batch_size)
             settings = structs.replace(settings, max_batch_size=MAX_ROWS)
         super().__init__(settings, torch.device("cpu"))
         first = int(settings.device.partition(":")[2] or 0)

@@ -30,7 +30,7 @@ class WholeModel:
         settings, spec = device.settings, checkpoint.spec
         _check_model(settings, checkpoint)
         attention = spec.find(AttentionSpec)[0]
-        self.rows = _power_of_two(settings.max_batch_size)
+        self.rows = _power_of_two(settings.batch_size)
         self._mesh_owner, self._model_name = device, settings.model
         self._block_shape = (
             attention.kv_heads // settings.tensor_parallel,

@@ -66,7 +66,7 @@ def _with_vision(checkpoint: Checkpoint, values: dict[str, Any], settings: Setti
     if not (layout.marker and layout.token):
         raise StartupError("the tokenizer lacks the image tokens that config.json names")
     spec = replace(vision.spec, table_rows=1 + Capacity.of(settings, 1, 1).rows)
-    if spec.two_way and (length := layout.shape(1, 1).length) > settings.max_prefill_tokens:
+    if spec.two_way and (length := layout.shape(1, 1).length) > settings.prefill_tokens:
         raise StartupError(f"an image's {length} tokens must fit in --max-prefill-tokens")
     # Older checkpoints keep the template that knows of images apart from the tokenizer's.
     template = _read(folder / "chat_template.json").get("chat_template")

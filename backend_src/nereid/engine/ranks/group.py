@@ -14,7 +14,7 @@ from nereid.devices.environment import with_variables
 from nereid.engine.loading import LoadedModel
 from nereid.engine.memory import NO_DRAFTER, Footprint, PoolSize
 from nereid.engine.ranks.wire import Wire
-from nereid.errors import Unavailable
+from nereid.errors import StartupError, Unavailable
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.shard import Shard
 from nereid.ops.exchange import Exchange
@@ -43,6 +43,8 @@ class Group(ABC):
         exchange = Exchange(device.torch)
 
         def add_up(ops: Ops, x: Tensor) -> Tensor:
+            if not dist.is_initialized():  # the kernels' check, which each rank makes alone
+                return x
             if device.graphs_hold_collectives:
                 dist.all_reduce(x)
                 return x
@@ -55,6 +57,9 @@ class Group(ABC):
         loaded = LoadedModel(device, checkpoint, shard, drafter)
         # Before the process group, which would wait in silence for a rank that could not load.
         loaded.pool = PoolSize(*map(self.least, loaded.pool))
+        is_grid = int(loaded.network.ops.layout == "grid")
+        if self.least(is_grid) != -self.least(-is_grid):
+            raise StartupError("the attention kernels failed their check on only some of the ranks")
         added = {name: value for name, value in self._interfaces() if name not in os.environ}
         with with_variables(added):
             dist.init_process_group(

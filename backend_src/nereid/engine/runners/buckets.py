@@ -1,6 +1,7 @@
 """The shapes that static steps are padded to, and which segments go in which."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from dataclasses import dataclass, field
@@ -37,8 +38,8 @@ class Capacity:
     def of(cls, settings: Settings, context_length: int, pool_pages: int) -> "Capacity":
         # A draft's nodes take slots past the context's end, and one request may exceed the batch.
         context_pages = min(pool_pages, -(-(context_length + MAX_DRAFT_LENGTH) // PAGE_SIZE))
-        sequences = max(settings.max_batch_size, MAX_SEQUENCES)
-        return cls(sequences, settings.max_prefill_tokens, context_pages, pool_pages)
+        sequences = max(settings.batch_size, MAX_SEQUENCES)
+        return cls(sequences, settings.prefill_tokens, context_pages, pool_pages)
 
     @property
     def queries(self) -> int:
@@ -69,6 +70,16 @@ def ladder(unit: int, top: int, growth: float) -> list[int]:
     return [unit * rung for rung in [*rungs, last]]
 
 
+def round_ladder(top: int, growth: float) -> list[int]:
+    """Multiples of 8 at even steps between powers of two, which tiles and full chunks fill."""
+    if growth >= 2:
+        return ladder(8, top, growth)
+    rungs, steps = [8], 2 ** round(-math.log2(growth - 1))
+    while rungs[-1] < top:
+        rungs.append(rungs[-1] + max(8, (1 << rungs[-1].bit_length() - 1) // steps))
+    return [*rungs[:-1], top + -top % 8]
+
+
 def fit(rungs: list[int], size: int) -> int | None:
     index = bisect_left(rungs, size)
     return rungs[index] if index < len(rungs) else None
@@ -96,15 +107,18 @@ class Packed(Buckets):
     """For kernels that read lengths on the device: only the rows are padded, in one pass."""
 
     def __init__(self, settings: Settings, capacity: Capacity) -> None:
-        super().__init__(settings, capacity, growth=1.25)
+        super().__init__(settings, capacity, growth=1.125)
 
     def _choose(self, settings: Settings, capacity: Capacity, growth: float) -> None:
         def bucket(rows: int, queries: int) -> Bucket:
             sequences = min(rows, capacity.sequences)
             return Bucket(sequences, queries, sequences * capacity.context_pages, rows)
 
-        self._decoding = _batch_sizes(settings.batch_bucket, capacity.sequences, growth)
-        self._mixed = ladder(8, capacity.rows, growth)
+        # Decoding is bound by reading the weights, so its padding costs less.
+        self._decoding = [1, 2, 4, *round_ladder(capacity.sequences, growth**2)]
+        if settings.batch_bucket:
+            self._decoding = ladder(settings.batch_bucket, capacity.sequences, growth**2)
+        self._mixed = round_ladder(capacity.rows, growth)
         self._by_rows = {(rows, False): bucket(rows, rows) for rows in self._mixed}
         self._by_rows |= {(rows, True): bucket(rows, 1) for rows in self._decoding}
         self.all = list(self._by_rows.values())

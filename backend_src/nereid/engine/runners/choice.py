@@ -1,8 +1,11 @@
 """Gives a decoder the runner that its device wants."""
 
+import gc
 from dataclasses import replace
+from functools import partial
 
 from nereid.devices import Device
+from nereid.engine.checks.graphs import check_graphs
 from nereid.engine.memory import PoolSize
 from nereid.engine.runners.base import Runner
 from nereid.engine.runners.buckets import Capacity
@@ -26,4 +29,12 @@ def make_runner(
         return DynamicRunner(decoder, pool.pages, taps, state_count, lora)
     capacity = Capacity.of(device.settings, decoder.spec.context_length, pool.pages)
     capacity = replace(capacity, prompt_tokens=prompt_tokens or capacity.prompt_tokens)
-    return StaticRunner(device, decoder, capacity, taps, state_count, lora)
+    make = partial(StaticRunner, device, decoder, capacity, taps, state_count, lora)
+    runner = make()
+    if device.graphs == "off" or not device.settings.check_kernels:
+        return runner
+    if device.accepts(decoder.ops, list(check_graphs(runner, decoder.spec, device.graphs))):
+        return runner
+    del runner
+    gc.collect()  # there is no room for two pools
+    return make()

@@ -42,6 +42,7 @@ class StaticRunner(Runner):
         super().__init__(capacity.pool_pages, state_count)
         self.lora = lora
         self._device, self._taps, ops = device, taps, decoder.ops
+        self._uncompiled = decoder
         self._decoder = replace(decoder, run_layer=device.compile(decoder.run_layer))
         self._is_grid = ops.layout == "grid"
         self.buckets = (Grid if self._is_grid else Packed)(device.settings, capacity)
@@ -72,12 +73,23 @@ class StaticRunner(Runner):
         kind.warm(key)
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
+        return self._run(segments, self._passes.__getitem__)
+
+    def run_both_ways(self, segments: list[Segment]) -> tuple[Tensor, Tensor]:
+        """A step's final states as a graph gives them, and as the ops do one by one."""
+        for run in self.buckets.plan(segments):
+            self._passes.warm(run.bucket)
+        self._states[0].fill_(torch.nan)
+        replayed = self.submit(segments)[0].clone()
+        return replayed, self._run(segments, partial(self._work, self._uncompiled))[0]
+
+    def _run(self, segments: list[Segment], work_for: Callable[[Bucket], Work]) -> list[Tensor]:
         for table, moves in page_copies(segments).items():
             self.move(table, moves)
         first_states = [0, *accumulate(segment.output_rows for segment in segments)]
         passes = self.buckets.plan(segments)
         for run in passes:
-            replay = self._passes[run.bucket]
+            replay = work_for(run.bucket)
             rows: Sequence[int] = range(first_states[-1])
             if len(passes) > 1:
                 rows = [row for at in run.members for row in range(*first_states[at : at + 2])]
@@ -123,6 +135,13 @@ class StaticRunner(Runner):
         return move
 
     def _record(self, bucket: Bucket) -> Work:
+        work = self._work(self._decoder, bucket)
+        if bucket.queries > 1 and not self._device.settings.graph_prompts:
+            work()
+            return work
+        return self._device.record(work, self._decoder.ops)
+
+    def _work(self, decoder: Decoder, bucket: Bucket) -> Work:
         blank = self._blank(bucket)
         for table in range(len(self.windows)):
             self._upload(table, blank)
@@ -130,16 +149,12 @@ class StaticRunner(Runner):
         state_rows = views[0].output_rows
         rows = torch.arange(bucket.rows, dtype=torch.int32, device=state_rows.device)
         first, *rest = (view._replace(output_rows=rows, is_grid=self._is_grid) for view in views)
-        work = partial(self._forward, first._replace(others=tuple(rest)), state_rows)
-        if bucket.queries > 1 and not self._device.settings.graph_prompts:
-            work()
-            return work
-        return self._device.record(work, self._decoder.ops)
+        return partial(self._forward, decoder, first._replace(others=tuple(rest)), state_rows)
 
-    def _forward(self, batch: Batch, state_rows: Tensor) -> None:
+    def _forward(self, decoder: Decoder, batch: Batch, state_rows: Tensor) -> None:
         drawn = self._head.tokens.index_select(0, (~batch.tokens).clamp(min=0))
         batch = batch._replace(tokens=torch.where(batch.tokens < 0, drawn, batch.tokens))
-        results = self._decoder.forward(batch, self.cache, self._taps)
+        results = decoder.forward(batch, self.cache, self._taps)
         for states, result in zip(self._states, results, strict=True):
             states.index_copy_(0, state_rows.long(), result)
 

@@ -95,7 +95,7 @@ def _pool_pages(device: Tenstorrent, page_bytes: int, context_pages: int) -> int
     settings, free = device.settings, device.free_bytes()
     if settings.kv_cache_tokens is None:
         affordable = int(free * settings.memory_share - WORKING_BYTES) // page_bytes
-        pages = max(1, min(affordable, settings.max_batch_size * context_pages))
+        pages = max(1, min(affordable, settings.batch_size * context_pages))
     elif not (pages := settings.kv_cache_tokens // BLOCK_SIZE):
         raise StartupError(f"--kv-cache-tokens: a page on tt has {BLOCK_SIZE} tokens")
     if (need := (pages + 1) * page_bytes) > free:

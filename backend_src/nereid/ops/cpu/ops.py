@@ -24,6 +24,7 @@ from nereid.ops.cpu.memory import Arena
 from nereid.ops.cpu.packing import SHORTS, as_shorts, lines_of, pack_codes, pack_floats
 from nereid.ops.cpu.recording import Recorder, Recording, lengths_of
 from nereid.ops.interface import (
+    ARITHMETIC_OPS,
     PAGE_SIZE,
     Activation,
     Attention,
@@ -68,6 +69,7 @@ def obstacle(dtype: torch.dtype, instruction_set: str) -> str | None:
 
 
 class CpuOps(Ops):
+    kernels = (*ARITHMETIC_OPS, "add_low_rank")
     page_axis = 3
 
     def __init__(self, dtype: torch.dtype, instruction_set: str, threads: int) -> None:
@@ -75,7 +77,7 @@ class CpuOps(Ops):
             instruction_set = instruction_sets()[0]
         description = f"{instruction_set} kernels, {threads} threads"
         super().__init__(description, torch.device("cpu"), dtype)
-        self._target = (instruction_set, threads)
+        self.instruction_set, self._target = instruction_set, (instruction_set, threads)
         # Some sets cannot multiply bfloat16, and are faster at 16-bit integers than at float32.
         in_shorts = dtype == torch.bfloat16 and _kernels.has_shorts(instruction_set)
         self._full = SHORTS if in_shorts else None
@@ -110,6 +112,10 @@ class CpuOps(Ops):
             pack_codes(strips, as_shorts(block.to(self.dtype)))
         else:
             pack_floats(strips, block, self.dtype)
+
+    def read(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        padding = -matrix.outputs % STRIP  # after each weight
+        return self.lookup(matrix, rows + rows // matrix.outputs * padding)
 
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
         scale_bytes = 4 if self.int8_kv else 0

@@ -21,7 +21,9 @@ from nereid.ops.cuda.products import choose, is_matvec, product
 from nereid.ops.cuda.recurrence import convolve, recur
 from nereid.ops.cuda.sampling import CudaSampling
 from nereid.ops.interface import (
+    ARITHMETIC_OPS,
     PAGE_SIZE,
+    SEQUENCE_OPS,
     Activation,
     Attention,
     Batch,
@@ -33,7 +35,7 @@ from nereid.ops.interface import (
     Norm,
     Recurrence,
 )
-from nereid.ops.reference import ReferenceOps
+from nereid.ops.static import StaticOps
 
 SHORT_ROWS = 8
 SHORT_QUERIES = 256  # of a kv head: more would make the parts' sums too large
@@ -73,10 +75,18 @@ class AttentionShape(NamedTuple):
     stages: int  # steps in flight
 
 
-class CudaOps(ReferenceOps):
+class CudaOps(StaticOps):
     name = "Triton-language kernels"
     layout = "packed"
     sampling = CudaSampling()
+    kernels = (*ARITHMETIC_OPS, "add_low_rank", "sampling")
+
+    @classmethod
+    def replaced_with(cls, op: str) -> tuple[str, ...]:
+        if op == "add_low_rank":
+            return op, "lora_linear"
+        # Plain torch needs a batch as a grid, which the kernels do not read.
+        return (*SEQUENCE_OPS, "layout", "kv_cache", "move") if op in SEQUENCE_OPS else (op,)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         x, width = x.contiguous(), x.shape[-1] // norm.groups

@@ -1,0 +1,1 @@
+"""Start-up checks that the kernels and graphs compute what plain torch does."""
