@@ -4,6 +4,9 @@ INSTALLED := .venv/installed
 KERNEL_SOURCES := $(wildcard backend_src/nereid/ops/cpu/csrc/*)
 QUESTION ?= In two sentences, why is the sea salty?
 
+# Without bytecode, each process that a test starts spends half of its time compiling imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run install lint test bench lora host neighbours soak fuzz clients fleet gpu arm generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"

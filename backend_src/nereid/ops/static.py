@@ -18,6 +18,7 @@ from nereid.ops.interface import (
     Batch,
     Convolution,
     Experts,
+    Layout,
     LowRank,
     Recurrence,
 )
@@ -30,7 +31,7 @@ SCORES_AT_ONCE = 1 << 27  # of a prompt's attention
 
 
 class StaticOps(ReferenceOps):
-    layout = "grid"
+    layout: Layout = "grid"
     name = "static-shape ops"
 
     @classmethod

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nereid.devices.base import GIB
 from nereid.devices.tenstorrent import Tenstorrent
 from nereid.devices.tenstorrent.model import BLOCK_SIZE, WholeModel
 from nereid.engine import sequence as scheduled
-from nereid.engine.memory import GIB
 from nereid.engine.runners.base import Runner, ShapeStats, to_host
 from nereid.engine.sequence import Segment
 from nereid.errors import StartupError
