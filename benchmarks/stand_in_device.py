@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nereid.cli.main import main
 from nereid.processes import start_module
 from nereid.serving import link
 
@@ -95,6 +94,8 @@ def install(folder: Path) -> None:
 
 
 if __name__ == "__main__" and sys.argv[1] == "serve":
+    from nereid.cli.main import main
+
     vars(link)["start_module"] = lambda _, *rest: start_module(Path(__file__).stem, *rest)
     sys.exit(main())
 elif __name__ == "__main__":  # the engine's process, which the line above has started

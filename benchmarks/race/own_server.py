@@ -85,7 +85,8 @@ def serving(flags: list[str], program: Sequence[str] = NEREID) -> Iterator[OwnSe
             server.wait_until_ready()
             yield server
         finally:
-            server.process.terminate()
+            with suppress(psutil.NoSuchProcess):  # one that did not start
+                server.process.terminate()
             server.process.wait(60)
 
 

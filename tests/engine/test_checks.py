@@ -9,6 +9,7 @@ from nereid.ops import cpu
 from nereid.ops.interface import ARITHMETIC_OPS
 from standins.graphs import Tape
 from standins.streamed import install
+from support.images import RECIPES, save_tiny_vision
 from support.logits import make_engine
 from support.models import WRAPPED, greedy, random_ids, save_tiny
 
@@ -113,3 +114,12 @@ def test_the_adapters_kernel_is_checked_where_there_is_room_for_adapters(tiny, m
     assert max(finding.error for finding in findings()) < 1e-4
     monkeypatch.setattr(cpu.CpuOps, "add_low_rank", lambda ops, product, *rest: product)
     assert all(finding.fault for finding in findings())
+
+
+@pytest.mark.parametrize("family", RECIPES)
+@pytest.mark.parametrize("shapes", ["dynamic", "static"])
+def test_a_model_that_reads_images_is_checked_too(tmp_path, family, shapes):
+    save_tiny_vision(tmp_path, family)
+    findings = LLM(str(tmp_path), shapes=shapes, warmup_seconds=0, **SMALL)._engine.findings
+    assert not any(finding.fault for finding in findings)
+    assert findings or shapes == "static"  # whose ops on a CPU are plain torch

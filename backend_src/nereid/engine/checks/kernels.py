@@ -13,6 +13,7 @@ from nereid.devices.findings import Finding
 from nereid.engine.checks.comparison import Arguments, Comparison, named
 from nereid.engine.checks.sampling import check_sampling
 from nereid.engine.runners.batches import make_batch
+from nereid.engine.runners.images import first_image_position
 from nereid.engine.sequence import Segment
 from nereid.model.network import Network
 from nereid.model.spec import DecoderSpec
@@ -82,7 +83,8 @@ def _trace(network: Network, surveys: list[Survey]) -> None:
         for rows in (2, 1):
             segment = Segment([0], 0, [0] * rows, rows, more_pages=[[0]] * (tables - 1))
             segment.state_slots = [ZERO_STATE, *[NO_SLOT] * (2 * rows - 1)]
-            network.logits(network.forward(make_batch([segment], network.ops.device), cache)[0])
+            batch = make_batch([segment], network.ops.device, first_image_position(network))
+            network.logits(network.forward(batch, cache)[0])
 
 
 def _kind(value: Any) -> Hashable:
