@@ -47,6 +47,10 @@ services:
   cpu:
     <<: *server
     profiles: [cpu]
+    build:
+      context: .
+      dockerfile: Dockerfile.cpu
+    image: nereid-cpu
     environment:
       <<: *settings
       NEREID_DEVICE: cpu

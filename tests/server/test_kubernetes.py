@@ -37,7 +37,7 @@ def test_its_flags_variables_and_ports_are_the_servers(settings):
     assert {name: getattr(settings, f"{name}_port") for name in PORTS} == PORTS
     assert all(PORTS[port["targetPort"]] == port["port"] for port in SERVICE["spec"]["ports"])
     assert SERVICE["spec"]["selector"] == POD["metadata"]["labels"]
-    for image in ("Dockerfile", "Dockerfile.gaudi"):
+    for image in ("Dockerfile", "Dockerfile.cpu", "Dockerfile.gaudi"):
         assert f"EXPOSE {' '.join(map(str, PORTS.values()))}\n" in (ROOT / image).read_text()
 
 
