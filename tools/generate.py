@@ -1,5 +1,6 @@
 """Writes the files that follow from the declared settings and tensors: `make generated`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,10 @@ from msgspec import inspect
 from nereid.backend import tensors
 from nereid.backend.configs import model_configs
 from nereid.backend.vllm.config import model_config as vllm_config
+from nereid.cli import vllm_flags
 from nereid.declared import Field, fields_of
 from nereid.options import EmbeddingOptions, Options, PromptOptions
-from nereid.settings import Settings, flag_for
+from nereid.settings import flag_for, sections
 
 ROOT = Path(__file__).parents[1]
 TABLES_FOLLOW = "<!-- The rest of this page is written by `make generated`. -->"
@@ -27,22 +29,42 @@ def generated_files() -> dict[Path, str]:
 
 
 def _settings() -> str:
+    tables = {title: _flags(fields) for title, fields in sections().items()}
+    return _sections(tables | {"vLLM's flags": _vllm_flags()})
+
+
+def _flags(fields: list[Field]) -> str:
     rows = [
         [f"`{flag_for(field.name)}`", _default(field), _range(field.type), field.description]
-        for field in fields_of(Settings)
+        for field in fields
     ]
     return _table(["flag", "default", "values", "meaning"], rows)
 
 
+def _vllm_flags() -> str:
+    def quoted(flags: Iterable[str]) -> str:
+        return ", ".join(f"`{flag}`" for flag in flags)
+
+    rows = [[quoted(alias.flags.split()), alias.about] for alias in vllm_flags.ALIASES]
+    needless = quoted(vllm_flags.NEEDLESS_SWITCHES + vllm_flags.NEEDLESS_CHOICES)
+    rows.append([needless, "accepted, and not needed"])
+    refused = "Any other is refused. For those that people often use, the error says what to do."
+    return f"{_table(['in vLLM', 'here'], rows)}\n{refused}\n"
+
+
 def _tensors() -> str:
     prompt = [tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS, *tensors.PROMPT_OPTIONS]
-    sections = {
+    tables = {
         "Inputs": _inputs([*prompt, *tensors.PARAMETERS, tensors.COMPLETED_TURNS]),
         "Outputs": _outputs(tensors.OUTPUTS),
         "Further inputs of `embedding`": _inputs(tensors.EMBEDDING_OPTIONS),
         "Outputs of `embedding`": _outputs(tensors.EMBEDDING_OUTPUTS),
     }
-    return "\n".join(f"## {title}\n\n{table}" for title, table in sections.items())
+    return _sections(tables)
+
+
+def _sections(tables: dict[str, str]) -> str:
+    return "\n".join(f"## {title}\n\n{table}" for title, table in tables.items())
 
 
 def _inputs(inputs: list[tensors.TensorSpec]) -> str:

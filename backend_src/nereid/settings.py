@@ -7,11 +7,31 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from nereid.declared import build
+from nereid.declared import Field, build, fields_of
 from nereid.errors import StartupError
 from nereid.options import MAX_DRAFT_LENGTH, MAX_LORA_NAME, Speculation
 
 MAX_LORAS = 1024  # that requests may name
+_LISTS = ("lora", "model_alias")
+# Each runs from the setting that it names to the next section's.
+_SECTIONS = {
+    "model": "The model",
+    "weights": "Replacing weights",
+    "lora": "LoRA adapters",
+    "dtype": "Precision",
+    "device": "Devices",
+    "speculation": "Speculation",
+    "shapes": "Static shapes and graphs",
+    "context_length": "Context, memory and batches",
+    "max_images": "Images",
+    "max_reply_log_probs": "Replies and conversations",
+    "tokenizer_threads": "Processes",
+    "log_requests": "Logs and profiles",
+    "host": "Addresses",
+    "served_model_name": "The gateway",
+    "api_key": "Access",
+    "triton_url": "From the gateway to Triton",
+}
 
 
 def _count(description: str, least: int = 1) -> Meta:
@@ -175,6 +195,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     memory_share: Annotated[
         float, Meta(gt=0, le=1, description="Of an accelerator's free memory, how much to use.")
     ] = 0.9
+    total_memory_share: (
+        Annotated[float, Meta(gt=0, le=1, description="In its place: how much of all its memory.")]
+        | None
+    ) = None
     kv_cache_tokens: (
         Annotated[int, _count("Tokens in the KV pool. Unset: sized from free memory.", 16)] | None
     ) = None
@@ -269,6 +293,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Annotated[str, Meta(description="The name that the gateway lists. Unset: the model's.")]
         | None
     ) = None
+    model_alias: Annotated[
+        tuple[Annotated[str, Meta(min_length=1, max_length=200)], ...],
+        Meta(max_length=64, description="Another name that requests may give the model."),
+    ] = ()
     reasoning: Annotated[
         Literal["inline", "separate"],
         Meta(description="Where a chat completion has a <think> block: in `content`, or apart."),
@@ -338,6 +366,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return dict(given.split("=", 1) for given in self.lora)
 
     @property
+    def model_names(self) -> list[str]:
+        """What requests may call the base model. Replies have the first."""
+        return list(dict.fromkeys([self.served_model_name or self.model, *self.model_alias]))
+
+    @property
     def takes_later_loras(self) -> bool:
         """Whether there is to be room for adapters that `lora` does not name."""
         return bool(self.lora_dir or self.max_lora_rank)
@@ -372,20 +405,30 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def from_environment(cls, **overrides: Any) -> "Settings":
         """An empty variable counts as unset, because compose files pass unset ones that way."""
         values: dict[str, Any] = {n: os.environ.get(variable_for(n)) for n in cls.__struct_fields__}
-        values["lora"] = _listed(variable_for("lora"))
+        values |= {name: _listed(variable_for(name)) for name in _LISTS}
         return build(cls, {k: v for k, v in values.items() if v} | overrides, StartupError)
 
     def as_environment(self) -> dict[str, str]:
         values = {name: getattr(self, name) for name in self.__struct_fields__}
-        values["lora"] = json.dumps(self.lora) if self.lora else None
+        values |= {name: json.dumps(values[name]) if values[name] else None for name in _LISTS}
         return {variable_for(k): "" if v is None else str(v) for k, v in values.items()}
+
+
+def sections() -> dict[str, list[Field]]:
+    """The settings under their headings."""
+    found: dict[str, list[Field]] = {}
+    title = ""
+    for field in fields_of(Settings):
+        title = _SECTIONS.get(field.name, title)
+        found.setdefault(title, []).append(field)
+    return found
 
 
 def lora_name_fault(name: str, settings: Settings) -> str | None:
     """What is wrong with an adapter's name. A metric lists names with commas between them."""
     if not re.fullmatch(rf"[\w.:@/+-]{{1,{MAX_LORA_NAME}}}", name):
         return f"a name is 1 to {MAX_LORA_NAME} letters, digits and any of _.:@/+-"
-    if name == (settings.served_model_name or settings.model):
+    if name in settings.model_names:
         return "that is the base model's name"
     return None
 

@@ -135,6 +135,7 @@ class ModelCard:
     max_images: int = 0
     max_image_bytes: int = 0
     loras: tuple[str, ...] = ()  # the adapters that `lora_name` may choose
+    aliases: tuple[str, ...] = ()  # other names that requests may give the model
 
     def format_for(self, has_tools: bool) -> ChatFormat:
         return self.tool_use_format if has_tools and self.tool_use_format else self.chat_format

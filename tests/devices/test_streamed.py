@@ -111,6 +111,10 @@ def test_the_pool_takes_the_free_memory_that_weights_and_work_leave(tiny, monkey
     assert 0 < usual < 0.9 * 2e8
     assert pool_bytes(3e8) - usual == pytest.approx(0.9e8, rel=1e-3)
     assert pool_bytes(2e8, memory_share=1) - usual == pytest.approx(0.2e8, rel=1e-3)
+    # The stand-in has twice as much as is free.
+    assert pool_bytes(2e8, total_memory_share=0.45) == pytest.approx(usual, rel=1e-3)
+    with pytest.raises(StartupError, match=r"asks for 0\.6 of 0\.4 GiB, but 0\.2 GiB is free"):
+        pool_bytes(2e8, total_memory_share=0.6)
     assert usual - pool_bytes(2e8, 10**7) == pytest.approx(1e7, rel=1e-3)
     with pytest.raises(StartupError, match="too little memory"):
         pool_bytes(2e8, 2 * 10**8)

@@ -2,13 +2,14 @@ import pytest
 
 from nereid_client import Client
 from support.models import PASSAGE, SMOL, greedy, save_tiny, user
-from support.server import serving
+from support.server import NEREID, running
 
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """SmolLM2 in float32, where greedy tokens must equal transformers'."""
-    with serving(tmp_path_factory.mktemp("server"), SMOL, "--dtype=float32") as started:
+    command = [NEREID, "serve", SMOL, "--dtype=float", "--served-model-name", SMOL, "smol"]
+    with running(tmp_path_factory.mktemp("server"), command) as started:
         yield started
 
 

@@ -1,14 +1,42 @@
 import json
+import re
 import socket
+import subprocess
 
 import grpc
 import pytest
 import trustme
 
 from support.commands import nereid
-from support.models import user
+from support.models import SMOL, user
 from support.relay import relay
-from support.server import ROOT, RawStream, free_ports
+from support.server import ROOT, RawStream, clean_environment, free_ports, wait_until
+
+
+def test_a_healthy_start_prints_a_few_lines_of_its_own_and_a_command_that_works(server):
+    wait_until(lambda: "try: nereid chat" in server.log)
+    start = server.log.partition("try: nereid chat")[0]
+    # A slow machine adds lines of progress.
+    lines = [line for line in start.splitlines() if "%" not in line]
+    assert len(lines) < 14
+    assert all(re.match(r"\d\d:\d\d:\d\d nereid: ", line) for line in lines), start
+    assert not re.search("(?i)error|fail|unable|cannot|warn", start)
+    assert re.search(rf"(?s)loaded {SMOL} in float32 on cpu.*KV pool.*{server.api_url}/v1", start)
+    command = re.search(r"try: (curl .*)", start)[1]
+    reply = subprocess.check_output(command, shell=True, env=clean_environment(), timeout=120)
+    assert json.loads(reply)["usage"]["completion_tokens"] > 0
+
+
+def test_every_served_name_is_listed_and_replies_have_the_first(server):
+    def ask(path, body=None):
+        with server.http(path, body, server.api_port) as response:
+            return json.load(response)
+
+    listed = ask("/v1/models")["data"]
+    assert [(each["id"], each.get("parent")) for each in listed] == [(SMOL, None), ("smol", None)]
+    assert ask("/v1/models/smol") == listed[1]
+    reply = ask("/v1/completions", {"model": "smol", "prompt": "a", "max_tokens": 1})
+    assert reply["model"] == SMOL
 
 
 def test_generate(server, client):
@@ -89,6 +117,7 @@ def test_a_busy_port_is_one_line():
 
 def test_a_model_that_cannot_load_is_one_line(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "t5"}')
-    status, _, error = serve("--model", tmp_path)
-    assert (status, error.count("\n")) == (1, 1)
+    status, _, printed = serve(tmp_path)
+    progress, error = printed.splitlines()
+    assert (status, progress.partition(" ")[2]) == (1, f"nereid: loading {tmp_path}")
     assert "architecture 't5'" in error

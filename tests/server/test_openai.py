@@ -62,7 +62,7 @@ def texts_by_index(chunks):
 
 
 def test_models(api, smol):
-    (listed,) = api.models.list()
+    listed, _ = api.models.list()
     assert (listed.id, listed.max_model_len) == (SMOL, smol.config.max_position_embeddings)
     assert api.models.retrieve(SMOL) == listed
     with pytest.raises(openai.NotFoundError, match=SMOL) as raised:

@@ -179,5 +179,5 @@ def test_a_replica_that_cannot_load_is_one_error(tmp_path):
         wait_until(lambda: not failed.processes())
     finally:
         failed.stop()
-    (line,) = failed.log.splitlines()
+    _, line = failed.log.splitlines()
     assert re.search(r"replica [01]: cannot load model '/no/such/model'", line)

@@ -77,7 +77,8 @@ class Preprocessing(AsyncTritonModel):
         takes_images = data.images and '"images"' in self.config_json  # an older copy has none
         return msgspec.json.encode(
             {
-                "name": settings.served_model_name or settings.model,
+                "name": settings.model_names[0],
+                "aliases": settings.model_names[1:],
                 "revision": settings.revision,
                 "context_length": data.context_length,
                 "chat_template": data.chat_template,

@@ -21,7 +21,7 @@ _TLS_FLAGS = {
 }
 
 
-def add_field(parser: argparse.ArgumentParser, field: Field) -> None:
+def add_field(parser: argparse._ActionsContainer, field: Field) -> argparse.Action:
     """Adds the flag for a declared field. Its value is None unless the flag is given."""
     how: dict[str, Any] = {"type": _PARSERS.get(type(field.item_type), str), "metavar": "VALUE"}
     if isinstance(field.type, inspect.BoolType):
@@ -31,7 +31,8 @@ def add_field(parser: argparse.ArgumentParser, field: Field) -> None:
     elif isinstance(field.type, inspect.VarTupleType):
         how["action"] = "append"
     default = f" Default: {field.default}." if field.default else ""
-    parser.add_argument(flag_for(field.name), default=None, help=field.description + default, **how)
+    about = field.description + default
+    return parser.add_argument(flag_for(field.name), default=None, help=about, **how)
 
 
 def add_settings(parser: argparse.ArgumentParser, names: Container[str]) -> None:

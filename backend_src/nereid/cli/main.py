@@ -5,14 +5,16 @@ import os
 import signal
 import sys
 from importlib.metadata import version
+from typing import Any
 
 import nereid_client
-from nereid.cli import check, gateway, generate, serve, train, update
+from nereid.cli import check, gateway, generate, serve, serve_parser, train, update
 from nereid.cli.bench import run as bench
+from nereid.cli.parser import Parser
 from nereid.errors import NereidError
 
 COMMANDS = {
-    "serve": (serve.add_arguments, serve.serve, "Run Triton with Nereid's models."),
+    "serve": (serve_parser.add_arguments, serve.serve, "Serve a model."),
     "gateway": (gateway.add_arguments, gateway.gateway, "Serve the HTTP APIs alone."),
     "generate": (
         generate.add_generate_arguments,
@@ -27,13 +29,17 @@ COMMANDS = {
 }
 
 
+# argparse takes one class for the parsers of all commands.
+_Command: Any = lambda kind=Parser, **options: kind(**options)  # noqa: E731
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nereid", description="An LLM server for Triton.")
+    parser = Parser("nereid", description="An LLM server for Triton.")
     parser.add_argument("--version", action="version", version=version("nereid-llm"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
     for name, (add_arguments, run, summary) in COMMANDS.items():
-        # No abbreviations: a later flag would change what one means.
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        kind = serve_parser.ServeParser if name == "serve" else Parser
+        command = commands.add_parser(name, help=summary, description=summary, kind=kind)
         add_arguments(command)
         command.set_defaults(run=run)
     commands.add_parser("tritonserver", help="Run the bundled tritonserver with your arguments.")
@@ -44,7 +50,7 @@ def main() -> int:
     try:
         if sys.argv[1:2] == ["tritonserver"]:  # before parsing, as even --help is Triton's
             serve.tritonserver(sys.argv[2:])
-        arguments = make_parser().parse_args()
+        arguments = make_parser().parse_args(sys.argv[1:] or ["--help"])
         return int(arguments.run(arguments))
     except (NereidError, nereid_client.NereidError) as error:
         print(f"nereid: {error}", file=sys.stderr)

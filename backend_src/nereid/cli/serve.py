@@ -1,31 +1,46 @@
 """`nereid serve` and `nereid tritonserver`."""
 
 import argparse
+import logging
 import os
 import sys
 from functools import partial
 from typing import NoReturn
 
-from nereid.cli import extras, flags, follow
+from msgspec import structs
+
+from nereid.cli import extras, follow
 from nereid.cli.generate import print_reply
+from nereid.errors import StartupError
 from nereid.gateway.model import tls_of
 from nereid.logs import log_to_stderr
 from nereid.processes import torchrun_place
-from nereid.settings import Settings
+from nereid.settings import Settings, variable_for
 from nereid_client import Client, InvalidRequest, NereidError
 
+log = logging.getLogger(__name__)
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Each setting is also a variable: --kv-cache-tokens is NEREID_KV_CACHE_TOKENS."
-    flags.add_settings(parser, Settings.__struct_fields__)
-    parser.add_argument("--ask", metavar="TEXT", help="Once ready, stream a reply to this.")
-    parser.add_argument(
-        "triton_arguments", nargs="*", metavar="-- TRITON_FLAG", help="Passed on to tritonserver."
-    )
+
+def settings_of(arguments: argparse.Namespace) -> Settings:
+    given = {k: v for k, v in vars(arguments).items() if k in Settings.__struct_fields__}
+    settings = Settings.from_environment(**given)
+    unset = [
+        n for n in settings.__struct_fields__ if n not in given and not os.getenv(variable_for(n))
+    ]
+    if "model" in unset and given.get("model_alias"):
+        raise StartupError(
+            "no model is given, only names for one. Put it first, as in: "
+            "nereid serve MODEL --served-model-name NAME"
+        )
+    # vLLM's usual port is Triton's too.
+    for name in ("http_port", "grpc_port", "metrics_port"):
+        if settings.gateway and name in unset and getattr(settings, name) == settings.api_port:
+            return structs.replace(settings, **{name: Settings().api_port})
+    return settings
 
 
 def serve(arguments: argparse.Namespace) -> int:
-    settings = Settings.from_environment(**flags.given(arguments, Settings.__struct_fields__))
+    settings = settings_of(arguments)
     extras.require("server", *extras.ENGINE, "cryptography", *extras.GATEWAY * settings.gateway)
     from nereid.serving import supervisor
 
@@ -34,6 +49,8 @@ def serve(arguments: argparse.Namespace) -> int:
 
         parse_origins(settings.allowed_origins)  # a mistake shows now, not after the model loads
     log_to_stderr()
+    for remark in arguments.remarks:
+        log.info("%s", remark)
     if place := torchrun_place():
         follow.check_place(settings, place)
         if place.rank:

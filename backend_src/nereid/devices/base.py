@@ -84,6 +84,21 @@ class Device(ABC):
     @abstractmethod
     def used_bytes(self) -> int: ...
 
+    def total_bytes(self) -> int:
+        return self.free_bytes() + self.used_bytes()
+
+    def usable_bytes(self, free: int) -> int:
+        """How many of the `free` bytes the settings let this engine take."""
+        if not (share := self.settings.total_memory_share):
+            return int(free * self.settings.memory_share)
+        total = self.total_bytes()
+        if (usable := int(total * share) - self.used_bytes()) > free:
+            raise StartupError(
+                f"--total-memory-share, or --gpu-memory-utilization, asks for {share:g} of "
+                f"{total / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB is free: lower it"
+            )
+        return usable
+
     def ops(self, checkpoint_dtype: torch.dtype) -> Ops:
         if self.settings.kernels not in ("auto", "reference"):
             raise StartupError(

@@ -71,6 +71,9 @@ class Streamed(Device):
         self._vendor.empty_cache()
         return int(self._vendor.mem_get_info(self._index)[0])
 
+    def total_bytes(self) -> int:
+        return int(self._vendor.mem_get_info(self._index)[1])
+
     def used_bytes(self) -> int:
         return int(self._vendor.memory_allocated())
 

@@ -11,7 +11,6 @@ from itertools import chain
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from nereid.devices import Device
 from nereid.devices.base import GIB
@@ -32,6 +31,7 @@ from nereid.model.weights.plan import LoadPlan
 from nereid.model.weights.policy import PlacementPolicy
 from nereid.model.weights.rules import read_rules
 from nereid.model.weights.weight_cache import CacheEntry, cache_folder
+from nereid.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -199,7 +199,7 @@ def _fill(
 def _write_matrices(buffers: WeightBuffers, plan: LoadPlan) -> None:
     items = plan.matrices.items()
     total = sum(item.values for name, item in items if name not in plan.shared)
-    progress = tqdm(None, "Loading", total, leave=False, unit="", unit_scale=True, delay=2)
+    progress = Progress(None, "Loading", total, unit="", unit_scale=True)
     with progress, _half_the_threads():
         for count in buffers.write_matrices(plan):
             progress.update(count)

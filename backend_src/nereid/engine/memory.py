@@ -64,7 +64,7 @@ def pool_size(
         budget = (free - weight_bytes) // 2
     else:
         working_bytes = _working_bytes(device, ops, spec, shard)
-        budget = int(free * settings.memory_share) - weight_bytes - working_bytes
+        budget = device.usable_bytes(free) - weight_bytes - working_bytes
 
     states = 0
     if state_bytes:

@@ -9,7 +9,6 @@ from functools import partial
 from typing import NoReturn
 
 from msgspec import structs
-from tqdm import tqdm
 
 from nereid.devices import Device
 from nereid.devices.tenstorrent import Tenstorrent
@@ -45,6 +44,7 @@ from nereid.model.decoder import Decoder
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
 from nereid.model.vision import VisionTower
+from nereid.progress import Progress
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 
@@ -187,7 +187,7 @@ def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> St
     runners = [runner, *([drafter.runner] if drafter and drafter.runner else [])]
     shapes = [(each, shape) for each in runners for shape in range(each.shape_count)]
     started = time.monotonic()
-    for done, (each, shape) in enumerate(tqdm(shapes, "Warming up", delay=2, leave=False)):
+    for done, (each, shape) in enumerate(Progress(shapes, "Warming up")):
         if time.monotonic() - started >= device.settings.warmup_seconds:
             log.warning("--warmup-seconds ran out after %d of %d shapes", done, len(shapes))
             return StepCost.assumed()

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from nereid.model.cache import Cache
 from nereid.model.layers.base import LayerContext
@@ -22,6 +21,7 @@ from nereid.model.weights.plan import Placer
 from nereid.model.weights.source import Weights
 from nereid.ops.interface import Batch, Forward, Matrix, Norm, Ops
 from nereid.ops.lora import LoraOps
+from nereid.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Sh
     if spec.logit_scale != 1:
         logit_scale = loader.constant("logit_scale", partial(torch.tensor, [spec.logit_scale]))
     size = spec.layer_input_size
-    progress = tqdm(spec.layers, "Loading layers", delay=2, leave=False)
+    progress = Progress(spec.layers, "Loading layers")
     decoder = Decoder(
         spec=spec,
         ops=placer.ops,

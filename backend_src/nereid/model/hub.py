@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 
 from nereid.errors import StartupError
 from nereid.model.gguf.header import Header, read_header
+from nereid.progress import Progress
 
 
 def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
@@ -18,10 +20,15 @@ def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
         raise StartupError("it is not a folder")
     # A pattern's * would match in subfolders too. Only named chat templates lie in one.
     nested = [f"*/{pattern}" for pattern in patterns if not pattern.endswith(".jinja")]
+    bar = None if are_progress_bars_disabled() else Progress
     with _from_hub("folder"):
         return Path(
             huggingface_hub.snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns=nested
+                model,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=nested,
+                tqdm_class=bar,
             )
         )
 

@@ -13,7 +13,7 @@ def hide_from_ps(pid: int, key: str) -> None:
         arguments = Path(f"/proc/{pid}/cmdline").read_bytes()
         # Only as a flag's value, since a short key may also be part of a path.
         hidden = arguments
-        for before in ("=Bearer ", "--api-key=", "--api-key\0"):
+        for before in ("=Bearer ", "--api-key=", "--api-key\0", "--api_key=", "--api_key\0"):
             masked = f"{before}{'*' * len(key)}\0".encode()
             hidden = hidden.replace(f"{before}{key}\0".encode(), masked)
         if hidden != arguments:

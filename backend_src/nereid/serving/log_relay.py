@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 
 from nereid.logs import FLUSH_SECONDS, LogWriter
 
@@ -9,8 +10,8 @@ MAX_LINE_BYTES = 64 << 10
 
 
 class LogRelay:
-    def __init__(self, writer: LogWriter) -> None:
-        self._writer = writer
+    def __init__(self, writer: LogWriter, is_noise: Callable[[bytes], object]) -> None:
+        self._writer, self._is_noise = writer, is_noise
         source, self.descriptor = os.pipe()  # the second is for children to write to
         self._thread = threading.Thread(target=self._run, args=[source], daemon=True)
         self._thread.start()
@@ -24,4 +25,5 @@ class LogRelay:
     def _run(self, source: int) -> None:
         with os.fdopen(source, "rb") as pipe:
             while line := pipe.readline(MAX_LINE_BYTES):
-                self._writer.write(line)
+                if not self._is_noise(line):
+                    self._writer.write(line)

@@ -11,6 +11,7 @@ from pathlib import Path
 from nereid.serving.tritonserver import MODEL_REPOSITORY
 
 SENTINEL = "readiness"
+MISSING_BACKEND = "nereid_is_not_ready"
 # The sentinel model is an ensemble, because that needs no process.
 _VALID_CONFIG = """platform: "ensemble"
 max_batch_size: 1
@@ -23,7 +24,7 @@ ensemble_scheduling { step {
   output_map { key: "input_ids" value: "input_ids" }
 } }
 """
-_BROKEN_CONFIG = 'backend: "nereid_is_not_ready"\n'
+_BROKEN_CONFIG = f'backend: "{MISSING_BACKEND}"\n'
 
 
 class ModelRepository:

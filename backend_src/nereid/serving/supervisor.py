@@ -19,6 +19,7 @@ from nereid.errors import StartupError, Unavailable
 from nereid.serving import protocol
 from nereid.serving.command_lines import hide_from_ps
 from nereid.serving.gateway_process import GatewayProcess
+from nereid.serving.greeting import greeting
 from nereid.serving.link import EngineLink
 from nereid.serving.owner import kill_with_descendants
 from nereid.serving.process_monitor import ProcessMonitor
@@ -59,11 +60,11 @@ def serve(
             parts.callback(gateway.stop)
             gateway.ensure_running()  # it starts while the model loads
         # The engine starts before Triton, so a bad model is one error, not one for each stub.
+        log.info("loading %s", settings.model)
         engine = parts.enter_context(closing(_SupervisedEngine(settings)))
         parts.callback(triton.stop, EXIT_SECONDS)
-        while (
-            gateway and gateway.ensure_running()
-        ):  # before Triton, whose readiness speaks for both
+        log.info("starting Triton")
+        while gateway and gateway.ensure_running():  # Triton's readiness speaks for both
             time.sleep(TICK_SECONDS / 4)
         try:
             _supervise(engine, triton, gateway, lambda: on_ready(triton.client_settings))
@@ -78,7 +79,7 @@ def _supervise(
     gateway: GatewayProcess | None,
     on_ready: Callable[[], None],
 ) -> None:
-    settings, monitor = triton.settings, ProcessMonitor(triton, engine.link)
+    monitor = ProcessMonitor(triton, engine.link)
     greeter = threading.Thread(target=on_ready, daemon=True)
     was_ready = False
     while True:
@@ -95,9 +96,11 @@ def _supervise(
             log.warning("not ready: %s", trouble)
         elif not trouble and not was_ready and triton.is_ready():
             was_ready = True
-            ports = f"gRPC on port {settings.grpc_port}, HTTP on {settings.http_port}"
-            log.info("ready: %s%s", ports, f", the gateway on {settings.api_port}" * bool(gateway))
+            first, *details = greeting(triton.client_settings)
+            log.info("%s", first)
             if greeter.ident is None:
+                for line in details:
+                    log.info("%s", line)
                 greeter.start()
         time.sleep(CALM_TICK_SECONDS if was_ready else TICK_SECONDS / (1 if triton.is_up else 4))
 

@@ -13,7 +13,7 @@ from nereid.settings import Settings
 RESTRICTED_APIS = (
     "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
 )
-_SWITCHES = ("allow-grpc", "allow-sagemaker", "allow-vertex-ai")
+_SWITCHES = ("allow-grpc", "allow-sagemaker", "allow-vertex-ai", "log-info")
 _SWITCHES_OF_TLS = ("grpc-use-ssl", "grpc-use-ssl-mutual")
 _VALUES = ("grpc-address", "grpc-port", "grpc-server-cert", "grpc-server-key", "model-control-mode")
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
@@ -31,6 +31,7 @@ class TritonFlags:
             )
         if settings.api_key and (given.allow_sagemaker or given.allow_vertex_ai):
             raise StartupError("Triton's SageMaker and Vertex AI ports would not ask for --api-key")
+        self.is_verbose = given.log_info or given.log_verbose.lower() not in ("0", "false", "off")
         self.loads_on_request = given.model_control_mode.lower() == "explicit"
         self.has_fixed_models = given.model_control_mode.lower() == "none"
 
@@ -102,6 +103,7 @@ def _read(flags: list[str]) -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=lambda text: text.lower() in ("true", "on", "1"))
     for name in _VALUES:
         parser.add_argument(f"--{name}")
+    parser.add_argument("--log-verbose", default="0")
     parser.add_argument("--grpc-restricted-protocol", action="append", default=[])
     return parser.parse_known_args(flags)[0]
 

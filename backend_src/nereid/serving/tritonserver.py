@@ -3,7 +3,9 @@
 import hashlib
 import importlib.util
 import os
+import re
 import shutil
+import subprocess
 import sys
 import sysconfig
 from contextlib import suppress
@@ -24,6 +26,17 @@ def tritonserver_command() -> tuple[list[str], dict[str, str]]:
         return [installed], dict(os.environ)
     advice = "; ".join(obstacles()) or "install Nereid with its [server] extra"
     raise StartupError(f"there is no tritonserver: {advice}")
+
+
+def tritonserver_flags() -> list[str]:
+    """Those that its help lists, or none if it cannot be run."""
+    with suppress(StartupError, OSError, subprocess.TimeoutExpired):
+        command, environment = tritonserver_command()
+        done = subprocess.run(
+            [*command, "--help"], env=environment, capture_output=True, timeout=10
+        )
+        return re.findall(r"^  (--[\w-]+)", (done.stdout + done.stderr).decode(), re.MULTILINE)
+    return []
 
 
 def _bundled(root: Path) -> tuple[list[str], dict[str, str]]:

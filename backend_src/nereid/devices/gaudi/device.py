@@ -83,6 +83,9 @@ class Gaudi(Device):
     def free_bytes(self) -> int:
         return int(self._hpu.mem_get_info()[0])
 
+    def total_bytes(self) -> int:
+        return int(self._hpu.mem_get_info()[1])
+
     def used_bytes(self) -> int:
         return int(self._hpu.memory_allocated())
 

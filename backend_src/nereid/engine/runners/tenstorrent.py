@@ -94,7 +94,7 @@ def _pool_pages(device: Tenstorrent, page_bytes: int, context_pages: int) -> int
     """Sizes the KV pool from the free memory, so call it after the weights are loaded."""
     settings, free = device.settings, device.free_bytes()
     if settings.kv_cache_tokens is None:
-        affordable = int(free * settings.memory_share - WORKING_BYTES) // page_bytes
+        affordable = int(device.usable_bytes(free) - WORKING_BYTES) // page_bytes
         pages = max(1, min(affordable, settings.batch_size * context_pages))
     elif not (pages := settings.kv_cache_tokens // BLOCK_SIZE):
         raise StartupError(f"--kv-cache-tokens: a page on tt has {BLOCK_SIZE} tokens")

@@ -16,12 +16,12 @@ STARTED = int(time.time())
 async def find(context: RequestContext, name: str) -> ModelCard:
     """The card, under the name that the reply is to have. An adapter is noted in the context."""
     card = await context.model.card()
-    if name not in (card.name, *PLACEHOLDERS, *card.loras):
+    if name not in (*_names(card), *PLACEHOLDERS):
         card = await context.model.card(max_age=0)  # it may just have been loaded
     if name in card.loras:
         context.lora_name, context.fields["lora_name"] = name, "model"
         return replace(card, name=name)
-    if name != card.name and name not in PLACEHOLDERS:
+    if name not in (*_names(card), *PLACEHOLDERS):
         others = " and the adapters in /v1/models" if card.loras else ""
         message = f"model: this server has {card.name!r}{others}, not {name[:200]!r}"
         raise ApiError(message, 404, "model_not_found")
@@ -30,12 +30,17 @@ async def find(context: RequestContext, name: str) -> ModelCard:
 
 async def list_models(context: RequestContext) -> Any:
     card = await context.model.card(max_age=0)
-    return {"object": "list", "data": [_entry(card, name) for name in (card.name, *card.loras)]}
+    return {"object": "list", "data": [_entry(card, name) for name in _names(card)]}
 
 
 async def show_model(context: RequestContext) -> Any:
-    name = (await find(context, context.request.path_params["name"])).name
-    return _entry(await context.model.card(), name)
+    asked = context.request.path_params["name"]
+    found = await find(context, asked)
+    return _entry(await context.model.card(), asked if asked in found.aliases else found.name)
+
+
+def _names(card: ModelCard) -> tuple[str, ...]:
+    return card.name, *card.aliases, *card.loras
 
 
 def _entry(card: ModelCard, name: str) -> Any:
@@ -46,4 +51,4 @@ def _entry(card: ModelCard, name: str) -> Any:
         "owned_by": "nereid",
         "max_model_len": card.context_length,
     }
-    return entry if name == card.name else entry | {"parent": card.name}
+    return entry | {"parent": card.name} if name in card.loras else entry

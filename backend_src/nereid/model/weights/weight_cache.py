@@ -16,7 +16,6 @@ from tempfile import NamedTemporaryFile
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from nereid.model.extents import FileStamps
 from nereid.model.shard import Shard
@@ -24,6 +23,7 @@ from nereid.model.spec import DecoderSpec
 from nereid.model.weights.fill import WeightBuffers
 from nereid.model.weights.plan import LoadPlan
 from nereid.model.weights.source import Weights
+from nereid.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class CacheEntry:
                 Path(file.name).unlink(missing_ok=True)
 
     def _chunks(self, title: str) -> Iterator[Tensor]:
-        with tqdm(None, title, self._size, leave=False, unit="B", unit_scale=True, delay=2) as bar:
+        with Progress(None, title, self._size, unit="B", unit_scale=True) as bar:
             for buffer in self._buffers:
                 for chunk in torch.split(buffer.view(-1), CHUNK_BYTES // buffer.itemsize):
                     yield chunk
