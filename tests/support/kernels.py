@@ -12,7 +12,7 @@ SOURCES = Path(nereid.ops.cpu.__file__).parent / "csrc"
 SERVER = Path(__file__).parent / "kernel_server.c"
 X86_SETS = ["amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2"]
 INSTRUCTION_SETS = [*X86_SETS, "neon", "portable"]
-# How the sets multiply, as docs/cpu.md says.
+# How the sets multiply, as CONTRIBUTING.md says.
 IN_BFLOAT16 = {"amx", "avx512bf16"}
 IN_SHORTS = {"avx512vnni", "avx512", "avxvnni", "avx2"}
 WITHOUT_FULL_BYTES = {"avx512", "avx2"}
