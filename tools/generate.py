@@ -34,11 +34,8 @@ def _settings() -> str:
 
 
 def _flags(fields: list[Field]) -> str:
-    rows = [
-        [f"`{flag_for(field.name)}`", _default(field), _range(field.type), field.description]
-        for field in fields
-    ]
-    return _table(["flag", "default", "values", "meaning"], rows)
+    rows = [[f"`{flag_for(x.name)}`", _default(x), _meaning(x.description, x)] for x in fields]
+    return _table(["flag", "default", "meaning"], rows)
 
 
 def _vllm_flags() -> str:
@@ -54,10 +51,13 @@ def _vllm_flags() -> str:
 
 def _tensors() -> str:
     prompt = [tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS, *tensors.PROMPT_OPTIONS]
+    general = {tensor.name for tensor in tensors.PARAMETERS}
+    own = [tensor for tensor in tensors.EMBEDDING_OPTIONS if tensor.name not in general]
+    shared = ", ".join(f"`{x.name}`" for x in tensors.EMBEDDING_OPTIONS if x.name in general)
     tables = {
         "Inputs": _inputs([*prompt, *tensors.PARAMETERS, tensors.COMPLETED_TURNS]),
         "Outputs": _outputs(tensors.OUTPUTS),
-        "Further inputs of `embedding`": _inputs(tensors.EMBEDDING_OPTIONS),
+        "Inputs of `embedding`": f"A prompt with its options, {shared}, and:\n\n{_inputs(own)}",
         "Outputs of `embedding`": _outputs(tensors.EMBEDDING_OUTPUTS),
     }
     return _sections(tables)
@@ -72,9 +72,9 @@ def _inputs(inputs: list[tensors.TensorSpec]) -> str:
     fields, rows = {field.name: field for each in structs for field in fields_of(each)}, []
     for tensor in inputs:
         field = fields.get(tensor.name)
-        limits = [_default(field), _range(field.type)] if field else ["", ""]
-        rows.append([*_name_and_type(tensor), *limits, tensor.description])
-    return _table(["name", "type", "default", "values", "meaning"], rows)
+        default = f" Default: {value}." if field and (value := _default(field)) else ""
+        rows.append([*_name_and_type(tensor), _meaning(tensor.description + default, field)])
+    return _table(["name", "type", "meaning"], rows)
 
 
 def _outputs(outputs: list[tensors.TensorSpec]) -> str:
@@ -86,9 +86,16 @@ def _name_and_type(tensor: tensors.TensorSpec) -> list[str]:
     return [f"`{tensor.name}`", tensor.type + ("", " list", " table")[tensor.rank]]
 
 
+def _meaning(description: str, field: Field | None) -> str:
+    values = _range(field.type) if field else ""
+    return f"{description} ({values})" if values else description
+
+
 def _default(field: Field) -> str:
-    value = str(field.default).lower() if isinstance(field.default, bool) else field.default
-    return "" if value in (None, "", b"", ()) else f"`{value}`"
+    """Empty for a switch that is off."""
+    if field.default is False or field.default in (None, "", b"", ()):
+        return ""
+    return "`true`" if field.default is True else f"`{field.default}`"
 
 
 def _range(kind: Any) -> str:

@@ -136,7 +136,7 @@ def test_a_schema_may_be_as_deep_as_the_limit_and_brackets_in_strings_do_not_cou
 def test_the_manual_states_every_declared_length():
     table = (ROOT / "docs/tensors.md").read_text()
     for name, most in LENGTHS.items():
-        assert re.search(rf"^\| `{name}` \|.* {most} (at most|characters)", table, re.M), name
+        assert re.search(rf"^\| `{name}` \|.*\b{most} (at most|characters)", table, re.M), name
 
 
 def test_one_conversation_too_many_is_refused_within_a_second(client):

@@ -12,7 +12,7 @@ import pytest
 
 from support.manual import PAGES, ROOT, matches, transcript
 from support.models import SMOL
-from support.server import NEREID, clean_environment, running
+from support.server import NEREID, clean_environment, running, wait_until
 
 # The other pages use the server that the tests share, which is the first guide's in float32.
 STARTS_ITS_OWN = ("production.md", "your-triton.md")
@@ -52,6 +52,10 @@ def start(command, folder, variables):
     return running(folder, [NEREID, *arguments], **variables)
 
 
+def wait_for_log(server, shown):
+    wait_until(lambda: matches(f"...{shown}...", server.log))
+
+
 @pytest.mark.parametrize("page", [*filter(transcript, PAGES)], ids=lambda page: page.name)
 def test_a_guide_prints_what_it_shows(page, request, tmp_path):
     for name in ("benchmarks", "model_repository"):
@@ -71,10 +75,10 @@ def test_a_guide_prints_what_it_shows(page, request, tmp_path):
                     assert command == f"nereid serve {SMOL}"
                 else:
                     server = servers.enter_context(start(command, tmp_path, variables))
-                shown, printed = f"...{shown}...", server.log
+                wait_for_log(server, aimed_at(server, shown))
             else:
                 printed = shell(aimed_at(server, command), tmp_path, variables)
-            assert matches(aimed_at(server, shown), printed), f"{command}\n{printed}"
+                assert matches(shown, printed), f"{command}\n{printed}"
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda x: x.name)

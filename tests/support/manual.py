@@ -31,4 +31,4 @@ def arguments_of(program, page):
 def matches(shown, printed):
     """`...` stands for any text, and a run of white space for any other."""
     parts = (re.escape(part.strip()) for part in " ".join(shown.split()).split("..."))
-    return bool(re.fullmatch(".*".join(parts), " ".join(printed.split())))
+    return bool(re.fullmatch(".*?".join(parts), " ".join(printed.split())))
