@@ -3,10 +3,17 @@
 import pytest
 
 from nereid import LLM
+from nereid.devices import open_device
 from nereid.devices.base import Device
+from nereid.engine.checks import graphs
+from nereid.engine.loading import LoadedModel
+from nereid.engine.runners.choice import make_runner
+from nereid.errors import StartupError
+from nereid.model.checkpoint import open_checkpoint
 from nereid.model.families import FAMILIES
 from nereid.ops import cpu
 from nereid.ops.interface import ARITHMETIC_OPS
+from nereid.settings import Settings
 from standins.graphs import Tape
 from standins.streamed import install
 from support.images import RECIPES, save_tiny_vision
@@ -92,6 +99,25 @@ def test_graphs_are_dropped_if_they_are_wrong(tiny, monkeypatch, caplog, fault):
     assert reply(llm) == greedy(tiny[1], PROMPT, 8, eos_token_id=None)
     assert (vendor.replays == 0) == ("graphs (a prompt) failed" in caplog.text) == bool(fault)
     assert llm._engine.stats().kernels_replaced == bool(fault)
+
+
+def test_a_draft_model_keeps_its_graphs_if_only_the_models_are_wrong(tiny, monkeypatch):
+    install(monkeypatch, "xpu")
+    # For the draft model's prompt and decoding step, and then the model's prompt.
+    error, added = graphs._error, iter([0, 0, 1])
+    monkeypatch.setattr(graphs, "_error", lambda *step: error(*step) + next(added))
+    llm = LLM(str(tiny[0]), draft_model=str(tiny[0]), speculation="draft", **SMALL)
+    assert llm._engine.stats().kernels_replaced == 1
+    assert reply(llm) == greedy(tiny[1], PROMPT, 8, eos_token_id=None)
+
+
+def test_a_rank_whose_graphs_are_wrong_does_not_go_on_alone(tiny, monkeypatch):
+    install(monkeypatch, "xpu")
+    monkeypatch.setattr(Tape, "replay", lambda tape: None)
+    device = open_device(Settings(tensor_parallel=2, **SMALL))
+    loaded = LoadedModel(device, open_checkpoint(str(tiny[0])))
+    with pytest.raises(StartupError, match="add --graphs off"):
+        make_runner(device, loaded.network, loaded.pool)
 
 
 def test_compiled_layers_are_dropped_if_they_are_wrong(tiny, monkeypatch):

@@ -120,8 +120,7 @@ class Device(ABC):
                 *(ops.description, op, sizes, fault),
             )
         if "graphs" in faults:
-            self.drop_graphs()
-            self.graphs = "off"
+            self.graphs = "off"  # those that exist stay, since a draft model's may be in use
         return not faults
 
     def name_of_fault(self, ops: Ops, op: str) -> str:

@@ -11,6 +11,7 @@ from nereid.engine.runners.base import Runner
 from nereid.engine.runners.buckets import Capacity
 from nereid.engine.runners.dynamic import DynamicRunner
 from nereid.engine.runners.static import StaticRunner
+from nereid.errors import StartupError
 from nereid.model.decoder import Decoder
 from nereid.model.lora.buffers import LoraBuffers
 from nereid.model.network import Network
@@ -35,6 +36,11 @@ def make_runner(
         return runner
     if device.accepts(decoder.ops, list(check_graphs(runner, decoder.spec, device.graphs))):
         return runner
+    if device.settings.tensor_parallel > 1:
+        # The other ranks may have passed, and would pair their collectives with the wrong ones.
+        raise StartupError(
+            "the graphs failed their check: with --tensor-parallel, add --graphs off"
+        )
     del runner
     gc.collect()  # there is no room for two pools
     return make()
