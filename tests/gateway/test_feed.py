@@ -7,7 +7,9 @@ import pytest
 from tritonclient.grpc import service_pb2
 
 from nereid.feed_protocol import FeedPart
+from nereid.gateway import inboxes
 from nereid.gateway.feed import Feed
+from nereid.gateway.inboxes import Inbox, UnreadParts
 from nereid_client import Completion, NereidError, Overloaded, Unavailable
 
 END = None
@@ -38,7 +40,7 @@ def texts_of(*events):
                 await asyncio.sleep(0.001)
                 queues[name].put_nowait(item)
 
-        feed, playing = Feed(lambda _: stream("feed")), asyncio.create_task(play())
+        feed, playing = Feed(lambda _: stream("feed"), UnreadParts()), asyncio.create_task(play())
         reply = feed.reply(service_pb2.ModelInferRequest(), lambda _: stream("call"))
         async with asyncio.timeout(30):
             texts = [each.text async for each in reply]
@@ -73,3 +75,28 @@ def test_without_a_feed_the_call_brings_the_reply(end):
 def test_a_reply_that_lacks_a_part_never_ends_as_a_success(events, error, words):
     with pytest.raises(error, match=words):
         texts_of(part(0, "a"), *events)
+
+
+def test_a_reply_whose_last_part_is_lost_ends_though_the_feed_goes_on(monkeypatch):
+    monkeypatch.setattr("nereid.gateway.feed.LAST_PART_SECONDS", 0.01)
+    with pytest.raises(Unavailable, match="ended the stream"):
+        texts_of(part(0, "a"), ("call", END))
+
+
+def test_only_unread_parts_count_against_the_bound(monkeypatch):
+    monkeypatch.setattr(inboxes, "MAX_UNREAD_BYTES", 5000)
+    events = [part(number, "a" * 500, is_last=number == 19) for number in range(20)]
+    assert len(texts_of(*events, ("call", END))) == 20
+    with pytest.raises(Overloaded, match="reads too slowly"):
+        texts_of(part(0, "a" * 5000))
+
+
+def test_the_slowest_reader_alone_fails_at_the_bound(monkeypatch):
+    monkeypatch.setattr(inboxes, "MAX_UNREAD_BYTES", 5000)
+    unread, slow, quick, (_, one) = UnreadParts(), Inbox(), Inbox(), part(0, "a" * 800)
+    unread.admit(slow)
+    unread.admit(quick)
+    assert all(unread.put(inbox, one) for inbox in [slow, slow, slow, slow, quick])
+    assert not unread.put(slow, one)
+    assert (slow.qsize(), type(slow.get_nowait())) == (1, Overloaded)
+    assert quick.get_nowait() == one

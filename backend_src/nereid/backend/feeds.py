@@ -10,8 +10,9 @@ import triton_python_backend_utils as pb_utils
 
 from nereid.backend.responses import FINAL, chunk_response, error_response
 from nereid.backend.stub_region import LARGE_BYTES
-from nereid.errors import Cancelled, Overloaded
+from nereid.errors import Cancelled, NereidError, Overloaded
 from nereid.feed_protocol import FeedParameters, FeedPart
+from nereid.logs import as_request_error
 
 MAX_FEEDS = 256
 # Triton neither unloads a model nor exits while a request is open, so an unused feed ends.
@@ -32,6 +33,7 @@ class Feed:
         self._sender = sender
         self._unsent: list[FeedPart] = []
         self._unsent_bytes = 0
+        self._failure = ""
 
     @property
     def is_open(self) -> bool:
@@ -39,12 +41,14 @@ class Feed:
 
     def put(self, part: FeedPart) -> None:
         """Raises if the feed has ended. A last part is sent at once, so its fate is known."""
-        if not self.is_open:
+        if not (self.is_open or self._failure):
             raise Cancelled("the gateway's feed has ended")
         self._unsent.append(part)
         self._unsent_bytes += len(part.outputs)
         if part.is_last or self._unsent_bytes > LARGE_BYTES // 2:
             self.flush()
+        if self._failure:
+            raise NereidError(self._failure)
 
     def flush(self) -> None:
         """A message that cannot be sent ends the feed, and so every reply that it carries."""
@@ -52,9 +56,9 @@ class Feed:
         if parts and self.is_open:
             try:
                 self._sender.send(chunk_response(msgspec.msgpack.encode(parts)), 0)
-            except Exception:
+            except Exception as cause:
+                self._failure = str(as_request_error(cause))
                 self.close()
-                raise
 
     def close_if_unwanted(self, now: float) -> None:
         if self.replies:

@@ -5,31 +5,26 @@ import itertools
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from enum import Enum, auto
 from typing import Any
 
 import msgspec
 
 from nereid.feed_protocol import FeedParameters, FeedPart, Outputs
+from nereid.gateway.inboxes import Ended, Inbox, UnreadParts
 from nereid_client import Completion, NereidError, Unavailable, wire
 from nereid_client.tensors import add_input
 
 _MESSAGE = msgspec.msgpack.Decoder(list[FeedPart])
 _OUTPUTS = msgspec.msgpack.Decoder(Outputs)
+# The last part is sent before its call ends. Other replies may keep the feed open for ever.
+LAST_PART_SECONDS = 30
 
-
-class Ended(Enum):
-    CALL = auto()
-    FEED = auto()
-
-
-# What a request hears, from the feed and from its own call. A slow reader's parts wait here packed.
-Inbox = asyncio.Queue[FeedPart | Completion | Exception | Ended]
 Call = Callable[[Any], AsyncGenerator[Any, None]]  # from a request to Triton's responses
 
 
 class Feed:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, unread: UnreadParts) -> None:
+        self._unread = unread
         self._call, self._id, self._keys = call, uuid.uuid4().hex, itertools.count()
         self._inboxes: dict[int, Inbox] = {}
         self._unwanted: set[str] = set()
@@ -47,6 +42,7 @@ class Feed:
         """Sends the request by `send`, and gives its reply's parts, whichever way they come."""
         key, ended, received = next(self._keys), set[Ended](), 0
         inbox = self._inboxes[key] = Inbox()
+        self._unread.admit(inbox)
         _add_parameters(request, FeedParameters(feed=self._id, feed_key=key))
         calling = asyncio.create_task(_forward(send(request), inbox))
         part: Completion | None = None
@@ -56,7 +52,9 @@ class Feed:
                 if len(ended) == len(Ended):
                     raise Unavailable("the server ended the stream before the reply")
                 item = await inbox.get()
+                inbox.task_done()
                 if isinstance(item, FeedPart):
+                    self._unread.note_read(inbox, item)
                     if item.number != received:
                         raise NereidError("a part of the reply was lost inside the server")
                     received += 1
@@ -71,6 +69,7 @@ class Feed:
                     raise item
         finally:
             del self._inboxes[key]
+            self._unread.discard(inbox)
             calling.cancel()
 
     async def _read(self) -> None:
@@ -85,9 +84,8 @@ class Feed:
 
     def _deliver(self, parts: list[FeedPart]) -> None:
         for part in parts:
-            if inbox := self._inboxes.get(part.key):
-                inbox.put_nowait(part)
-            elif not part.is_last:
+            inbox = self._inboxes.get(part.key)
+            if not ((inbox and self._unread.put(inbox, part)) or part.is_last):
                 self._unwanted.add(part.reply_id)
         if self._unwanted and (not self._cancelling or self._cancelling.done()):
             self._cancelling = asyncio.create_task(self._cancel_unwanted())
@@ -112,9 +110,12 @@ async def _forward(parts: AsyncGenerator[Completion, None], inbox: Inbox) -> Non
         async with aclosing(parts):
             async for part in parts:
                 inbox.put_nowait(part)
+                await inbox.join()  # a call, unlike the feed, can wait for its client
     except Exception as error:
         inbox.put_nowait(error)
     inbox.put_nowait(Ended.CALL)
+    await asyncio.sleep(LAST_PART_SECONDS)
+    inbox.put_nowait(Ended.FEED)
 
 
 def _add_parameters(request: Any, parameters: FeedParameters) -> None:

@@ -1,12 +1,13 @@
 """The client as the gateway uses it: with a feed, and calls to single models."""
 
 from contextlib import aclosing
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 
 from nereid.gateway.feed import Feed
+from nereid.gateway.inboxes import UnreadParts
 from nereid.options import PromptOptions
 from nereid_client import AsyncClient, InvalidRequest, Options, Prompt, wire
 from nereid_client.aio import AsyncStream
@@ -19,6 +20,11 @@ ANY_LENGTH = {"truncate": 2**31 - 1}
 
 class TritonClient(AsyncClient):
     _feed: Feed | None = None
+
+    @cached_property
+    def _unread(self) -> UnreadParts:
+        """Not the feed's own, since a slow client's parts outlast it."""
+        return UnreadParts()
 
     async def close(self) -> None:
         if self._feed:
@@ -54,7 +60,7 @@ class TritonClient(AsyncClient):
 
     async def _send(self, request: Any, options: Options) -> AsyncStream:
         if not (self._feed and self._feed.is_open):
-            self._feed = Feed(self._responses)
+            self._feed = Feed(self._responses, self._unread)
         reply = self._feed.reply(request, partial(self._parts, options=options))
         async with aclosing(reply):
             async for part in reply:

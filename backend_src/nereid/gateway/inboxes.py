@@ -1,0 +1,57 @@
+"""Where the parts of each reply wait for its client, within one bound for all of them."""
+
+import asyncio
+from collections import Counter
+from enum import Enum, auto
+
+from nereid.feed_protocol import FeedPart
+from nereid_client import Completion, Overloaded
+
+# A feed is shared, so it cannot wait for a slow client.
+MAX_UNREAD_BYTES = 128 << 20
+PART_BYTES = 256  # what holding a part costs, beside its outputs
+
+
+class Ended(Enum):
+    CALL = auto()
+    FEED = auto()
+
+
+# What a request hears, from the feed and from its own call.
+Inbox = asyncio.Queue[FeedPart | Completion | Exception | Ended]
+
+
+class UnreadParts:
+    """Counts the bytes of feeds' parts. Past the bound, the reply of the fullest inbox fails."""
+
+    def __init__(self) -> None:
+        self._bytes: Counter[Inbox] = Counter()
+        self._total = 0
+
+    def admit(self, inbox: Inbox) -> None:
+        self._bytes[inbox] = 0
+
+    def put(self, inbox: Inbox, part: FeedPart) -> bool:
+        """False if its reply has been given up."""
+        if inbox in self._bytes:
+            inbox.put_nowait(part)
+            self._count(inbox, PART_BYTES + len(part.outputs))
+        while self._total > MAX_UNREAD_BYTES:
+            ((fullest, _),) = self._bytes.most_common(1)
+            self.discard(fullest)
+            message = f"the client reads too slowly: {MAX_UNREAD_BYTES} bytes wait, the limit"
+            fullest.put_nowait(Overloaded(message))
+        return inbox in self._bytes
+
+    def note_read(self, inbox: Inbox, part: FeedPart) -> None:
+        self._count(inbox, -PART_BYTES - len(part.outputs))
+
+    def discard(self, inbox: Inbox) -> None:
+        self._total -= self._bytes.pop(inbox, 0)
+        while not inbox.empty():
+            inbox.get_nowait()
+            inbox.task_done()
+
+    def _count(self, inbox: Inbox, size: int) -> None:
+        self._bytes[inbox] += size
+        self._total += size
