@@ -7,15 +7,14 @@ from importlib.metadata import distributions
 import psutil
 import torch
 
-from nereid.devices import Device
 from nereid.devices.base import GIB
-from nereid.devices.nvidia_driver import driver_version, unusable_gpu
+from nereid.devices.nvidia_driver import driver_version
 
 PACKAGES = {"nereid-llm", "torch", "triton", "transformers", "numpy", "nvidia-pytriton"}
 PACKAGES |= {"habana-torch-plugin", "torch-npu", "ttnn"}
 
 
-def describe(device: Device) -> dict[str, str]:
+def describe() -> dict[str, str]:
     facts = {
         "system": platform.platform(),
         "python": platform.python_version(),
@@ -23,11 +22,8 @@ def describe(device: Device) -> dict[str, str]:
         "host memory": f"{psutil.virtual_memory().total / GIB:.1f} GiB",
         # Triton passes every request and response through it.
         "shared memory": f"{shutil.disk_usage('/dev/shm').free / GIB:.1f} GiB free in /dev/shm",
-        "device": f"{device.name}, {device.free_bytes() / GIB:.1f} GiB free",
     }
     if driver := driver_version():
         facts["NVIDIA driver"] = f"{driver}; torch's CUDA is {torch.version.cuda}"
-    if not torch.cuda.is_available() and (cause := unusable_gpu()):
-        facts["unusable GPU"] = cause
     versions = {(each.name or "").replace("_", "-"): each.version for each in distributions()}
     return facts | {name: versions[name] for name in sorted(PACKAGES & versions.keys())}

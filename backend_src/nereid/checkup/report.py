@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 
-import transformers
+import torch
 from msgspec import structs
 
 from nereid.checkup import machine, speed
@@ -13,7 +13,10 @@ from nereid.checkup.generation import FAMILIES, check_family
 from nereid.devices import Device, open_device
 from nereid.devices.base import GIB
 from nereid.devices.findings import Finding
+from nereid.devices.nvidia_driver import unusable_gpu
+from nereid.devices.tenstorrent import Tenstorrent
 from nereid.engine.startup import start_engine
+from nereid.errors import StartupError
 from nereid.model.checkpoint import open_model
 from nereid.settings import Settings
 
@@ -27,19 +30,28 @@ class Report:
         self.has_passed = True
 
     def run(self, settings: Settings, checks_own_model: bool) -> None:
-        transformers.logging.disable_progress_bar()
         settings = structs.replace(
             settings, check_kernels=True, speculation="off", weight_cache="off"
         )
-        device = open_device(settings)
-        for name, fact in machine.describe(device).items():
+        for name, fact in machine.describe().items():
             self._say(f"{name}: {fact}")
+        self._attempt("device", partial(self._device, settings, checks_own_model))
+        self._say("Every check passed." if self.has_passed else "SOME CHECKS FAILED.")
+
+    def _device(self, settings: Settings, checks_own_model: bool) -> None:
+        device = open_device(settings)
+        self._say(f"device: {device.name}, {device.free_bytes() / GIB:.1f} GiB free")
+        if isinstance(device, Tenstorrent):
+            raise StartupError("tt runs its vendor's model, which these checks cannot compare")
+        if settings.device == "auto" and device.kind == "cpu" and (cause := unusable_gpu()):
+            self.has_passed = False
+            self._say(f"NVIDIA GPU: FAILED, so these checks are of the CPU: {cause}")
+        self._say(f"ops: {device.ops(torch.bfloat16).description}")
         if checks_own_model:
             self._attempt(settings.model, partial(self._own_model, settings))
         for family in FAMILIES:
             self._attempt(family, partial(self._family, settings, family))
         self._attempt("speed", partial(self._speed, settings, device))
-        self._say("Every check passed." if self.has_passed else "SOME CHECKS FAILED.")
 
     def _attempt(self, title: str, check: Callable[[], None]) -> None:
         try:
@@ -62,15 +74,19 @@ class Report:
         large, small, least = speed.SHAPES
         shape = least if is_cpu or free < 6 * GIB else small if free < 24 * GIB else large
         # Far more than any cache holds.
-        bandwidth = speed.bandwidth(device.torch, min(free // 4, GIB if is_cpu else 4 * GIB))
-        self._say(f"memory bandwidth: {bandwidth / 1e9:.0f} GB/s")
+        probe = partial(speed.bandwidth, device.torch, min(free // 4, GIB if is_cpu else 4 * GIB))
+        bandwidth = probe()
         settings = structs.replace(settings, model=shape, max_batch_size=1, kv_cache_tokens=1024)
         settings = structs.replace(settings, max_prefill_tokens=TOKENS_IN, max_buckets=8)
         model = speed.RandomLlama(settings, speed.llama_config(speed.SHAPES[shape]), device.torch)
         self._list(f"the shape of {shape}", model.engine.findings)
         rate = model.one_stream(TOKENS_IN, TOKENS_OUT, rounds=1 if is_cpu else 3)
-        limit = bandwidth / model.bytes_for_a_token(TOKENS_IN + TOKENS_OUT // 2)
-        self._say(f"one stream: {rate:.0f} tokens/s, {rate / limit:.0%} of what bandwidth allows")
+        bytes_a_second = rate * model.bytes_for_a_token(TOKENS_IN + TOKENS_OUT // 2)
+        del model
+        gc.collect()
+        bandwidth = max(bandwidth, probe())  # other programs can only have slowed a probe
+        self._say(f"memory bandwidth: {bandwidth / 1e9:.0f} GB/s")
+        self._say(f"one stream: {rate:.0f} tokens/s, {speed.share(bytes_a_second, bandwidth)}")
 
     def _list(self, title: str, findings: list[Finding]) -> None:
         faults = [finding for finding in findings if finding.fault]

@@ -94,6 +94,13 @@ def bandwidth(device: torch.device, probe_bytes: int) -> float:
     return source.nbytes / min(rounds)
 
 
+def share(bytes_a_second: float, probed: float) -> str:
+    """A stream's speed against the limit, in words."""
+    if bytes_a_second > probed:
+        return "faster than the bandwidth's probe, which something slowed; is the machine busy?"
+    return f"{bytes_a_second / probed:.0%} of what bandwidth allows"
+
+
 def seconds(device: torch.device, work: Callable[[], object]) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()

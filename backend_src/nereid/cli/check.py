@@ -4,6 +4,7 @@ import argparse
 import logging
 from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 from nereid.cli import extras, flags
 from nereid.declared import build
@@ -31,9 +32,20 @@ def check(arguments: argparse.Namespace) -> int:
     except OSError as cause:
         raise StartupError(f"cannot write {arguments.output}: {cause.strerror}") from None
     with file:
-        logging.getLogger("nereid").setLevel(logging.INFO)
-        logging.basicConfig(stream=file, format="  log: %(message)s")
+        _log_to(file)
         report = Report(partial(print, flush=True), partial(print, file=file))
         report.run(settings, checks_own_model=arguments.model is not None)
     print(f"The details are in {arguments.output}.")
     return 0 if report.has_passed else 1
+
+
+def _log_to(file: TextIO) -> None:
+    """Libraries' warnings too: transformers warns of its own kernels, which are not under test."""
+    import transformers
+
+    logging.getLogger("nereid").setLevel(logging.INFO)
+    logging.basicConfig(stream=file, format="  log: %(message)s")
+    logging.captureWarnings(True)
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()
+    transformers.logging.disable_progress_bar()
