@@ -1,5 +1,6 @@
 """Compiles what the ops launch for real GPUs, which needs none: only the launch is left out."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -55,8 +56,11 @@ def compiled(request, monkeypatch):
         kernel = run(function, *arguments, **options | {"warmup": True})
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[request.param], kernel.name
-        # A kernel that started early and did not wait would read its inputs too soon.
-        assert not kernel.metadata.launch_pdl or "griddepcontrol.wait" in kernel.asm["ptx"]
+        if kernel.metadata.launch_pdl:  # it starts while earlier kernels still use its buffers
+            early, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+            accesses = set(re.findall(r"\b(ld|st|atom|red|cp)\.[\w.:]*global", early))
+            assert wait, kernel.name
+            assert accesses == ({"ld"} if kernel.name == "multiply_row" else set()), kernel.name
         kernels[kernel.hash] = kernel
 
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
@@ -235,6 +239,7 @@ def test_adapters_need_two_kernels_for_few_rows_and_two_for_many(compiled):
     assert [kernel.name for kernel in compiled.values()] == ["shrink", "expand"] * 2
     for kernel in compiled.values():
         assert "mma" in kernel.asm["ptx"], "tensor cores are unused"
+        assert not kernel.metadata.launch_pdl, "a slot may have been written just before"
         assert "ld.global.b16" not in kernel.asm["ptx"], "numbers are loaded one at a time"
 
 
@@ -247,6 +252,7 @@ def test_one_row_fetches_its_weights_before_it_waits_for_its_input(compiled, for
     assert bool(wait) == kernel.metadata.launch_pdl == (kernel.metadata.target.arch >= 90)
     assert "ld.global.cg.v4" in before
     assert "ld.global.cg" not in after
+    assert ".ftz" not in kernel.asm["ptx"], "codes are subnormal floats, which would become zeros"
     assert kernel.metadata.shared < 1024, "weights or inputs change their layout"
 
 

@@ -1,7 +1,10 @@
 """Lets a kernel start while the one before it still runs, from sm_90 on.
 
 NVIDIA calls this programmatic dependent launch. It hides the gap between kernels, and lets a
-product fetch its weights, which no kernel writes, while its inputs are being computed.
+product fetch its weights while its inputs are being computed.
+
+No step writes those weights. A live update does, but the next step begins with an upload, which no
+kernel overlaps. Adapters' slots are read only by kernels that do not overlap.
 """
 
 from collections.abc import Callable
@@ -14,7 +17,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 class Overlapping:
-    """Marks a kernel that touches nothing but weights until it has called `wait_for_inputs`."""
+    """Marks a kernel that writes nothing, and reads only weights, before `wait_for_inputs`."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
