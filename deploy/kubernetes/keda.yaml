@@ -34,7 +34,7 @@ spec:
       metadata:
         serverAddress: *prometheus
         query: sum(nereid_requests_running{app="nereid"})
-        threshold: "48"  # about three quarters of --max-batch-size
+        threshold: "96"  # about three quarters of --max-batch-size
     - type: prometheus
       name: kv-usage
       metadata:

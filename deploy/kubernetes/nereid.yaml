@@ -28,6 +28,7 @@ spec:
           args:
             - --model=HuggingFaceTB/SmolLM2-360M-Instruct
             - --device=cuda
+            - --max-batch-size=128  # which keda.yaml counts on; the default follows the card
             - --host=0.0.0.0
             - --drain-seconds=60
           env:
