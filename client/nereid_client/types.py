@@ -111,7 +111,7 @@ class ChatFormat:
     shows_tools: bool = False
     shows_calls: bool = False
     shows_parallel_calls: bool = True  # several in one message
-    shows_reasoning: bool = False
+    reasoning_key: str | None = None  # under which it reads a message's thought, if it does
     takes_arguments_as_text: bool = False
 
 

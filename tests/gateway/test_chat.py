@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import msgspec
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from nereid.gateway import tgi
+from nereid.gateway.anthropic import routes as messages
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.openai.chat import ChatRequest, chat
 from nereid.gateway.openai.guides import ResponseFormat
@@ -25,6 +27,7 @@ SPECIAL = [
     "<|message|>",
     "<|end|>",
     "<|start|>",
+    "</s>",
 ]
 SCHEMA = {"type": "object", "properties": {"file": {"type": "string", "format": "path"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
@@ -146,7 +149,7 @@ def test_reasoning_in_the_history_has_two_names_and_may_be_inline():
         {"reasoning_content": "Hm.", "content": "Yes."},
         {"content": "<think>\nHm.\n</think>\n\nYes."},
     ):
-        model = Model(thought_marks=THINK, shows_reasoning=True)
+        model = Model(thought_marks=THINK, reasoning_key="reasoning_content")
         model.ask(messages=[{"role": "assistant"} | fields], tools=None)
         sent.append(model.messages)
     assert sent[0] == sent[1] == sent[2]
@@ -175,3 +178,45 @@ def test_harmonys_special_tokens_are_read_and_a_format_goes_in_its_final_channel
     message = model.ask(tools=None, response_format={"type": "json_object"})["message"]
     assert (message["content"], message["reasoning"]) == ("{}", "Hm.")
     assert 'start: <[7]> "final" <[9]>' in model.options["guided_decoding_guide"]
+
+
+class Reciting(Model):
+    """As the server does, it leaves a closing EOS out of the text."""
+
+    starts_in_thought, has_thought_options = False, True
+
+    async def card(self):
+        return replace(await super().card(), has_thought_options=self.has_thought_options)
+
+    async def _replies(self):
+        async for index, reply in super()._replies():
+            text = "".join(self.pieces[:-1])
+            yield index, replace(reply, text=text, starts_in_thought=self.starts_in_thought)
+
+
+def test_text_that_spells_the_name_of_the_eos_is_kept():
+    model = Reciting(["<", "s>old</", "s>", "</s>"], thought_marks=THINK)
+    assert model.ask(tools=None)["message"]["content"] == "<s>old</s>"
+
+
+def test_what_a_guide_holds_from_the_first_token_is_all_content():
+    plain = Reciting(["<think>a</think>b", "</s>"])
+    assert plain.ask(tools=None, guided_regex=".*")["message"]["content"] == "<think>a</think>b"
+    older = Reciting(["{}", "</s>"], thought_marks=THINK)
+    older.starts_in_thought, older.has_thought_options = True, False
+    choice = older.ask(tools=None, response_format={"type": "json_object"})
+    assert choice["message"]["content"] == "{}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "given"),
+    [
+        ('{"file": "a\n\tb"}', {"file": "a\n\tb"}),
+        ("{'file': 1}", {"INVALID_JSON": "{'file': 1}"}),
+        ('{"file": "a\\\nb"}', {"INVALID_JSON": '{"file": "a\\\nb"}'}),
+    ],
+)
+def test_a_tool_use_block_loses_no_arguments_that_are_not_quite_json(arguments, given):
+    body = {"messages": [{"role": "user", "content": "a"}], "tools": [{"name": "f"}]}
+    reply = asyncio.run(messages.create(context_for(body, Model([HEAD + arguments + "}"]))))
+    assert [block["input"] for block in reply["content"]] == [given]

@@ -23,6 +23,8 @@ from nereid.text.chat_format import chat_format
 from nereid.text.template import render
 from nereid.text.thoughts import ThoughtMarks
 from nereid_client import ReplyParser, ToolCall
+from nereid_client.parsing.argument_types import as_json
+from nereid_client.parsing.events import REASONING_KEYS
 from support.replies import card_of, parsed
 from support.templates import published_templates
 
@@ -85,7 +87,7 @@ QUESTION = Turn("user", ["When is the tide?"])
 @cache
 def templates():
     """Those that have tools or reasoning."""
-    return {k: x for k, x in published_templates().items() if re.search("tools|think", x)}
+    return {k: x for k, x in published_templates().items() if re.search("tool|think|reasoning", x)}
 
 
 @cache
@@ -106,7 +108,7 @@ def reply_to(name, reasoning, text, calls):
     """What the template writes of a turn, whether that begins in a thought, and what is kept."""
     chat = card(name).chat_format
     calls = calls if chat.shows_parallel_calls else calls[:1]
-    sent = [ToolCall(f"call_{at}", x[0], json.dumps(x[1])) for at, x in enumerate(calls)]
+    sent = [ToolCall(f"call_{at}", x[0], as_json(x[1])) for at, x in enumerate(calls)]
     turn = Turn("assistant", [text], reasoning, sent)
     before, after = prompt(name, [QUESTION]), prompt(name, [QUESTION, turn], opens_reply=False)
     shared = before
@@ -259,3 +261,47 @@ def test_a_schema_is_enforced_where_arguments_are_not_json(tokenizers, name, sch
     for value in good + bad:
         text = calls_written(name, [("tide", {"x": value})])
         assert allows(tokenizers, name, text, tools=tools) == (value in good), text
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_FORM)
+def test_a_strict_tool_leaves_another_tools_argument_names_free(tokenizers, name):
+    strict = [{"function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
+    text = calls_written(name, [("tide-table", {"-n": 1, "marée": "a"})])
+    assert allows(tokenizers, name, text, "auto", tools=strict)
+
+
+def test_descriptions_do_not_count_towards_a_grammars_limit(tokenizers):
+    named = {"description": {"type": "string", "description": "Long. " * 20_000}}
+    tools = [{"function": {"name": "tide", "parameters": {"properties": named}}}]
+    for value in ("a", 1):
+        text = calls_written("qwen2_5", [("tide", {"description": value})])
+        assert allows(tokenizers, "qwen2_5", text, tools=tools) == (value == "a")
+
+
+def test_a_thought_is_sent_once_and_renders_as_under_every_key():
+    """A history's thoughts count towards the limit on a prompt's bytes."""
+    call = ToolCall("call_1", "tide", "{}")
+    turns = [
+        QUESTION,
+        Turn("assistant", [], "Hm, hm.", [call]),
+        Turn("tool", ["a"], call_id=call.id),
+    ]
+    for name, template in templates().items():
+        conversation = Conversation(turns, ToolSelection.from_request(TOOLS, "auto", True))
+        messages, options = for_template(conversation, card(name).chat_format)
+        assert json.dumps(messages).count("Hm, hm.") == 1, name
+        how = PromptOptions(chat_template_kwargs=json.dumps(options["chat_template_kwargs"] or {}))
+        sent = render(template, SPECIAL, messages, how)
+        next(x for x in messages if x["role"] == "assistant").update(
+            dict.fromkeys(REASONING_KEYS, "Hm, hm.")
+        )
+        assert sent == render(template, SPECIAL, messages, how), name
+
+
+def test_a_template_that_is_named_for_tools_gets_them_without_a_form_of_call():
+    template = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    conversation = Conversation([QUESTION], ToolSelection.from_request(TOOLS, "auto", True))
+    found = card_of(**chat_format(template, SPECIAL, is_for_tools=True)).chat_format
+    messages, options = for_template(conversation, found)
+    assert messages == [{"role": "user", "content": QUESTION.parts[0]}]
+    assert options["chat_template_kwargs"] == {"tools": TOOLS}

@@ -38,15 +38,17 @@ def test_a_silent_stream_gets_comments_before_its_first_event_and_between_others
 def test_the_store_keeps_the_newest_whole_and_within_its_bytes():
     store, sizes = ResponseStore(20_000), random.Random(0).choices(range(1000, 5000), k=60)
     for newest, size in enumerate(sizes):
-        store.add({"id": str(newest)}, [str(newest % 10) * size])
-        kept = []
+        store.add({"id": str(newest), "output": ["\n"]}, [str(newest % 10) * size])
+        kept, held = [], []
         for at in range(newest + 1):
             try:
-                entry = store.get(str(at), "id")
+                history = store.history(str(at), held.append)
             except ApiError:
                 assert not kept
                 continue
-            assert entry == ({"id": str(at)}, [str(at % 10) * sizes[at]])
+            assert history == [str(at % 10) * sizes[at], "\n"]
+            assert store.response(str(at), "id", held.append) == {"id": str(at), "output": ["\n"]}
+            assert held[-1] < 100 < sizes[at] < held[-2]  # what was read counts for the request
             kept.append(sizes[at])
         assert min(10_000, sum(sizes[: newest + 1])) <= sum(kept) <= 20_000
 
@@ -56,4 +58,4 @@ def test_a_response_larger_than_the_store_is_not_kept(max_bytes):
     store = ResponseStore(max_bytes)
     store.add({"id": "a"}, ["a" * 100])
     with pytest.raises(ApiError, match="has not stored 'a'"):
-        store.get("a", "id")
+        store.response("a", "id", print)

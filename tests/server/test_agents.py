@@ -186,6 +186,15 @@ def test_a_prompt_past_the_context_is_refused_in_words_that_agents_know(post):
         error = post("/v1/messages", {"messages": user(text)}, 400)["error"]
         assert re.fullmatch(r"prompt is too long: .* tokens > 8191 maximum", error["message"])
     assert post("/v1/messages/count_tokens", {"messages": user(text)})["input_tokens"] > 500_000
+    huge = "b" * 2_000_000  # over --max-prompt-bytes
+    for path, body in [
+        ("chat/completions", {"messages": user(huge)}),
+        ("responses", {"input": huge}),
+    ]:
+        words = post(f"/v1/{path}", body, 400)["error"]["message"]
+        assert re.match("This model's maximum context length is 8192 tokens.* bytes is over", words)
+    words = post("/v1/messages", {"messages": user(huge)}, 400)["error"]["message"]
+    assert re.match("prompt is too long: .* bytes is over", words)
 
 
 def test_ids_of_another_tokenizer_are_refused_with_the_cure(post):
@@ -330,6 +339,7 @@ def test_the_ends_of_a_message(post):
         ("responses", {"input": [{"type": "function_call"}]}, "input[0].call_id: it is required"),
         ("responses", {"input": []}, "input: it is required"),
         ("responses", {"background": True}, "background: *"),
+        ("responses", {"reasoning": {"exclude": True}}, "reasoning.exclude: *"),
         (
             "responses",
             {"text": {"format": {"type": "json_schema", "schema": {"not": {}}}}},

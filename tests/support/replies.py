@@ -46,5 +46,6 @@ def context_for(body, model, **settings):
         },
         settings=Settings(**settings),
         request=SimpleNamespace(state=state),
+        hold=lambda size: None,
         name_events=lambda on_failure=None: None,
     )

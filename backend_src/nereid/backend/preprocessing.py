@@ -30,7 +30,7 @@ class Preprocessing(AsyncTritonModel):
         data = self.tokenizer.data
         # Probing also loads the template engine, so that the first chat does not wait for that.
         self._formats = {
-            name: chat_format(template, data.special_tokens)
+            name: chat_format(template, data.special_tokens, name == "tool_use_format")
             for name, template in (
                 ("chat_format", data.chat_template),
                 ("tool_use_format", data.named_templates.get(TOOL_USE)),

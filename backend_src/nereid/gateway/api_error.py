@@ -22,6 +22,7 @@ _STATUSES = {
 class ContextOverflow(NamedTuple):
     tokens: int | None  # None if the prompt was refused before they were all counted
     limit: int
+    is_in_bytes: bool = False  # it is over --max-prompt-bytes, and so was never tokenized
 
 
 class ApiError(Exception):
@@ -29,6 +30,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.message, self.status, self.code = message, status, code
         self.is_recorded = False  # by the server, in its log and metrics
+        self.context_length = 0  # the model's, if the request got as far as finding it
 
     def renamed(self, fields: dict[str, str]) -> str:
         """The message, with the API's name for the tensor that it starts with."""
@@ -39,6 +41,8 @@ class ApiError(Exception):
 
     def context_overflow(self) -> ContextOverflow | None:
         """The counts, if the server has refused a prompt for its length."""
+        if self.context_length and re.match(r"(messages|input): \d+ bytes is over", self.message):
+            return ContextOverflow(None, self.context_length, is_in_bytes=True)
         found = re.match(
             r"(?:text \d+: )?the prompt has (?:(\d+) tokens, and the [\w ]+ holds"
             r"|far more tokens than the) (\d+)",

@@ -69,7 +69,8 @@ class AssistantRequest:
         self.shows_special_tokens = options.get("skip_special_tokens") is False
         # Guided text must be just what the guide allows, and no client looks for other marks.
         is_held = self.is_guided or conversation.tools.is_forced
-        self.is_inline = inline_reasoning and self.marks == THINK and not is_held
+        is_apart = self.format.thought_marks and (is_held or self.marks != THINK)
+        self.is_inline = inline_reasoning and not is_apart
         self.has_marks = bool(conversation.tools.tools or self.format.thought_marks)
 
     @classmethod
@@ -90,6 +91,12 @@ class AssistantRequest:
             request.options["skip_special_tokens"] = False
         request._set_grammar(context)
         return request
+
+    @property
+    def may_think(self) -> bool:
+        """False if a guide holds the reply from its first token, even within an open thought."""
+        options = self.options
+        return "guide_after_thought" in options or not options.get("guided_decoding_guide_type")
 
     async def events(
         self, context: RequestContext, stream: bool
@@ -163,7 +170,7 @@ class ReplyReader:
     def read(self, part: Completion) -> list[ReplyEvent]:
         request = self._request
         if request.has_marks:
-            is_open = part.starts_in_thought or self._continues_thought()
+            is_open = request.may_think and (part.starts_in_thought or self._continues_thought())
             self._thought = thought = self._thought or ThoughtTracker(request.marks, is_open)
             for token in part.token_ids:
                 thought.add(request.vocabulary[token].data)
@@ -195,7 +202,9 @@ class ReplyReader:
         text = part.text
         if not self._request.shows_special_tokens:
             # Their names are kept between parts, because a stop word can hold a token's text back.
-            tokens = map(self._request.vocabulary.__getitem__, part.token_ids)
+            # A closing one is not in the text, which may spell its name: </s> is also HTML.
+            ids = part.token_ids[:-1] if part.finish_reason in ("eos", "stop") else part.token_ids
+            tokens = map(self._request.vocabulary.__getitem__, ids)
             for name in {x.data.decode() for x in tokens if x.is_special}:
                 if not (self._parser and self._parser.looks_for(name)):
                     self._hidden.add(name)

@@ -13,7 +13,6 @@ from nereid.gateway.tools import writing
 from nereid.text.template import Message
 from nereid.text.thoughts import THINK
 from nereid_client import ChatFormat, ToolCall
-from nereid_client.parsing.events import REASONING_KEYS
 
 # Their templates render any JSON as arguments, and so the text of a call that was cut short.
 JSON_FORMS = ("hermes", "llama", "mistral", "mistral_list", "harmony")
@@ -57,8 +56,8 @@ def _message(turn: Turn, chat_format: ChatFormat) -> Message:
         "tool_calls": [_call(call, chat_format) for call in turn.calls],
         "tool_call_id": turn.role == "tool" and _call_id(turn.call_id, chat_format),
         "name": turn.name,
+        chat_format.reasoning_key or "reasoning_content": turn.reasoning,
     }
-    others |= dict.fromkeys(REASONING_KEYS, turn.reasoning)
     message = {"role": turn.role, "content": _content(turn.parts)}
     return message | {key: value for key, value in others.items() if value}
 
@@ -109,13 +108,13 @@ def _with_own_reasoning(turn: Turn, chat_format: ChatFormat) -> Turn:
         return turn
     (opening, closing), text = chat_format.thought_marks, _text(turn.parts)
     is_inline = chat_format.thought_marks == THINK
-    if is_inline and chat_format.shows_reasoning and not turn.reasoning and closing in text:
+    if is_inline and chat_format.reasoning_key and not turn.reasoning and closing in text:
         thought, _, answer = text.partition(closing)
         reasoning = thought.strip().removeprefix(opening).strip()
         return replace(turn, parts=[answer.lstrip()], reasoning=reasoning)
-    if is_inline and not chat_format.shows_reasoning and turn.reasoning:
+    if is_inline and not chat_format.reasoning_key and turn.reasoning:
         block = f"{opening}\n{turn.reasoning}\n{closing}\n"
-        return replace(turn, parts=[block, *(turn.parts or [""])])
+        return replace(turn, parts=[block, *(turn.parts or [""])], reasoning="")
     if chat_format.call_form == "harmony" and turn.calls and turn.reasoning and text:
         # Its template takes a call's text for reasoning, and refuses to have both.
         return replace(turn, parts=[], reasoning=f"{turn.reasoning}\n\n{text}")

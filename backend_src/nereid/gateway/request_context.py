@@ -66,6 +66,7 @@ class RequestContext:
         self.id = request_id_of(request)
         self.arrived = time.monotonic()
         self.lora_name: str | None = None  # if the request chose an adapter
+        self.context_length = 0  # the model's, for a refusal
         self.body: Any = None
         self.body_bytes = 0
         self.fields: dict[str, str] = {}  # this request's own names for tensors, for a refusal
@@ -224,6 +225,7 @@ class Endpoint:
         except Exception as error:
             failure = ApiError.from_exception(error, context.id)
             failure.message = failure.renamed(context.fields)
+            failure.context_length = context.context_length
         finally:
             state.bodies.give_back(context.body_bytes)
         if not self._is_probe:

@@ -30,11 +30,13 @@ _ARGUMENTS = {"text": "probe_value's"}
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any."}}}
 _TOOL = {"name": "probe_tool", "description": "probe_purpose", "parameters": _PARAMETERS}
 _QUESTION = [{"role": "user", "content": "probe_question"}]
-_THOUGHT = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "probe_thought")
+_THOUGHT = {key: f"probe_{key}." for key in ("reasoning_content", "reasoning", "thinking")}
 
 
-def chat_format(template: str | None, special_tokens: dict[str, Any]) -> dict[str, Any]:
-    """The fields of the client's `ChatFormat`."""
+def chat_format(
+    template: str | None, special_tokens: dict[str, Any], is_for_tools: bool = False
+) -> dict[str, Any]:
+    """The fields of the client's `ChatFormat`. `is_for_tools` marks the one named tool_use."""
 
     def rendered(messages: list[Message]) -> str:
         tools = [{"type": "function", "function": _TOOL}]
@@ -50,11 +52,12 @@ def chat_format(template: str | None, special_tokens: dict[str, Any]) -> dict[st
     form = next((name for name, sign in CALL_FORMS.items() if re.search(sign, turn)), None)
     answer = rendered([*_QUESTION, {"role": "assistant", "content": "probe_answer"} | _THOUGHT])
     found = {
-        "shows_reasoning": "probe_thought" in turn + answer,
+        "reasoning_key": next((key for key, x in _THOUGHT.items() if x in turn + answer), None),
         "thought_marks": marks_in(template or ""),
     }
     if form is None:  # the gateway then teaches the model Hermes's form
-        return found
+        # Unless the template is there to show tools, and writes no calls that would be misread.
+        return found | {"shows_tools": is_for_tools and "probe_value" not in turn}
     return found | {
         "call_form": form,
         "shows_tools": "probe_purpose" in turn,

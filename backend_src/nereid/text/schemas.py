@@ -43,6 +43,15 @@ def enforceable(text: str) -> Any:
     return {"allOf": [root]} if isinstance(root, bool) else root
 
 
+def without_prose(schema: Schema) -> Schema:
+    """A copy without the words for the model, which are most of a tool's schema."""
+    root: Schema = msgspec.json.decode(msgspec.json.encode(schema))
+    for node in _within(root):
+        for keyword in ("title", "description", "examples"):
+            node.pop(keyword, None)
+    return root
+
+
 def _within(node: Any) -> Iterator[Schema]:
     if isinstance(node, dict):
         yield node

@@ -8,6 +8,8 @@ from nereid_client.parsing.events import EventWriter
 from nereid_client.parsing.scanner import Reading, Scanner, Sink
 
 _JSON_MARKS = ('"', "{", "}", "<", "[TOOL_CALLS]")
+_STRING_MARKS = ('"', '\\"', "\\\\", "\\\n")
+_ESCAPES = {code: as_json(chr(code))[1:-1] for code in range(32)}
 
 
 class CallReader:
@@ -60,7 +62,12 @@ class CallReader:
         return None
 
     def _follow_string(self, sink: Sink) -> Reading[None]:
-        while mark := (yield from self.scanner.pass_until(('"', '\\"', "\\\\"), sink)):
+        """Escapes line breaks and tabs, which models write as they are in a file's text."""
+
+        def escaped(text: str) -> None:
+            sink(text.translate(_ESCAPES))
+
+        while mark := (yield from self.scanner.pass_until(_STRING_MARKS, escaped)):
             sink(self.scanner.advance(len(mark)))
             if mark == '"':
                 return

@@ -25,7 +25,8 @@ def format_error(failure: ApiError) -> tuple[int, Any]:
     message, status = failure.renamed(FIELDS), failure.status
     if overflow := failure.context_overflow():  # in the words on which agents compact a history
         count = "far more" if overflow.tokens is None else overflow.tokens
-        message = f"prompt is too long: {count} tokens > {overflow.limit - 1} maximum"
+        reason = f"{count} tokens > {overflow.limit - 1} maximum"
+        message = f"prompt is too long: {message if overflow.is_in_bytes else reason}"
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     error: dict[str, Any] = {"type": kind, "message": message}
     if message.startswith("thread: "):  # Anthropic's tool runner then sends whole histories

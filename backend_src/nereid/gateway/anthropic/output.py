@@ -1,7 +1,6 @@
 """A reply's events as a message, and as the typed events that build it."""
 
 import secrets
-from contextlib import suppress
 from typing import Any
 
 from nereid.gateway.api_error import ApiError
@@ -74,8 +73,7 @@ class MessageWriter:
             return
         block, text = dict(self._block), "".join(self._texts)
         if block["type"] == "tool_use":
-            with suppress(ApiError):  # a call that was cut short keeps an empty input
-                block["input"] = parse_json(text.encode())
+            block["input"] = _input(text)
         else:
             block[block["type"]] = text
         if block["type"] == "thinking":
@@ -99,6 +97,14 @@ class MessageWriter:
 
     def _emit(self, kind: str, **fields: Any) -> None:
         self._written.append({"type": kind, "index": len(self.message["content"]), **fields})
+
+
+def _input(arguments: str) -> Any:
+    """It must be an object, and an empty one would have the tool run with its defaults."""
+    try:
+        return parse_json(arguments.encode())
+    except ApiError:
+        return {"INVALID_JSON": arguments}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

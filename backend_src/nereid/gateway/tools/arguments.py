@@ -18,7 +18,7 @@ from nereid_client.parsing.tagged_calls import Tags
 
 ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
-ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+ANY_KEY = r"/[\w.$-]{1,64}/"
 # Keywords that demand something of a value. Any other is an annotation.
 DEMANDS = {
     *("$ref", "anyOf", "oneOf", "allOf", "not", "if", "type", "enum", "const"),

@@ -8,10 +8,10 @@ from nereid.gateway.tools.rules import Rules, check_size
 from nereid.gateway.tools.selection import Function, ToolSelection
 from nereid.gateway.tools.syntax import CallSyntax
 from nereid.text.lark import ANY_TEXT, TokenFinder, quoted
-from nereid.text.schemas import Schema, enforceable
+from nereid.text.schemas import Schema, enforceable, without_prose
 
 MAX_CALLS = 16  # a weak model would go on calling
-PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+PLAIN_KEYWORDS = {"type", "properties", "required", "$defs", "$schema"}
 # The lexer never goes back, so a head is cut where it could also be the start of a JSON answer.
 JSON_PIECES = re.compile(r'("[^"]*"|: |, |\{)')
 # Where the model is free to call, it keeps its own choice of tokens for a call's fixed text.
@@ -94,7 +94,7 @@ class _GrammarWriter:
 
 def _schema(tool: Function) -> Schema:
     """Closes a plain schema to unlisted arguments, which a function could not take."""
-    given = tool.parameters or {}
+    given = without_prose(tool.parameters or {})
     listed, required = given.get("properties", {}), given.get("required", [])
     is_plain = (
         given.keys() <= PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)

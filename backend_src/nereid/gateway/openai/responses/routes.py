@@ -14,7 +14,7 @@ from nereid.gateway.openai import models
 from nereid.gateway.openai.fields import ReplyRequest, StreamOptions
 from nereid.gateway.openai.responses.items import add_items, selection_of
 from nereid.gateway.openai.responses.output import ResponseWriter, response_id_of
-from nereid.gateway.openai.responses.store import ResponseStore
+from nereid.gateway.openai.responses.store import Hold, ResponseStore
 from nereid.gateway.openai.thinking import Budget, ReasoningObject, merged
 from nereid.gateway.request_context import Events, RequestContext
 from nereid.text.prompts import MAX_MESSAGES
@@ -96,11 +96,13 @@ async def create(context: RequestContext) -> Any:
     request = read_as(ResponsesRequest, context.body, NO_OP_VALUES)
     if "message.output_text.logprobs" in request.include:
         raise ApiError("include: for log probabilities, use /v1/chat/completions")
+    if request.reasoning and request.reasoning.exclude:
+        raise ApiError("reasoning.exclude: a response always has its reasoning, as an item apart")
     request.max_tokens, context.fields = request.max_output_tokens, dict(FIELDS)
     if request.truncation == "auto":
         request.truncate_prompt_tokens = request.truncate_prompt_tokens or -1
     store: ResponseStore = context.request.state.responses
-    conversation, items = _conversation(request, store)
+    conversation, items = _conversation(request, store, context.hold)
     card = await models.find(context, request.model)
     options = request.reply_options(card) | request.guide_options()
     asked = await AssistantRequest.prepare(context, card, conversation, options)
@@ -126,7 +128,8 @@ async def create(context: RequestContext) -> Any:
 
 
 async def show(context: RequestContext) -> Any:
-    return context.request.state.responses.get(context.request.path_params["id"], "id")[0]
+    store: ResponseStore = context.request.state.responses
+    return store.response(context.request.path_params["id"], "id", context.hold)
 
 
 async def delete(context: RequestContext) -> Any:
@@ -135,16 +138,15 @@ async def delete(context: RequestContext) -> Any:
 
 
 def _conversation(
-    request: ResponsesRequest, store: ResponseStore
+    request: ResponsesRequest, store: ResponseStore, hold: Hold
 ) -> tuple[Conversation, list[dict[str, Any]]]:
     """Also returns all its items. As at OpenAI, earlier `instructions` are not among them."""
     earlier: list[dict[str, Any]] = []
     if request.previous_response_id:
-        response, earlier = store.get(request.previous_response_id, "previous_response_id")
-        earlier += response["output"]
+        earlier = store.history(request.previous_response_id, hold)
     given = request.input
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    items = _without_references(items, store)
+    items = _without_references(items, store, hold)
     if not (earlier or items):
         raise ApiError("input: it is required")
     turns = [Turn("system", [request.instructions])] if request.instructions else []
@@ -155,14 +157,17 @@ def _conversation(
     return Conversation(turns, tools, thinking, request.chat_template_kwargs), earlier + items
 
 
-def _without_references(items: list[dict[str, Any]], store: ResponseStore) -> list[dict[str, Any]]:
+def _without_references(
+    items: list[dict[str, Any]], store: ResponseStore, hold: Hold
+) -> list[dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     used, resolved = set[str](), []
     for at, item in enumerate(items):
         if item.get("type") == "item_reference" or item.keys() == {"id"}:
             item_id, path = str(item.get("id")), f"input[{at}].id"
             if item_id not in found:
-                found |= {x["id"]: x for x in store.get(response_id_of(item_id), path)[0]["output"]}
+                response = store.response(response_id_of(item_id), path, hold)
+                found |= {x["id"]: x for x in response["output"]}
             # A repeated reference would let a small request stand for a huge one.
             if item_id not in found or item_id in used:
                 raise ApiError(f"{path}: {item_id[:80]!r} is no stored item, or is repeated")

@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,8 @@ import numpy as np
 from nereid.gateway.api_error import ApiError
 
 BYTES_PER_SLOT = 1024  # few entries are smaller
+# Is told a size before that much is read, and may refuse: a small request can name a large entry.
+Hold = Callable[[int], None]
 
 
 class ResponseStore:
@@ -34,7 +36,7 @@ class ResponseStore:
         self._lock = os.fdopen(os.memfd_create("responses"), "wb")
 
     def add(self, response: dict[str, Any], input_items: list[Any]) -> None:
-        entry = msgspec.json.encode([response, input_items])
+        entry = b"\n".join(map(msgspec.json.encode, (response, input_items)))
         if len(entry) > self._size:
             return
         with self._locked():
@@ -48,12 +50,23 @@ class ResponseStore:
             self._keys[slot] = _key(response["id"])
             self._added += 1
 
-    def get(self, response_id: str, field: str) -> tuple[dict[str, Any], list[Any]]:
-        """The response and all its input items. `field` names the id in a refusal."""
+    def response(self, response_id: str, field: str, hold: Hold) -> dict[str, Any]:
+        """`field` names the id in a refusal."""
         with self._locked():
-            entry = self._ring[self._span(self._slot_of(response_id, field))]
-        response, input_items = msgspec.json.decode(entry)
-        return response, input_items
+            start = self._span(self._slot_of(response_id, field)).start
+            end = self._ring.find(b"\n", start)
+            hold(end - start)
+            line = self._ring[start:end]
+        return msgspec.json.decode(line, type=dict[str, Any])
+
+    def history(self, response_id: str, hold: Hold) -> list[dict[str, Any]]:
+        """All the items of a conversation, through this response's own."""
+        with self._locked():
+            span = self._span(self._slot_of(response_id, "previous_response_id"))
+            hold(span.stop - span.start)
+            entry = self._ring[span]
+        response, input_items = map(msgspec.json.decode, entry.split(b"\n"))
+        return [*input_items, *response["output"]]
 
     def remove(self, response_id: str) -> None:
         with self._locked():
