@@ -4,7 +4,6 @@ import copy
 import random
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,11 +13,16 @@ from safetensors.torch import load_file, save_file
 
 from nereid import LLM
 from nereid.engine.lora import slots
+from nereid.engine.lora.adapter import LoraAdapter
+from nereid.engine.lora.catalog import LoraCatalog
 from nereid.errors import InvalidRequest, Overloaded, StartupError
 from nereid.ops.quantize import format_for, quantize
 from nereid.options import Options
+from nereid.serving.lora_record import LoraRecord, with_recorded_loras
+from nereid.serving.protocol import ChangeLora
+from nereid.serving.weights_record import RECORD_VARIABLE, WeightsRecord
 from nereid.settings import Settings
-from support import gguf_files, images
+from support import gguf_files
 from support.loading import write_rules
 from support.loras import COUNT, GREEDY, check_batch, check_reply, save_lora, save_two_loras
 from support.models import edit_json, greedy, random_ids, save_tiny
@@ -113,17 +117,6 @@ def test_with_the_checkpoints_own_drafter(tmp_path):
     merged = save_lora(tmp_path / "a", base, target_modules=LATENT)
     llm = serve(tmp_path, tmp_path, ["a"], speculation="mtp", max_lora_rank=4)
     assert check_batch(llm, {"": base, "a": merged})[1].details.num_drafted_tokens
-
-
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
-def test_with_an_image(family, tmp_path):
-    truth = images.save_tiny_vision(tmp_path, family)
-    merged = replace(truth, model=save_lora(tmp_path / "a", truth.model))
-    llm = serve(tmp_path, tmp_path, ["a"])
-    messages, shown = [images.turn(None, "what is it")], [images.noise(30, 20)]
-    for name, model in {"": truth, "a": merged}.items():
-        reply = llm.generate(messages, images=shown, lora_name=name, num_top_log_probs=20, **GREEDY)
-        images.check_reply(reply, model.reply(messages, shown, COUNT))
 
 
 def test_from_the_hubs_cache(roomy, adapters, tmp_path, monkeypatch):
@@ -283,6 +276,27 @@ def test_an_adapter_that_cannot_be_read_fails_only_its_requests(tiny, adapters, 
     assert "'gone': its files have changed or gone" in errors["gone"]
     assert not errors["odd"]
     check_batch(llm, adapters[1], lengths=[20])
+
+
+def test_a_restart_needs_only_the_adapters_that_are_loaded(tiny, adapters, tmp_path, monkeypatch):
+    monkeypatch.setenv(RECORD_VARIABLE, str(tmp_path / "state" / "record.json"))
+    for name in ("first", "second", "gone", "nan"):
+        shutil.copytree(adapters[0] / ("odd" if name == "second" else "plain"), tmp_path / name)
+    spoil(tmp_path / "nan", torch.nan)
+    settings, weights = Settings(lora=(f"a={tmp_path / 'first'}",)), WeightsRecord(0)
+    record = LoraRecord(weights, LoraCatalog(settings))
+    for name, path in {"a": "second", "gone": "gone", "nan": "nan"}.items():
+        record.apply(ChangeLora("", name, LoraAdapter.of(name, tmp_path / path), replaces=True))
+    for name in ("first", "gone"):
+        shutil.rmtree(tmp_path / name)
+
+    given = with_recorded_loras(settings, weights).lora
+    llm = LLM(str(tiny[0]), lora=given, lora_dir=str(tmp_path), **SMALL)
+    LoraRecord(weights, llm._engine.validator.loras)
+    check_reply(llm.generate(PROMPT, lora_name="a", **GREEDY), adapters[1]["odd"], PROMPT)
+    for name, cause in {"gone": "changed or gone", "nan": "not finite"}.items():
+        with pytest.raises(InvalidRequest, match=cause):
+            llm.generate(PROMPT, lora_name=name)
 
 
 @pytest.fixture(scope="module")

@@ -204,9 +204,10 @@ def test_a_running_request_keeps_the_weights_that_it_began_with(client, models, 
     assert tokens[:300] == expected(models["plain"], count=300)
 
 
-def test_a_new_router_and_its_engines_have_the_same_adapters(server, client, models):
+def test_a_new_router_and_its_engines_have_the_same_adapters(server, client, models, folder):
     client.load_lora("kept", "later")
     client.unload_lora("plain")
+    shutil.rmtree(folder / "plain")  # as a trainer deletes its older checkpoints
     (router,) = server.processes("serving.router")
     router.kill()
     wait_until(lambda: server.metric("engine_restarts_total") and client.describe().has_engine, 200)

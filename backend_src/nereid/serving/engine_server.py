@@ -22,6 +22,7 @@ from nereid.logs import as_request_error, log_to_stderr, stderr_writer
 from nereid.processes import collect_garbage_seldom
 from nereid.serving import protocol
 from nereid.serving.channel import Channel
+from nereid.serving.lora_record import with_recorded_loras
 from nereid.serving.owner import OwnerWatcher
 from nereid.serving.protocol import EngineMessage
 from nereid.serving.weights_record import WeightsRecord
@@ -270,7 +271,7 @@ def run_engine_server(load: Callable[[Settings, WeightsRecord], Worker]) -> None
     try:
         record = WeightsRecord(int(sys.argv[2]))
         with record.applied_to(Settings.from_environment()) as settings:
-            worker = load(settings, record)
+            worker = load(with_recorded_loras(settings, record), record)
     except StartupError as error:
         with suppress(BlockingIOError):
             while True:

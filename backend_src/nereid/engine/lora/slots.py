@@ -4,6 +4,7 @@ A request holds its slot until it ends, so it finishes on the weights that it be
 has one it is paused in the queue, where others pass it.
 """
 
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from nereid.engine.lora.catalog import blaming_adapter
 from nereid.engine.runners.base import Runner
 from nereid.engine.search.generation import Generation
 from nereid.errors import InvalidRequest, StartupError
+
+log = logging.getLogger(__name__)
 
 WRITING_SECONDS = 0.01  # between two steps, so that other requests go on while an adapter is read
 
@@ -50,11 +53,14 @@ class LoraSlots:
         try:
             for adapter in adapters:
                 self.check(adapter)
-            for slot, adapter in zip(self._slots, adapters, strict=False):
-                list(self._write(slot, adapter))
-                slot.version, slot.last_used = adapter.version, time.monotonic()
         except InvalidRequest as error:
             raise StartupError(str(error)) from error
+        for slot, adapter in zip(self._slots, adapters, strict=False):
+            try:
+                list(self._write(slot, adapter))
+                slot.version, slot.last_used = adapter.version, time.monotonic()
+            except InvalidRequest as error:  # one that a client loaded must not stop a restart
+                log.error("%s", error)
 
     def admit(self, generation: Generation) -> None:
         self._waiting[generation.request_id], self._has_news = generation, True
