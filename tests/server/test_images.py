@@ -219,6 +219,13 @@ def test_a_listed_host_is_fetched_from(api, listed, answer):
         assert reply.choices[0].message.content == answer("red")[2]
 
 
+def test_a_signed_url_is_fetched_as_it_is_written(api, listed):
+    listed.asked.clear()
+    signed = "/red/a%3Ab%2fc%7E?key=x%2Fy%3Az%2B+%3D&name="
+    chat(api, f"HTTP://{listed.address}/to{signed}caf\u00e9 1#part")
+    assert listed.asked == [f"{start}{signed}caf%C3%A9%201" for start in ("/to", "")]
+
+
 @pytest.mark.parametrize(
     ("url", "cause"),
     [

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -16,6 +17,7 @@ from nereid_client import ModelCard
 MAX_REDIRECTS = 3
 REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"accept": "image/*", "accept-encoding": "identity", "user-agent": "nereid"}
+UNESCAPED = "%/?:@!$&'()*+,;=[]"  # what a path or a query may hold besides letters and digits
 
 Host = tuple[str | None, int | None]  # without a port, it stands for the scheme's own
 
@@ -86,7 +88,7 @@ class PictureLoader:
         """Parsed by the library that will connect, so that the two cannot read it differently."""
         what = f"{picture.path}: {'it redirects to a URL that' if base else 'its URL'}"
         try:
-            url = base.join(URL(given)) if base else URL(given)
+            url = _as_written(urljoin(str(base), given) if base else given)
             hosts = {(url.raw_host, url.port), (url.raw_host, None if url.is_default_port() else 0)}
         except ValueError:
             raise ApiError(f"{what} is not valid") from None
@@ -121,3 +123,15 @@ class PictureLoader:
         else:
             reason = f"it redirects more than {MAX_REDIRECTS} times"
         raise ApiError(f"{picture.path}: {reason}")
+
+
+def _as_written(given: str) -> URL:
+    """yarl would rewrite the escapes of a path or a query, and so spoil a signed URL."""
+    url, written = URL(given), urlsplit(given)
+    return URL.build(
+        scheme=url.scheme,
+        authority=url.raw_authority if url.is_absolute() else "",
+        path=quote(written.path, UNESCAPED),
+        query_string=quote(written.query, UNESCAPED),
+        encoded=True,
+    )
