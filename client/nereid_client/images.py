@@ -44,10 +44,11 @@ def take_images(prompt: Any, images: Sequence[Image] | None) -> tuple[Any, list[
         match part:
             case {"type": "image", "image": image} if not isinstance(image, str):
                 found.append(image_bytes(image))
-            case {"type": "image", "image": str(url)} | {
-                "type": "image_url",
-                "image_url": {"url": str(url)} | str(url),
-            }:
+            case (
+                {"type": "image", "image": str(url)}
+                | {"type": "image", "url": str(url)}
+                | {"type": "image_url", "image_url": {"url": str(url)} | str(url)}
+            ):
                 found.append(url.encode())
             case _:
                 return part

@@ -1,6 +1,8 @@
 """Images through the engine, on tiny random checkpoints, against transformers."""
 
 import functools
+import json
+import shutil
 import threading
 import time
 
@@ -12,9 +14,14 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from nereid.engine.images import encoder
+from nereid.engine.images.encoding import Encoding
+from nereid.engine.images.loading import with_images
 from nereid.errors import InvalidRequest, Overloaded, StartupError
 from nereid.llm import LLM
+from nereid.model.checkpoint import open_model
 from nereid.model.vision import VisionTower
+from nereid.settings import Settings
+from nereid.text.tokenizer import Tokenizer
 from support.images import (
     RECIPES,
     Truth,
@@ -27,11 +34,13 @@ from support.images import (
 )
 from support.loras import save_lora
 from support.models import greedy, random_ids, save_tiny, user
+from support.mtp import add_mtp
 
 SMALL = {"kv_cache_tokens": 2048, "threads": 1, "max_prefill_tokens": 30, "weight_cache": "off"}
 ASK = {"max_tokens": 6, "ignore_eos": True, "num_top_log_probs": 20, "return_log_probs": True}
 KINDS = ["idefics3", "gemma3", "qwen3_vl", "qwen3_5"]
-WIDE, TALL, OTHER = noise(60, 25), noise(30, 45, seed=1), noise(60, 25, seed=2)
+# With seed 0, two experts of qwen3_vl_moe tie for a token, and rounding chooses between them.
+WIDE, TALL, OTHER = noise(60, 25, seed=3), noise(30, 45, seed=1), noise(60, 25, seed=2)
 ONE = [turn(None, "what is in this image, and where.")]
 SEVERAL = [turn("compare ", None, None, " now"), turn("well", role="assistant"), turn("and", None)]
 
@@ -95,11 +104,18 @@ def test_the_prefix_cache_is_keyed_on_the_image(tiny, family):
 
 
 @pytest.mark.parametrize("family", KINDS)
-def test_preemption_beams_and_drafts_go_across_images(tiny, family):
+def test_preemption_beams_and_drafts_go_across_images(tiny, family, monkeypatch):
+    def start_and_prepare(encoding):
+        """Or else, on a busy machine, the requests may run one after another."""
+        threading.Thread.start(encoding)
+        encoding._is_resting.wait()
+
+    monkeypatch.setattr(Encoding, "start", start_and_prepare)
     folder, truth = tiny(family)
     llm = LLM(folder, **SMALL | {"kv_cache_tokens": 256, "image_cache_bytes": 0})
     images, options = [noise(60, 25, seed) for seed in range(4)], ASK | {"max_tokens": 70}
-    replies = llm.generate_many([(ONE, {"images": [each]}) for each in images], **options)
+    requests = [(ONE, {"images": [each]}) for each in images]
+    replies = llm.generate_many(requests, speculation="off", **options)
     assert llm._engine.stats().preemptions_total
     expected = [truth.reply(ONE, [image], 70) for image in images]
     for reply, own in zip(replies, expected, strict=True):
@@ -120,6 +136,18 @@ def test_bits_do_not_depend_on_chunks_or_neighbours(tiny, family):
     alone = LLM(folder, **how | {"max_prefill_tokens": 512}).generate_many(prompts[:1], **ASK)[0]
     among = LLM(folder, **how).generate_many(prompts[::-1], **ASK)[-1]
     assert among.top_log_probs == alone.top_log_probs
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "draft"])
+def test_a_drafter_that_sees_no_image_changes_no_reply(tiny, drafter, tmp_path):
+    folder, truth = tiny("qwen3_5")
+    add_mtp(shutil.copytree(folder, tmp_path / "m"), truth.model)
+    how = {"speculation": drafter} | ({"draft_model": folder} if drafter == "draft" else {})
+    llm, images = LLM(str(tmp_path / "m"), **SMALL, **how), [TALL, WIDE, OTHER]
+    expected = truth.reply(SEVERAL, images, 6)
+    for _ in range(2):  # the second time from the prefix cache
+        check_reply(reply := llm.generate(SEVERAL, images=images, **ASK), expected)
+        assert reply.details.num_drafted_tokens
 
 
 def test_two_ranks_give_the_reply_of_transformers(tiny):
@@ -163,6 +191,7 @@ def test_every_way_to_give_an_image_gives_one_reply(tiny, tmp_path):
         check_reply(llm.generate(user(text["text"]), images=[image], **ASK), expected)
     for part in (
         {"type": "image", "image": WIDE},
+        {"type": "image", "url": url},
         {"type": "image_url", "image_url": {"url": url}},
     ):
         check_reply(llm.generate([{"role": "user", "content": [part, text]}], **ASK), expected)
@@ -192,6 +221,21 @@ def test_streams_go_on_while_an_image_is_encoded(tiny, monkeypatch):
     threads[0].join(10)
     assert not threads[0].is_alive()
     assert encoded(llm) == llm._engine.stats().kv_pages_used == 0
+
+
+def test_cancelled_requests_do_not_pile_up_decoded_images(tiny, monkeypatch):
+    llm, prepare = LLM(tiny("gemma3")[0], **SMALL), VisionTower.prepare
+    go_on, before = threading.Event(), set(threading.enumerate())
+    monkeypatch.setattr(VisionTower, "prepare", lambda *given: go_on.wait(60) and prepare(*given))
+    for seed in range(3 * encoder.MAX_ENCODINGS):
+        llm._check(ONE, {"images": [noise(9, 9, seed)]}).start("left")
+        for _ in range(2):
+            llm._engine.step()
+        llm._engine.cancel("left")
+    decoding = [each for each in set(threading.enumerate()) - before if isinstance(each, Encoding)]
+    go_on.set()
+    assert len(decoding) == encoder.MAX_ENCODINGS
+    assert llm.generate(ONE, images=[WIDE], max_tokens=1).token_ids
 
 
 def test_requests_that_wait_for_images_keep_their_seats(tiny):
@@ -237,6 +281,23 @@ def test_the_files_that_requests_hold_are_bounded(tiny, monkeypatch):
     with pytest.raises(Overloaded, match="of images, the limit"):
         llm.generate_many([ONE, ONE], images=[saved(WIDE)])
     assert llm.generate(ONE, images=[saved(WIDE)], max_tokens=1).token_ids
+
+
+ONLY_PARTS = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+ONLY_TEXT = "{{ messages[0].content + '' }}"
+
+
+@pytest.mark.parametrize("template", [ONLY_PARTS, ONLY_TEXT], ids=["parts", "text"])
+@pytest.mark.parametrize("max_images", [0, 1])
+def test_the_operators_template_gets_content_as_it_reads_it(tiny, tmp_path, template, max_images):
+    folder = shutil.copytree(tiny("idefics3")[0], tmp_path / "m")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "its own"}))
+    (folder / "chat_template.jinja").unlink()
+    (chosen := tmp_path / "chosen.jinja").write_text(template)
+    settings = Settings(model=str(folder), chat_template=str(chosen), max_images=max_images)
+    tokenizer = Tokenizer(with_images(open_model(settings), settings).tokenizer)
+    for messages in (user("the sea"), [turn("the sea")]):
+        assert tokenizer.decode(tokenizer.encode(messages)) == "the sea"
 
 
 def test_a_server_without_images_says_so(tiny, tmp_path, caplog):

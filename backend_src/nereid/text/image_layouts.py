@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from nereid.errors import InvalidRequest
 from nereid.text.images import ImageFile
-from nereid.text.template import Message
+from nereid.text.template import Message, reads_only_parts
 
 TEXT_ONLY = "images: this server's model reads only text"
 
@@ -141,12 +141,12 @@ def with_image_parts(messages: list[Message], count: int) -> list[Message]:
     return [*earlier, last | {"content": [{"type": "image"}] * count + _parts(last)}]
 
 
-def for_template(messages: list[Message], layout: ImageLayout | None) -> list[Message]:
-    """Content is text where it can be, but the templates of tiled models read only parts."""
-    is_tiled = isinstance(layout, TiledLayout)
+def for_template(messages: list[Message], template: str | None) -> list[Message]:
+    """Content is text where it can be, unless the template reads only parts."""
+    needs_parts = reads_only_parts(template)
 
     def converted(message: Message) -> Message:
-        if is_tiled:
+        if needs_parts:
             return message | {"content": _parts(message)}
         if isinstance(parts := message.get("content"), list) and not image_parts([message]):
             return message | {"content": "".join(part["text"] for part in parts)}

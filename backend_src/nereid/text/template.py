@@ -51,6 +51,19 @@ def run_template(template: str, messages: list[Message], variables: dict[str, An
     return str(text)
 
 
+@cache
+def reads_only_parts(template: str | None) -> bool:
+    """Whether it would leave out content that is plain text, as many that know of images do."""
+
+    def shows(content: Any) -> bool:
+        question = [{"role": "user", "content": content}]
+        with suppress(InvalidRequest):
+            return "probe_text" in run_template(template or "", question, {"bos_token": ""})
+        return False
+
+    return not shows("probe_text") and shows([{"type": "text", "text": "probe_text"}])
+
+
 def template_arguments(options: PromptOptions) -> dict[str, Any]:
     try:
         given = msgspec.json.decode(options.chat_template_kwargs or "{}", type=dict[str, Any])

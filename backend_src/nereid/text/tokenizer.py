@@ -65,8 +65,9 @@ class Tokenizer:
             _refuse_template_options(options)
             text = prompt
         else:
-            messages = for_template(with_image_parts(prompt, len(images)), layout)
-            text = render(self._template_for(options), self.data.special_tokens, messages, options)
+            template = self._template_for(options)
+            messages = for_template(with_image_parts(prompt, len(images)), template)
+            text = render(template, self.data.special_tokens, messages, options)
         if layout and images:
             text = layout.expand(text, images)
         if options.truncate is None:

@@ -36,6 +36,7 @@ class ImageEncoder:
         self.encoded = 0
         self._device, self._tower, self._scheduler = device, tower, scheduler
         self._encodings: dict[Key, Encoding] = {}  # oldest first
+        self._abandoned: list[Encoding] = []  # which count until they end: decoding cannot stop
         self._cache: OrderedDict[Key, Tensor] = OrderedDict()
         self._cache_bytes = 0
         self._weights_version = device.settings.weights_version  # that made the cached features
@@ -52,8 +53,10 @@ class ImageEncoder:
             self._cache_bytes, self._weights_version = 0, weights_version
         if not (wanted := self.settle()):
             return {}
+        self._abandoned = [each for each in self._abandoned if each.is_alive()]
+        room = MAX_ENCODINGS - len(self._abandoned)
         for key, waiters in wanted.items():
-            if key not in self._encodings and len(self._encodings) < MAX_ENCODINGS:
+            if key not in self._encodings and len(self._encodings) < room:
                 self._encodings[key] = Encoding(self._device, self._tower, waiters[0][1].file)
         if ready := [key for key, each in self._encodings.items() if each.is_prepared]:
             key = min(ready, key=lambda key: wanted[key][0][0].priority)
@@ -80,7 +83,8 @@ class ImageEncoder:
                 for image in islice(missing, PER_REQUEST):
                     wanted.setdefault(_key(branch, image), []).append((branch, image))
         for key in self._encodings.keys() - wanted.keys():
-            self._encodings.pop(key).abandon()
+            self._abandoned.append(encoding := self._encodings.pop(key))
+            encoding.abandon()
         return wanted
 
     def _take_cached(self, key: Key, image: PlacedImage) -> bool:

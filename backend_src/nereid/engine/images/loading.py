@@ -70,7 +70,7 @@ def _with_vision(checkpoint: Checkpoint, values: dict[str, Any], settings: Setti
         raise StartupError(f"an image's {length} tokens must fit in --max-prefill-tokens")
     # Older checkpoints keep the template that knows of images apart from the tokenizer's.
     template = _read(folder / "chat_template.json").get("chat_template")
-    if not template or (folder / "chat_template.jinja").exists():
+    if not template or settings.chat_template or (folder / "chat_template.jinja").exists():
         template = data.chat_template
     return replace(
         checkpoint,
