@@ -22,7 +22,7 @@ def transcript(page):
 def arguments_of(program, page):
     """For each of the page's commands that runs the program, the words that follow its name."""
     lines = "".join(blocks(page, "sh")).splitlines() + [line for line, _ in transcript(page)]
-    for words in (shlex.split(line, comments=True) for line in lines):
+    for words in (shlex.split(line.removesuffix("&"), comments=True) for line in lines):
         for index, word in enumerate(words):
             if word == program and all("=" in each for each in words[:index]):
                 yield words[index + 1 :]
