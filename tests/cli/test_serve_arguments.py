@@ -215,6 +215,7 @@ def test_a_flag_wins_over_the_file_and_that_over_a_variable(tmp_path, monkeypatc
         ("model: &a [*a]", "not valid YAML"),
         ("config: c.yaml", "for the command line"),
         ("--port 1", "expected lines such as"),
+        ("", "expected lines such as"),
         ("model: caf\xe9\n", "not UTF-8"),
     ],
 )

@@ -36,8 +36,6 @@ def _entries(path: Path) -> Iterator[Entry]:
     # This loader keeps every value as text. Others make `off` false, and a revision a number.
     loader, seen = yaml.BaseLoader(path.read_bytes()), set()
     root = loader.get_single_node()
-    if root is None:
-        return
     if not isinstance(root, yaml.MappingNode):
         raise StartupError(f"{path}: expected lines such as `max-model-len: 8192`")
     for key, node in root.value:
