@@ -44,3 +44,16 @@ def test_it_is_valid_and_its_schema_knows_every_field(manifest):
     own, *others = objections([manifest, *copies.values()])
     assert own is None
     assert [path for path, objection in zip(copies, others, strict=True) if not objection] == []
+
+
+def test_the_compose_file_fits_its_specification(tmp_path):
+    original = ROOT / "docker-compose.yml"
+    misspelled = tmp_path / "misspelled.yml"
+    misspelled.write_text(original.read_text().replace("dockerfile:", "dockerfil:"))
+    command = [ROOT / ".fleet/bin/check-jsonschema", "--builtin-schema=vendor.compose-spec"]
+    own, other = (
+        subprocess.run([*command, path], capture_output=True, text=True, timeout=120)
+        for path in (original, misspelled)
+    )
+    assert own.returncode == 0, own.stdout + own.stderr
+    assert "'dockerfil'" in other.stdout
