@@ -4,8 +4,10 @@ import platform
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from nereid.errors import StartupError
 from nereid.serving import host_check
@@ -50,3 +52,14 @@ def test_make_stops_before_it_installs_anything(tmp_path):
     assert done.returncode
     assert "this has glibc 2.31" in done.stderr
     assert not (tmp_path / ".venv").exists()
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
+@pytest.mark.parametrize("extra", ["server", "libraries"])
+def test_pip_is_stopped_on_just_the_pythons_that_cannot_serve(extra, python):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    first = Requirement(project["optional-dependencies"][extra][0])
+    assert first.name == project["name"]
+    assert project["version"] not in first.specifier
+    assert ".or.".join(host_check.PYTHONS) in str(first.specifier)
+    assert first.marker.evaluate({"python_version": python}) == (python not in host_check.PYTHONS)
