@@ -20,12 +20,14 @@ class Progress(tqdm):  # type: ignore[type-arg]
         self._has_terminal = bool(sys.stderr and sys.stderr.isatty())
         self._logged_at = time.monotonic()
         options |= {"delay": BAR_AFTER_SECONDS, "leave": False}
-        super().__init__(*arguments, **options | ({} if self._has_terminal else {"ncols": 0}))
+        if not self._has_terminal:
+            options["ncols"] = 0  # the figures alone
+        super().__init__(*arguments, **options)
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
         if self._has_terminal:
-            return super().display(msg, pos)
+            return super().display(msg, pos)  # whether it drew
         if msg is None and time.monotonic() - self._logged_at >= LINE_EVERY_SECONDS:
             self._logged_at = time.monotonic()
             log.info("%s", self)
-        return None
+        return False

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
@@ -20,7 +21,7 @@ def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
         raise StartupError("it is not a folder")
     # A pattern's * would match in subfolders too. Only named chat templates lie in one.
     nested = [f"*/{pattern}" for pattern in patterns if not pattern.endswith(".jinja")]
-    bar = None if are_progress_bars_disabled() else Progress
+    bar: Any = None if are_progress_bars_disabled() else Progress
     with _from_hub("folder"):
         return Path(
             huggingface_hub.snapshot_download(
