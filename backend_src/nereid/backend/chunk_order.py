@@ -12,6 +12,7 @@ import struct
 import time
 
 from nereid.errors import NereidError
+from nereid.memory_file import open_memory_file
 
 ENTRY = struct.Struct("16sqd")  # a hash of the request's id, its state, and when that was written
 KEY_BYTES = 16
@@ -33,7 +34,7 @@ class ChunkOrder:
         self._file = (
             os.open(shared_path, os.O_RDWR | os.O_CREAT, 0o600)
             if shared_path
-            else os.memfd_create("chunk_order")
+            else open_memory_file("chunk_order")
         )
         os.posix_fallocate(self._file, 0, self._buckets * BUCKET_BYTES)
         self._table = mmap.mmap(self._file, 0)

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from nereid.gateway.api_error import ApiError
+from nereid.memory_file import open_memory_file
 
 BYTES_PER_SLOT = 1024  # few entries are smaller
 # Is told a size before that much is read, and may refuse: a small request can name a large entry.
@@ -33,7 +34,7 @@ class ResponseStore:
         # Positions count all the bytes that were ever written, and so only grow.
         self._end, self._added = numbers[:1], numbers[1:2]
         self._keys, self._starts, self._lengths = numbers[2:].reshape(3, -1)
-        self._lock = os.fdopen(os.memfd_create("responses"), "wb")
+        self._lock = os.fdopen(open_memory_file("responses"), "wb")
 
     def add(self, response: dict[str, Any], input_items: list[Any]) -> None:
         entry = b"\n".join(map(msgspec.json.encode, (response, input_items)))
