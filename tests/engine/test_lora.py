@@ -350,6 +350,7 @@ def test_files_as_people_have_them(roomy, adapters, tmp_path):
     config.write_text('{"peft_type": "LORA"}')
     for change, cause in [
         ({"r": 5}, "has rank 4, but adapter_config.json gives it 5"),
+        ({"r": "4"}, "r = '4' in adapter_config.json is not a number"),
         ({"peft_type": "IA3"}, "peft_type = 'IA3'"),
     ]:
         edit_json(config, **change)

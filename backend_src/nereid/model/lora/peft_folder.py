@@ -83,6 +83,9 @@ def _module(module: str, pair: dict[str, Stored], config: dict[str, Any]) -> Mod
         raise StartupError(f"{module:.200} has no lora_{missing}")
     rank = _setting_for(module, config.get("rank_pattern"), config.get("r", 8))
     alpha = _setting_for(module, config.get("alpha_pattern"), config.get("lora_alpha", 8))
+    for key, value in (("r", rank), ("lora_alpha", alpha)):
+        if not isinstance(value, int | float):
+            raise StartupError(f"{key} = {value!r:.60} in adapter_config.json is not a number")
     if not pair["A"].shape[0] == pair["B"].shape[1] == rank > 0:
         raise StartupError(
             f"{module:.200} has rank {pair['A'].shape[0]}, but adapter_config.json gives it {rank}"
