@@ -7,7 +7,10 @@ import transformers
 from huggingface_hub import constants
 from hypothesis import settings
 
+from nereid import llm
+from nereid.declared import build
 from nereid.ops import cpu
+from nereid.settings import Settings
 from support.kernels import (
     X86_SETS,
     build_emulated,
@@ -62,8 +65,13 @@ def _own_weight_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _kernels_are_never_replaced():
     """A wrong kernel would otherwise pass its tests, since plain torch would answer for it."""
+
+    def unchecked_unless_asked(kind, values, *rest):
+        return build(kind, {"check_kernels": False} | values if kind is Settings else values, *rest)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NEREID_CHECK_KERNELS", "false")
+        patch.setattr(llm, "build", unchecked_unless_asked)  # `LLM` reads no variables
         yield
 
 

@@ -130,6 +130,7 @@ def test_a_setting_that_cannot_work(tiny, settings, message):
 
 
 def test_settings_come_from_flags_then_variables_and_survive_a_round_trip(monkeypatch):
+    monkeypatch.delenv("NEREID_CHECK_KERNELS")
     for name, value in {"MAX_QUEUE": "7", "DTYPE": "float32", "THREADS": ""}.items():
         monkeypatch.setenv(f"NEREID_{name}", value)
     settings = Settings.from_environment(dtype="bfloat16", model="007")

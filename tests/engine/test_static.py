@@ -57,7 +57,7 @@ def test_mixed_traffic_gives_the_dynamic_replies_and_nothing_is_compiled_again(t
     torch.compiler.reset()
     with torch._dynamo.error_on_graph_break(True):
         llm = LLM(str(tiny[0]), graphs="compile", kv_cache_tokens=640, **SMALL)
-    device, cache = llm._engine._monitor._device, llm._engine.runner.cache
+    device, cache = llm._engine._monitor.device, llm._engine.runner.cache
     compiled = device.graph_count
     spoil(cache)
     with torch.compiler.set_stance("fail_on_recompile"):

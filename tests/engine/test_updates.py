@@ -29,7 +29,7 @@ def test_running_requests_finish_on_the_old_and_waiting_ones_get_the_new(
     install(monkeypatch, "cuda")
     settings = {"max_batch_size": 2, "max_buckets": 8, "kv_cache_tokens": 96, "speculation": "off"}
     engine = LLM(str(tiny[0]), device=device, **settings)._engine
-    graphs, prompts = engine._monitor._device.graph_count, {n: random_ids(40, n) for n in range(2)}
+    graphs, prompts = engine._monitor.device.graph_count, {n: random_ids(40, n) for n in range(2)}
     prompts[2] = prompts[0]
     for name, prompt in prompts.items():
         engine.submit(str(name), prompt, Options(max_tokens=20, ignore_eos=True))
@@ -45,7 +45,7 @@ def test_running_requests_finish_on_the_old_and_waiting_ones_get_the_new(
         assert [token for output in own for token in output.ids] == expected
         assert {(output.weights_version, output.cached_tokens) for output in own} == {(version, 0)}
     assert engine.stats().preemptions_total > 0
-    assert engine._monitor._device.graph_count == graphs
+    assert engine._monitor.device.graph_count == graphs
 
 
 def test_a_dict_of_tensors_is_taken_whole_or_not_at_all(tiny, newer):

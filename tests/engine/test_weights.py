@@ -242,9 +242,10 @@ def test_a_file_of_rules_reads_the_same_however_it_was_saved(tmp_path):
 
 def test_loading_peaks_near_the_final_size():
     command = [sys.executable, "-P", measuring.__file__, SMOL]
+    common = {"threads": 1, "check_kernels": False}  # whose scratch does not grow with the weights
     children = [
-        subprocess.Popen([*command, json.dumps(settings)], stdout=subprocess.PIPE)
-        for settings in [{"threads": 1}, {"threads": 1, "quantize": "int8", "weight_cache": "off"}]
+        subprocess.Popen([*command, json.dumps(common | settings)], stdout=subprocess.PIPE)
+        for settings in [{}, {"quantize": "int8", "weight_cache": "off"}]
     ]
     for child, size in zip(children, (2, 1), strict=True):
         measured = json.loads(child.communicate()[0])
