@@ -50,6 +50,7 @@ services:
     build:
       context: .
       dockerfile: Dockerfile.cpu
+      args: [TORCH_SOURCE]
     image: nereid-cpu
     environment:
       <<: *settings
