@@ -46,7 +46,7 @@ def test_files_that_are_named_for_contributors_exist():
 
 def test_troubleshooting_quotes_messages_that_the_code_has():
     files = [*(ROOT / "backend_src").rglob("*.py"), *(ROOT / "client").rglob("*.py")]
-    code = "".join(file.read_text() for file in files)
+    code = "".join(file.read_text() for file in [*files, ROOT / "pyproject.toml"])
     cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
     messages = re.findall(r"`(.*?)`", " ".join(cells))
     assert messages

@@ -22,6 +22,7 @@ from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 from nereid_client import InvalidRequest
 from support.commands import nereid
+from support.guides import follow
 from support.images import SMOLVLM, Truth, data_url, disc, noise, saved, turn
 from support.models import user
 from support.server import RawStream, serving
@@ -268,3 +269,8 @@ def test_a_list_of_hosts_is_checked(hosts):
     assert parse_hosts("A.test, [::1]:81") == {("a.test", None), ("::1", 81)}
     with pytest.raises(StartupError, match="expected HOST or HOST:PORT"):
         parse_hosts(hosts)
+
+
+def test_the_guide_prints_what_it_shows(server, tmp_path):
+    IMAGES["red"].save(tmp_path / "circle.png")
+    follow("docs/images.md", tmp_path, server)

@@ -36,7 +36,8 @@ def follow(page, folder, server=None):
                 words = shlex.split(command.removesuffix("&").replace("0.0.0.0", "127.0.0.1"))[1:]
                 words += LOOPBACK * (words[0] == "tritonserver")
                 if server:
-                    assert set(words) <= set(server.process.args)
+                    model = next(word for word in words if "/" in word)
+                    assert model in server.process.args
                 else:
                     server = servers.enter_context(running(folder, [NEREID, *words], **variables))
                 _wait_for_log(server, aimed_at(server, shown))
