@@ -7,7 +7,7 @@ QUESTION ?= In two sentences, why is the sea salty?
 # Without bytecode, each process that a test starts spends half of its time compiling imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install lint test bench lora host neighbours soak fuzz clients fleet gpu arm generated
+.PHONY: run install lint test test-fast bench lora host neighbours soak fuzz clients fleet gpu arm generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -23,6 +23,11 @@ lint: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# Quick tests, which start no server.
+test-fast: $(INSTALLED)
+	$(BIN)/pytest tests/test_*.py tests/cli tests/serving tests/engine/test_scheduler.py \
+		tests/engine/test_budget.py tests/engine/test_text.py $(ARGS)
 
 # ARGS="llama.cpp=http://127.0.0.1:8080" adds a peer. See ARGS=--help.
 bench: $(INSTALLED)
