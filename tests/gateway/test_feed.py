@@ -10,6 +10,7 @@ from nereid.feed_protocol import FeedPart
 from nereid.gateway import inboxes
 from nereid.gateway.feed import Feed
 from nereid.gateway.inboxes import Inbox, UnreadParts
+from nereid.gateway.workers import Workers
 from nereid_client import Completion, NereidError, Overloaded, Unavailable
 
 END = None
@@ -40,7 +41,10 @@ def texts_of(*events):
                 await asyncio.sleep(0.001)
                 queues[name].put_nowait(item)
 
-        feed, playing = Feed(lambda _: stream("feed"), UnreadParts()), asyncio.create_task(play())
+        feed, playing = (
+            Feed(lambda _: stream("feed"), UnreadParts(Workers())),
+            asyncio.create_task(play()),
+        )
         reply = feed.reply(service_pb2.ModelInferRequest(), lambda _: stream("call"))
         async with asyncio.timeout(30):
             texts = [each.text async for each in reply]
@@ -93,10 +97,13 @@ def test_only_unread_parts_count_against_the_bound(monkeypatch):
 
 def test_the_slowest_reader_alone_fails_at_the_bound(monkeypatch):
     monkeypatch.setattr(inboxes, "MAX_UNREAD_BYTES", 5000)
-    unread, slow, quick, (_, one) = UnreadParts(), Inbox(), Inbox(), part(0, "a" * 800)
+    unread, slow, quick, (_, one) = UnreadParts(Workers()), Inbox(), Inbox(), part(0, "a" * 800)
     unread.admit(slow)
     unread.admit(quick)
     assert all(unread.put(inbox, one) for inbox in [slow, slow, slow, slow, quick])
     assert not unread.put(slow, one)
     assert (slow.qsize(), type(slow.get_nowait())) == (1, Overloaded)
+    assert unread.bytes_in_all_workers() == inboxes.PART_BYTES + len(one.outputs)
     assert quick.get_nowait() == one
+    unread.discard(quick)
+    assert unread.bytes_in_all_workers() == 0

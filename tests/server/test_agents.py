@@ -457,4 +457,5 @@ def test_prompt_logprobs_are_transformers(post, tokenizer, folder):
 def test_the_version_and_the_metrics_are_on_the_apis_port(post):
     assert re.fullmatch(r"\d+\.\d+\.\d+", post("/version")["version"])
     assert "# TYPE nereid_requests_running gauge" in post("/metrics")
+    assert "\nnereid_gateway_backlog_bytes 0\n" in post("/metrics")
     post("/metrics", status=401, key="other")

@@ -9,7 +9,9 @@ from http.client import HTTPConnection
 
 import pytest
 
+from nereid.gateway.inboxes import UnreadParts
 from nereid.gateway.triton_client import TritonClient
+from nereid.gateway.workers import Workers
 from nereid_client import AsyncClient, Client
 from support.server import ENDLESS, is_alive, serving, wait_until
 
@@ -71,7 +73,7 @@ def test_leaving_stops_a_request_on_a_feed_and_no_other(server):
 
     async def run():
         async with (
-            TritonClient(server.url) as client,
+            TritonClient(server.url, UnreadParts(Workers())) as client,
             aclosing(client.stream("stays", **ENDLESS)) as staying,
         ):
             await anext(staying)

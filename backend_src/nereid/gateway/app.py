@@ -17,6 +17,7 @@ from nereid.gateway.admission import BodyBudget, QueuePlaces
 from nereid.gateway.anthropic import errors as anthropic_errors
 from nereid.gateway.anthropic import routes as messages
 from nereid.gateway.api_error import ApiError
+from nereid.gateway.inboxes import UnreadParts
 from nereid.gateway.model import ServedModel, tls_of
 from nereid.gateway.openai import (
     chat,
@@ -75,20 +76,20 @@ def make_app(settings: Settings, workers: Workers) -> Starlette:
         tls.credentials()  # so that a missing file is one clear line at the start
     parse_hosts(settings.image_hosts)  # likewise
     places, bodies = QueuePlaces(workers), BodyBudget(settings.max_body_bytes, workers)
-    stored = ResponseStore(settings.max_stored_bytes)
+    stored, unread = ResponseStore(settings.max_stored_bytes), UnreadParts(workers)
 
     @asynccontextmanager
     async def connected(app: Starlette) -> AsyncIterator[dict[str, Any]]:
         key = settings.api_key or ""
         async with (
-            TritonClient(settings.triton_address, api_key=key, tls=tls) as client,
+            TritonClient(settings.triton_address, unread, api_key=key, tls=tls) as client,
             new_session() as session,
         ):
             refusals = Refusals(client, is_logged=settings.log_requests != "off")
             reporting = asyncio.create_task(refusals.keep_reporting())
             model = ServedModel(client, places)
             state = {"model": model, "refusals": refusals, "bodies": bodies, "responses": stored}
-            yield state | {"pictures": PictureLoader(settings, session)}
+            yield state | {"pictures": PictureLoader(settings, session), "unread": unread}
             reporting.cancel()
 
     routes = [

@@ -5,6 +5,7 @@ from collections import Counter
 from enum import Enum, auto
 
 from nereid.feed_protocol import FeedPart
+from nereid.gateway.workers import SharedCounts, Workers
 from nereid_client import Completion, Overloaded
 
 # A feed is shared, so it cannot wait for a slow client.
@@ -24,9 +25,12 @@ Inbox = asyncio.Queue[FeedPart | Completion | Exception | Ended]
 class UnreadParts:
     """Counts the bytes of feeds' parts. Past the bound, the reply of the fullest inbox fails."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Workers) -> None:
         self._bytes: Counter[Inbox] = Counter()
-        self._total = 0
+        self._total, self._gauge = 0, SharedCounts(workers, 1)
+
+    def bytes_in_all_workers(self) -> int:
+        return self._gauge.total()
 
     def admit(self, inbox: Inbox) -> None:
         self._bytes[inbox] = 0
@@ -47,7 +51,8 @@ class UnreadParts:
         self._count(inbox, -PART_BYTES - len(part.outputs))
 
     def discard(self, inbox: Inbox) -> None:
-        self._total -= self._bytes.pop(inbox, 0)
+        self._count(inbox, -self._bytes[inbox])
+        del self._bytes[inbox]
         while not inbox.empty():
             inbox.get_nowait()
             inbox.task_done()
@@ -55,3 +60,4 @@ class UnreadParts:
     def _count(self, inbox: Inbox, size: int) -> None:
         self._bytes[inbox] += size
         self._total += size
+        self._gauge.add(0, size)

@@ -11,6 +11,10 @@ from nereid_client.connection import address_of
 
 VERSION = version("nereid-llm")
 METRICS_TIMEOUT = aiohttp.ClientTimeout(total=5)
+BACKLOG_GAUGE = b"""# HELP nereid_gateway_backlog_bytes Output that clients have not yet read
+# TYPE nereid_gateway_backlog_bytes gauge
+nereid_gateway_backlog_bytes %d
+"""
 
 
 async def show_version(context: RequestContext) -> Any:
@@ -25,7 +29,8 @@ async def relay_metrics(context: RequestContext) -> Document:
         async with aiohttp.request(
             "GET", url, timeout=METRICS_TIMEOUT, raise_for_status=True, allow_redirects=False
         ) as page:
-            return Document(await page.read(), "text/plain; version=0.0.4; charset=utf-8")
+            own = BACKLOG_GAUGE % context.request.state.unread.bytes_in_all_workers()
+            return Document(await page.read() + own, "text/plain; version=0.0.4; charset=utf-8")
     except (aiohttp.ClientError, TimeoutError):
         message = "Triton's metrics cannot be read; --metrics-url says where they are"
         raise ApiError(message, 503, "unavailable") from None

@@ -1,7 +1,7 @@
 """The client as the gateway uses it: with a feed, and calls to single models."""
 
 from contextlib import aclosing
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,12 +19,10 @@ ANY_LENGTH = {"truncate": 2**31 - 1}
 
 
 class TritonClient(AsyncClient):
-    _feed: Feed | None = None
-
-    @cached_property
-    def _unread(self) -> UnreadParts:
-        """Not the feed's own, since a slow client's parts outlast it."""
-        return UnreadParts()
+    def __init__(self, url: str, unread: UnreadParts, **options: Any) -> None:
+        super().__init__(url, **options)
+        self._feed: Feed | None = None
+        self._unread = unread  # not the feed's own, since a slow client's parts outlast it
 
     async def close(self) -> None:
         if self._feed:
