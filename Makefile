@@ -21,8 +21,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A file's tests stay in one process, where they share servers. Idle threads must not spin.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n logical --maxprocesses 4 --dist loadfile $(ARGS)
 
 # Quick tests, which start no server.
 test-fast: $(INSTALLED)

@@ -33,9 +33,15 @@ def clean_environment(**variables):
 
 
 def free_ports(count=3):
+    """Each of pytest's workers has its own, since a server takes a while to bind them."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    own, ports = int(os.environ.get("PYTEST_XDIST_WORKER", "0").removeprefix("gw")), []
     with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in sockets]
+        while len(ports) < count:
+            port = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            if port // 2 % workers == own:  # Linux offers odd ones
+                ports.append(port)
+    return ports
 
 
 def wait_until(condition, seconds=30):
