@@ -22,8 +22,17 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # A file's tests stay in one process, where they share servers. Idle threads must not spin.
+SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest -n logical --maxprocesses 4 --dist loadfile
+# These hold the server to limits in seconds, so they get the machine to themselves.
+ALONE := $(addprefix tests/server/,test_limits.py test_neighbours.py test_replicas.py)
+
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n logical --maxprocesses 4 --dist loadfile $(ARGS)
+ifdef ARGS
+	$(BIN)/pytest $(ARGS)
+else
+	$(SIDE_BY_SIDE) $(addprefix --ignore=,$(ALONE))
+	$(BIN)/pytest $(ALONE)
+endif
 
 # Quick tests, which start no server.
 test-fast: $(INSTALLED)

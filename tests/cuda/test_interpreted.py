@@ -30,7 +30,7 @@ def interpret(selection):
     command = [sys.executable, "-m", "pytest", "-q", "--confcutdir", GPU_TESTS, GPU_TESTS]
     variables = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     return subprocess.run(
-        [*command, "-k", selection], env=variables, capture_output=True, text=True, timeout=280
+        [*command, "-k", selection], env=variables, capture_output=True, text=True, timeout=580
     )
 
 

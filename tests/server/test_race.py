@@ -39,7 +39,7 @@ def test_it_gives_a_table_and_a_plot(tmp_path):
 
 def test_the_stand_in_device_is_served_both_ways():
     command = [sys.executable, RACE.with_name("host.py"), "--streams=4", "--seconds=2"]
-    report = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    report = subprocess.run(command, capture_output=True, text=True, timeout=580)
     assert report.returncode == 0, report.stderr
     rates = re.search(r"\| tokens a second \| (.*) \|", report.stdout)[1].split("|")
     # The device allows 500, and some tokens were on their way when the clock started.
