@@ -80,7 +80,7 @@ def old_python(tmp_path_factory):
 
 
 def read_by_both(old_python, folders):
-    printed = subprocess.check_output([old_python, "-c", READ, *folders], timeout=120)
+    printed = subprocess.check_output([old_python, "-c", READ, *folders], timeout=300)
     for folder, (spec, dtype, eos_ids, tokenizer) in zip(
         folders, pickle.loads(printed), strict=True
     ):

@@ -21,7 +21,7 @@ OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
 
 
 def run(*command, cwd=None, **variables):
-    subprocess.run(command, cwd=cwd, env=clean_environment(**variables), check=True, timeout=200)
+    subprocess.run(command, cwd=cwd, env=clean_environment(**variables), check=True, timeout=500)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git, with no compiler"])

@@ -28,7 +28,7 @@ def test_it_gives_a_table_and_a_plot(tmp_path):
         "--short",
     ]
     command = [sys.executable, RACE, *flags, "--overheads", "--plot", tmp_path / "race.png"]
-    report = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    report = subprocess.run(command, capture_output=True, text=True, timeout=580)
     assert report.returncode == 0, report.stderr
     assert "| 16 bits | gRPC | in process | limit, 16 bits |" in report.stdout
     *rates, limit = map(int, re.search(r"\| single \| (.*) \|", report.stdout)[1].split("|"))

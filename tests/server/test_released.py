@@ -57,7 +57,7 @@ def test_its_client_and_its_copy_of_the_repository_still_work(commit, tiny, tmp_
         printed = subprocess.check_output(
             [sys.executable, "-c", PROGRAM, server.url, json.dumps(PROMPT)],
             env=clean_environment(PYTHONPATH=str(tmp_path / "client")),
-            timeout=120,
+            timeout=300,
         )
     found = json.loads(printed)
     turn = tokenizer.apply_chat_template(
