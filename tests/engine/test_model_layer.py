@@ -13,8 +13,9 @@ from nereid.model.families import FAMILIES
 from nereid.model.layers.mlp import Mlp
 from support.models import edit_json, greedy, save_tiny
 
-# Tool-call formats are named after the makers of the models that write them.
-MAY_NAME_FAMILIES = ("model/families/", "model/gguf/", "gateway/tools")
+MAY_NAME_FAMILIES = ("model/families/", "model/gguf/", "checkup/")  # which makes models to try
+# Forms of tool call are named after the makers of the models that write them.
+MAY_NAME_FAMILIES += ("gateway/tools", "gateway/prompting.py", "text/chat_format.py")
 
 
 def test_no_family_is_named_outside_its_own_files():
@@ -28,7 +29,7 @@ def test_no_family_is_named_outside_its_own_files():
         for path in sources
         if not str(path.relative_to(root)).startswith(MAY_NAME_FAMILIES)
         for line in path.read_text().splitlines()
-        if names.search(line)
+        if names.search(line.replace("llama.cpp", ""))
     ]
     assert not found
 

@@ -11,7 +11,7 @@ Budget = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 
 class ThinkingObject(StrictBody):
-    """Anthropic's, which DeepSeek and GLM have taken up."""
+    """Anthropic's, which other makers have taken up."""
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Budget | None = None
