@@ -54,6 +54,7 @@ def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_server(tmp_pat
     worker = Mock(
         wakeup=None, tokenizer=TokenizerData("", None, {}), is_serving=True, weights_version=0
     )
+    worker.batch_size = 1
     worker.step.return_value, worker.poll_timeout.return_value = [], None
     server = threading.Thread(target=EngineServer(worker, listener, Mock(), 1).run, daemon=True)
     server.start()
