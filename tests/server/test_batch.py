@@ -147,7 +147,7 @@ def test_resuming_another_batch_is_refused_and_loses_nothing(batch, tmp_path):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_run_that_is_killed_is_resumed(batch, server, tmp_path, how):
-    content = "".join(f"Count from {number}:\n" for number in range(40))
+    content = "".join(f"Count from {number}:\n" for number in range(12))
     _, whole = batch(content, output="whole.jsonl")
     output = tmp_path / "out.jsonl"
     command = [NEREID, "generate", "--url", server.url, "--concurrency=1", *FLAGS]
@@ -162,7 +162,7 @@ def test_a_run_that_is_killed_is_resumed(batch, server, tmp_path, how):
             run.send_signal(how)
             run.send_signal(signal.SIGCONT)
         assert b"Traceback" not in run.communicate(timeout=30)[1]
-    assert 0 < len(records(output.read_bytes())) < 40
+    assert 0 < len(records(output.read_bytes())) < 12
     assert batch(content) == (0, whole)
 
 

@@ -31,6 +31,10 @@ def successes(server, model):
         return int(re.search(line, page.read().decode(), re.M)[1])
 
 
+def with_a_feed(url):
+    return TritonClient(url, UnreadParts(Workers()))
+
+
 def streamed(kind, server, prompts, **options):
     async def parts(client, prompt):
         return [part async for part in client.stream(prompt, **options)]
@@ -58,7 +62,7 @@ def test_a_feed_brings_the_same_replies_without_postprocessing(server):
     options = {"max_tokens": 60, "temperature": 1, "seed": 3, "num_return_sequences": 2}
     options |= {"return_log_probs": True, "num_top_log_probs": 2, "stop_words": ["ea"]}
     before = successes(server, "postprocessing"), successes(server, "ensemble")
-    fed = streamed(TritonClient, server, prompts, **options, return_details=True)
+    fed = streamed(with_a_feed, server, prompts, **options, return_details=True)
     wait_until(lambda: successes(server, "ensemble") == before[1] + len(prompts))
     assert successes(server, "postprocessing") == before[0]
     for ours, theirs in zip(fed, streamed(AsyncClient, server, prompts, **options), strict=True):
@@ -73,7 +77,7 @@ def test_leaving_stops_a_request_on_a_feed_and_no_other(server):
 
     async def run():
         async with (
-            TritonClient(server.url, UnreadParts(Workers())) as client,
+            with_a_feed(server.url) as client,
             aclosing(client.stream("stays", **ENDLESS)) as staying,
         ):
             await anext(staying)

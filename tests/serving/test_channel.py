@@ -54,13 +54,13 @@ def test_a_peer_that_stops_in_the_middle_of_a_message_holds_up_no_server(tmp_pat
     worker = Mock(
         wakeup=None, tokenizer=TokenizerData("", None, {}), is_serving=True, weights_version=0
     )
-    worker.batch_size = 1
+    worker.batch_size, worker.loras.adapters = 1, {}
     worker.step.return_value, worker.poll_timeout.return_value = [], None
     server = threading.Thread(target=EngineServer(worker, listener, Mock(), 1).run, daemon=True)
     server.start()
     slow, healthy = map(Channel, ends)
     for end in (slow, healthy):
-        assert [end.receive() for _ in range(2)][1] == pong
+        assert [end.receive() for _ in range(3)][1] == pong
 
     body = msgspec.msgpack.encode(protocol.Ping())
     for byte in len(body).to_bytes(4) + body:
