@@ -66,7 +66,8 @@ class Device(ABC):
             raise StartupError(f"--graphs {self.graphs} needs --shapes static")
 
     def _with_batch_limits(self, settings: Settings) -> Settings:
-        reached = [each for least, *each in self.batch_limits if self.free_bytes() >= least * GIB]
+        free = self.free_bytes() if self.batch_limits else 0
+        reached = [each for least, *each in self.batch_limits if free >= least * GIB]
         sequences, tokens = reached[-1] if reached else (None, None)
         return structs.replace(
             settings,
@@ -95,7 +96,7 @@ class Device(ABC):
         if (usable := int(total * share) - self.used_bytes()) > free:
             raise StartupError(
                 f"--total-memory-share, or --gpu-memory-utilization, asks for {share:g} of "
-                f"{total / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB is free: lower it"
+                f"{total / GIB:.1f} GiB, but {free / GIB:.1f} GiB is free: lower it"
             )
         return usable
 
