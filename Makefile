@@ -7,7 +7,7 @@ QUESTION ?= In two sentences, why is the sea salty?
 # Without bytecode, each process that a test starts spends half of its time compiling imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install lint test test-fast bench lora host neighbours soak fuzz clients fleet gpu arm generated
+.PHONY: run install lint test test-fast test-long test-all bench lora host neighbours soak fuzz clients fleet gpu arm generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -21,18 +21,23 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# A file's tests stay in one process, where they share servers. Idle threads must not spin.
-SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest -n logical --maxprocesses 4 --dist loadfile
-# These hold the server to limits in seconds, so they get the machine to themselves.
-ALONE := $(addprefix tests/server/,test_limits.py test_neighbours.py test_replicas.py)
+# Idle threads must not spin. tests/conftest.py makes the groups, and describes the marks.
+SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest -n logical --maxprocesses 4 --dist loadgroup
 
 test: lint
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(SIDE_BY_SIDE) $(addprefix --ignore=,$(ALONE))
-	$(BIN)/pytest $(ALONE)
+	$(SIDE_BY_SIDE) -m "not long and not alone"
 endif
+
+# The rest of the suite: emulated devices, faults, heavy neighbours, packaging and a short soak.
+test-long: $(INSTALLED)
+	$(SIDE_BY_SIDE) -m "long and not alone"
+	$(BIN)/pytest -m alone tests/server
+
+test-all: test
+	$(MAKE) test-long
 
 # Quick tests, which start no server.
 test-fast: $(INSTALLED)

@@ -12,6 +12,7 @@ from nereid.declared import build
 from nereid.ops import cpu
 from nereid.settings import Settings
 from support.kernels import (
+    INSTRUCTION_SETS,
     X86_SETS,
     build_emulated,
     build_for_arm,
@@ -36,6 +37,20 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels(names): the sets that `kernels` takes in this test")
+    config.addinivalue_line("markers", "long: a slow test, which `make test-long` runs")
+    config.addinivalue_line("markers", "alone: holds a server to seconds, so runs beside no other")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the marks
+def pytest_collection_modifyitems(items):
+    emulated = set(INSTRUCTION_SETS) - set(cpu.instruction_sets())
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("kernels") in emulated:
+            item.add_marker(pytest.mark.long)
+        # Tests that share a server or a file's fixtures run in one process, which makes them once.
+        file = f"{item.path.parent.name}/{item.path.stem}"
+        group = "smol_server" if "smol_server" in item.fixturenames else file
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_generate_tests(metafunc):
@@ -106,9 +121,9 @@ def adapters(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def emulated_library(tmp_path_factory):
-    """Builds a set's source file with its instructions emulated, once."""
-    return cache(lambda source: build_emulated(source, tmp_path_factory.mktemp("kernels")))
+def emulated_library(pytestconfig):
+    """Builds a set's source file with its instructions emulated, unless an earlier run has."""
+    return cache(lambda source: build_emulated(source, pytestconfig.cache.mkdir("kernels")))
 
 
 @pytest.fixture(scope="session")

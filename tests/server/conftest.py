@@ -6,11 +6,17 @@ from support.server import NEREID, running
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def smol_server(tmp_path_factory):
     """SmolLM2 in float32, where greedy tokens must equal transformers'."""
     command = [NEREID, "serve", SMOL, "--dtype=float", "--served-model-name", SMOL, "smol"]
     with running(tmp_path_factory.mktemp("server"), command) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def server(smol_server):
+    """A file that needs other flags, or kills a part, defines its own."""
+    return smol_server
 
 
 @pytest.fixture

@@ -21,6 +21,8 @@ from nereid_client import DeadlineExceeded, InvalidRequest, Overloaded
 from support.server import ENDLESS, ROOT, RawStream, serving, wait_until
 from support.strategies import EMBEDDING_OPTIONS, PROMPTS, REPLY_OPTIONS
 
+pytestmark = pytest.mark.alone
+
 MIB = 1 << 20
 LENGTHS = {x.name: n for x in fields_of(Options) if (n := getattr(x.type, "max_length", None))}
 SCHEMA = {"guided_decoding_guide_type": "json_schema"}

@@ -18,6 +18,8 @@ from soak.neighbours import MIB, failure_of, neighbours_of
 from soak.shared_memory import can_mount, full_shm, serving_apart
 from support.server import RawStream, wait_until
 
+pytestmark = pytest.mark.alone
+
 CHAT = "https://chat.example.com"
 QUEUE = 256
 SMALL = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}

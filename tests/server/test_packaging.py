@@ -24,6 +24,7 @@ def run(*command, cwd=None, **variables):
     subprocess.run(command, cwd=cwd, env=clean_environment(**variables), check=True, timeout=500)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git, with no compiler"])
 def test_an_install_serves(tmp_path, tiny, source):
     copy, environment = tmp_path / "copy", tmp_path / "environment"

@@ -14,6 +14,8 @@ from nereid_client import Client, InvalidRequest, Unavailable
 from support.models import PASSAGE
 from support.server import NEREID, Server, is_alive, serving, wait_until
 
+pytestmark = pytest.mark.alone
+
 FOREVER = {"ignore_eos": True}
 SHORT = {"max_tokens": 4, "ignore_eos": True}
 

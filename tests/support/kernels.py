@@ -1,15 +1,19 @@
 """Builds the kernels for instruction sets that this processor lacks."""
 
+import hashlib
 import importlib.util
 import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
 
+from filelock import FileLock
+
 import nereid.ops.cpu
 
 SOURCES = Path(nereid.ops.cpu.__file__).parent / "csrc"
 SERVER = Path(__file__).parent / "kernel_server.c"
+EMULATED_HEADERS = Path(__file__).parent / "emulated"
 X86_SETS = ["amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2"]
 INSTRUCTION_SETS = [*X86_SETS, "neon", "portable"]
 # How the sets multiply, as CONTRIBUTING.md says.
@@ -19,7 +23,7 @@ WITHOUT_FULL_BYTES = {"avx512", "avx2"}
 
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fwrapv", "-w", "-Wno-psabi", f"-I{SOURCES}"]
 # Unrolled, emulated vectors take several times as long to compile.
-EMULATION = [f"-I{SERVER.parent / 'emulated'}", "-O1", "-mavx2", "-mfma", "-mf16c", "-DUNROLL="]
+EMULATION = [f"-I{EMULATED_HEADERS}", "-O1", "-mavx2", "-mfma", "-mf16c", "-DUNROLL="]
 ARM_TOOLS = ARM_COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 
 
@@ -41,9 +45,17 @@ def _compile(compiler, flags, main, source, target):
     return target
 
 
-def build_emulated(source, folder):
+def build_emulated(source, cache):
+    """A build takes half a minute, so processes and runs share it until a source file changes."""
+    files = sorted([*SOURCES.iterdir(), *EMULATED_HEADERS.iterdir(), Path(__file__)])
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    library = cache / f"{source.stem}-{digest[:16]}.so"
     flags = [*EMULATION, "-fPIC", "-shared", f"-I{sysconfig.get_path('include')}"]
-    return _compile("cc", flags, SOURCES / "module.c", source, folder / "_kernels.so")
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            unfinished = library.with_suffix(".part")
+            _compile("cc", flags, SOURCES / "module.c", source, unfinished).rename(library)
+    return library
 
 
 def load(library):
