@@ -7,12 +7,14 @@ from nereid.devices import open_device
 from nereid.devices.base import Device
 from nereid.engine.checks import graphs
 from nereid.engine.loading import LoadedModel
+from nereid.engine.ranks import leader
 from nereid.engine.runners.choice import make_runner
 from nereid.errors import StartupError
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.families import FAMILIES
 from nereid.ops import cpu
 from nereid.ops.interface import ARITHMETIC_OPS
+from nereid.processes import start_module
 from nereid.settings import Settings
 from standins.graphs import Tape
 from standins.streamed import install
@@ -25,6 +27,19 @@ SMALL = {"max_batch_size": 4, "max_prefill_tokens": 16, "max_buckets": 4, "check
 CALLERS = {"per_head": "deepseek_v3", "experts": "mixtral"}
 CALLERS |= dict.fromkeys(["gate", "convolve", "recur"], "qwen3_5_text")
 PROMPT = random_ids(20)
+BROKEN_FOLLOWER = """
+from nereid.engine.ranks import follower
+from nereid.ops import cpu
+
+sound, best = cpu.CpuOps.norm, cpu.instruction_sets()[0]
+
+def norm(ops, *rest, **named):
+    result = sound(ops, *rest, **named)
+    return 2 * result if ops.instruction_set == best else result
+
+cpu.CpuOps.norm = norm
+follower.main()
+"""
 
 
 def reply(llm):
@@ -118,6 +133,18 @@ def test_a_rank_whose_graphs_are_wrong_does_not_go_on_alone(tiny, monkeypatch):
     loaded = LoadedModel(device, open_checkpoint(str(tiny[0])))
     with pytest.raises(StartupError, match="add --graphs off"):
         make_runner(device, loaded.network, loaded.pool)
+
+
+def test_a_kernel_that_only_another_rank_replaces_is_counted(tiny, tmp_path, monkeypatch):
+    (tmp_path / "broken_follower.py").write_text(BROKEN_FOLLOWER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(
+        leader, "start_module", lambda _, *rest: start_module("broken_follower", *rest)
+    )
+    llm = LLM(str(tiny[0]), tensor_parallel=2, kv_cache_tokens=64, **SMALL)
+    assert not any(finding.fault for finding in llm._engine.findings)
+    assert reply(llm) == greedy(tiny[1], PROMPT, 8, eos_token_id=None)
+    assert llm._engine.stats().kernels_replaced == 1
 
 
 def test_compiled_layers_are_dropped_if_they_are_wrong(tiny, monkeypatch):

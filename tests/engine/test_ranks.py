@@ -56,7 +56,7 @@ def test_shards_add_up_to_the_model_and_each_reads_only_its_own(
     assert sum(tensor.numel() for tensor in sizes) < 1.2 * model.num_parameters()
 
 
-def test_two_ranks_in_static_shapes_give_one_ranks_replies_until_one_dies(tiny, tmp_path):
+def test_two_ranks_in_static_shapes_give_one_ranks_replies_until_one_dies(tiny, tmp_path, caplog):
     requests, trace = mixed_requests(14), tmp_path / "steps.jsonl"
     environment = dict(os.environ)
     settings = {"shapes": "static", "max_buckets": 8, "draft_model": str(tiny[0])}
@@ -67,13 +67,14 @@ def test_two_ranks_in_static_shapes_give_one_ranks_replies_until_one_dies(tiny, 
         LLM(str(tiny[0]), tensor_parallel=2)
     (follower,) = followers()
     follower.kill()
-    wait_until(lambda: not is_alive(follower))
+    wait_until(lambda: not is_alive(follower) and "rank 1 has died" in caplog.messages)
     with pytest.raises(Unavailable, match=r"rank.* has died"):
         llm.generate([5])
     del llm
     gc.collect()
     assert not torch.distributed.is_initialized()
     assert os.environ == environment
+    assert caplog.messages.count("rank 1 has died") == 1
 
 
 def test_more_ranks_than_heads_are_refused_and_none_is_left(tiny):

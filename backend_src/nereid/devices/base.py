@@ -51,6 +51,7 @@ class Device(ABC):
         self.settings, self.torch = self._with_batch_limits(settings), torch_device
         self.findings: list[Finding] = []  # of the start-up checks
         self.replaced: set[str] = set()  # the ops, instruction sets or graphs that failed them
+        self.replaced_by_other_ranks = 0
         self.graph_count = 0
         self.graphs = self.graph_modes[0] if settings.graphs == "auto" else settings.graphs
         if self.graphs not in self.graph_modes:

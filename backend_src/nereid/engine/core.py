@@ -166,7 +166,7 @@ class Engine:
         return outputs
 
     def stats(self) -> Stats:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler, pool, device = self._scheduler, self._scheduler.pool, self._monitor.device
         running = len({branch.request_id for branch in scheduler.running})
         return structs.replace(
             self._active.totals,
@@ -175,7 +175,7 @@ class Engine:
             preemptions_total=scheduler.preemptions,
             late_shapes_total=self.runner.shape_stats.late_shapes + self._speculator.late_shapes,
             images_encoded_total=self._images.encoded if self._images else 0,
-            kernels_replaced=len(self._monitor.device.replaced),
+            kernels_replaced=len(device.replaced) + device.replaced_by_other_ranks,
             requests_running=running,
             requests_waiting=len(self._active) - running,
             kv_pages_used=pool.page_count - pool.available,

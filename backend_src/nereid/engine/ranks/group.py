@@ -69,7 +69,10 @@ class Group(ABC):
                 world_size=shard.count,
                 timeout=COLLECTIVE_TIMEOUT,
             )
-            _all_reduce(torch.zeros(1, device=device.torch))  # some connect only at their first
+            # Within the variables, since some libraries connect only at their first collective.
+            replaced = torch.full((1,), float(len(device.replaced)), device=device.torch)
+            _all_reduce(replaced)
+        device.replaced_by_other_ranks = int(replaced) - len(device.replaced)
         return loaded
 
     def _interfaces(self) -> list[tuple[str, str]]:

@@ -46,6 +46,7 @@ class Leader(Group):
         if dist.is_initialized():
             raise StartupError("--tensor-parallel: this process already has a process group")
         self.wires: dict[int, Wire] = {}
+        self._is_watching = False
         self.close = weakref.finalize(self, _close, self.wires, device)
         host = "" if torchrun_place() else "127.0.0.1"
         listener = socket.create_server((host, 0))
@@ -66,8 +67,10 @@ class Leader(Group):
 
     def least(self, value: int) -> int:
         value = min([value, *self._answers(StartupError)])
-        for rank, follower in self.wires.items():
-            follower.when_broken(partial(self._on_broken, f"rank {rank} has died"))
+        if not self._is_watching:  # a death before the first answers is a failure to load
+            self._is_watching = True
+            for rank, follower in self.wires.items():
+                follower.when_broken(partial(self._on_broken, f"rank {rank} has died"))
         self.tell(wire.Number(value))
         return value
 
