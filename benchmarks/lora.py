@@ -12,12 +12,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nereid.engine.core import Engine
-from nereid.engine.startup import start_engine
-from nereid.model.checkpoint import Checkpoint
-from nereid.model.families.llama import llama
-from nereid.model.weights.source import Stored, Weights
-from nereid.options import Options
+from nereid.checkup.speed import RandomLlama, tensor_shapes
 from nereid.settings import Settings
 
 SIZE_NAMES = (
@@ -34,36 +29,33 @@ SIZES = {
 TARGET = 0.85
 
 
-def noise(*shape: int, device: str = "cpu") -> Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16, device=device).uniform_(-0.03, 0.03)
+def noise(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
 
 
-def save_adapter(folder: Path, tensors: dict[str, Tensor], rank: int) -> None:
-    """Of every projection, as PEFT would save it."""
-    own = {}
-    for key, weight in tensors.items():
-        if key.endswith("_proj.weight"):
-            module = f"base_model.model.{key.removesuffix('.weight')}"
-            own[f"{module}.lora_A.weight"] = noise(rank, weight.shape[1])
-            own[f"{module}.lora_B.weight"] = noise(weight.shape[0], rank)
+def save_adapter(folder: Path, shapes: dict[str, torch.Size], rank: int) -> None:
+    """Saves a random adapter of every projection, as PEFT would."""
+    tensors = {}
+    for name, shape in shapes.items():
+        if name.endswith("_proj.weight"):
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            tensors[f"{module}.lora_A.weight"] = noise(rank, shape[1])
+            tensors[f"{module}.lora_B.weight"] = noise(shape[0], rank)
     folder.mkdir()
-    save_file(own, folder / "adapter_model.safetensors")
+    save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
-def start_engines(arguments: argparse.Namespace, folder: Path) -> tuple[Engine, Engine]:
-    """One with no adapter, and one with adapters named 0, 1 and so on."""
+def start_models(arguments: argparse.Namespace, folder: Path) -> tuple[RandomLlama, RandomLlama]:
+    """Starts one model with no adapter, and one with adapters named 0, 1 and so on."""
     sizes = dict(zip(SIZE_NAMES, SIZES[arguments.size], strict=True))
     config = transformers.LlamaConfig(**sizes, max_position_embeddings=4096)
-    with torch.device("meta"):
-        shapes = transformers.LlamaForCausalLM(config).state_dict()
-    tensors = {key: noise(*each.shape, device=arguments.device) for key, each in shapes.items()}
+    shapes = tensor_shapes(config)
     for number in range(arguments.adapters):
-        save_adapter(folder / str(number), tensors, arguments.rank)
-    stored = [Stored(Path(), key, tuple(each.shape), each) for key, each in tensors.items()]
+        save_adapter(folder / str(number), shapes, arguments.rank)
 
-    def start(adapters: int) -> Engine:
+    def start(adapters: int) -> RandomLlama:
         settings = Settings.from_environment(
             device=arguments.device,
             speculation="off",
@@ -73,26 +65,17 @@ def start_engines(arguments: argparse.Namespace, folder: Path) -> tuple[Engine, 
             lora=[f"{number}={folder / str(number)}" for number in range(adapters)],
             max_loras=arguments.adapters,
         )
-        spec = llama(config)
-        weights = Weights(stored, spec.names.prefix)
-        return start_engine(
-            settings, Checkpoint(Path(), spec, torch.bfloat16, weights, None, {}, frozenset())
-        )
+        return RandomLlama(settings, config, torch.device(arguments.device))
 
     return start(0), start(arguments.adapters)
 
 
-def throughput(engine: Engine, adapters: int, arguments: argparse.Namespace) -> float:
+def throughput(model: RandomLlama, adapters: int, arguments: argparse.Namespace) -> float:
     """New tokens a second, prompts included, with the streams spread over that many adapters."""
-    prompts = torch.randint(engine.validator.vocab_size, (arguments.streams, arguments.tokens_in))
-    started, tokens = time.perf_counter(), 0
-    for number, prompt in enumerate(prompts.tolist()):
-        name = str(number % adapters) if adapters else ""
-        engine.submit(str(number), prompt, Options(max_tokens=arguments.tokens_out, lora_name=name))
-    while engine.busy:
-        tokens += sum(len(output.ids) for output in engine.step())
-    assert tokens == arguments.streams * arguments.tokens_out
-    return tokens / (time.perf_counter() - started)
+    prompts = model.prompts(arguments.streams, arguments.tokens_in)
+    started = time.perf_counter()
+    times = model.arrivals(prompts, arguments.tokens_out, [*map(str, range(adapters))])
+    return len(times) / (times[-1] - started)
 
 
 def main() -> None:
@@ -106,7 +89,7 @@ def main() -> None:
     arguments.size = arguments.size or ("135M" if arguments.device == "cpu" else "8B")
 
     with TemporaryDirectory() as folder:
-        plain, adapted = start_engines(arguments, Path(folder))
+        plain, adapted = start_models(arguments, Path(folder))
         cases = {
             "a server with no adapter": (plain, 0),
             "the base model, beside idle adapters": (adapted, 0),

@@ -1,8 +1,9 @@
 """How fast one stream decodes, against the limit that the memory's bandwidth sets."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -38,6 +39,12 @@ def llama_config(sizes: tuple[int, ...]) -> Any:
     )
 
 
+def tensor_shapes(config: Any) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        tensors = transformers.LlamaForCausalLM(config).state_dict()
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
 class RandomLlama:
     """An engine on random bfloat16 weights, which are made on the device."""
 
@@ -60,13 +67,17 @@ class RandomLlama:
         return median((len(times) - 1) / (times[-1] - times[0]) for times in runs[1:])
 
     def prompts(self, count: int, length: int) -> list[list[int]]:
-        """New each time, so that no prefix cache helps."""
+        """Gives new prompts each time, so that the prefix cache does not help."""
         return torch.randint(self._spec.vocab_size, (count, length)).tolist()
 
-    def arrivals(self, prompts: list[list[int]], tokens_out: int) -> list[float]:
-        """When each token came."""
+    def arrivals(
+        self, prompts: list[list[int]], tokens_out: int, lora_names: Sequence[str] = ()
+    ) -> list[float]:
+        """Gives the time at which each token came. The prompts take the adapters in turn."""
+        names = cycle(lora_names or [""])
         for index, prompt in enumerate(prompts):
-            self.engine.submit(str(index), prompt, Options(max_tokens=tokens_out, temperature=0))
+            options = Options(max_tokens=tokens_out, temperature=0, lora_name=next(names))
+            self.engine.submit(str(index), prompt, options)
         times = []
         while self.engine.busy:
             count = sum(len(output.ids) for output in self.engine.step())
@@ -95,7 +106,7 @@ def bandwidth(device: torch.device, probe_bytes: int) -> float:
 
 
 def share(bytes_a_second: float, probed: float) -> str:
-    """A stream's speed against the limit, in words."""
+    """Says in words how a stream's speed compares with the probed bandwidth."""
     if bytes_a_second > probed:
         return "faster than the bandwidth's probe, which something slowed; is the machine busy?"
     return f"{bytes_a_second / probed:.0%} of what bandwidth allows"
@@ -118,6 +129,5 @@ def _random_tensors(config: Any, device: torch.device) -> list[Stored]:
         blank = torch.empty(shape, dtype=torch.bfloat16, device=device)
         return blank.fill_(1) if len(shape) == 1 else blank.normal_(0, config.initializer_range)
 
-    with torch.device("meta"):
-        tensors = transformers.LlamaForCausalLM(config).state_dict()
-    return [Stored(Path(), key, tuple(t.shape), values(t.shape)) for key, t in tensors.items()]
+    shapes = tensor_shapes(config).items()
+    return [Stored(Path(), name, tuple(shape), values(shape)) for name, shape in shapes]
