@@ -7,7 +7,7 @@ import re
 import llguidance
 import pytest
 
-from nereid.engine.search.guide_trials import compile_guide
+from nereid.engine.search.guides import compile_guide
 from support.models import sentencepiece_style_tokenizer
 
 ZOD_EMAIL = (

@@ -12,7 +12,7 @@ from functools import cache
 import llguidance
 import pytest
 
-from nereid.engine.search.guide_trials import compile_guide
+from nereid.engine.search.guides import compile_guide
 from nereid.gateway.conversation import Conversation, Thinking, Turn
 from nereid.gateway.prompting import for_template
 from nereid.gateway.tools.grammars import reply_grammar

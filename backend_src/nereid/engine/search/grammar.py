@@ -15,14 +15,8 @@ import llguidance
 import numpy as np
 from llguidance import LLMatcher
 
-from nereid.engine.search.guide_trials import (
-    MAX_MEMORY_BYTES,
-    STACK_BYTES,
-    GuideTrials,
-    allowed_tokens,
-    compile_guide,
-    refusal,
-)
+from nereid.engine.search.guide_trials import MAX_MEMORY_BYTES, STACK_BYTES, GuideTrials
+from nereid.engine.search.guides import allowed_tokens, compile_guide, refusal
 from nereid.engine.search.token_masks import TokenMask, excluding
 from nereid.errors import InvalidRequest
 from nereid.logs import as_request_error

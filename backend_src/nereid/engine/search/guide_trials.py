@@ -5,7 +5,6 @@ outgrows its CPU time or memory. Only a guide that passes is compiled in the eng
 """
 
 import os
-import re
 import resource
 import signal
 import socket
@@ -14,67 +13,19 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-import llguidance
 import msgspec
 import psutil
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
+from nereid.engine.search.guides import allowed_tokens, compile_guide
 from nereid.errors import InvalidRequest, NereidError
 from nereid.processes import start_module
-from nereid.text.schemas import JSON_LAYOUT, enforceable
 
 MAX_MEMORY_BYTES = 128 << 20
-# GBNF is converted in Python, in time that grows with the square of this.
-MAX_GBNF_RULES = 256
 # llguidance recurses once for each rule in a chain of them, and overflows an ordinary stack.
 STACK_BYTES = 256 << 20
-GUIDE_RULE = "@guide"
 WAIT_SECONDS = 120  # for a helper that was stopped: a trial's own limit is in CPU time
 BEGUN, ENDED = b"b", b"e"
-
-
-def compile_guide(tokenizer: LLTokenizer, kind: str, guide: str, around: str = "") -> LLMatcher:
-    if kind == "ebnf_grammar" and (rules := guide.count("::=")) > MAX_GBNF_RULES:
-        raise refusal(f"{rules} GBNF rules are over the limit of {MAX_GBNF_RULES}; use Lark")
-    if kind == "regex" and (len(guide) - len(guide.rstrip("\\"))) % 2:
-        raise refusal("it ends in a lone backslash")  # which llguidance would drop
-    try:
-        if kind in ("json", "json_schema"):
-            text = msgspec.json.encode(enforceable(guide or '{"type": "object"}')).decode()
-            grammar = LLMatcher.grammar_from_json_schema(text, defaults=JSON_LAYOUT)
-        else:
-            grammar = llguidance.grammar_from("regex" if kind == "regex" else "ebnf", guide)
-        grammar = _within(around, grammar) if around else grammar
-    except (ValueError, msgspec.DecodeError, RecursionError) as cause:
-        raise refusal(str(cause)) from None
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-
-
-def _within(around: str, grammar: str) -> str:
-    """llguidance takes a Lark text, or JSON that lists grammars, of which the first is the root."""
-    is_list = grammar.lstrip().startswith("{")
-    first, *others = (
-        msgspec.json.decode(grammar)["grammars"] if is_list else [{"lark_grammar": grammar}]
-    )
-    inner = first | {"name": GUIDE_RULE.removeprefix("@")}
-    return msgspec.json.encode({"grammars": [{"lark_grammar": around}, inner, *others]}).decode()
-
-
-def allowed_tokens(matcher: LLMatcher) -> bytes:
-    """A bit for each token, which is 0 if it may not come next."""
-    allowed = matcher.compute_bitmask()
-    if matcher.is_error():
-        raise refusal(matcher.get_error().replace("NoExtensionBias", "no text can match it"))
-    return allowed
-
-
-def refusal(reason: str) -> InvalidRequest:
-    # Where a schema lies in a grammar says nothing, and the gateway wrote that grammar.
-    if found := re.search(r"failed to compile JSON schema: (.*)", reason):
-        reason = found[1]
-    reason = " ".join(reason.replace("<non-verbose/>", "").split())
-    return InvalidRequest(f"guided_decoding_guide: {reason:.300}")
 
 
 class GuideTrials:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nereid.engine.request import Request
 from nereid.engine.search.grammar import Constraint, Grammars, Mask
-from nereid.engine.search.guide_trials import GUIDE_RULE
+from nereid.engine.search.guides import GUIDE_RULE
 from nereid.engine.search.token_masks import including
 from nereid.text.lark import ANY_TEXT, MARK, literal, quoted
 from nereid.text.thoughts import ThoughtTracker
