@@ -33,8 +33,9 @@ from nereid.engine.search.branch import Branch
 from nereid.engine.search.grammar import Grammars
 from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import LevelDrafter
-from nereid.engine.speculation.loading import KINDS, open_drafter, with_mtp_if_used
+from nereid.engine.speculation.loading import KINDS, open_drafter
 from nereid.engine.speculation.mtp import Mtp
+from nereid.engine.speculation.mtp_loading import with_mtp_if_used
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.updates import NewWeights, Planner
 from nereid.engine.validator import RequestValidator
@@ -80,7 +81,7 @@ def start_engine(
     log.info(
         "context %d tokens, KV pool %d tokens%s; speculation %s%s",
         validator.context_length,
-        runner.page_count * runner.page_size // len(runner.windows),
+        runner.cache_tokens,
         f" and {runner.state_count} recurrent states" if runner.state_count else "",
         validator.defaults.options.speculation,
         f", with {drafter.name} weights" if drafter else "",

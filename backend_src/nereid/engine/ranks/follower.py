@@ -18,7 +18,7 @@ from nereid.engine.ranks import wire
 from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group, own_device
 from nereid.engine.ranks.wire import Wire
 from nereid.engine.runners.choice import make_runner
-from nereid.engine.speculation.loading import without_mtp
+from nereid.engine.speculation.mtp_loading import without_mtp
 from nereid.errors import InvalidRequest, StartupError, Unavailable
 from nereid.logs import log_to_stderr
 from nereid.model.checkpoint import open_model

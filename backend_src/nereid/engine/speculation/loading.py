@@ -1,12 +1,8 @@
-"""Opens `--draft-model` or the checkpoint's own drafter, and checks that it fits the model."""
+"""Opens `--draft-model`, and checks that it fits the model."""
 
-import logging
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
-
-import torch
 
 from nereid.devices import Device
 from nereid.engine.memory import Footprint, PoolSize
@@ -21,26 +17,19 @@ from nereid.model.checkpoint import (
     Checkpoint,
     blame,
     is_gguf,
-    open_checkpoint,
     open_folder,
     open_gguf,
 )
-from nereid.model.decoder import Decoder, load_mtp
+from nereid.model.decoder import Decoder
 from nereid.model.eagle import EagleNetwork, eagle_spec
 from nereid.model.files import contents, read_json
 from nereid.model.folder import Folder, scheme_in
 from nereid.model.hub import fetch_gguf
-from nereid.model.modules import ModuleLoader, keep_decoder
 from nereid.model.network import Network
 from nereid.model.shard import WHOLE
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.fill import DirectFill
-from nereid.model.weights.plan import Placer
 from nereid.model.weights.source import Weights
-from nereid.ops.reference import ReferenceOps
-from nereid.settings import Settings
-
-log = logging.getLogger(__name__)
 
 KINDS = ("draft", "medusa", "eagle", "redrafter")
 MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
@@ -62,55 +51,6 @@ class OpenedDrafter:
         pages = model_pool.pages // len(model.spec.cache.tables) * tables
         with blame(self.name, "draft model"):
             return self.make(model, model_pool._replace(pages=pages))
-
-
-def with_mtp_if_used(checkpoint: Checkpoint, device: Device, has_drafter: bool) -> Checkpoint:
-    """Keeps the layer for multi-token prediction only if it is there, and will draft."""
-    settings, without = device.settings, without_mtp(checkpoint)
-    has_drafter |= bool(settings.draft_model)
-    if settings.speculation == "mtp":
-        if has_drafter:
-            raise StartupError("--speculation mtp takes no --draft-model")
-        checkpoint = _with_models_mtp(checkpoint, settings)
-        if not _has_mtp(checkpoint):
-            raise StartupError(
-                "--speculation mtp: the checkpoint has no layer for multi-token prediction"
-            )
-        return checkpoint
-    if settings.speculation != "auto" or has_drafter or device.compiles_every_shape:
-        return without
-    try:
-        checkpoint = _with_models_mtp(checkpoint, settings)
-        return checkpoint if _has_mtp(checkpoint) else without
-    except StartupError as fault:
-        log.warning("not drafting with the layer for multi-token prediction: %s", fault)
-        return without
-
-
-def without_mtp(checkpoint: Checkpoint) -> Checkpoint:
-    """Loading then ignores that layer's tensors, as every rank but 0 does."""
-    return replace(checkpoint, spec=replace(checkpoint.spec, mtp=None))
-
-
-def _with_models_mtp(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    """Takes the layer from `--model` if `--weights` has none, as a live update need not."""
-    names, mtp, given = checkpoint.spec.names, checkpoint.spec.mtp, checkpoint.weights
-    if not (settings.weights and mtp) or any(name.startswith(mtp.at) for name in given):
-        return checkpoint
-    own = open_checkpoint(settings.model, settings.revision, settings.trust_remote_code).weights
-    own.keep_as({name: name for name in own if name.startswith(mtp.at)})
-    tensors = [*given.unclaimed(), *own.unclaimed()]
-    return replace(checkpoint, weights=Weights(tensors, names.prefix, names.ignored))
-
-
-def _has_mtp(checkpoint: Checkpoint) -> bool:
-    """Whether it has an MTP layer. Raises if a tensor of the layer is missing or misshapen."""
-    if not checkpoint.spec.mtp:
-        return False
-    weights = copy(checkpoint.weights)
-    checker = Placer(ReferenceOps(torch.device("meta"), torch.float32))
-    keep_decoder(weights, checkpoint.spec)
-    return load_mtp(ModuleLoader(checkpoint.spec, weights, checker)) is not None
 
 
 def open_drafter(name: str, target: Checkpoint, device: Device) -> OpenedDrafter:
