@@ -43,6 +43,8 @@ class Scheduler(Generic[S]):
         self.states = RecurrentStates(state_count, page_size) if state_count else None
         self._page_size = page_size
         self._max_sequences = max_sequences
+        # A search that had few beams for a while can grow beyond the batch's size.
+        self._max_in_step = max(max_sequences, MAX_SEQUENCES)
         self._chunks = chunks
         self._attention_cost_position = attention_cost_position
 
@@ -180,8 +182,7 @@ class Scheduler(Generic[S]):
             most = self._max_chunk_tokens(extra)
             if sequence.images:
                 most = sequence.images.chunk(sequence.computed, most, 1 + budget)
-            # A search that had few beams for a while can grow beyond the batch's size.
-            if sequence.paused or not most or len(step) >= max(self._max_sequences, MAX_SEQUENCES):
+            if sequence.paused or not most or len(step) >= self._max_in_step:
                 index += 1
             elif sequence.is_tentative and self.states and not self.states.pool.available:
                 index += 1  # it needs a second slot, which is not worth a preemption
@@ -202,8 +203,8 @@ class Scheduler(Generic[S]):
         """
         if self.waiting.outranks(self.running[-1].priority):
             return 0
-        before, most = len(step), max(self._max_sequences, MAX_SEQUENCES)
-        for sequence in islice(self.running, first, first + most - before):
+        before = len(step)
+        for sequence in islice(self.running, first, first + self._max_in_step - before):
             if sequence.computed + 1 != len(sequence.tokens) or sequence is short:
                 break
             if (
@@ -295,12 +296,9 @@ class Scheduler(Generic[S]):
         if not self._has_seats(sequence, kept):
             return False
         _, _, tables = self._cached_prefix(sequence)
-        known, page_tables = len(sequence.tokens), self._page_tables
+        known = len(sequence.tokens)
         end = min(known, len(tables[0]) * self._page_size + most)
-        new = sum(
-            max(0, page_tables.pages_for(end if window else known) - len(table))
-            for table, window in zip(tables, page_tables.windows, strict=True)
-        )
+        new = sum(self._page_tables.missing_pages(tables, known, end))
         # A bound first, which spares counting every page in each step that the sequence waits.
         if new > self.pool.available + sum(len(x) for each in without for x in each.tables):
             return False

@@ -56,14 +56,11 @@ class Sequence:
         keys = self.page_keys
         for index in range(len(keys), count):
             start, stop = index * page_size, (index + 1) * page_size
-            before = keys[-1] if keys else self._root_key()
+            before = keys[-1] if keys else salt_key(self.salt, self.lora_version)
             if self.images:
                 before += self.images.digests(start, stop)
             keys.append(page_key(before, self.tokens[start:stop]))
         return keys[:count]
-
-    def _root_key(self) -> bytes:
-        return salt_key(self.salt, self.lora_version)
 
 
 @dataclass(slots=True)
@@ -91,3 +88,8 @@ class Segment:
 
     def slots_of(self, run: ImageRun) -> range:
         return range(max(run.start, self.cached), min(run.stop, self.cached + len(self.tokens)))
+
+
+def chain_state_slots(tokens: int, read: int, write: int = NO_SLOT) -> list[int]:
+    """The `state_slots` of tokens in a row: the first reads a state, and the last writes one."""
+    return [read] + [NO_SLOT] * (2 * tokens - 2) + [write]

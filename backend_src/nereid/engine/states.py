@@ -14,7 +14,7 @@ No state is ever copied. A slot that others need is only read, and the step writ
 from typing import NamedTuple
 
 from nereid.engine.pages import GONE, PagePool
-from nereid.engine.sequence import Sequence
+from nereid.engine.sequence import Sequence, chain_state_slots
 from nereid.ops.state_slots import MAX_STATE_WRITES, NO_SLOT, ZERO_STATE
 
 # Chat templates end a prompt with up to this many tokens that they leave out of the history.
@@ -92,7 +92,7 @@ class RecurrentStates:
         """A segment's `state_slots`, for the tokens up to `end`. `follower` is next in line."""
         start, size, read = sequence.computed, self._page_size, sequence.state
         self._make_writable(sequence)
-        slots = [read] + [NO_SLOT] * (2 * (end - start) - 2) + [sequence.state]
+        slots = chain_state_slots(end - start, read, sequence.state)
         if follower:
             sequence.snapshot_positions |= {self._common_prefix(sequence, follower, end)}
         inside = range(start - start % size + size, end, size)

@@ -27,21 +27,21 @@ def longest(pages: int, page_size: int, windows: Sequence[int | None], chunk: in
 
 class PageTables:
     def __init__(self, pool: PagePool, page_size: int, windows: Sequence[int | None]) -> None:
-        self._pool, self._size, self.windows = pool, page_size, windows
+        self._pool, self._size, self._windows = pool, page_size, windows
         self._sliding = [(number, window) for number, window in enumerate(windows) if window]
         self._is_plain = len(windows) == 1 and not self._sliding
 
     def cached(self, keys: list[bytes]) -> Tables:
         """The tables of the longest cached prefix that every layer can continue. Takes no page."""
-        found = [self._pool.find(_own(keys, table)) for table in range(len(self.windows))]
+        found = [self._pool.find(_own(keys, table)) for table in range(len(self._windows))]
         count, settled = len(keys), None
         while count != settled:
             settled = count
-            for pages, window in zip(found, self.windows, strict=True):
+            for pages, window in zip(found, self._windows, strict=True):
                 first = self._behind(window, count * self._size)
                 if GONE in pages[first:count]:
                     count = pages.index(GONE, first)
-        firsts = [self._behind(window, count * self._size) for window in self.windows]
+        firsts = [self._behind(window, count * self._size) for window in self._windows]
         return [[GONE] * at + pages[at:count] for pages, at in zip(found, firsts, strict=True)]
 
     def prepare_write(
@@ -52,8 +52,8 @@ class PageTables:
             table, size = tables[0], self._size
             if known <= size * len(table) and not self._pool.is_shared(table[start // size]):
                 return []
-        self.slide(tables, start)
-        return self.unshare(tables, start) if self.extend(tables, known, end) else None
+        self._slide(tables, start)
+        return self._unshare(tables, start) if self.extend(tables, known, end) else None
 
     def extend(self, tables: Tables, known: int, end: int, is_new: bool = False) -> bool:
         """Makes room for all known tokens, or only up to `end` in a window. All or nothing.
@@ -62,10 +62,7 @@ class PageTables:
         """
         if not is_new and known <= self._size * min(map(len, tables)):  # as in most steps
             return True
-        missing = [
-            max(0, self.pages_for(end if window else known) - len(table))
-            for table, window in zip(tables, self.windows, strict=True)
-        ]
+        missing = self.missing_pages(tables, known, end)
         shared = [page for table in tables for page in table if page != GONE] if is_new else []
         if (pages := self._pool.acquire(shared, sum(missing))) is None:
             return False
@@ -74,7 +71,28 @@ class PageTables:
             table += pages[taken : (taken := taken + count)]
         return True
 
-    def unshare(self, tables: Tables, slot: int) -> list[PageCopy] | None:
+    def missing_pages(self, tables: Tables, known: int, end: int) -> list[int]:
+        """How many pages `extend` would add to each table."""
+        return [
+            max(0, self._pages_for(end if window else known) - len(table))
+            for table, window in zip(tables, self._windows, strict=True)
+        ]
+
+    def publish(self, tables: Tables, index: int, key: bytes) -> None:
+        for number, table in enumerate(tables):
+            if table[index] != GONE:
+                self._pool.publish(table[index], _own([key], number)[0])
+
+    def shorten(self, tables: Tables, slots: int) -> None:
+        kept = self._pages_for(slots)
+        # Page by page, so that the pool evicts a prefix from its end in all tables together.
+        ends = range(kept, max(map(len, tables), default=0))
+        pages = (table[index] for index in ends for table in tables if index < len(table))
+        self._pool.release([page for page in pages if page != GONE])
+        for table in tables:
+            del table[kept:]
+
+    def _unshare(self, tables: Tables, slot: int) -> list[PageCopy] | None:
         """Replaces shared pages that hold this slot with copies. None if too few are free."""
         index = slot // self._size
         sharing = [n for n, table in enumerate(tables) if self._pool.is_shared(table[index])]
@@ -88,28 +106,14 @@ class PageTables:
             tables[number][index] = page
         return copies
 
-    def publish(self, tables: Tables, index: int, key: bytes) -> None:
-        for number, table in enumerate(tables):
-            if table[index] != GONE:
-                self._pool.publish(table[index], _own([key], number)[0])
-
-    def slide(self, tables: Tables, computed: int) -> None:
+    def _slide(self, tables: Tables, computed: int) -> None:
         for number, window in self._sliding:
             table = tables[number]
             if (first := count_gone(table)) < (end := self._behind(window, computed)):
                 self._pool.release(table[first:end])
                 table[first:end] = [GONE] * (end - first)
 
-    def shorten(self, tables: Tables, slots: int) -> None:
-        kept = self.pages_for(slots)
-        # Page by page, so that the pool evicts a prefix from its end in all tables together.
-        ends = range(kept, max(map(len, tables), default=0))
-        pages = (table[index] for index in ends for table in tables if index < len(table))
-        self._pool.release([page for page in pages if page != GONE])
-        for table in tables:
-            del table[kept:]
-
-    def pages_for(self, slots: int) -> int:
+    def _pages_for(self, slots: int) -> int:
         return -(-slots // self._size)
 
     def _behind(self, window: int | None, computed: int) -> int:

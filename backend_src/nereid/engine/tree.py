@@ -28,10 +28,10 @@ class Tree:
             self.chances.append(confidence * (1 if parent == ROOT else self.chances[parent]))
         return node
 
-    def add_chain(self, tokens: Iterable[int], parent: int = ROOT) -> int:
+    def add_chain(self, tokens: Iterable[int]) -> None:
+        parent = ROOT
         for token in tokens:
             parent = self.add(parent, token)
-        return parent
 
     def child(self, parent: int, token: int) -> int | None:
         return self._nodes.get((parent, token))

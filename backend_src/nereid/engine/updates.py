@@ -24,7 +24,10 @@ class Updates:
         self.version = settings.weights_version
         self.request_id: str | None = None  # of the one under way
         self._patience, self._scheduler, self._plan = settings.update_wait_seconds, scheduler, plan
-        self._is_writing = self._is_spoiled = False
+        self._writes: Iterator[None] = iter(())
+        self._deadline = 0.0  # for running requests to end
+        self._is_writing = False
+        self._is_spoiled = False  # a write raised, and left a mix of two versions
 
     def begin(self, request_id: str, weights: NewWeights) -> None:
         if self.request_id is not None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.sequence import Segment
+from nereid.engine.sequence import Segment, chain_state_slots
 from nereid.ops.interface import PAGE_SIZE, RANK_UNIT, Attention, Batch, Matrix, Norm, Ops
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
@@ -169,7 +169,7 @@ def _batches(device: torch.device, context_length: int) -> Iterator[Batch]:
             parents = TREE if rows == len(TREE) else []
             segment = Segment(pages, cached[index], [0] * rows, 1, parents)
             read = index if cached[index] else ZERO_STATE
-            segment.state_slots = [read, *[NO_SLOT] * (2 * rows - 2), index]
+            segment.state_slots = chain_state_slots(rows, read, index)
             segments.append(segment)
             cached[index] += rows
         batch = make_batch(segments, device)

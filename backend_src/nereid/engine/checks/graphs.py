@@ -5,9 +5,9 @@ from functools import partial
 
 from nereid.devices.findings import Finding
 from nereid.engine.runners.static import StaticRunner
-from nereid.engine.sequence import Segment
+from nereid.engine.sequence import Segment, chain_state_slots
 from nereid.model.spec import DecoderSpec
-from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
+from nereid.ops.state_slots import ZERO_STATE
 
 PROMPT_TOKENS = 3
 # A compiler rounds at other places, and in 16 bits that adds up over a deep model's layers.
@@ -22,8 +22,8 @@ def check_graphs(runner: StaticRunner, spec: DecoderSpec, mode: str) -> Iterator
     prompt = Segment(first, 0, tokens[:-1], 1, more_pages=more)
     decoding = Segment(first, length, tokens[-1:], 1, more_pages=more)
     if runner.state_count:
-        prompt.state_slots = [ZERO_STATE, *[NO_SLOT] * (2 * length - 2), 0]
-        decoding.state_slots = [0, NO_SLOT]
+        prompt.state_slots = chain_state_slots(length, ZERO_STATE, 0)
+        decoding.state_slots = chain_state_slots(1, 0)
     for title, segment in ("a prompt", prompt), ("decoding", decoding):
         finding = Finding.of("graphs", title, partial(_error, runner, segment), TOLERANCES[mode])
         yield finding

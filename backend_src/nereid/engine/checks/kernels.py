@@ -14,11 +14,11 @@ from nereid.engine.checks.comparison import Arguments, Comparison, named
 from nereid.engine.checks.sampling import check_sampling
 from nereid.engine.runners.batches import make_batch
 from nereid.engine.runners.images import first_image_position
-from nereid.engine.sequence import Segment
+from nereid.engine.sequence import Segment, chain_state_slots
 from nereid.model.network import Network
 from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import ARITHMETIC_OPS, Batch, ClampedSwiglu, Ops
-from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
+from nereid.ops.state_slots import ZERO_STATE
 
 # A row's error, as a share of its length. Rounding to fp8, the coarsest, costs about 0.03.
 TOLERANCE, FLOAT32_TOLERANCE = 0.08, 0.002
@@ -82,7 +82,7 @@ def _trace(network: Network, surveys: list[Survey]) -> None:
             stack.enter_context(survey.listening())
         for rows in (2, 1):
             segment = Segment([0], 0, [0] * rows, rows, more_pages=[[0]] * (tables - 1))
-            segment.state_slots = [ZERO_STATE, *[NO_SLOT] * (2 * rows - 1)]
+            segment.state_slots = chain_state_slots(rows, ZERO_STATE)
             batch = make_batch([segment], network.ops.device, first_image_position(network))
             network.logits(network.forward(batch, cache)[0])
 

@@ -26,8 +26,7 @@ log = logging.getLogger(__name__)
 
 def with_images(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     """The checkpoint with its `vision`, if it has all that images need. Text needs none of it."""
-    path = checkpoint.folder / "config.json"
-    config = read_json(path) if settings.max_images and path.exists() else {}
+    config = _read_if_present(checkpoint.folder / "config.json") if settings.max_images else {}
     if config.get("model_type") not in VISION:
         return checkpoint
     try:
@@ -69,7 +68,7 @@ def _with_vision(checkpoint: Checkpoint, values: dict[str, Any], settings: Setti
     if spec.two_way and (length := layout.shape(1, 1).length) > settings.prefill_tokens:
         raise StartupError(f"an image's {length} tokens must fit in --max-prefill-tokens")
     # Older checkpoints keep the template that knows of images apart from the tokenizer's.
-    template = _read(folder / "chat_template.json").get("chat_template")
+    template = _read_if_present(folder / "chat_template.json").get("chat_template")
     if not template or settings.chat_template or (folder / "chat_template.jinja").exists():
         template = data.chat_template
     return replace(
@@ -81,11 +80,11 @@ def _with_vision(checkpoint: Checkpoint, values: dict[str, Any], settings: Setti
 
 
 def _processor_values(folder: Path, settings: Settings) -> dict[str, Any]:
-    values = _read(folder / "processor_config.json").get("image_processor")
-    if not (values := values or _read(folder / "preprocessor_config.json")):
+    values = _read_if_present(folder / "processor_config.json").get("image_processor")
+    if not (values := values or _read_if_present(folder / "preprocessor_config.json")):
         raise StartupError("the checkpoint has no preprocessor_config.json")
     return dict(values) | msgspec.json.decode(settings.image_processor or "{}", type=dict[str, Any])
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_if_present(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}

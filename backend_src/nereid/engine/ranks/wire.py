@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -55,7 +55,7 @@ class Step(Message):
         )
 
     def segments(self) -> list[Segment]:
-        segments = [replace(Segment(**each), tokens=[0] * each["tokens"]) for each in self.fields]
+        segments = [Segment(**each | {"tokens": [0] * each["tokens"]}) for each in self.fields]
         for segment in segments:
             segment.image_runs = list(map(ImageRun._make, segment.image_runs))
         return segments

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from nereid.engine import tables
 from nereid.engine.search.draws import Draw, Drawn
-from nereid.engine.sequence import Segment
+from nereid.engine.sequence import Segment, chain_state_slots
 from nereid.model.lora.buffers import LoraBuffers
 from nereid.ops.interface import PAGE_SIZE
-from nereid.ops.state_slots import NO_SLOT
 
 
 @dataclass
@@ -101,7 +100,7 @@ class Runner(ABC):
         # Each has its own state, since reading and writing those is much of a row's cost.
         for index, segment in enumerate(segments if self.state_count else []):
             slot = index % self.state_count
-            segment.state_slots = [slot, *[NO_SLOT] * (2 * tokens - 2), slot]
+            segment.state_slots = chain_state_slots(tokens, slot, slot)
         return segments
 
 

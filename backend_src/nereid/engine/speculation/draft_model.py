@@ -4,11 +4,10 @@ from nereid.engine.pages import PagePool
 from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch
-from nereid.engine.sequence import Segment, Sequence
+from nereid.engine.sequence import Segment, Sequence, chain_state_slots
 from nereid.engine.speculation.drafter import DraftRequest, Guesses, LevelDrafter, Pick, likeliest
 from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import PAGE_SIZE
-from nereid.ops.state_slots import NO_SLOT
 from nereid.options import MAX_DRAFT_LENGTH
 
 # A long prompt is read over several steps, in which it gets no draft.
@@ -101,7 +100,7 @@ class DraftModel(LevelDrafter):
             cached = sequence.computed + len(drafted) - 1
             return Segment(pages, cached, drafted[-1:], 1, more_pages=more)
         # All the guesses so far, from the state before them, which stays as it is.
-        slots = [sequence.state, *[NO_SLOT] * (2 * len(drafted) - 1)]
+        slots = chain_state_slots(len(drafted), sequence.state)
         return Segment(
             pages, sequence.computed, list(drafted), 1, more_pages=more, state_slots=slots
         )
