@@ -14,6 +14,7 @@ from nereid.gateway.tools.grammars import reply_grammar
 from nereid.gateway.tools.syntax import SYNTAXES
 from nereid.gateway.vocabulary import Vocabulary
 from nereid.text.lark import quoted
+from nereid.text.template import Message
 from nereid.text.thoughts import THINK, ThoughtMarks, ThoughtTracker
 from nereid_client import (
     CallEnd,
@@ -50,6 +51,14 @@ class End(NamedTuple):
 Event = Start | ReplyEvent | End
 
 
+async def chat_prompt(
+    context: RequestContext, card: ModelCard, conversation: Conversation
+) -> tuple[list[Message], dict[str, Any]]:
+    """The messages for Triton, and the options that render them, with the images loaded."""
+    await context.request.state.pictures.load(context, card, conversation)
+    return for_template(conversation, card.format_for(has_tools=bool(conversation.tools.tools)))
+
+
 class AssistantRequest:
     """A conversation as a request to Triton: its `messages` and `options`."""
 
@@ -57,14 +66,14 @@ class AssistantRequest:
         self,
         card: ModelCard,
         conversation: Conversation,
+        messages: list[Message],
         options: dict[str, Any],
         inline_reasoning: bool,
     ) -> None:
         self.card, self.conversation, self.vocabulary = card, conversation, Vocabulary([])
         self.format = card.format_for(has_tools=bool(conversation.tools.tools))
         self.marks = ThoughtMarks(*self.format.thought_marks or THINK)
-        self.messages, rendering = for_template(conversation, self.format)
-        self.options = options | rendering
+        self.messages, self.options = messages, options
         self.is_guided = bool(options.get("guided_decoding_guide_type"))
         self.shows_special_tokens = options.get("skip_special_tokens") is False
         # Guided text must be just what the guide allows, and no client looks for other marks.
@@ -83,8 +92,8 @@ class AssistantRequest:
         inline_reasoning: bool = False,
     ) -> "AssistantRequest":
         """`options` are those of Triton that the API has set, with any guide for the text."""
-        await context.request.state.pictures.load(context, card, conversation)
-        request = cls(card, conversation, options, inline_reasoning)
+        messages, rendering = await chat_prompt(context, card, conversation)
+        request = cls(card, conversation, messages, options | rendering, inline_reasoning)
         if request.has_marks or options.get("stop_words") or options.get("return_log_probs"):
             request.vocabulary = await context.model.vocabulary()
         if request.has_marks:  # many are special tokens

@@ -11,7 +11,6 @@ from nereid.gateway.admission import QueuePlaces
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.triton_client import TritonClient
 from nereid.gateway.vocabulary import Vocabulary
-from nereid.gateway.workers import Workers
 from nereid.options import check_reply_size
 from nereid.settings import Settings
 from nereid_client import Completion, Embedding, ModelCard, NereidError, Prompt, Tls
@@ -40,13 +39,13 @@ def likeliest_first(replies: list[Completion]) -> list[Completion]:
 
 
 class ServedModel:
-    def __init__(self, client: TritonClient, places: QueuePlaces | None = None) -> None:
+    def __init__(self, client: TritonClient, places: QueuePlaces) -> None:
         self.client = client
         self._card_time, self._digest = -math.inf, ""
         self._fetching = asyncio.Lock()
         self._describing: asyncio.Task[None] | None = None
         self._vocabulary = Vocabulary([])
-        self._places = places or QueuePlaces(Workers())
+        self._places = places
 
     async def card(self, max_age: float = CARD_CACHE_SECONDS) -> ModelCard:
         if time.monotonic() - self._card_time > max_age:
@@ -159,13 +158,21 @@ class ServedModel:
     async def _check_prompt_scores(
         self, card: ModelCard, prompts: Sequence[Prompt], options: Any
     ) -> None:
+        """Refuses prompts whose log probabilities would be over a reply's limit."""
         per_token = options["num_return_sequences"] * (1 + (options["num_top_log_probs"] or 0))
+        if per_token * sum(map(_max_token_count, prompts)) <= card.max_reply_log_probs:
+            return
         tokens = 0
-        # A text has at most a token for each byte, and a BOS. Most are let in without counting.
-        most = sum(len(x.encode()) + 2 if isinstance(x, str) else len(x) for x in prompts)
-        for prompt in prompts if most * per_token > card.max_reply_log_probs else ():
+        for prompt in prompts:
             tokens += len(await self.client.tokenize(prompt, options))
             check_reply_size(tokens * per_token, card.max_reply_log_probs)
+
+
+def _max_token_count(prompt: Prompt) -> float:
+    """An upper bound that needs no tokenizing. A chat has none, as its template adds text."""
+    if isinstance(prompt, str):
+        return len(prompt.encode()) + 2  # a token for each byte, a BOS and an EOS
+    return len(prompt) if isinstance(prompt[0], int) else math.inf
 
 
 def _with_time_left(options: Any, arrived: float) -> Any:

@@ -8,14 +8,13 @@ from msgspec import Meta, field
 from nereid.gateway.anthropic.blocks import Block, Message, ToolChoice, selection_of, turns_of
 from nereid.gateway.anthropic.output import MessageWriter
 from nereid.gateway.api_error import ApiError
-from nereid.gateway.assistant import AssistantRequest
+from nereid.gateway.assistant import AssistantRequest, chat_prompt
 from nereid.gateway.bodies import NoOpValues, StrictBody, read_as
 from nereid.gateway.conversation import Conversation, Thinking
 from nereid.gateway.model import guide
 from nereid.gateway.openai import models
 from nereid.gateway.openai.fields import BOUNDED_LIST, ReplyRequest
 from nereid.gateway.openai.thinking import ThinkingObject, merged
-from nereid.gateway.prompting import for_template
 from nereid.gateway.request_context import Events, RequestContext
 from nereid.gateway.triton_client import ANY_LENGTH
 from nereid.text.prompts import MAX_MESSAGES
@@ -98,8 +97,6 @@ async def create(context: RequestContext) -> Any:
 async def count_tokens(context: RequestContext) -> Any:
     request = read_as(MessagesRequest, context.body, NO_OP_VALUES)
     conversation, card = request.conversation(), await models.find(context, request.model)
-    await context.request.state.pictures.load(context, card, conversation)
-    chat_format = card.format_for(has_tools=bool(conversation.tools.tools))
-    messages, options = for_template(conversation, chat_format)
+    messages, options = await chat_prompt(context, card, conversation)
     ids = await context.model.client.tokenize(messages, options | ANY_LENGTH)
     return {"input_tokens": len(ids)}

@@ -73,6 +73,11 @@ class ChatRequest(SamplingRequest, kw_only=True):
     prompt_cache_key: Any = None
     prompt_cache_retention: Any = None
 
+    def __post_init__(self) -> None:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        # The default is left unset, since an older model repository lacks the tensor.
+        self.add_special_tokens = self.add_special_tokens or None
+
     @property
     def shows_reasoning(self) -> bool:
         return self.include_reasoning and not getattr(self.reasoning, "exclude", False)
@@ -92,8 +97,6 @@ class ChatRequest(SamplingRequest, kw_only=True):
 
 async def chat(context: RequestContext) -> Any:
     request = read_as(ChatRequest, context.body, NO_OP_VALUES)
-    request.max_tokens = request.max_completion_tokens or request.max_tokens
-    request.add_special_tokens = request.add_special_tokens or None
     if request.top_logprobs and not request.logprobs:
         raise ApiError("top_logprobs: it needs logprobs to be true")
     conversation = request.conversation()

@@ -35,12 +35,15 @@ class CompletionRequest(SamplingRequest, kw_only=True):
     echo: bool = False
     logprobs: TopLogProbsCount | None = None
 
+    def __post_init__(self) -> None:
+        # The default is left unset, since an older model repository lacks the tensor.
+        if self.add_special_tokens:
+            self.add_special_tokens = None
+
 
 async def complete(context: RequestContext) -> Any:
     request = read_as(CompletionRequest, context.body, NO_OP_VALUES)
     prompts = prompts_in("prompt", request.prompt, MAX_PROMPTS)
-    if request.add_special_tokens:  # as for any text, so an older model repository serves it too
-        request.add_special_tokens = None
     card = await models.find(context, request.model)
     options = request.options(card, request.logprobs)
     is_scored = request.logprobs is not None

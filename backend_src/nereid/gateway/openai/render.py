@@ -5,19 +5,17 @@ They take the body of the request that will follow, and answer with only `token_
 
 from typing import Any
 
+from nereid.gateway.assistant import chat_prompt
 from nereid.gateway.bodies import read_as
 from nereid.gateway.openai import chat, completions, models
 from nereid.gateway.openai.fields import prompts_in
-from nereid.gateway.prompting import for_template
 from nereid.gateway.request_context import RequestContext
 
 
 async def render_chat(context: RequestContext) -> Any:
     request = read_as(chat.ChatRequest, context.body, chat.NO_OP_VALUES)
-    request.max_tokens = request.max_completion_tokens or request.max_tokens
     card, conversation = await models.find(context, request.model), request.conversation()
-    chat_format = card.format_for(has_tools=bool(conversation.tools.tools))
-    messages, rendering = for_template(conversation, chat_format)
+    messages, rendering = await chat_prompt(context, card, conversation)
     options = request.options(card, None) | rendering
     return {"token_ids": await context.model.client.tokenize(messages, options)}
 

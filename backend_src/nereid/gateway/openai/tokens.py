@@ -4,10 +4,10 @@ from typing import Any
 
 from nereid.gateway import large_replies
 from nereid.gateway.api_error import ApiError
+from nereid.gateway.assistant import chat_prompt
 from nereid.gateway.bodies import StrictBody, read_as
 from nereid.gateway.openai import models
 from nereid.gateway.openai.chat import ChatRequest
-from nereid.gateway.prompting import for_template
 from nereid.gateway.request_context import RequestContext
 from nereid.gateway.triton_client import ANY_LENGTH
 from nereid_client import Prompt
@@ -43,12 +43,12 @@ async def tokenize(context: RequestContext) -> Any:
     of_chat = {name: getattr(request, name) for name in ("messages", *CHAT_FIELDS)}
     if request.messages is not None:
         conversation = read_as(ChatRequest, of_chat).conversation()
-        await context.request.state.pictures.load(context, card, conversation)
-        chat_format = card.format_for(has_tools=bool(conversation.tools.tools))
-        prompt, options = for_template(conversation, chat_format)
+        prompt, options = await chat_prompt(context, card, conversation)
     elif unused := [name for name, value in of_chat.items() if value is not None]:
         raise ApiError(f"{unused[0]}: it needs messages, not a prompt")
-    options["add_special_tokens"] = request.add_special_tokens
+    # Only text gets them by default. An older model repository lacks the tensor.
+    if request.add_special_tokens != isinstance(prompt, str):
+        options["add_special_tokens"] = request.add_special_tokens
     ids = await context.model.client.tokenize(prompt, options | ANY_LENGTH)
     labels = None
     if request.return_token_strs:
