@@ -14,8 +14,6 @@ import torch
 from msgspec import structs
 
 from nereid.errors import StartupError
-from nereid.model.adapter.network import Adapted, adapting
-from nereid.model.adapter.survey import survey
 from nereid.model.chat_templates import with_chat_template
 from nereid.model.decoder import build_decoder
 from nereid.model.differences import config_differences, spec_differences
@@ -33,6 +31,8 @@ from nereid.model.quantized.scheme import Scheme, take_scheme
 from nereid.model.quantized.tensors import join_quantized
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
+from nereid.model.transformers_fallback.network import TransformersNetwork, explaining_failures
+from nereid.model.transformers_fallback.probe import probe_model
 from nereid.model.vision import Vision
 from nereid.model.weights.plan import LoadPlan, Placer
 from nereid.model.weights.policy import PlacementPolicy
@@ -55,7 +55,7 @@ class Checkpoint:
     eos_ids: frozenset[int]
     build: Build = build_decoder
     # Its config.json, if it is of no family. The spec then gives only its sizes.
-    adapted_config: dict[str, Any] | None = None
+    fallback_config: dict[str, Any] | None = None
     scheme: Scheme | None = None  # of a folder that comes quantized
     vision: Vision | None = None  # set if images are served
 
@@ -66,7 +66,7 @@ class Checkpoint:
         return plan
 
     def require_family(self, asker: str) -> None:
-        if self.adapted_config:
+        if self.fallback_config:
             raise StartupError(f"{asker} needs a model of one of the built-in families")
 
     def within_context(self, settings: Settings) -> "Checkpoint":
@@ -137,15 +137,15 @@ def is_gguf(name: str) -> bool:
 
 
 def open_folder(folder: Folder) -> Checkpoint:
-    config, scheme, adapted_config = folder.read_config(), scheme_in(folder.path), None
+    config, scheme, fallback_config = folder.read_config(), scheme_in(folder.path), None
     build: Build = build_decoder
     if config.model_type in FAMILIES:
         spec = family_spec(config)
     else:
-        with adapting(config):
-            found = survey(config, folder.trusts_code)
-        spec, build = found.spec, partial(Adapted, found)
-        adapted_config = _plain_config(folder.path / "config.json")
+        with explaining_failures(config):
+            probe = probe_model(config, folder.trusts_code)
+        spec, build = probe.spec, partial(TransformersNetwork, probe)
+        fallback_config = _plain_config(folder.path / "config.json")
     path = folder.path / "generation_config.json"
     generation_config = read_json(path) if path.exists() else {}
     eos = generation_config.get("eos_token_id", getattr(config, "eos_token_id", None))
@@ -163,7 +163,7 @@ def open_folder(folder: Folder) -> Checkpoint:
         generation_config=generation_config,
         eos_ids=_eos_ids(eos) | (frozenset() if path.exists() else _end_of_turn(tokenizer)),
         build=build,
-        adapted_config=adapted_config,
+        fallback_config=fallback_config,
         scheme=scheme,
     )
 
@@ -207,8 +207,8 @@ def _config_differences(served: Checkpoint, path: Path) -> list[str]:
     if not path.exists():
         return []
     values = _plain_config(path)
-    if served.adapted_config:
-        return config_differences(served.adapted_config, values)
+    if served.fallback_config:
+        return config_differences(served.fallback_config, values)
     if (kind := values.pop("model_type", None)) not in FAMILIES:
         return ["model_type"]
     return spec_differences(served.spec, family_spec(make_config(kind, values)))

@@ -38,7 +38,7 @@ class MaskRule:
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorSpec:
     """A parameter or a saved buffer. If it is tied, it has several names."""
 
     names: list[str]
@@ -63,15 +63,17 @@ class Skeleton:
                 experts_implementation="eager",
                 trust_remote_code=trust_remote_code,
             ).eval()
-        slots: dict[int, Slot] = {}
+        tensors: dict[int, TensorSpec] = {}
         for name, values in self.model.state_dict(keep_vars=True).items():
             owner = self.model.get_submodule(name.rpartition(".")[0])
             is_flipped = isinstance(owner, transformers.Conv1D) or (
                 values.dim() == 3 and getattr(owner, "is_transposed", False)
             )
-            slot = slots.setdefault(id(values), Slot([], values.shape, values.dtype, is_flipped))
-            slot.names.append(name)
-        self.slots = list(slots.values())
+            tensor = tensors.setdefault(
+                id(values), TensorSpec([], values.shape, values.dtype, is_flipped)
+            )
+            tensor.names.append(name)
+        self.tensors = list(tensors.values())
 
     def put(self, name: str, value: object) -> None:
         """As it is, so that a change in place reaches the module."""

@@ -9,14 +9,20 @@ import transformers
 from torch import Tensor, nn
 
 from nereid.errors import StartupError
-from nereid.model.adapter.operands import NeedsValues, Operand
-from nereid.model.adapter.skeleton import OWN_MASK, PROBED, MaskRule, Skeleton, register_hooks
 from nereid.model.compat import IS_OLD
 from nereid.model.families.configs import ORIGINAL
 from nereid.model.layers.attention import AttentionSpec
 from nereid.model.layers.block import BlockSpec, LayerSpec
 from nereid.model.layers.mlp import MlpSpec
 from nereid.model.spec import DecoderSpec, Names, NormSpec
+from nereid.model.transformers_fallback.skeleton import (
+    OWN_MASK,
+    PROBED,
+    MaskRule,
+    Skeleton,
+    register_hooks,
+)
+from nereid.model.transformers_fallback.weight_proxy import NeedsValues, WeightProxy
 from nereid.ops.interface import Attention
 
 TOKENS = 3
@@ -27,17 +33,17 @@ OLD_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked
 
 
 @dataclass(frozen=True)
-class Survey:
+class ModelProbe:
     config: Any
     trust_remote_code: bool
     spec: DecoderSpec
     attentions: dict[str, Attention]  # by module, in the order of their calls
     body: str  # the module that gives the final states
     output_type: type  # in which it gives them
-    placed: set[str]  # the kinds of slot that are only multiplied by, or looked up in
+    placed: set[str]  # the kinds of tensor that are only multiplied by, or looked up in
 
 
-def survey(config: Any, trust_remote_code: bool) -> Survey:
+def probe_model(config: Any, trust_remote_code: bool) -> ModelProbe:
     if IS_OLD:
         raise StartupError("that needs transformers 5")
     register_hooks()
@@ -48,13 +54,15 @@ def survey(config: Any, trust_remote_code: bool) -> Survey:
     skeleton = Skeleton(config, trust_remote_code)
     if any(isinstance(module, nn.Conv1d) for module in skeleton.model.modules()):
         raise StartupError("it has state-space or convolutional layers")
-    placed = {slot.kind for slot in skeleton.slots if len(slot.shape) in (2, 3)}
+    placed = {tensor.kind for tensor in skeleton.tensors if len(tensor.shape) in (2, 3)}
     while True:
         try:
             calls, body, output = _run_on_zeros(skeleton, placed)
             break
         except NeedsValues as need:
-            placed.remove(next(slot.kind for slot in skeleton.slots if need.args[0] in slot.names))
+            placed.remove(
+                next(tensor.kind for tensor in skeleton.tensors if need.args[0] in tensor.names)
+            )
     modules = {call.module for call in calls}
     if not len(calls) == len(modules) == text.num_hidden_layers:
         raise StartupError(
@@ -66,11 +74,13 @@ def survey(config: Any, trust_remote_code: bool) -> Survey:
     if len({(each.kv_heads, each.head_dim) for each in attentions.values()}) > 1:
         raise StartupError("its layers' keys and values differ in size")
     spec = _spec(text, list(attentions.values()), length, output.last_hidden_state.shape[-1])
-    return Survey(config, trust_remote_code, spec, attentions, names[body], type(output), placed)
+    return ModelProbe(
+        config, trust_remote_code, spec, attentions, names[body], type(output), placed
+    )
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionCall:
     module: nn.Module
     queries: Tensor  # [1, heads, tokens, width], as are the next two
     keys: Tensor
@@ -113,18 +123,20 @@ class Call:
         return window if window < len(keys) else None
 
 
-def _run_on_zeros(skeleton: Skeleton, placed: set[str]) -> tuple[list[Call], nn.Module, Any]:
-    for slot in skeleton.slots:
-        value: object = torch.zeros((), dtype=slot.dtype).expand(slot.shape)
-        if slot.kind in placed:
-            value = Operand(slot.names[0], slot.shape, slot.is_flipped)
-        for name in slot.names:
+def _run_on_zeros(
+    skeleton: Skeleton, placed: set[str]
+) -> tuple[list[AttentionCall], nn.Module, Any]:
+    for tensor in skeleton.tensors:
+        value: object = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        if tensor.kind in placed:
+            value = WeightProxy(tensor.names[0], tensor.shape, tensor.is_flipped)
+        for name in tensor.names:
             skeleton.put(name, value)
-    calls: list[Call] = []
+    calls: list[AttentionCall] = []
     finished: list[tuple[nn.Module, Any]] = []
 
     def attend(*arguments: Any) -> Tensor:
-        calls.append(call := Call(*arguments))
+        calls.append(call := AttentionCall(*arguments))
         return torch.zeros(1, TOKENS, call.queries.shape[1], call.values.shape[-1])
 
     with ExitStack() as hooks, skeleton.attending(attend, PROBED), torch.no_grad():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nereid.errors import StartupError
-from nereid.model.adapter.driver import Driver
+from nereid.model.transformers_fallback.packed_model import PackedModel
 from nereid.ops.interface import PAGE_SIZE, Batch, Ops
 from nereid.ops.reference import ReferenceOps
 
@@ -26,32 +26,32 @@ SHARE = 0.8
 Chunk = tuple[int, range]  # a sequence, and positions in it
 
 
-def check(driver: Driver, ops: Ops) -> None:
-    spec, pick = driver.survey.spec, random.Random(0)
+def check_against_eager(packed: PackedModel, ops: Ops) -> None:
+    spec, pick = packed.probe.spec, random.Random(0)
     ids = [pick.choices(range(spec.vocab_size), k=min(n, spec.context_length)) for n in LENGTHS]
     is_rounded = ops.dtype != torch.float32 or ops.int8_activations
     with torch.no_grad():
         ops.begin(_batch(ids, [(0, range(len(ids[0])))], ops.device))
-        eager = [_run_eager(driver, torch.tensor([own], device=ops.device)) for own in ids]
-        errors = _run_paged(driver, ops, ids, eager)
+        eager = [_run_eager(packed, torch.tensor([own], device=ops.device)) for own in ids]
+        errors = _run_paged(packed, ops, ids, eager)
     for name, rows in errors.items():
         error = float(torch.cat(rows).quantile(SHARE))
         if not error <= (5e-3 if is_rounded else 1e-3):
             raise StartupError(f"in packed steps its {name} is {error:.1%} off the eager model's")
 
 
-def _run_eager(driver: Driver, tokens: Tensor) -> dict[str, Tensor]:
+def _run_eager(packed: PackedModel, tokens: Tensor) -> dict[str, Tensor]:
     results: dict[str, Tensor] = {}
-    with _watching(driver, lambda name, rows: results.update({name: rows.clone()})):
-        results["output"] = driver.skeleton.model(input_ids=tokens, use_cache=False).logits[0]
+    with _watching(packed, lambda name, rows: results.update({name: rows.clone()})):
+        results["output"] = packed.skeleton.model(input_ids=tokens, use_cache=False).logits[0]
     return results
 
 
 def _run_paged(
-    driver: Driver, ops: Ops, ids: list[list[int]], eager: list[dict[str, Tensor]]
+    packed: PackedModel, ops: Ops, ids: list[list[int]], eager: list[dict[str, Tensor]]
 ) -> dict[str, list[Tensor]]:
     exact = ReferenceOps(ops.device, torch.float32)
-    attentions = list(driver.survey.attentions.values())
+    attentions = list(packed.probe.attentions.values())
     cache = exact.kv_cache(len(attentions), PAGES * len(ids), attentions[0])
     errors: dict[str, list[Tensor]] = {name: [] for name in eager[0]}
 
@@ -63,11 +63,11 @@ def _run_paged(
             rows.copy_(wanted)
 
         ops.begin(batch := _batch(ids, step, ops.device))
-        with _watching(driver, correct):
-            states = driver.states(
+        with _watching(packed, correct):
+            states = packed.states(
                 batch, lambda n, how, qkv: exact.attend(qkv, how, cache[n], batch)
             )
-        correct("output", driver.logits(states))
+        correct("output", packed.logits(states))
 
     left = [range(len(own)) for own in ids]
     for turn in range(max(LENGTHS)):
@@ -78,15 +78,15 @@ def _run_paged(
     return errors
 
 
-def _watching(driver: Driver, watch: Callable[[str, Tensor], None]) -> ExitStack:
+def _watching(packed: PackedModel, watch: Callable[[str, Tensor], None]) -> ExitStack:
     """Shows `watch` the rows that each attention module gives, and each layer around one."""
 
     def hook(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         rows = output if isinstance(output, Tensor) else output[0]
         watch(name, rows.movedim(-2, 0))  # a layer may carry several residual streams
 
-    model, hooks = driver.skeleton.model, ExitStack()
-    for attention in driver.survey.attentions:
+    model, hooks = packed.skeleton.model, ExitStack()
+    for attention in packed.probe.attentions:
         path = attention.split(".")
         layers = [".".join(path[: n + 1]) for n, part in enumerate(path) if part.isdigit()]
         for name in {attention, *layers[:1]}:

@@ -8,19 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nereid.model.adapter.skeleton import Skeleton
-from nereid.model.adapter.survey import Survey
+from nereid.model.transformers_fallback.probe import ModelProbe
+from nereid.model.transformers_fallback.skeleton import Skeleton
 from nereid.ops.interface import Attention, Batch
 
 
 @dataclass(frozen=True)
-class Driver:
+class PackedModel:
     skeleton: Skeleton
-    survey: Survey
+    probe: ModelProbe
 
     def states(self, batch: Batch, attend: Callable[[int, Attention, Tensor], Tensor]) -> Tensor:
         """For every row. `attend` takes a layer's number, its attention, and its packed qkv."""
-        layers = enumerate(self.survey.attentions.values())
+        layers = enumerate(self.probe.attentions.values())
 
         def hook(module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
             index, attention = next(layers)
@@ -32,7 +32,7 @@ class Driver:
             mixed = attend(index, attention, torch.cat(parts, 1).flatten(1)).float()
             return mixed.view(1, len(mixed), -1, width)[..., : values.shape[-1]].contiguous()
 
-        body = self.skeleton.model.get_submodule(self.survey.body)
+        body = self.skeleton.model.get_submodule(self.probe.body)
         tokens, positions = batch.tokens.long()[None], batch.positions.long()[None]
         with self.skeleton.attending(hook), torch.no_grad():
             output = body(input_ids=tokens, position_ids=positions, use_cache=False)
@@ -41,8 +41,8 @@ class Driver:
 
     def logits(self, states: Tensor) -> Tensor:
         """The whole model but its body, since each scales or caps logits in its own way."""
-        body = self.skeleton.model.get_submodule(self.survey.body)
-        body.forward = lambda *_, **__: self.survey.output_type(last_hidden_state=states[None])
+        body = self.skeleton.model.get_submodule(self.probe.body)
+        body.forward = lambda *_, **__: self.probe.output_type(last_hidden_state=states[None])
         try:
             with torch.no_grad():
                 tokens = torch.zeros(1, len(states), dtype=torch.long, device=states.device)
