@@ -18,7 +18,7 @@ from nereid.engine.runners.choice import make_runner
 from nereid.engine.sequence import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import Shard
-from nereid.model.weights.source import Stored, Weights
+from nereid.model.weights.stored import StoredTensor, Weights
 from nereid.ops.quantize import quantize
 from nereid.ops.quantized import Format, Quantized
 from nereid.ops.reference import ReferenceOps
@@ -217,7 +217,7 @@ def test_only_the_latent_is_cached(saved):
     )
 
 
-class Rounded(Stored):
+class Rounded(StoredTensor):
     def read_packed(self, *part):
         whole = quantize(self.loaded, self.format)
         return Quantized(self.format, whole.codes[part], whole.scales[part[0]])

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from nereid import LLM, StartupError
 from nereid.model.checkpoint import open_checkpoint, open_weights
-from nereid.model.files import contents
+from nereid.model.files import list_file_tensors
 from nereid.ops.quantized import as_floats
 from nereid.text.tokenizer import Tokenizer
 from support.gguf_files import TYPES, assert_same_logits, converted, random_blocks, write
@@ -305,7 +305,7 @@ def test_reading_in_blocks_leaves_nothing_resident(suffix, parts, tmp_path):
         stored = open_checkpoint(str(path)).weights.claim("lm_head.weight", 4096, 4096)
     else:
         save_file({"values": values}, path)
-        (stored,) = contents(path)
+        (stored,) = list_file_tensors(path)
     before = psutil.Process().memory_info().rss
     for start in range(0, 4096, 256):
         assert stored.read(slice(start, start + 256)).sum() == 1 << 20

@@ -7,7 +7,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from nereid import StartupError
 from nereid.model.checkpoint import open_checkpoint
-from nereid.model.files import contents
+from nereid.model.files import list_file_tensors
 from nereid.model.quantized.mxfp4 import split_mxfp4_experts
 from support.gguf_files import assert_same_logits
 from support.models import edit_json, save_tiny
@@ -41,7 +41,9 @@ def test_logits_are_those_of_the_dequantized_model(kernels, packed, tmp_path):
 
 
 def test_any_part_of_an_expert_stays_packed_and_exact(packed, tmp_path):
-    found = {s.key: s for s in split_mxfp4_experts(contents(tmp_path / "model.safetensors"))}
+    found = {
+        s.key: s for s in split_mxfp4_experts(list_file_tensors(tmp_path / "model.safetensors"))
+    }
     experts, part = packed[1].model.layers[1].mlp.experts, (slice(5, 41), slice(32, 64))
     expected = {
         "gate_proj": (experts.gate_up_proj[2].T[::2], experts.gate_up_proj_bias[2, ::2]),

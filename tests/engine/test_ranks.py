@@ -13,7 +13,7 @@ from nereid.engine.sequence import Segment
 from nereid.errors import Unavailable
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import Shard
-from nereid.model.weights.source import Stored
+from nereid.model.weights.stored import StoredTensor
 from nereid.ops.reference import ReferenceOps
 from support.logits import load_decoder
 from support.models import random_ids, save_tiny
@@ -42,8 +42,8 @@ def test_shards_add_up_to_the_model_and_each_reads_only_its_own(
     family, overrides, count, tmp_path, monkeypatch
 ):
     model, ids = save_tiny(tmp_path, family, **overrides), random_ids(20)
-    read, sizes = Stored.read, []
-    monkeypatch.setattr(Stored, "read", lambda *args: sizes.append(read(*args)) or sizes[-1])
+    read, sizes = StoredTensor.read, []
+    monkeypatch.setattr(StoredTensor, "read", lambda *args: sizes.append(read(*args)) or sizes[-1])
 
     def run(rank, add_up):
         checkpoint, ops = open_checkpoint(str(tmp_path)), ReferenceOps(CPU, torch.float32)

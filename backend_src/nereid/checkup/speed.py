@@ -16,7 +16,7 @@ from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.decoder import Decoder, build_decoder
 from nereid.model.families.llama import llama
-from nereid.model.weights.source import Stored, Weights
+from nereid.model.weights.stored import StoredTensor, Weights
 from nereid.ops.interface import Matrix
 from nereid.options import Options
 from nereid.settings import Settings
@@ -121,7 +121,7 @@ def seconds(device: torch.device, work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _random_tensors(config: Any, device: torch.device) -> list[Stored]:
+def _random_tensors(config: Any, device: torch.device) -> list[StoredTensor]:
     """Tensors of one shape share their values, until the engine copies each to its own place."""
 
     @cache
@@ -130,4 +130,4 @@ def _random_tensors(config: Any, device: torch.device) -> list[Stored]:
         return blank.fill_(1) if len(shape) == 1 else blank.normal_(0, config.initializer_range)
 
     shapes = tensor_shapes(config).items()
-    return [Stored(Path(), name, tuple(shape), values(shape)) for name, shape in shapes]
+    return [StoredTensor(Path(), name, tuple(shape), values(shape)) for name, shape in shapes]

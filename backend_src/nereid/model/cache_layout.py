@@ -38,7 +38,7 @@ class FixedState(NamedTuple):
 LayerCache = Pages | SharedPages | FixedState | None
 
 
-class Table(NamedTuple):
+class LayerGroup(NamedTuple):
     window: int | None
     layers: list[int]
 
@@ -46,7 +46,7 @@ class Table(NamedTuple):
 class CacheLayout:
     def __init__(self, whole: Sequence[LayerCache], own: Sequence[LayerCache]) -> None:
         """Takes each layer's cache in the whole model, and on this rank. Ranks group alike."""
-        self.tables = _group(whole) or [Table(None, [])]
+        self.tables = _group(whole) or [LayerGroup(None, [])]
         self.windows = tuple(table.window for table in self.tables)
         # For each layer that has pages: its table, and its place among the table's layers.
         self.places = {
@@ -67,7 +67,7 @@ class CacheLayout:
         return self.places[layer][0] if layer in self.places else 0
 
 
-def _group(caches: Sequence[LayerCache]) -> list[Table]:
+def _group(caches: Sequence[LayerCache]) -> list[LayerGroup]:
     """Layers with the same window and shape share tables of about equal size. Widest first."""
     alike: dict[Pages, list[int]] = defaultdict(list)
     for layer, cache in enumerate(caches):
@@ -78,5 +78,7 @@ def _group(caches: Sequence[LayerCache]) -> list[Table]:
     tables = []
     for pages in sorted(alike, key=lambda pages: -(pages.window or 2**62)):
         layers, count = alike[pages], max(1, int(size // pages.values))
-        tables += [Table(pages.window, layers[n : n + count]) for n in range(0, len(layers), count)]
+        tables += [
+            LayerGroup(pages.window, layers[n : n + count]) for n in range(0, len(layers), count)
+        ]
     return tables

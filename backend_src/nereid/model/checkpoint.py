@@ -19,7 +19,7 @@ from nereid.model.decoder import build_decoder
 from nereid.model.differences import config_differences, spec_differences
 from nereid.model.families import FAMILIES, family_spec
 from nereid.model.families.configs import make_config
-from nereid.model.files import contents, read_json
+from nereid.model.files import list_file_tensors, read_json
 from nereid.model.folder import Folder, scheme_in
 from nereid.model.gguf.config import read_config, read_generation_config
 from nereid.model.gguf.header import Header, read_header
@@ -36,7 +36,7 @@ from nereid.model.transformers_fallback.probe import probe_model
 from nereid.model.vision import Vision
 from nereid.model.weights.plan import LoadPlan, Placer
 from nereid.model.weights.policy import PlacementPolicy
-from nereid.model.weights.source import FLOATS, Stored, Weights
+from nereid.model.weights.stored import FLOATS, StoredTensor, Weights
 from nereid.ops.interface import Ops
 from nereid.settings import Settings
 from nereid.text.tokenizer import TokenizerData
@@ -120,7 +120,7 @@ def open_weights(path: str, like: Checkpoint) -> Weights:
             described_in, differences = local, spec_differences(like.spec, other.spec)
             differences += [] if other.has_tokens_of(like) else ["vocabulary"]
         else:
-            tensors = Folder(str(local)).tensors if local.is_dir() else contents(local)
+            tensors = Folder(str(local)).tensors if local.is_dir() else list_file_tensors(local)
             described_in = (local if local.is_dir() else local.parent) / "config.json"
             scheme = scheme_in(described_in.parent) if described_in.exists() else like.scheme
             differences = _config_differences(like, described_in)
@@ -229,6 +229,8 @@ def _eos_ids(given: object) -> frozenset[int]:
     return frozenset(ids)
 
 
-def _weights(tensors: list[Stored], spec: DecoderSpec, scheme: Scheme | None = None) -> Weights:
+def _weights(
+    tensors: list[StoredTensor], spec: DecoderSpec, scheme: Scheme | None = None
+) -> Weights:
     joined = join_quantized(tensors, scheme)
     return Weights(joined, spec.names.prefix, spec.names.ignored, scheme)

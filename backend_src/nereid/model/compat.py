@@ -6,13 +6,13 @@ from typing import Any
 
 import transformers
 
-IS_OLD = transformers.__version__.startswith("4.")
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
 def load_tokenizer(copies: Path, config: Any) -> Any:
     """May change the files in `copies`."""
     path = copies / "tokenizer_config.json"
-    values = json.loads(path.read_bytes()) if IS_OLD and path.exists() else {}
+    values = json.loads(path.read_bytes()) if IS_TRANSFORMERS_4 and path.exists() else {}
     if values.get("backend") == "tokenizers":
         # Version 5 saved it, with all its rules in tokenizer.json. 4.55's classes would add theirs.
         values["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -12,13 +12,13 @@ from nereid.model.layers.base import LayerContext
 from nereid.model.layers.block import Layer
 from nereid.model.layers.image_inputs import ImageInputs
 from nereid.model.layers.layer_inputs import LayerInputs
-from nereid.model.modules import ModuleLoader, keep_decoder
+from nereid.model.module_loader import ModuleLoader, keep_decoder_tensors
 from nereid.model.mtp import MtpLayer
 from nereid.model.network import Network
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.plan import Placer
-from nereid.model.weights.source import Weights
+from nereid.model.weights.stored import Weights
 from nereid.ops.interface import Batch, Forward, Matrix, Norm, Ops
 from nereid.ops.lora import LoraOps
 from nereid.progress import Progress
@@ -88,7 +88,7 @@ class Decoder(Network):
 
 
 def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Shard) -> Decoder:
-    keep_decoder(weights, spec)
+    keep_decoder_tensors(weights, spec)
     loader, names, hidden = ModuleLoader(spec, weights, placer, shard), spec.names, spec.hidden_size
     embedding, head = _embedding_and_head(loader)
     positions = logit_scale = None

@@ -12,7 +12,7 @@ from nereid.model.families.configs import make_config
 from nereid.model.spec import DecoderSpec
 
 # Endings of a config's keys that do not affect what a model computes here.
-IDLE_KEYS = (
+IGNORED_KEYS = (
     *("_version", "dtype", "_path", "_token_id", "dropout", "pdrop", "use_cache"),
     *("architectures", "auto_map", "initializer_range"),
 )
@@ -26,20 +26,20 @@ def spec_differences(served: DecoderSpec, new: DecoderSpec) -> list[str]:
 
 
 def config_differences(served: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    served, new = _settled(served), _settled(new)
+    served, new = _with_defaults(served), _with_defaults(new)
     return [key for key in sorted(served | new) if served.get(key) != new.get(key)]
 
 
-def _settled(values: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(values: dict[str, Any]) -> dict[str, Any]:
     """A config with its defaults filled in, if that takes no code from the checkpoint."""
     if (kind := values.get("model_type", "")) in transformers.CONFIG_MAPPING:
         values = make_config(kind, {k: v for k, v in values.items() if k != "model_type"}).to_dict()
-    return _without_idle(values)
+    return _without_ignored(values)
 
 
-def _without_idle(values: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in values.items() if not str(key).endswith(IDLE_KEYS)}
-    return {k: _without_idle(v) if isinstance(v, dict) else v for k, v in kept.items()}
+def _without_ignored(values: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in values.items() if not str(key).endswith(IGNORED_KEYS)}
+    return {k: _without_ignored(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
 
 def _differences(one: Any, other: Any, name: str) -> Iterator[str]:

@@ -14,10 +14,10 @@ from nereid.model.families.eagle import eagle_layers
 from nereid.model.layers.attention import AttentionSpec
 from nereid.model.layers.base import LayerContext
 from nereid.model.layers.block import LayerSpec
-from nereid.model.modules import ModuleLoader
+from nereid.model.module_loader import ModuleLoader
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.fill import DirectFill
-from nereid.model.weights.source import Weights
+from nereid.model.weights.stored import Weights
 from nereid.ops.interface import Attention, Batch, Matrix
 
 UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")

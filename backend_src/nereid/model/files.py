@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from nereid.errors import StartupError
 from nereid.model.extents import Extent, stamp_of
-from nereid.model.weights.source import FLOATS, Stored
+from nereid.model.weights.stored import FLOATS, StoredTensor
 
 DTYPES = FLOATS | {
     "F8_E4M3": torch.float8_e4m3fn,
@@ -38,13 +38,13 @@ def _tagged_float(values: dict[str, Any]) -> Any:
     return float(values["__float__"]) if values.keys() == {"__float__"} else values
 
 
-def contents(path: Path) -> list[Stored]:
+def list_file_tensors(path: Path) -> list[StoredTensor]:
     if not path.is_file():
         raise StartupError(f"{path.name} is missing")
     return _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
 
 
-def _safetensors(path: Path) -> list[Stored]:
+def _safetensors(path: Path) -> list[StoredTensor]:
     stamp = stamp_of(path.stat())
     try:
         # The library checks the header against the file, but it tells no offsets. Reading through
@@ -62,16 +62,16 @@ def _safetensors(path: Path) -> list[Stored]:
         shape, dtype = tuple(entry["shape"]), DTYPES[entry["dtype"]]
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         extent = Extent(path, stamp, start + entry["data_offsets"][0], row_bytes)
-        found.append(Stored(path, key, shape, extent=extent, dtype=dtype))
+        found.append(StoredTensor(path, key, shape, extent=extent, dtype=dtype))
     return found
 
 
-def _pickled(path: Path) -> list[Stored]:
+def _pickled(path: Path) -> list[StoredTensor]:
     try:
         # Read this way, a pickle can run no code.
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return [
-            Stored(path, key, tuple(values.shape), values.detach(), dtype=values.dtype)
+            StoredTensor(path, key, tuple(values.shape), values.detach(), dtype=values.dtype)
             for key, values in tensors.items()
         ]
     except (pickle.UnpicklingError, AttributeError) as cause:

@@ -16,10 +16,10 @@ from nereid.errors import StartupError
 from nereid.model.compat import load_tokenizer, special_tokens
 from nereid.model.families import FAMILIES
 from nereid.model.families.configs import make_config
-from nereid.model.files import contents, read_json
+from nereid.model.files import list_file_tensors, read_json
 from nereid.model.hub import fetch
 from nereid.model.quantized.scheme import Scheme, take_scheme
-from nereid.model.weights.source import Stored
+from nereid.model.weights.stored import StoredTensor
 from nereid.text.tokenizer import TokenizerData
 
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -41,17 +41,17 @@ class Folder:
         return sorted(chain.from_iterable(map(folder.glob, patterns)))
 
     @cached_property
-    def tensors(self) -> list[Stored]:
+    def tensors(self) -> list[StoredTensor]:
         for name in WEIGHT_FILES:
             if self.download(name):
-                return contents(self.path / name)
+                return list_file_tensors(self.path / name)
             if (index := self.path / f"{name}.index.json").exists():
                 places = _weight_map(index)
                 self.download(*map(glob.escape, set(places.values())))
                 return _sharded_tensors(index, places)
         # AutoGPTQ names its one file by the scheme.
         if len(found := self.download("gptq_model-*.safetensors")) == 1:
-            return contents(found[0])
+            return list_file_tensors(found[0])
         raise StartupError(f"it has no {' or '.join(WEIGHT_FILES)}, nor an index of their shards")
 
     def read_config(self) -> Any:
@@ -132,12 +132,12 @@ def _weight_map(index: Path) -> dict[str, str]:
     return places
 
 
-def _sharded_tensors(index: Path, places: dict[str, str]) -> list[Stored]:
+def _sharded_tensors(index: Path, places: dict[str, str]) -> list[StoredTensor]:
     found = []
     for name in sorted(set(places.values())):
         if not (index.parent / name).is_file():
             raise StartupError(f"{index.name} names {name}, which is not in its folder")
-        own = contents(index.parent / name)
+        own = list_file_tensors(index.parent / name)
         held, listed = {each.key for each in own}, {k for k, v in places.items() if v == name}
         for key in sorted(listed - held):
             raise StartupError(f"{name} lacks {key}, which {index.name} puts there")

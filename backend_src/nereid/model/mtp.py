@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nereid.model.layers.base import LayerContext
 from nereid.model.layers.block import Layer
-from nereid.model.modules import ModuleLoader
+from nereid.model.module_loader import ModuleLoader
 from nereid.model.spec import MtpSpec
 from nereid.ops.interface import Batch, Matrix, Norm, Ops
 

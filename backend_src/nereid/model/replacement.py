@@ -9,11 +9,11 @@ from torch import Tensor
 
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint, open_weights
-from nereid.model.weights.source import FLOATS, Stored, Weights
+from nereid.model.weights.stored import FLOATS, StoredTensor, Weights
 
 
 @dataclass(frozen=True)
-class Given(Stored):
+class InMemoryTensor(StoredTensor):
     def read(self, *part: slice) -> Tensor:
         # Rounded on the host, as a file's would be.
         return super().read(*part).cpu()
@@ -39,9 +39,11 @@ class ReplacementWeights:
         return replace(self._served, weights=weights)
 
 
-def _given(key: object, values: object) -> Stored:
+def _given(key: object, values: object) -> StoredTensor:
     if not (isinstance(key, str) and isinstance(values, Tensor)):
         raise StartupError(f"{key!r} in the dict is not a tensor with a name")
     if values.is_meta or values.layout != torch.strided:
         raise StartupError(f"{key} in the dict is sparse, or has no values")
-    return Given(Path("the dict"), key, tuple(values.shape), values.detach(), dtype=values.dtype)
+    return InMemoryTensor(
+        Path("the dict"), key, tuple(values.shape), values.detach(), dtype=values.dtype
+    )

@@ -14,7 +14,7 @@ Kind = TypeVar("Kind", bound=SublayerSpec)
 
 
 @dataclass(frozen=True)
-class Names:
+class TensorNames:
     """Where a checkpoint keeps what is outside the layers. A sublayer names its own tensors."""
 
     prefix: str = "model."  # some checkpoints leave it out, and the other names are without it
@@ -66,7 +66,7 @@ class DecoderSpec:
     hidden_size: int
     norm: NormSpec
     tied_head: bool
-    names: Names = Names()
+    names: TensorNames = TensorNames()
     learned_positions: int = 0
     embedding_scale: float = 1
     layer_input_size: int = 0  # the width of per-layer embeddings, if it has them

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nereid.errors import StartupError
 from nereid.model.spec import ImageSpec
-from nereid.model.weights.source import Stored, Weights
+from nereid.model.weights.stored import StoredTensor, Weights
 from nereid.text.image_layouts import ImageLayout
 
 Inputs = dict[str, Tensor]
@@ -48,7 +48,7 @@ class Vision(ABC):
     def features(self, modules: list[nn.Module], inputs: Inputs) -> Tensor:
         """[1 + deep layers, tokens, hidden size], from what the processor made of one image."""
 
-    def tensors_in(self, weights: Weights) -> dict[str, Stored]:
+    def tensors_in(self, weights: Weights) -> dict[str, StoredTensor]:
         prefixes = tuple(f"{name}." for name in self.module_names)
         return {_plain(name): weights.peek(name) for name in weights if name.startswith(prefixes)}
 
@@ -100,7 +100,7 @@ class VisionTower:
         with torch.no_grad():
             return self._vision.features(self._modules, placed).cpu()
 
-    def _write(self, stored: dict[str, Stored]) -> Iterator[None]:
+    def _write(self, stored: dict[str, StoredTensor]) -> Iterator[None]:
         for name, target in self._tensors.items():
             target.copy_(stored[name].read())
             yield

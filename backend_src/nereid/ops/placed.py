@@ -18,13 +18,13 @@ from nereid.ops.interface import (
 
 
 @dataclass(frozen=True)
-class Placed(Matrix):
+class PlacedMatrix(Matrix):
     copies: dict[Ops, Matrix]
     prefill: Ops
     decode: Ops
 
     @classmethod
-    def of(cls, copies: dict[Ops, Matrix], prefill: Ops, decode: Ops) -> "Placed":
+    def of(cls, copies: dict[Ops, Matrix], prefill: Ops, decode: Ops) -> "PlacedMatrix":
         one = copies[decode]
         shape = one.outputs, one.inputs
         return cls(torch.empty(0), None, *shape, copies, prefill, decode, count=one.count)
@@ -96,7 +96,7 @@ class PlacedOps(DelegatingOps):
         return rows
 
     def _find(self, matrix: Matrix) -> tuple[Ops, Matrix]:
-        if not isinstance(matrix, Placed):
+        if not isinstance(matrix, PlacedMatrix):
             return self._main, matrix
         ops = matrix.decode if self._is_decoding else matrix.prefill
         return ops, matrix.copies[ops]

@@ -13,7 +13,7 @@ from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
 UNIT_LENGTH_EPS = 1e-6
 
 
-class Terms(NamedTuple):
+class RecurrenceTerms(NamedTuple):
     """What a recurrence takes from its rows, in float32, as [rows, heads, width or 1]."""
 
     queries: Tensor
@@ -23,7 +23,7 @@ class Terms(NamedTuple):
     strengths: Tensor  # how much of a row's news enters the state
 
 
-def terms_of(qkv: Tensor, steps: Tensor, recurrence: Recurrence) -> Terms:
+def terms_of(qkv: Tensor, steps: Tensor, recurrence: Recurrence) -> RecurrenceTerms:
     heads, key_heads, steps = recurrence.heads, recurrence.key_heads, steps.float()
     both = torch.unflatten(qkv[:, : 2 * key_heads * recurrence.key_dim], 1, (2 * key_heads, -1))
     both = both.float()
@@ -36,10 +36,14 @@ def terms_of(qkv: Tensor, steps: Tensor, recurrence: Recurrence) -> Terms:
         both[:, :, None].expand(-1, -1, heads // key_heads, -1).flatten(1, 2).chunk(2, 1)
     )
     queries = queries * recurrence.key_dim**-0.5 if recurrence.skip is None else queries
-    return Terms(queries, keys, values, (recurrence.rates * dt)[..., None], strengths[..., None])
+    return RecurrenceTerms(
+        queries, keys, values, (recurrence.rates * dt)[..., None], strengths[..., None]
+    )
 
 
-def recur_once(state: Tensor, terms: Terms, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
+def recur_once(
+    state: Tensor, terms: RecurrenceTerms, recurrence: Recurrence
+) -> tuple[Tensor, Tensor]:
     """The next state and the output, for terms whose first axes are the state's."""
     state, news = state * terms.log_decays.exp()[..., None], terms.values
     if recurrence.skip is None:

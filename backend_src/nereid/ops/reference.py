@@ -32,7 +32,7 @@ from nereid.ops.interface import (
     Recurrence,
 )
 from nereid.ops.quantized import Format, Quantized, Weight
-from nereid.ops.recurrence import Terms, convolved, recur_once, scan, terms_of
+from nereid.ops.recurrence import RecurrenceTerms, convolved, recur_once, scan, terms_of
 from nereid.ops.rounding import fp8_product, from_bytes, through_int8, to_bytes
 from nereid.ops.routing import route
 from nereid.ops.stored_rows import CodedMatrix, blank_codes, decode, fill_codes
@@ -276,7 +276,7 @@ class ReferenceOps(Ops):
         self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, states: Tensor, batch: Batch
     ) -> Tensor:
         def advance(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
-            return recur_once(state, Terms(*(term[row] for term in terms)), recurrence)
+            return recur_once(state, RecurrenceTerms(*(term[row] for term in terms)), recurrence)
 
         assert batch.state_slots is not None
         terms = terms_of(qkv, steps, recurrence)

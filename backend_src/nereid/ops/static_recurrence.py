@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nereid.ops.interface import Batch, Convolution, Recurrence
-from nereid.ops.recurrence import Terms, convolved, recur_once, terms_of, with_skip
+from nereid.ops.recurrence import RecurrenceTerms, convolved, recur_once, terms_of, with_skip
 from nereid.ops.state_slots import MAX_STATE_WRITES
 
 CHUNK = 64
@@ -85,7 +85,7 @@ def recur(qkv: Tensor, steps: Tensor, recurrence: Recurrence, grid: GridStates) 
         grid.write(state[:, None])
         return outputs.flatten(1)
 
-    queries, keys, values, log_decays, strengths = Terms(*map(grid.in_chunks, terms))
+    queries, keys, values, log_decays, strengths = RecurrenceTerms(*map(grid.in_chunks, terms))
     first = grid.first_chunk_mask()[:, None, None]
     later = torch.ones_like(first).tril().expand(-1, keys.shape[1] - 1, -1, -1, -1)
     mask = torch.cat([first, later], 1)

@@ -16,7 +16,7 @@ from nereid.engine.startup import start_engine
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint, open_model
 from nereid.model.eagle import usual_taps
-from nereid.model.modules import keep_decoder
+from nereid.model.module_loader import keep_decoder_tensors
 from nereid.options import Options, PromptOptions
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
@@ -77,7 +77,7 @@ def make_teacher(
     checkpoint: Checkpoint, texts: list[Text], taps: tuple[int, ...], device: torch.device
 ) -> Teacher:
     spec, weights = checkpoint.spec, checkpoint.weights
-    keep_decoder(weights, spec)
+    keep_decoder_tensors(weights, spec)
 
     def table(module: str) -> torch.Tensor:
         return (

@@ -22,14 +22,14 @@ from nereid.model.checkpoint import (
 )
 from nereid.model.decoder import Decoder
 from nereid.model.eagle import EagleNetwork, eagle_spec
-from nereid.model.files import contents, read_json
+from nereid.model.files import list_file_tensors, read_json
 from nereid.model.folder import Folder, scheme_in
 from nereid.model.hub import fetch_gguf
 from nereid.model.network import Network
 from nereid.model.shard import WHOLE
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.fill import DirectFill
-from nereid.model.weights.source import Weights
+from nereid.model.weights.stored import Weights
 
 KINDS = ("draft", "medusa", "eagle", "redrafter")
 MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
@@ -104,7 +104,9 @@ def _small_model(name: str, small: Checkpoint, target: Checkpoint, device: Devic
 
 def _open_weights(folder: Folder) -> Weights:
     heads = next((path for name in MEDUSA_FILES for path in folder.download(name)), None)
-    weights = Weights(contents(heads) if heads else folder.tensors, "", ("rotary_emb.inv_freq",))
+    weights = Weights(
+        list_file_tensors(heads) if heads else folder.tensors, "", ("rotary_emb.inv_freq",)
+    )
     for prefix in MEDUSA_PREFIXES:
         if own := {name: name.removeprefix(prefix) for name in weights if name.startswith(prefix)}:
             weights.keep_as(own)

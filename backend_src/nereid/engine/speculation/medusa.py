@@ -11,7 +11,7 @@ from nereid.engine.speculation.drafter import DraftRequest, Guesses, Pick, likel
 from nereid.engine.speculation.state_heads import StateHeads
 from nereid.errors import StartupError
 from nereid.model.decoder import Decoder
-from nereid.model.weights.source import Weights
+from nereid.model.weights.stored import Weights
 from nereid.ops.interface import Matrix
 
 Head = tuple[list[Matrix], Matrix]  # its blocks, and its output layer

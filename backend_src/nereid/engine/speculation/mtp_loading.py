@@ -13,9 +13,9 @@ from nereid.model.checkpoint import (
     open_checkpoint,
 )
 from nereid.model.decoder import load_mtp
-from nereid.model.modules import ModuleLoader, keep_decoder
+from nereid.model.module_loader import ModuleLoader, keep_decoder_tensors
 from nereid.model.weights.plan import Placer
-from nereid.model.weights.source import Weights
+from nereid.model.weights.stored import Weights
 from nereid.ops.reference import ReferenceOps
 from nereid.settings import Settings
 
@@ -67,5 +67,5 @@ def _has_mtp(checkpoint: Checkpoint) -> bool:
         return False
     weights = copy(checkpoint.weights)
     checker = Placer(ReferenceOps(torch.device("meta"), torch.float32))
-    keep_decoder(weights, checkpoint.spec)
+    keep_decoder_tensors(weights, checkpoint.spec)
     return load_mtp(ModuleLoader(checkpoint.spec, weights, checker)) is not None

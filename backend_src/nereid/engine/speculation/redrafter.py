@@ -9,7 +9,7 @@ from nereid.engine.runners.base import to_host
 from nereid.engine.speculation.drafter import DraftRequest, Guesses, Pick, likeliest
 from nereid.engine.speculation.state_heads import StateHeads
 from nereid.model.decoder import Decoder
-from nereid.model.weights.source import Weights
+from nereid.model.weights.stored import Weights
 
 
 class ReDrafter(StateHeads):

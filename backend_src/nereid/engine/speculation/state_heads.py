@@ -8,7 +8,7 @@ from torch import Tensor
 from nereid.engine.search.branch import Branch
 from nereid.engine.speculation.drafter import DraftRequest, LevelDrafter, Outcome
 from nereid.model.decoder import Decoder
-from nereid.model.weights.source import Weights
+from nereid.model.weights.stored import Weights
 from nereid.ops.interface import Matrix
 
 

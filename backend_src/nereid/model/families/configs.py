@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nereid.errors import StartupError
-from nereid.model.compat import IS_OLD
+from nereid.model.compat import IS_TRANSFORMERS_4
 
-ORIGINAL = "original_max_position_embeddings"
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 # Models that also read images or sound, and the type of their text model unless they name one.
 WRAPPERS = {
     "gemma3": "gemma3_text",
@@ -40,7 +40,7 @@ def make_config(model_type: str, values: dict[str, Any]) -> Any:
     if model_type == "mixtral" and not values.get("head_dim"):
         # Left as None, it would fail with most rope scalings.
         values = values | {"head_dim": values["hidden_size"] // values["num_attention_heads"]}
-    if not IS_OLD:
+    if not IS_TRANSFORMERS_4:
         return transformers.AutoConfig.for_model(model_type, **values)
     given = values.get("rope_scaling") or values.get("rope_parameters") or {}
     rest = {k: v for k, v in values.items() if k not in ("rope_scaling", "rope_parameters")}
@@ -84,18 +84,20 @@ def _whole_rope(config: Any, theta: float, given: dict[str, Any]) -> dict[str, A
     if share := getattr(config, "partial_rotary_factor", None):
         rope["partial_rotary_factor"] = share
     rope |= given
-    rope[ORIGINAL] = getattr(config, ORIGINAL, rope.get(ORIGINAL, config.max_position_embeddings))
+    rope[ORIGINAL_LENGTH] = getattr(
+        config, ORIGINAL_LENGTH, rope.get(ORIGINAL_LENGTH, config.max_position_embeddings)
+    )
     return rope
 
 
 def scaled_rope(config: Any, layer_type: str | None = None) -> tuple[Tensor, float]:
     """The frequencies and the amplitude, for any `rope_type` but the default."""
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    which = {} if IS_OLD else {"layer_type": layer_type}
-    if IS_OLD:
+    which = {} if IS_TRANSFORMERS_4 else {"layer_type": layer_type}
+    if IS_TRANSFORMERS_4:
         length = config.max_position_embeddings
         if rope["rope_type"] in ("yarn", "longrope") and rope.get("factor"):
-            length = rope["factor"] * rope[ORIGINAL]  # their factor is the ratio of the two
+            length = rope["factor"] * rope[ORIGINAL_LENGTH]  # their factor is the ratio of the two
         config = SimpleNamespace(
             rope_scaling={"factor": None} | rope,
             rope_theta=rope["rope_theta"],
@@ -105,7 +107,7 @@ def scaled_rope(config: Any, layer_type: str | None = None) -> tuple[Tensor, flo
             hidden_size=config.hidden_size,
             num_attention_heads=config.num_attention_heads,
             max_position_embeddings=length,
-            original_max_position_embeddings=rope[ORIGINAL],
+            original_max_position_embeddings=rope[ORIGINAL_LENGTH],
         )
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu", **which)
     return frequencies, amplitude

@@ -8,9 +8,9 @@ from nereid.model.families import parts
 from nereid.model.layers.attention import AttentionSpec
 from nereid.model.layers.block import BlockSpec, LayerSpec
 from nereid.model.layers.mlp import MlpSpec
-from nereid.model.spec import DecoderSpec, Names, NormSpec
+from nereid.model.spec import DecoderSpec, NormSpec, TensorNames
 
-GPT2_NAMES = Names(
+GPT2_NAMES = TensorNames(
     prefix="transformer.",
     embedding="wte",
     positions="wpe",
@@ -19,7 +19,7 @@ GPT2_NAMES = Names(
     transposed=True,
     ignored=(".attn.bias", ".attn.masked_bias"),
 )
-BLOOM_NAMES = Names(
+BLOOM_NAMES = TensorNames(
     prefix="transformer.",
     embedding="word_embeddings",
     embedding_norm="word_embeddings_layernorm",
@@ -67,7 +67,7 @@ def _attention(config: PretrainedConfig) -> AttentionSpec:
 
 
 def _decoder(
-    config: PretrainedConfig, layers: list[LayerSpec], context_length: int, names: Names
+    config: PretrainedConfig, layers: list[LayerSpec], context_length: int, names: TensorNames
 ) -> DecoderSpec:
     return DecoderSpec(
         layers=tuple(layers),

@@ -11,11 +11,11 @@ from nereid.model.layers.block import LayerSpec
 from nereid.model.layers.experts import ExpertsSpec
 from nereid.model.layers.mamba2 import Mamba2Spec
 from nereid.model.layers.mlp import MlpSpec
-from nereid.model.spec import DecoderSpec, Names
+from nereid.model.spec import DecoderSpec, TensorNames
 from nereid.ops.interface import Routing
 
 # From the published names of the experts to those of transformers' modules.
-NAMES = Names(
+NAMES = TensorNames(
     renames=(
         (r"moe\.input_linear\.weight$", "moe.experts.gate_up_proj"),
         (r"moe\.output_linear\.weight$", "moe.experts.down_proj"),

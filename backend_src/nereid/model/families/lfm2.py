@@ -8,7 +8,7 @@ from nereid.model.families import parts
 from nereid.model.layers.block import BlockSpec, LayerSpec
 from nereid.model.layers.mlp import MlpSpec
 from nereid.model.layers.short_convolution import ShortConvolutionSpec
-from nereid.model.spec import DecoderSpec, Names, NormSpec
+from nereid.model.spec import DecoderSpec, NormSpec, TensorNames
 
 
 def lfm2(config: PretrainedConfig) -> DecoderSpec:
@@ -24,7 +24,7 @@ def lfm2(config: PretrainedConfig) -> DecoderSpec:
         for mixer in parts.by_layer_type(config, conv=convolution, full_attention=attention)
     ]
     spec = parts.decoder(config, layers, NormSpec(config.norm_eps))
-    return replace(spec, names=Names(final_norm="embedding_norm"))
+    return replace(spec, names=TensorNames(final_norm="embedding_norm"))
 
 
 def _mlp_size(config: PretrainedConfig) -> int:

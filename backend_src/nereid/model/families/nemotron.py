@@ -12,9 +12,9 @@ from nereid.model.layers.block import BlockSpec, LayerSpec
 from nereid.model.layers.experts import ExpertsSpec
 from nereid.model.layers.mamba2 import Mamba2Spec
 from nereid.model.layers.mlp import MlpSpec
-from nereid.model.spec import DecoderSpec, Names, NormSpec
+from nereid.model.spec import DecoderSpec, NormSpec, TensorNames
 
-NAMES = Names(
+NAMES = TensorNames(
     prefix="backbone.",
     embedding="embeddings",
     final_norm="norm_f",

@@ -14,14 +14,14 @@ from nereid.model.layers.base import SublayerSpec
 from nereid.model.layers.block import BlockSpec, LayerSpec
 from nereid.model.layers.mlp import MlpSpec
 from nereid.model.layers.rope import Rope
-from nereid.model.spec import DecoderSpec, Names, NormSpec
+from nereid.model.spec import DecoderSpec, NormSpec, TensorNames
 from nereid.ops.interface import Activation
 
 Family = Callable[[PretrainedConfig], DecoderSpec]
 Kind = TypeVar("Kind", bound=SublayerSpec)
 
 # A text model may be saved alone, or inside a wrapper that also reads images or sound.
-NAMES = Names(
+NAMES = TensorNames(
     foreign=r"(mtp|visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)"
     r"|vision_model|connector)\.",
     renames=((r"^(language|text)_model\.(model\.)?", ""),),

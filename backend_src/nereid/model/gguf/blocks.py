@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from nereid.model.gguf import lattices
-from nereid.model.gguf.fields import Bytes, Floats, Parts, fields, half, stepped
+from nereid.model.gguf.fields import Bytes, Floats, UnpackedBlocks, fields, half, stepped
 from nereid.ops.quantized import STEP_BLOCK, Format, Quantized
 
 # E2M1 floats, doubled to make them integers.
@@ -37,92 +37,92 @@ def unpack(rows: Bytes, kind: str) -> Quantized:
     )
 
 
-def _with_minima(codes: Bytes, b: Bytes, at: int, steps: Bytes, minima: Bytes) -> Parts:
+def _with_minima(codes: Bytes, b: Bytes, at: int, steps: Bytes, minima: Bytes) -> UnpackedBlocks:
     """The two factors are at byte `at`."""
     factor, minimum = half(b, at), -half(b, at + 2)
-    return Parts(codes, factor * steps, minimum * minima, np.hstack([factor, minimum]))
+    return UnpackedBlocks(codes, factor * steps, minimum * minima, np.hstack([factor, minimum]))
 
 
-def _q4_0(b: Bytes) -> Parts:
-    return Parts(fields(b[:, 2:], 4, 16), half(b, 0))
+def _q4_0(b: Bytes) -> UnpackedBlocks:
+    return UnpackedBlocks(fields(b[:, 2:], 4, 16), half(b, 0))
 
 
-def _q4_1(b: Bytes) -> Parts:
-    return Parts(fields(b[:, 4:], 4, 16), half(b, 0), half(b, 2))
+def _q4_1(b: Bytes) -> UnpackedBlocks:
+    return UnpackedBlocks(fields(b[:, 4:], 4, 16), half(b, 0), half(b, 2))
 
 
-def _q5_0(b: Bytes) -> Parts:
-    return Parts(fields(b[:, 6:], 4, 16) | fields(b[:, 2:6], 1, 1) << 4, half(b, 0))
+def _q5_0(b: Bytes) -> UnpackedBlocks:
+    return UnpackedBlocks(fields(b[:, 6:], 4, 16) | fields(b[:, 2:6], 1, 1) << 4, half(b, 0))
 
 
-def _q5_1(b: Bytes) -> Parts:
+def _q5_1(b: Bytes) -> UnpackedBlocks:
     codes = fields(b[:, 8:], 4, 16) | fields(b[:, 4:8], 1, 1) << 4
-    return Parts(codes, half(b, 0), half(b, 2))
+    return UnpackedBlocks(codes, half(b, 0), half(b, 2))
 
 
-def _q8_0(b: Bytes) -> Parts:
-    return Parts(b[:, 2:] ^ 128, half(b, 0))
+def _q8_0(b: Bytes) -> UnpackedBlocks:
+    return UnpackedBlocks(b[:, 2:] ^ 128, half(b, 0))
 
 
-def _mxfp4(b: Bytes) -> Parts:
+def _mxfp4(b: Bytes) -> UnpackedBlocks:
     """A 4-bit float times 2 ** (exponent - 127)."""
     halved_scales = np.ldexp(np.float32(1), b[:, :1].astype(np.int32) - 128)
-    return Parts(fields(b[:, 1:], 4, 16), halved_scales)
+    return UnpackedBlocks(fields(b[:, 1:], 4, 16), halved_scales)
 
 
-def _q2_k(b: Bytes) -> Parts:
+def _q2_k(b: Bytes) -> UnpackedBlocks:
     return _with_minima(fields(b[:, 16:80], 2, 32), b, 80, b[:, :16] & 15, b[:, :16] >> 4)
 
 
-def _q3_k(b: Bytes) -> Parts:
+def _q3_k(b: Bytes) -> UnpackedBlocks:
     steps = (fields(b[:, 96:104], 4, 8) | fields(b[:, 104:108], 2, 4) << 4) - 32
     codes = fields(b[:, 32:96], 2, 32) | fields(b[:, :32], 1, 32) << 2
     return stepped(codes, half(b, 108), steps.view(np.int8))
 
 
-def _q4_k(b: Bytes) -> Parts:
+def _q4_k(b: Bytes) -> UnpackedBlocks:
     return _with_minima(fields(b[:, 16:], 4, 32), b, 0, *gguf.quants.Q4_K.get_scale_min(b[:, 4:16]))
 
 
-def _q5_k(b: Bytes) -> Parts:
+def _q5_k(b: Bytes) -> UnpackedBlocks:
     codes = fields(b[:, 48:], 4, 32) | fields(b[:, 16:48], 1, 32) << 4
     return _with_minima(codes, b, 0, *gguf.quants.Q4_K.get_scale_min(b[:, 4:16]))
 
 
-def _q6_k(b: Bytes) -> Parts:
+def _q6_k(b: Bytes) -> UnpackedBlocks:
     codes = fields(b[:, :128], 4, 64) | fields(b[:, 128:192], 2, 32) << 4
     return stepped(codes, half(b, 208), b[:, 192:208].view(np.int8))
 
 
-def _iq4_xs(b: Bytes) -> Parts:
+def _iq4_xs(b: Bytes) -> UnpackedBlocks:
     steps = (fields(b[:, 4:8], 4, 1) | fields(b[:, 2:4], 2, 1) << 4) - 32
     return stepped(fields(b[:, 8:], 4, 16), half(b, 0), steps.view(np.int8))
 
 
-def _nvfp4(b: Bytes) -> Parts:
+def _nvfp4(b: Bytes) -> UnpackedBlocks:
     """A 4-bit float times an unsigned e4m3."""
     halved_scales = gguf.quants.NVFP4.ue4m3_to_fp32(b[:, :4]).astype(np.float32)
     factors = np.full((len(b), 1), 0.5, np.float32)
-    return Parts(fields(b[:, 4:], 4, 8), halved_scales, factors=factors)
+    return UnpackedBlocks(fields(b[:, 4:], 4, 8), halved_scales, factors=factors)
 
 
-def _ternary(digits: Bytes, scale: Floats) -> Parts:
+def _ternary(digits: Bytes, scale: Floats) -> UnpackedBlocks:
     """A value is its digit less 1. Negating both makes room for the digit 3."""
-    return Parts(np.uint8(3) - digits, -scale)
+    return UnpackedBlocks(np.uint8(3) - digits, -scale)
 
 
-def _tq1_0(b: Bytes) -> Parts:
+def _tq1_0(b: Bytes) -> UnpackedBlocks:
     """A byte is a fraction of 256, and holds its first digits in base 3."""
     runs = (b[:, :32], 5), (b[:, 32:48], 5), (b[:, 48:52], 4)
     fractions = np.hstack([run * np.uint8(3**n) for run, count in runs for n in range(count)])
     return _ternary((fractions.astype(np.uint16) * 3 >> 8).astype(np.uint8), half(b, 52))
 
 
-def _tq2_0(b: Bytes) -> Parts:
+def _tq2_0(b: Bytes) -> UnpackedBlocks:
     return _ternary(fields(b[:, :64], 2, 32), half(b, 64))
 
 
-QUANTIZED: dict[str, tuple[Format, Callable[[Bytes], Parts]]] = {
+QUANTIZED: dict[str, tuple[Format, Callable[[Bytes], UnpackedBlocks]]] = {
     "Q8_0": (Format(8, 32), _q8_0),
     "Q5_0": (Format(5, 32), _q5_0),
     "Q5_1": (Format(5, 32, has_offsets=True), _q5_1),

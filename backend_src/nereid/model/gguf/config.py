@@ -3,7 +3,7 @@
 from nereid.errors import StartupError
 from nereid.model.gguf.architectures import ARCHITECTURES
 from nereid.model.gguf.architectures.common import Values
-from nereid.model.gguf.header import Header, Section
+from nereid.model.gguf.header import Header, MetadataSection
 
 SAMPLING = {
     "temp": "temperature",
@@ -15,7 +15,7 @@ SAMPLING = {
 
 
 def architecture_of(header: Header) -> str:
-    general = Section(header.metadata, "general.")
+    general = MetadataSection(header.metadata, "general.")
     general.expect("type", "model")
     name = str(general.take("architecture"))
     if name not in ARCHITECTURES:
@@ -25,7 +25,7 @@ def architecture_of(header: Header) -> str:
 
 def read_config(header: Header) -> Values:
     name = architecture_of(header)
-    keys = Section(header.metadata, f"{name}.")
+    keys = MetadataSection(header.metadata, f"{name}.")
     if "token_embd.weight" not in header.tensors:
         raise StartupError("it has no tensor token_embd.weight")
     values = {
@@ -46,7 +46,7 @@ def read_config(header: Header) -> Values:
 
 
 def read_generation_config(header: Header) -> Values:
-    keys = Section(header.metadata, "general.sampling.")
+    keys = MetadataSection(header.metadata, "general.sampling.")
     given = {name: keys.number(key, None) for key, name in SAMPLING.items()}
     values = {name: round(value, 6) for name, value in given.items() if value is not None}
     if values.get("top_k", 0) < 0:  # llama.cpp's way to turn top-k off

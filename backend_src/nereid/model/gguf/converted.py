@@ -13,8 +13,8 @@ from torch import Tensor
 from nereid.errors import StartupError
 from nereid.model.gguf.blocks import QUANTIZED, unpack, widening
 from nereid.model.gguf.fields import Bytes
-from nereid.model.gguf.header import Entry
-from nereid.model.weights.source import Stored
+from nereid.model.gguf.header import TensorInfo
+from nereid.model.weights.stored import StoredTensor
 from nereid.ops.quantized import Format, Quantized, Weight, as_floats, picked_format
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -25,14 +25,14 @@ Order = NDArray[Any]  # for each original row or column, its index in the file
 
 
 @dataclass(frozen=True)
-class Converted(Stored):
+class ConvertedTensor(StoredTensor):
     kind: str = "F32"
     row_order: Order | None = field(default=None, compare=False)
     column_order: Order | None = field(default=None, compare=False)
     undo: Callable[[Tensor], Tensor] | None = None  # gives each original value from the stored one
 
     @classmethod
-    def of(cls, name: str, entry: Entry) -> "Converted":
+    def of(cls, name: str, entry: TensorInfo) -> "ConvertedTensor":
         kind, shape, extent = entry
         if kind not in FLOATS and (kind not in QUANTIZED or len(shape) != 2):
             known = ", ".join([*FLOATS, *QUANTIZED] if len(shape) == 2 else FLOATS)
@@ -43,11 +43,11 @@ class Converted(Stored):
         dtype = FLOATS.get(kind, torch.float32)
         return cls(extent.path, name, shape, None, format, extent, dtype, kind)
 
-    def with_rows(self, order: Order) -> "Converted":
+    def with_rows(self, order: Order) -> "ConvertedTensor":
         self._require_size(0, len(order))
         return replace(self, row_order=order)
 
-    def with_columns(self, order: Order) -> "Converted":
+    def with_columns(self, order: Order) -> "ConvertedTensor":
         """A quantized matrix stays so only if the values that share a scale stay together."""
         self._require_size(1, len(order))
         group = self.format.group if self.format else 1
@@ -56,7 +56,7 @@ class Converted(Stored):
         ).all()
         return replace(self, column_order=order, format=self.format if are_groups_whole else None)
 
-    def unsqueezed(self, axis: int) -> "Converted":
+    def unsqueezed(self, axis: int) -> "ConvertedTensor":
         assert self.extent
         if self.format:
             raise StartupError(f"{self.key} in {self.path.name} is {self.kind}, and must be floats")

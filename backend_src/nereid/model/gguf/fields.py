@@ -9,7 +9,7 @@ Bytes = NDArray[Any]  # uint8 [blocks, bytes]
 Floats = NDArray[Any]  # float32
 
 
-class Parts(NamedTuple):
+class UnpackedBlocks(NamedTuple):
     """Of each block, as in `Quantized`."""
 
     codes: Bytes  # unsigned
@@ -31,5 +31,5 @@ def half(blocks: Bytes, at: int) -> Floats:
     return blocks[:, at : at + 2].copy().view(np.float16).astype(np.float32)
 
 
-def stepped(codes: Bytes, factor: Floats, steps: NDArray[Any]) -> Parts:
-    return Parts(codes, factor * steps, factors=factor)
+def stepped(codes: Bytes, factor: Floats, steps: NDArray[Any]) -> UnpackedBlocks:
+    return UnpackedBlocks(codes, factor * steps, factors=factor)

@@ -17,13 +17,13 @@ SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 REQUIRED: Any = object()
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     kind: str
     shape: tuple[int, ...]  # in torch's order
     extent: Extent
 
 
-class Section:
+class MetadataSection:
     """The metadata under a prefix. It tracks unread keys, since one might change the results."""
 
     def __init__(self, metadata: dict[str, Any], prefix: str) -> None:
@@ -68,7 +68,7 @@ class Section:
 class Header(NamedTuple):
     path: Path
     metadata: dict[str, Any]
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorInfo]
 
 
 def read_header(name: str, find: Callable[[str], Path]) -> Header:
@@ -115,7 +115,7 @@ def _read_one(path: Path) -> Header:
         if not shape:
             raise StartupError(f"{path.name} is damaged: {tensor.name!r:.80} has no dimensions")
         extent = Extent(path, stamp, tensor.data_offset, tensor.n_bytes // max(shape[0], 1))
-        tensors[tensor.name] = Entry(tensor.tensor_type.name, shape, extent)
+        tensors[tensor.name] = TensorInfo(tensor.tensor_type.name, shape, extent)
     return Header(path, metadata, tensors)
 
 

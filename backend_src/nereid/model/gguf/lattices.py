@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from nereid.model.gguf.fields import Bytes, Floats, Parts, fields, half, stepped
+from nereid.model.gguf.fields import Bytes, Floats, UnpackedBlocks, fields, half, stepped
 from nereid.ops.quantized import Format
 
 
@@ -60,44 +60,46 @@ def _bit_fields(words: NDArray[Any], bits: int, count: int) -> NDArray[Any]:
     return found.reshape(len(words), -1)
 
 
-def _odd_steps(codes: Bytes, factor: Floats, steps: NDArray[Any]) -> Parts:
+def _odd_steps(codes: Bytes, factor: Floats, steps: NDArray[Any]) -> UnpackedBlocks:
     return stepped(codes, factor, (2 * steps + 1).astype(np.float32))
 
 
-def _with_packed_signs(kind: str, indices: Bytes, words: NDArray[Any], factor: Floats) -> Parts:
+def _with_packed_signs(
+    kind: str, indices: Bytes, words: NDArray[Any], factor: Floats
+) -> UnpackedBlocks:
     """A group's word has four times seven signs, and then its step."""
     signs = _EVEN_SIGNS.take(_bit_fields(words, 7, 4))
     return _odd_steps(_codes(kind, indices, signs), factor, words >> 28)
 
 
-def iq2_xxs(b: Bytes) -> Parts:
+def iq2_xxs(b: Bytes) -> UnpackedBlocks:
     indices, words = b[:, 2:].reshape(-1, 8, 8)[..., :4], _words(b[:, 2:], 4)[:, 1::2]
     return _with_packed_signs("IQ2_XXS", indices, words, half(b, 0) / 8)
 
 
-def iq2_xs(b: Bytes) -> Parts:
+def iq2_xs(b: Bytes) -> UnpackedBlocks:
     words = _words(b[:, 2:66], 2)
     codes = _codes("IQ2_XS", words & 511, _EVEN_SIGNS.take(words >> 9))
     return _odd_steps(codes, half(b, 0) / 8, fields(b[:, 66:], 4, 1))
 
 
-def iq2_s(b: Bytes) -> Parts:
+def iq2_s(b: Bytes) -> UnpackedBlocks:
     indices = b[:, 2:34] | fields(b[:, 66:74], 2, 1).astype(np.uint16) << 8
     codes = _codes("IQ2_S", indices, _SIGNS.take(b[:, 34:66]))
     return _odd_steps(codes, half(b, 0) / 8, fields(b[:, 74:], 4, 1))
 
 
-def iq3_xxs(b: Bytes) -> Parts:
+def iq3_xxs(b: Bytes) -> UnpackedBlocks:
     return _with_packed_signs("IQ3_XXS", b[:, 2:66], _words(b[:, 66:], 4), half(b, 0) / 4)
 
 
-def iq3_s(b: Bytes) -> Parts:
+def iq3_s(b: Bytes) -> UnpackedBlocks:
     indices = b[:, 2:66] | fields(b[:, 66:74], 1, 1).astype(np.uint16) << 8
     codes = _codes("IQ3_S", indices, _SIGNS.take(b[:, 74:106]))
     return _odd_steps(codes, half(b, 0), fields(b[:, 106:], 4, 1))
 
 
-def iq1_s(b: Bytes) -> Parts:
+def iq1_s(b: Bytes) -> UnpackedBlocks:
     """A value is -1, 0 or 1, and an eighth more or, in a group with its top bit set, less.
 
     Such a group is stored negated, so that every offset is -7/8 of its scale.
@@ -108,10 +110,10 @@ def iq1_s(b: Bytes) -> Parts:
     codes = np.where(is_less[..., None], np.uint8(2) - points, points)
     steps = (np.where(is_less, -1, 1) * (2 * (words >> 12 & 7) + 1)).astype(np.float32)
     factors = np.hstack([factor, factor * np.float32(-7 / 8)])
-    return Parts(codes, factor * steps, factors[:, 1:] * steps, factors)
+    return UnpackedBlocks(codes, factor * steps, factors[:, 1:] * steps, factors)
 
 
-def iq1_m(b: Bytes) -> Parts:
+def iq1_m(b: Bytes) -> UnpackedBlocks:
     """The factor is a float16 whose four nibbles are at the tops of the words of steps."""
     nibbles, words = fields(b[:, 32:48], 4, 1), _words(b[:, 48:], 2)
     indices = b[:, :32] | (nibbles & 7).astype(np.uint16) << 8

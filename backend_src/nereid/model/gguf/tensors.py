@@ -12,9 +12,9 @@ from nereid.errors import StartupError
 from nereid.model.gguf.architectures import ARCHITECTURES
 from nereid.model.gguf.architectures.common import ROPE_FREQS, Architecture
 from nereid.model.gguf.config import architecture_of, read_config
-from nereid.model.gguf.converted import FLOATS, Converted
-from nereid.model.gguf.header import Entry, Header
-from nereid.model.weights.source import Stored
+from nereid.model.gguf.converted import FLOATS, ConvertedTensor
+from nereid.model.gguf.header import Header, TensorInfo
+from nereid.model.weights.stored import StoredTensor
 
 NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>.*?)(?P<suffix>\.weight|\.bias|)")
 # Tensors that the converter makes from two of equal size.
@@ -24,7 +24,7 @@ HALVES = {
 }
 
 
-def list_tensors(header: Header) -> list[Stored]:
+def list_tensors(header: Header) -> list[StoredTensor]:
     architecture, config = ARCHITECTURES[architecture_of(header)], read_config(header)
     restored = (
         architecture.restore(stored, config)
@@ -42,7 +42,7 @@ def main_dtype(header: Header) -> torch.dtype:
     return FLOATS.get(max(sizes, key=sizes.__getitem__), torch.bfloat16)
 
 
-def _originals(header: Header, architecture: Architecture, name: str) -> Iterator[Converted]:
+def _originals(header: Header, architecture: Architecture, name: str) -> Iterator[ConvertedTensor]:
     """The tensors that the converter stacked or joined into the one of this name."""
     match, entry = NAME.fullmatch(name), header.tensors[name]
     assert match
@@ -61,7 +61,7 @@ def _originals(header: Header, architecture: Architecture, name: str) -> Iterato
                     f"{entry.extent.path.name} holds {name}, "
                     f"for which {architecture_of(header)} has no place"
                 )
-            stored = Converted.of(name, _rows(own, start, rows))
+            stored = ConvertedTensor.of(name, _rows(own, start, rows))
             yield replace(stored, key=key.format(layer=layer, expert=expert))
             start += rows
 
@@ -85,13 +85,13 @@ def _row_counts(
     return {module: rows}
 
 
-def _rows(entry: Entry, start: int, count: int) -> Entry:
+def _rows(entry: TensorInfo, start: int, count: int) -> TensorInfo:
     offset = entry.extent.offset + start * entry.extent.row_bytes
-    return Entry(entry.kind, (count, *entry.shape[1:]), replace(entry.extent, offset=offset))
+    return TensorInfo(entry.kind, (count, *entry.shape[1:]), replace(entry.extent, offset=offset))
 
 
-def _unstacked(stack: Entry) -> list[Entry]:
+def _unstacked(stack: TensorInfo) -> list[TensorInfo]:
     (count, *shape), whole = stack.shape, stack.extent
     first = replace(whole, row_bytes=whole.row_bytes // shape[0])
     offsets = range(whole.offset, whole.offset + count * whole.row_bytes, whole.row_bytes)
-    return [Entry(stack.kind, tuple(shape), replace(first, offset=at)) for at in offsets]
+    return [TensorInfo(stack.kind, tuple(shape), replace(first, offset=at)) for at in offsets]

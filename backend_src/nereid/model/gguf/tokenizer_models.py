@@ -7,7 +7,7 @@ from gguf import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from nereid.errors import StartupError
-from nereid.model.gguf.header import Section
+from nereid.model.gguf.header import MetadataSection
 from nereid.model.gguf.pre_tokenizers import PRE_TOKENIZERS
 
 
@@ -17,20 +17,20 @@ class Pieces(NamedTuple):
     unknown: str | None
 
 
-class Built(NamedTuple):
+class BuiltTokenizer(NamedTuple):
     backend: Tokenizer
     decoding_steps: list[decoders.Decoder]
     adds_bos: bool  # unless the file says otherwise
 
 
 class TokenizerModel(NamedTuple):
-    build: Callable[[Section, Pieces], Built]
+    build: Callable[[MetadataSection, Pieces], BuiltTokenizer]
     default_ids: Mapping[str, int] = {}
     # Special tokens that the converter marks as plain ones, so that llama.cpp prints them.
     printed_specials: tuple[str, ...] = ()
 
 
-def _byte_level(keys: Section, pieces: Pieces) -> Built:
+def _byte_level(keys: MetadataSection, pieces: Pieces) -> BuiltTokenizer:
     name = keys.take("pre")
     if name not in PRE_TOKENIZERS:
         raise StartupError(f"its pre-tokenizer {name!r} is not one of {', '.join(PRE_TOKENIZERS)}")
@@ -43,10 +43,10 @@ def _byte_level(keys: Section, pieces: Pieces) -> Built:
     steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, as_bytes])
-    return Built(backend, [decoders.ByteLevel()], rules.adds_bos)
+    return BuiltTokenizer(backend, [decoders.ByteLevel()], rules.adds_bos)
 
 
-def _sentencepiece(keys: Section, pieces: Pieces) -> Built:
+def _sentencepiece(keys: MetadataSection, pieces: Pieces) -> BuiltTokenizer:
     """SentencePiece lists no merges: it joins the neighbours that make the best-scored piece."""
     scores, ids = keys.take("scores"), pieces.ids
     if len(scores) < len(pieces.types):
@@ -61,11 +61,11 @@ def _sentencepiece(keys: Section, pieces: Pieces) -> Built:
     return _with_byte_fallback(keys, pieces, merges, adds_space=True)
 
 
-def _gemma4(keys: Section, pieces: Pieces) -> Built:
+def _gemma4(keys: MetadataSection, pieces: Pieces) -> BuiltTokenizer:
     return _with_byte_fallback(keys, pieces, _listed_merges(keys, pieces), adds_space=False)
 
 
-def _listed_merges(keys: Section, pieces: Pieces) -> list[tuple[str, str]]:
+def _listed_merges(keys: MetadataSection, pieces: Pieces) -> list[tuple[str, str]]:
     merges, known = [], pieces.ids
     for merge in keys.take("merges"):
         left, _, right = merge.partition(" ")
@@ -76,8 +76,8 @@ def _listed_merges(keys: Section, pieces: Pieces) -> list[tuple[str, str]]:
 
 
 def _with_byte_fallback(
-    keys: Section, pieces: Pieces, merges: list[tuple[str, str]], adds_space: bool
-) -> Built:
+    keys: MetadataSection, pieces: Pieces, merges: list[tuple[str, str]], adds_space: bool
+) -> BuiltTokenizer:
     """BPE over characters, which writes a space as ▁ and an unknown character as its bytes."""
     keys.expect("normalizer.nfc", False)
     backend = Tokenizer(
@@ -91,7 +91,7 @@ def _with_byte_fallback(
         lead = [normalizers.Prepend("▁")] * adds_space
         backend.normalizer = normalizers.Sequence([*lead, normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    return Built(backend, steps + [decoders.Strip(" ", 1)] * adds_space, adds_bos=True)
+    return BuiltTokenizer(backend, steps + [decoders.Strip(" ", 1)] * adds_space, adds_bos=True)
 
 
 TOKENIZER_MODELS = {

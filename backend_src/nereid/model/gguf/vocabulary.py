@@ -4,7 +4,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, processors
 
 from nereid.errors import StartupError
-from nereid.model.gguf.header import Header, Section
+from nereid.model.gguf.header import Header, MetadataSection
 from nereid.model.gguf.tokenizer_models import TOKENIZER_MODELS, Pieces
 from nereid.text.tokenizer import TokenizerData
 
@@ -30,7 +30,7 @@ HARMLESS_KEYS = r"\w+_token_id|token_type_count|clean_spaces|scores|merges|pre|s
 
 def read_vocabulary(header: Header, context_length: int) -> tuple[TokenizerData | None, set[int]]:
     """The tokenizer, and the ids that end a reply."""
-    keys = Section(header.metadata, "tokenizer.ggml.")
+    keys = MetadataSection(header.metadata, "tokenizer.ggml.")
     name = keys.take("model", "none")
     if name in ("none", "no_vocab"):
         return None, set()
@@ -78,7 +78,7 @@ def read_vocabulary(header: Header, context_length: int) -> tuple[TokenizerData 
     return TokenizerData(backend.to_str(), template, special, context_length, named), end_ids
 
 
-def _token_types(keys: Section, count: int) -> list[int]:
+def _token_types(keys: MetadataSection, count: int) -> list[int]:
     """Leaves off the unused tokens at the end, which pad the vocabulary and have no text."""
     types = list(keys.take("token_type", [TokenType.NORMAL] * count))
     if len(types) != count:
@@ -111,7 +111,9 @@ def _end_ids(tokens: list[str], types: list[int]) -> set[int]:
     return {index for index, text in found.items() if not (is_harmony and text == "<|end|>")}
 
 
-def _add_bos_and_eos(backend: Tokenizer, keys: Section, ids: dict[str, int], bos: bool) -> None:
+def _add_bos_and_eos(
+    backend: Tokenizer, keys: MetadataSection, ids: dict[str, int], bos: bool
+) -> None:
     before = ["bos"] if keys.take("add_bos_token", bos) else []
     after = ["eos"] if keys.take("add_eos_token", False) else []
     for role in sorted({*before, *after} - ids.keys()):

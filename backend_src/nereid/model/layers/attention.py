@@ -9,9 +9,10 @@ from torch import Tensor
 
 from nereid.model.cache import CacheOwner
 from nereid.model.cache_layout import LayerCache, Pages, SharedPages
+from nereid.model.cut import Cut
 from nereid.model.layers.base import LayerContext, Sublayer, SublayerSpec
 from nereid.model.layers.rope import Rope
-from nereid.model.modules import Cut, ModuleLoader
+from nereid.model.module_loader import ModuleLoader
 from nereid.model.shard import Shard
 from nereid.ops.interface import Attention, Matrix, Norm, Ops
 

@@ -11,7 +11,7 @@ from nereid.model.shard import Shard
 from nereid.ops.interface import Batch, Ops
 
 if TYPE_CHECKING:
-    from nereid.model.modules import ModuleLoader
+    from nereid.model.module_loader import ModuleLoader
 
 
 class LayerContext(NamedTuple):

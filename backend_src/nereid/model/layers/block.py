@@ -14,7 +14,7 @@ from nereid.model.shard import WHOLE, Shard
 from nereid.ops.interface import Norm, Ops
 
 if TYPE_CHECKING:
-    from nereid.model.modules import ModuleLoader
+    from nereid.model.module_loader import ModuleLoader
 
 
 @dataclass(frozen=True)

@@ -9,22 +9,23 @@ import torch
 from torch import Tensor
 
 from nereid.errors import StartupError
+from nereid.model.cut import Cut
 from nereid.model.layers.base import Sublayer, SublayerSpec
 from nereid.model.layers.mlp import Mlp, MlpSpec
-from nereid.model.modules import Cut, ModuleLoader
-from nereid.model.weights.source import Source
+from nereid.model.module_loader import ModuleLoader
+from nereid.model.weights.source import MatrixSource
 from nereid.ops.interface import Activation, Experts, Matrix, Norm, Ops, Routing
 
 
-class Router(NamedTuple):
+class ExpertRouter(NamedTuple):
     matrix: Matrix
     norm: Norm | None
     shared_gate: Matrix | None
 
 
 @dataclass(frozen=True)
-class Mixture(Sublayer):
-    router: Router
+class MixtureOfExperts(Sublayer):
+    router: ExpertRouter
     norm: Norm | None  # of the experts' input, where the router has a norm of its own
     latent: tuple[Matrix, Matrix] | None  # into the experts' narrower space, and out of it
     experts: Experts
@@ -84,7 +85,7 @@ class ExpertsSpec(SublayerSpec):
         shared = self.shared.products(hidden_size) if self.shared else 0
         return self.routing.chosen * each + latent + shared
 
-    def build(self, loader: ModuleLoader, at: str) -> Mixture:
+    def build(self, loader: ModuleLoader, at: str) -> MixtureOfExperts:
         found = (at + each for each in self.at if f"{at}{each}{self.router}.weight" in loader)
         key = at + self.at[0]
         shared = self.shared.build(loader, at) if self.shared else None
@@ -106,9 +107,9 @@ class ExpertsSpec(SublayerSpec):
             stack(second, self.fused[1], [width], inner),
         )
         norm = loader.norm(at + self.norms[1], hidden) if self.norms else None
-        return Mixture(router, norm, latent, experts, shared)
+        return MixtureOfExperts(router, norm, latent, experts, shared)
 
-    def _router(self, loader: ModuleLoader, at: str, key: str) -> Router:
+    def _router(self, loader: ModuleLoader, at: str, key: str) -> ExpertRouter:
         hidden, norm, gate = loader.hidden_size, None, None
         if self.norms:
             gain = loader.vector(at + self.norms[0], hidden, lambda x: x * hidden**-0.5, False)
@@ -117,7 +118,7 @@ class ExpertsSpec(SublayerSpec):
             gate = loader.linear(at, (self.shared_gate,), [1], hidden)
         key += self.router
         matrix = loader.linear(at, (self.router,), [self.count], hidden, self.biased, key=key)
-        return Router(matrix, norm, gate)
+        return ExpertRouter(matrix, norm, gate)
 
     def _routing(self, loader: ModuleLoader, at: str) -> Routing:
         bias, scales = (
@@ -153,14 +154,16 @@ class ExpertsSpec(SublayerSpec):
             if self.fused_by_column:
                 order = [len(cuts) * row + n for n, cut in enumerate(cuts) for row in cut.indices]
                 stored = loader.claim(at + fused, self.count, width, rows.size)
-                stack = [Source.of_columns(stored, index, order, columns) for index in experts]
+                stack = [
+                    MatrixSource.of_columns(stored, index, order, columns) for index in experts
+                ]
             else:
                 order, shape = rows.indices, (self.count, rows.size, width)
                 turned = self.fused_transposed and loader.weights.shape(at + fused) != shape
                 stored = loader.claim(at + fused, *(shape[0], *shape[:0:-1]) if turned else shape)
                 stack = [
-                    Source.stack(
-                        [Source.of(stored, own, columns, turned, index) for own in rows.kept]
+                    MatrixSource.stack(
+                        [MatrixSource.of(stored, own, columns, turned, index) for own in rows.kept]
                     )
                     for index in experts
                 ]

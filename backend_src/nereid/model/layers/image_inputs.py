@@ -15,7 +15,7 @@ from nereid.model.layers.rope import Rope
 from nereid.ops.interface import Batch, Ops
 
 if TYPE_CHECKING:
-    from nereid.model.modules import ModuleLoader
+    from nereid.model.module_loader import ModuleLoader
 
 
 @dataclass(frozen=True)

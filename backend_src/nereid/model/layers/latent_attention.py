@@ -7,11 +7,12 @@ from torch import Tensor
 
 from nereid.model.cache import CacheOwner
 from nereid.model.cache_layout import Pages
+from nereid.model.cut import Cut
 from nereid.model.layers.base import LayerContext, Sublayer, SublayerSpec
 from nereid.model.layers.rope import Rope
-from nereid.model.modules import Cut, ModuleLoader
+from nereid.model.module_loader import ModuleLoader
 from nereid.model.shard import Shard
-from nereid.model.weights.source import Source
+from nereid.model.weights.source import MatrixSource
 from nereid.ops.interface import Attention, Matrix, Norm, Ops
 
 NORM_EPS = 1e-6
@@ -93,8 +94,8 @@ class LatentAttentionSpec(SublayerSpec):
         up, step = f"{at}kv_b_proj", self.key_dim + self.value_dim
         stored = loader.claim(f"{up}.weight", self.heads * step, self.size)
         each = [range(head * step, (head + 1) * step) for head in heads]
-        keys = [Source.of(stored, None, own[: self.key_dim], transposed=True) for own in each]
-        values = [Source.of(stored, own[self.key_dim :]) for own in each]
+        keys = [MatrixSource.of(stored, None, own[: self.key_dim], transposed=True) for own in each]
+        values = [MatrixSource.of(stored, own[self.key_dim :]) for own in each]
         into = loader.placer.matrix((f"{up}.keys", up), keys)
         out_of = loader.placer.matrix((f"{up}.values", up), values)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nereid.model.layers.base import LayerContext, Sublayer, SublayerSpec
-from nereid.model.modules import ModuleLoader
+from nereid.model.module_loader import ModuleLoader
 from nereid.model.shard import Shard
 from nereid.ops.interface import Activation, Matrix, Norm, Ops
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from nereid.model.cache import CacheOwner
 from nereid.model.cache_layout import FixedState
+from nereid.model.cut import Cut
 from nereid.model.layers.base import LayerContext, Sublayer, SublayerSpec
-from nereid.model.modules import Cut, ModuleLoader
+from nereid.model.module_loader import ModuleLoader
 from nereid.model.shard import Shard
 from nereid.ops.interface import Convolution, Matrix, Norm, Ops, Recurrence
 

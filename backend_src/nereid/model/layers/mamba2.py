@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from nereid.model.cut import Cut
 from nereid.model.layers.base import LayerContext
 from nereid.model.layers.linear_attention import LinearAttention, LinearAttentionSpec
-from nereid.model.modules import Cut, ModuleLoader
+from nereid.model.module_loader import ModuleLoader
 from nereid.model.shard import Shard
 from nereid.ops.interface import Norm, Ops
 

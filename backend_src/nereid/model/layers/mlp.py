@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nereid.model.layers.base import Sublayer, SublayerSpec
-from nereid.model.modules import ModuleLoader
+from nereid.model.module_loader import ModuleLoader
 from nereid.ops.interface import Activation, Matrix, Ops
 
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.lora.peft_folder import ModuleAdapter, read_adapter
 from nereid.model.lora.projection import Projection, Projections
-from nereid.model.spec import Names
+from nereid.model.spec import TensorNames
 from nereid.ops.interface import RANK_UNIT, Ops
 
 
-class LoraRoom(NamedTuple):
+class LoraCapacity(NamedTuple):
     """How many adapters fit at once, and which."""
 
     slots: int
@@ -37,7 +37,9 @@ class LoraRoom(NamedTuple):
 class LoraBuffers:
     """One rank's slots. Its methods raise InvalidRequest for an adapter that cannot be served."""
 
-    def __init__(self, ops: Ops, room: LoraRoom, matrices: list[Projections], names: Names) -> None:
+    def __init__(
+        self, ops: Ops, room: LoraCapacity, matrices: list[Projections], names: TensorNames
+    ) -> None:
         self.room, self._ops, self._names = room, ops, names
         self._shapes = {part.module: part.shape for matrix in matrices for part in matrix}
         self.low_ranks = {

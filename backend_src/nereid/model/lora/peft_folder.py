@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nereid.errors import StartupError
-from nereid.model.files import contents, read_json
-from nereid.model.spec import Names
-from nereid.model.weights.source import FLOATS, Stored
+from nereid.model.files import list_file_tensors, read_json
+from nereid.model.spec import TensorNames
+from nereid.model.weights.stored import FLOATS, StoredTensor
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
@@ -33,8 +33,8 @@ CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 class ModuleAdapter(NamedTuple):
     """The module's weight gains scale * up @ down."""
 
-    down: Stored  # [rank, inputs]
-    up: Stored  # [outputs, rank]
+    down: StoredTensor  # [rank, inputs]
+    up: StoredTensor  # [outputs, rank]
     scale: float
 
     @property
@@ -42,12 +42,12 @@ class ModuleAdapter(NamedTuple):
         return self.down.shape[0]
 
 
-def read_adapter(folder: Path, names: Names) -> dict[str, ModuleAdapter]:
+def read_adapter(folder: Path, names: TensorNames) -> dict[str, ModuleAdapter]:
     """By the names that the decoder has for the modules."""
     config = _read_config(folder / "adapter_config.json")
     file = next((name for name in WEIGHT_FILES if (folder / name).exists()), WEIGHT_FILES[0])
-    pairs: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for stored in contents(folder / file):
+    pairs: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for stored in list_file_tensors(folder / file):
         found = TENSOR_NAME.fullmatch(stored.key)
         if not found or len(stored.shape) != 2 or stored.dtype not in FLOATS.values():
             raise StartupError(
@@ -78,7 +78,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _module(module: str, pair: dict[str, Stored], config: dict[str, Any]) -> ModuleAdapter:
+def _module(module: str, pair: dict[str, StoredTensor], config: dict[str, Any]) -> ModuleAdapter:
     for missing in sorted({"A", "B"} - pair.keys()):
         raise StartupError(f"{module:.200} has no lora_{missing}")
     rank = _setting_for(module, config.get("rank_pattern"), config.get("r", 8))
@@ -100,7 +100,7 @@ def _setting_for(module: str, patterns: dict[str, Any] | None, default: Any) -> 
     return next(matching, default)
 
 
-def _own_name(module: str, names: Names) -> str:
+def _own_name(module: str, names: TensorNames) -> str:
     name = f"{module.removeprefix(names.prefix)}.weight"
     for pattern, replacement in names.renames:
         name = re.sub(pattern, replacement, name)

@@ -1,1 +1,1 @@
-"""Reads folders that come quantized. Each module's tensors become one `Stored`, its `.weight`."""
+"""Reads folders that come quantized. Each module's tensors are joined into one, its `.weight`."""

@@ -15,15 +15,15 @@ from nereid.model.quantized.bit_fields import signed, unpack_fields, word_count,
 from nereid.model.quantized.matrix import ScaledMatrix, require_shape, require_type, span_of
 from nereid.model.quantized.rows import SCALE_TYPES
 from nereid.model.quantized.scheme import Scheme
-from nereid.model.weights.source import Stored
+from nereid.model.weights.stored import StoredTensor
 from nereid.ops.quantized import Format
 
 
 @dataclass(frozen=True, kw_only=True)
 class GptqMatrix(ScaledMatrix):
-    qweight: Stored
-    qzeros: Stored
-    group_scales: Stored
+    qweight: StoredTensor
+    qzeros: StoredTensor
+    group_scales: StoredTensor
     lowers_zeros: bool
     block_multiple = 8  # any block of outputs touches every page of the tensor
 
@@ -53,7 +53,7 @@ class AwqMatrix(GptqMatrix):
         return _awq_rows(self.qzeros, rows)
 
 
-def _awq_rows(stored: Stored, rows: range) -> Tensor:
+def _awq_rows(stored: StoredTensor, rows: range) -> Tensor:
     """A word holds eight outputs: the even ones, and then the odd ones."""
     words, wanted = words_of(rows, 4)
     packed = stored.read(slice(None), words).T.contiguous()
@@ -65,7 +65,7 @@ def _cut(rows: range) -> slice:
     return slice(rows.start, rows.stop)
 
 
-def column_matrix(key: str, parts: Mapping[str, Stored], scheme: Scheme) -> ScaledMatrix:
+def column_matrix(key: str, parts: Mapping[str, StoredTensor], scheme: Scheme) -> ScaledMatrix:
     qweight, qzeros, scales = parts["qweight"], parts["qzeros"], parts["scales"]
     require_type(scales, *SCALE_TYPES)
     for stored in (qweight, qzeros):

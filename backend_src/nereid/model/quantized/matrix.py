@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.weights.source import Stored
+from nereid.model.weights.stored import StoredTensor
 from nereid.ops.quantized import STEP_BLOCK, Format, Quantized, Weight
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScaledMatrix(Stored, ABC):
+class ScaledMatrix(StoredTensor, ABC):
     encoding: Format  # of the file, whose groups may have any size, and whose last may be short
     order: Tensor | None = field(default=None, compare=False)  # the inputs, group after group
     factor: float = 1  # with steps: the one that all of them share
@@ -98,7 +98,7 @@ class ScaledMatrix(Stored, ABC):
             return self
         return replace(self, encoding=self.encoding._replace(has_offsets=True, zero_points=True))
 
-    def with_groups(self, ids: Stored | None) -> "ScaledMatrix":
+    def with_groups(self, ids: StoredTensor | None) -> "ScaledMatrix":
         """`ids` has each input's group. With act-order, those are not in order."""
         if ids is None:
             return self
@@ -116,12 +116,12 @@ class ScaledMatrix(Stored, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixStack(Stored):
+class MatrixStack(StoredTensor):
     """One tensor for the matrices of all experts."""
 
-    matrices: tuple[Stored, ...]
+    matrices: tuple[StoredTensor, ...]
 
-    def expert(self, index: int) -> Stored:
+    def expert(self, index: int) -> StoredTensor:
         return self.matrices[index]
 
     def read(self, *part: slice) -> Tensor:
@@ -129,7 +129,7 @@ class MatrixStack(Stored):
         return torch.stack([matrix.read(*part[1:]) for matrix in chosen])
 
 
-def require_shape(stored: Stored, shape: tuple[int, ...], implier: Stored) -> None:
+def require_shape(stored: StoredTensor, shape: tuple[int, ...], implier: StoredTensor) -> None:
     if stored.shape != shape:
         raise StartupError(
             f"{stored.key} in {stored.path.name} has shape {list(stored.shape)}, "
@@ -137,7 +137,7 @@ def require_shape(stored: Stored, shape: tuple[int, ...], implier: Stored) -> No
         )
 
 
-def require_type(stored: Stored, *allowed: torch.dtype) -> None:
+def require_type(stored: StoredTensor, *allowed: torch.dtype) -> None:
     if stored.dtype not in allowed:
         raise StartupError(
             f"{stored.key} in {stored.path.name} is {stored.dtype}, "
@@ -145,7 +145,7 @@ def require_type(stored: Stored, *allowed: torch.dtype) -> None:
         )
 
 
-def span_of(scales: Stored, count: int, size: int, declared: tuple[int, ...]) -> int:
+def span_of(scales: StoredTensor, count: int, size: int, declared: tuple[int, ...]) -> int:
     """How many of `size` rows or inputs share each of `count` scales. The last may have fewer."""
     fitting = [span for span in (size, 1, *declared) if -(-size // span) == count]
     if not fitting:

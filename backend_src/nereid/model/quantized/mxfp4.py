@@ -15,7 +15,7 @@ from nereid.errors import StartupError
 from nereid.model.quantized.bit_fields import signed, unpack_fields
 from nereid.model.quantized.matrix import ScaledMatrix
 from nereid.model.quantized.rows import MXFP4, scale_values
-from nereid.model.weights.source import Stored
+from nereid.model.weights.stored import StoredTensor
 
 BLOCKS = re.compile(r"(.*\.experts\.)(gate_up_proj|down_proj)_blocks")
 # The matrices whose rows alternate in each stack.
@@ -30,7 +30,7 @@ class ExpertRows:
     first: int
     step: int
 
-    def read(self, stack: Stored, rows: range) -> Tensor:
+    def read(self, stack: StoredTensor, rows: range) -> Tensor:
         span = slice(rows.start * self.step, rows.stop * self.step)
         return stack.read(slice(self.expert, self.expert + 1), span)[0, self.first :: self.step]
 
@@ -38,8 +38,8 @@ class ExpertRows:
 @dataclass(frozen=True, kw_only=True)
 class PackedExpert(ScaledMatrix):
     place: ExpertRows
-    blocks: Stored
-    exponents: Stored
+    blocks: StoredTensor
+    exponents: StoredTensor
 
     def codes(self, rows: range) -> Tensor:
         return signed(unpack_fields(self.place.read(self.blocks, rows).flatten(1), 4), 4)
@@ -49,18 +49,18 @@ class PackedExpert(ScaledMatrix):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpertBias(Stored):
+class ExpertBias(StoredTensor):
     place: ExpertRows
-    biases: Stored
+    biases: StoredTensor
 
     def read(self, *part: slice) -> Tensor:
         return self.place.read(self.biases, self.ranges(part)[0])
 
 
-def split_mxfp4_experts(tensors: list[Stored]) -> list[Stored]:
+def split_mxfp4_experts(tensors: list[StoredTensor]) -> list[StoredTensor]:
     """Replaces each MXFP4 projection's stacks by its experts' tensors. Other tensors are kept."""
     by_key = {stored.key: stored for stored in tensors}
-    experts: list[Stored] = []
+    experts: list[StoredTensor] = []
     replaced = set()
     for match in filter(None, map(BLOCKS.fullmatch, by_key)):
         parent, projection = match.groups()
@@ -73,8 +73,12 @@ def split_mxfp4_experts(tensors: list[Stored]) -> list[Stored]:
 
 
 def _experts(
-    parent: str, modules: tuple[str, ...], blocks: Stored, scales: Stored, biases: Stored
-) -> Iterator[Stored]:
+    parent: str,
+    modules: tuple[str, ...],
+    blocks: StoredTensor,
+    scales: StoredTensor,
+    biases: StoredTensor,
+) -> Iterator[StoredTensor]:
     _check_stacks(len(modules), blocks, scales, biases)
     count, rows, groups = scales.shape
     outputs = rows // len(modules)
@@ -102,7 +106,9 @@ def _experts(
             )
 
 
-def _check_stacks(matrices: int, blocks: Stored, scales: Stored, biases: Stored) -> None:
+def _check_stacks(
+    matrices: int, blocks: StoredTensor, scales: StoredTensor, biases: StoredTensor
+) -> None:
     for stack in (blocks, scales):
         if stack.dtype != torch.uint8:
             raise StartupError(f"{stack.key} in {stack.path.name} is {stack.dtype}, not bytes")

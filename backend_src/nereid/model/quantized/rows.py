@@ -23,7 +23,7 @@ from nereid.model.quantized.matrix import (
     span_of,
 )
 from nereid.model.quantized.scheme import Scheme
-from nereid.model.weights.source import Stored
+from nereid.model.weights.stored import StoredTensor
 from nereid.ops.quantized import Format
 
 SCALE_TYPES: dict[torch.dtype, Literal["float16", "bfloat16", "float32"]] = {
@@ -38,9 +38,9 @@ MXFP4 = Format(4, 32, scale_type="bfloat16", levels=DOUBLED_FP4)
 
 @dataclass(frozen=True, kw_only=True)
 class RowMatrix(ScaledMatrix):
-    packed: Stored
-    block_scales: Stored
-    zero_points: Stored | None = None
+    packed: StoredTensor
+    block_scales: StoredTensor
+    zero_points: StoredTensor | None = None
     height: int = 1  # rows that share a scale
 
     def codes(self, rows: range) -> Tensor:
@@ -61,7 +61,7 @@ class RowMatrix(ScaledMatrix):
         words, wanted = words_of(rows, bits)
         return unpack_fields(stored.read(words).T, bits)[:, wanted].T
 
-    def _for_rows(self, stored: Stored, rows: range) -> Tensor:
+    def _for_rows(self, stored: StoredTensor, rows: range) -> Tensor:
         blocks = torch.arange(rows.start, rows.stop) // self.height
         first, last = int(blocks[0]), int(blocks[-1])
         values = stored.read(slice(first, last + 1)) if stored.shape else stored.read()
@@ -74,7 +74,7 @@ def scale_values(scales: Tensor) -> Tensor:
     return (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales
 
 
-def row_matrix(key: str, parts: Mapping[str, Stored], scheme: Scheme) -> Stored:
+def row_matrix(key: str, parts: Mapping[str, StoredTensor], scheme: Scheme) -> StoredTensor:
     """The parts are named by what follows the weight's name."""
     packed = parts.get("_packed") or parts[""]
     scales = parts.get("_scale_inv") or parts["_scale"]  # both multiply, whatever their names
@@ -110,7 +110,9 @@ def row_matrix(key: str, parts: Mapping[str, Stored], scheme: Scheme) -> Stored:
     return _with_zero_points(matrix, parts.get("_zero_point")).with_groups(parts.get("_g_idx"))
 
 
-def _stack(key: str, packed: Stored, parts: Mapping[str, Stored], scheme: Scheme) -> Stored:
+def _stack(
+    key: str, packed: StoredTensor, parts: Mapping[str, StoredTensor], scheme: Scheme
+) -> StoredTensor:
     count = packed.shape[0]
     shared = {name for name, part in parts.items() if name == "_shape" or prod(part.shape) == 1}
     for name in parts.keys() - shared:
@@ -124,7 +126,7 @@ def _stack(key: str, packed: Stored, parts: Mapping[str, Stored], scheme: Scheme
     return MatrixStack(packed.path, key, shape, extent=packed.extent, matrices=matrices)
 
 
-def _fp4_encoding(scales: Stored, parts: Mapping[str, Stored]) -> tuple[Format, float]:
+def _fp4_encoding(scales: StoredTensor, parts: Mapping[str, StoredTensor]) -> tuple[Format, float]:
     """And the factor of every scale, which is halved since the codebook is doubled."""
     require_type(scales, torch.float8_e4m3fn, *EXPONENTS)
     if scales.dtype in EXPONENTS:
@@ -135,7 +137,9 @@ def _fp4_encoding(scales: Stored, parts: Mapping[str, Stored]) -> tuple[Format, 
     return NVFP4, float(0.5 / divisor.read().float())
 
 
-def _width(packed: Stored, parts: Mapping[str, Stored], scheme: Scheme) -> tuple[int, int]:
+def _width(
+    packed: StoredTensor, parts: Mapping[str, StoredTensor], scheme: Scheme
+) -> tuple[int, int]:
     """The count of inputs, and the bits of a code."""
     if packed.dtype != torch.int32:
         return packed.shape[1], 8
@@ -149,7 +153,7 @@ def _width(packed: Stored, parts: Mapping[str, Stored], scheme: Scheme) -> tuple
     )
 
 
-def _with_zero_points(matrix: RowMatrix, zeros: Stored | None) -> ScaledMatrix:
+def _with_zero_points(matrix: RowMatrix, zeros: StoredTensor | None) -> ScaledMatrix:
     if zeros is None:
         return matrix
     encoding, scales = matrix.encoding, matrix.block_scales
@@ -162,6 +166,6 @@ def _with_zero_points(matrix: RowMatrix, zeros: Stored | None) -> ScaledMatrix:
     return replace(matrix, zero_points=zeros).with_zeros_if_needed()
 
 
-def _are_packed(zeros: Stored, scales: Stored) -> bool:
+def _are_packed(zeros: StoredTensor, scales: StoredTensor) -> bool:
     """Along the outputs. Older files have a number for each."""
     return zeros.dtype == torch.int32 and zeros.shape != scales.shape

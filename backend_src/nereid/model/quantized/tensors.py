@@ -9,7 +9,7 @@ from nereid.model.quantized.gptq import column_matrix
 from nereid.model.quantized.mxfp4 import split_mxfp4_experts
 from nereid.model.quantized.rows import row_matrix
 from nereid.model.quantized.scheme import Scheme
-from nereid.model.weights.source import FLOATS, Stored
+from nereid.model.weights.stored import FLOATS, StoredTensor
 
 # Each gives the weight's name or its module's, and then the part's.
 COLUMN_PART = re.compile(r"(.*)\.(qweight|qzeros|scales|g_idx)")
@@ -22,7 +22,7 @@ UNUSED = re.compile(
 )
 
 
-def join_quantized(tensors: list[Stored], scheme: Scheme | None) -> list[Stored]:
+def join_quantized(tensors: list[StoredTensor], scheme: Scheme | None) -> list[StoredTensor]:
     if scheme and scheme.packing == "mxfp4":
         tensors = split_mxfp4_experts(tensors)
     elif scheme:
@@ -39,18 +39,18 @@ def join_quantized(tensors: list[Stored], scheme: Scheme | None) -> list[Stored]
     return tensors
 
 
-class Parts(dict[str, Stored]):
+class QuantizedTensors(dict[str, StoredTensor]):
     """The tensors of one weight."""
 
     stem = ""  # which their names follow
 
-    def __missing__(self, name: str) -> Stored:
+    def __missing__(self, name: str) -> StoredTensor:
         first = next(iter(self.values()))
         raise StartupError(f"{first.path.name} holds {first.key} without {self.stem}{name}")
 
 
-def _grouped(tensors: list[Stored], pattern: re.Pattern[str]) -> dict[str, Parts]:
-    found: dict[str, Parts] = defaultdict(Parts)
+def _grouped(tensors: list[StoredTensor], pattern: re.Pattern[str]) -> dict[str, QuantizedTensors]:
+    found: dict[str, QuantizedTensors] = defaultdict(QuantizedTensors)
     for stored in tensors:
         if match := pattern.fullmatch(stored.key):
             found[match[1]][match[2]] = stored
@@ -58,8 +58,8 @@ def _grouped(tensors: list[Stored], pattern: re.Pattern[str]) -> dict[str, Parts
     return found
 
 
-def _by_rows(tensors: list[Stored], scheme: Scheme) -> list[Stored]:
-    joined: list[Stored] = []
+def _by_rows(tensors: list[StoredTensor], scheme: Scheme) -> list[StoredTensor]:
+    joined: list[StoredTensor] = []
     for key, parts in _grouped(tensors, ROW_PART).items():
         codes = parts.get("_packed") or parts.get("")
         if codes and len(codes.shape) > 1 and codes.dtype not in FLOATS.values():
@@ -70,11 +70,11 @@ def _by_rows(tensors: list[Stored], scheme: Scheme) -> list[Stored]:
     return joined
 
 
-def _by_columns(tensors: list[Stored], scheme: Scheme) -> list[Stored]:
+def _by_columns(tensors: list[StoredTensor], scheme: Scheme) -> list[StoredTensor]:
     modules = {
         name: own for name, own in _grouped(tensors, COLUMN_PART).items() if "qweight" in own
     }
-    joined: list[Stored] = [
+    joined: list[StoredTensor] = [
         column_matrix(f"{name}.weight", parts, scheme) for name, parts in modules.items()
     ]
     for stored in tensors:

@@ -10,7 +10,8 @@ from nereid.errors import StartupError
 from nereid.model.transformers_fallback.skeleton import Skeleton, TensorSpec
 from nereid.model.transformers_fallback.weight_proxy import LoadedMatrices, WeightProxy
 from nereid.model.weights.plan import Placer
-from nereid.model.weights.source import Source, Weights
+from nereid.model.weights.source import MatrixSource
+from nereid.model.weights.stored import Weights
 from nereid.ops.quantized import as_floats
 
 # Of transformers' conversions, those that join each expert's modules into one parameter.
@@ -105,7 +106,7 @@ class SkeletonLoader:
             raise StartupError(f"{stored.key} in {stored.path.name} is not of floats")
         return self._placer.constant(name, stored.read, exact=True)
 
-    def _sources(self, tensor: TensorSpec, name: str) -> list[Source]:
+    def _sources(self, tensor: TensorSpec, name: str) -> list[MatrixSource]:
         if parts := self._stacks.get(name):
             count, rows, columns = tensor.shape
             if tensor.is_flipped and parts[1:]:
@@ -115,21 +116,25 @@ class SkeletonLoader:
                 for n in range(count)
             )
             return [
-                Source.stack([Source.of(each, transposed=tensor.is_flipped) for each in own])
+                MatrixSource.stack(
+                    [MatrixSource.of(each, transposed=tensor.is_flipped) for each in own]
+                )
                 for own in claims
             ]
         key = self._keys.get(name, name)
         if tensor.is_flipped and self._weights.peek(key).is_upright:
-            return [Source.of(self._weights.claim(key, *reversed(tensor.shape)))]
+            return [MatrixSource.of(self._weights.claim(key, *reversed(tensor.shape)))]
         stored = self._weights.claim(key, *tensor.shape)
         experts = range(tensor.shape[0]) if len(tensor.shape) == 3 else [None]
-        return [Source.of(stored, transposed=tensor.is_flipped, expert=each) for each in experts]
+        return [
+            MatrixSource.of(stored, transposed=tensor.is_flipped, expert=each) for each in experts
+        ]
 
 
 def _module(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def _whole(stack: list[Source], tensor: TensorSpec) -> Tensor:
+def _whole(stack: list[MatrixSource], tensor: TensorSpec) -> Tensor:
     values = torch.stack([as_floats(source.rows(0, source.outputs)) for source in stack])
     return values.mT if tensor.is_flipped else values

@@ -17,7 +17,7 @@ from nereid.model.transformers_fallback.packed_model import PackedModel
 from nereid.model.transformers_fallback.probe import ModelProbe
 from nereid.model.transformers_fallback.skeleton import Skeleton
 from nereid.model.weights.plan import Placer
-from nereid.model.weights.source import Weights
+from nereid.model.weights.stored import Weights
 from nereid.ops.interface import Attention, Batch
 
 

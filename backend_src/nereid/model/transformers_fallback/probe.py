@@ -9,12 +9,12 @@ import transformers
 from torch import Tensor, nn
 
 from nereid.errors import StartupError
-from nereid.model.compat import IS_OLD
-from nereid.model.families.configs import ORIGINAL
+from nereid.model.compat import IS_TRANSFORMERS_4
+from nereid.model.families.configs import ORIGINAL_LENGTH
 from nereid.model.layers.attention import AttentionSpec
 from nereid.model.layers.block import BlockSpec, LayerSpec
 from nereid.model.layers.mlp import MlpSpec
-from nereid.model.spec import DecoderSpec, Names, NormSpec
+from nereid.model.spec import DecoderSpec, NormSpec, TensorNames
 from nereid.model.transformers_fallback.skeleton import (
     OWN_MASK,
     PROBED,
@@ -44,7 +44,7 @@ class ModelProbe:
 
 
 def probe_model(config: Any, trust_remote_code: bool) -> ModelProbe:
-    if IS_OLD:
+    if IS_TRANSFORMERS_4:
         raise StartupError("that needs transformers 5")
     register_hooks()
     text = config.get_text_config()
@@ -164,7 +164,7 @@ def _context_length(config: Any) -> int:
     ropes = getattr(config, "rope_parameters", None) or {}
     for rope in [ropes, *(each for each in ropes.values() if isinstance(each, dict))]:
         if rope.get("rope_type") == "longrope" or "long_mscale" in rope:
-            length = min(length, rope[ORIGINAL])
+            length = min(length, rope[ORIGINAL_LENGTH])
     return int(length)
 
 
@@ -182,5 +182,5 @@ def _spec(config: Any, attentions: list[Attention], length: int, width: int) -> 
         hidden_size=width,
         norm=NormSpec(0),
         tied_head=bool(getattr(config, "tie_word_embeddings", False)),
-        names=Names(prefix="", ignored=OLD_BUFFERS),
+        names=TensorNames(prefix="", ignored=OLD_BUFFERS),
     )

@@ -1,2 +1,2 @@
-"""Loading, in three steps: `source` names the tensors, `plan` checks and sizes them, and `fill`
+"""Loading, in three steps: `stored` lists the tensors, `plan` checks and sizes them, and `fill`
 writes the final buffers."""

@@ -11,18 +11,22 @@ from torch import Tensor
 from nereid.errors import StartupError
 from nereid.model.lora.projection import Projections
 from nereid.model.weights.plan import LoadPlan, Placer, Read, buffers
-from nereid.model.weights.source import Source
+from nereid.model.weights.source import MatrixSource
 from nereid.ops.interface import LowRank, Matrix, Ops
-from nereid.ops.placed import Placed
+from nereid.ops.placed import PlacedMatrix
 
 
 class DirectFill(Placer):
     """Writes each matrix at once and as it is stored, for a small model that needs no plan."""
 
     def matrix(
-        self, modules: tuple[str, ...], stack: list[Source], bias: Read | None = None, key: str = ""
+        self,
+        modules: tuple[str, ...],
+        stack: list[MatrixSource],
+        bias: Read | None = None,
+        key: str = "",
     ) -> Matrix:
-        stack = Source.alike(stack)
+        stack = MatrixSource.alike(stack)
         first = stack[0]
         placed = None if bias is None else self.ops.constant(bias())
         matrix = self.ops.blank(first.outputs, first.inputs, first.format, len(stack), placed)
@@ -49,7 +53,11 @@ class WeightBuffers(Placer):
         self.low_ranks: dict[Projections, LowRank] = {}  # set before the model is built
 
     def matrix(
-        self, modules: tuple[str, ...], stack: list[Source], bias: Read | None = None, key: str = ""
+        self,
+        modules: tuple[str, ...],
+        stack: list[MatrixSource],
+        bias: Read | None = None,
+        key: str = "",
     ) -> Matrix:
         key = key or modules[0]
         placement, shape = self._placements[key], (stack[0].outputs, stack[0].inputs)
@@ -61,7 +69,7 @@ class WeightBuffers(Placer):
         }
         if placement.places == [self._main]:
             return copies[self._main]
-        return Placed.of(copies, placement.prefill, placement.decode)
+        return PlacedMatrix.of(copies, placement.prefill, placement.decode)
 
     def constant(self, name: str, read: Read, exact: bool = False) -> Tensor:
         self._constants[name] = self.ops.constant(read(), exact)
@@ -70,7 +78,7 @@ class WeightBuffers(Placer):
     def with_lora_slots(self, matrix: Matrix, parts: Projections) -> Matrix:
         return replace(matrix, low_rank=self.low_ranks.get(parts))
 
-    def can_share(self, module: str, own: Source | None, other: Source) -> bool:
+    def can_share(self, module: str, own: MatrixSource | None, other: MatrixSource) -> bool:
         return module in self._shared
 
     def can_stack(self, one: str, other: str) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from nereid.errors import StartupError
 from nereid.model.lora.projection import Projections
 from nereid.model.weights.policy import Placement, PlacementPolicy, is_experts
-from nereid.model.weights.source import Source
+from nereid.model.weights.source import MatrixSource
 from nereid.ops.interface import ROW_UNIT, Matrix, Ops
 from nereid.ops.quantized import Format
 
@@ -28,7 +28,11 @@ class Placer:
         self.ops = ops  # those that the model is to run on
 
     def matrix(
-        self, modules: tuple[str, ...], stack: list[Source], bias: Read | None = None, key: str = ""
+        self,
+        modules: tuple[str, ...],
+        stack: list[MatrixSource],
+        bias: Read | None = None,
+        key: str = "",
     ) -> Matrix:
         """`modules` are the checkpoint's names for the matrix's parts, which `--rules` match.
 
@@ -44,7 +48,7 @@ class Placer:
         """The matrix of these projections, with room for their adapters if the model has any."""
         return matrix
 
-    def can_share(self, module: str, own: Source | None, other: Source) -> bool:
+    def can_share(self, module: str, own: MatrixSource | None, other: MatrixSource) -> bool:
         """Whether a module that the config ties to another needs no matrix of its own."""
         return own is None or own.equals(other)
 
@@ -56,7 +60,7 @@ class Placer:
 @dataclass(frozen=True)
 class PlannedMatrix:
     modules: tuple[str, ...]
-    stack: list[Source]  # one for each expert or head
+    stack: list[MatrixSource]  # one for each expert or head
     bias: Read | None
     placement: Placement
 
@@ -74,13 +78,17 @@ class LoadPlan(Placer):
         self.matrices: dict[str, PlannedMatrix] = {}  # by key, with both of a tied pair
         self.constants: dict[str, tuple[Read, bool]] = {}
         self.projections: list[Projections] = []  # of each matrix that an adapter could change
-        self._ties: dict[str, Source] = {}
+        self._ties: dict[str, MatrixSource] = {}
         self._experts: dict[str, PlannedMatrix] = {}
 
     def matrix(
-        self, modules: tuple[str, ...], stack: list[Source], bias: Read | None = None, key: str = ""
+        self,
+        modules: tuple[str, ...],
+        stack: list[MatrixSource],
+        bias: Read | None = None,
+        key: str = "",
     ) -> Matrix:
-        stack = Source.alike(stack)
+        stack = MatrixSource.alike(stack)
         name, placement = modules[0], self.policy.choose(modules, stack)
         assert (key or name) not in self.matrices
         item = self.matrices[key or name] = PlannedMatrix(modules, stack, bias, placement)
@@ -102,7 +110,7 @@ class LoadPlan(Placer):
         self.projections.append(parts)
         return matrix
 
-    def can_share(self, module: str, own: Source | None, other: Source) -> bool:
+    def can_share(self, module: str, own: MatrixSource | None, other: MatrixSource) -> bool:
         """Sharing also needs equal placements, which `is_shared` checks once both are known."""
         self._ties[module] = other
         return False

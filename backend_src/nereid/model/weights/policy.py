@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nereid.errors import StartupError
-from nereid.model.weights.rules import PlacementRule, Precision, layer_of
-from nereid.model.weights.source import Source
+from nereid.model.weights.rules import PlacementRule, RulePrecision, layer_of
+from nereid.model.weights.source import MatrixSource
 from nereid.ops.interface import Ops
 from nereid.ops.quantize import format_for
 from nereid.ops.quantized import Format
@@ -32,7 +32,7 @@ class PlacementPolicy:
     def __init__(
         self,
         main: Ops,
-        precision: Precision | None = None,
+        precision: RulePrecision | None = None,
         rules: Sequence[PlacementRule] = (),
         ops_on: Callable[[str], Ops] | None = None,
         prefix: str = "",
@@ -49,7 +49,7 @@ class PlacementPolicy:
             except StartupError as cause:
                 raise StartupError(f"{rule.title}: {cause}") from None
 
-    def choose(self, modules: tuple[str, ...], stack: list[Source]) -> Placement:
+    def choose(self, modules: tuple[str, ...], stack: list[MatrixSource]) -> Placement:
         first, *others = (self._choose(module, stack) for module in modules)
         if any(other != first for other in others):
             rule = next(r for r in self._rules if len({self._fits(r, m) for m in modules}) > 1)
@@ -96,7 +96,7 @@ class PlacementPolicy:
         rounding = next((rule for rule in rules if rule.precision), None)
         return rounding, next((rule for rule in rules if rule.devices), None)
 
-    def _choose(self, module: str, stack: list[Source]) -> Placement:
+    def _choose(self, module: str, stack: list[MatrixSource]) -> Placement:
         rounding, placing = self._rules_for(module)
         stored, is_table = stack[0].format, layer_of(module) is None
         precision = None if stored else self._precision

@@ -11,14 +11,14 @@ from msgspec import Meta, Struct
 
 from nereid.errors import StartupError
 
-Precision = Literal["full", "int8", "int4", "fp8"]
+RulePrecision = Literal["full", "int8", "int4", "fp8"]
 Pattern = Annotated[str, Meta(min_length=1)]
 
 
 class RuleTable(Struct, forbid_unknown_fields=True):
     modules: Pattern | Annotated[list[Pattern], Meta(min_length=1)]
     layers: int | str | Annotated[list[int | str], Meta(min_length=1)] | None = None
-    precision: Precision | None = None
+    precision: RulePrecision | None = None
     device: str | None = None
     prefill_device: str | None = None
     decode_device: str | None = None
@@ -33,7 +33,7 @@ class PlacementRule:
     title: str  # for errors
     patterns: tuple[str, ...]
     layers: tuple[range, ...]  # none for all
-    precision: Precision | None
+    precision: RulePrecision | None
     devices: tuple[str, str] | None  # for prefill, and for decoding
 
     def matches(self, module: str) -> bool:

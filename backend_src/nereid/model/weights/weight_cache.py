@@ -22,7 +22,7 @@ from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.fill import WeightBuffers
 from nereid.model.weights.plan import LoadPlan
-from nereid.model.weights.source import Weights
+from nereid.model.weights.stored import Weights
 from nereid.progress import Progress
 
 log = logging.getLogger(__name__)

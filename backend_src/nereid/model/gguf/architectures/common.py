@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.gguf.converted import Converted
-from nereid.model.gguf.header import Header, Section
+from nereid.model.gguf.converted import ConvertedTensor
+from nereid.model.gguf.header import Header, MetadataSection
 
 Values = dict[str, Any]  # of a config.json
 
@@ -16,17 +16,17 @@ ROPE_FREQS = "rope_freqs.weight"
 LAYER = "model.layers.{layer}."
 
 
-def _unchanged(stored: Converted, config: Values) -> Converted:
+def _unchanged(stored: ConvertedTensor, config: Values) -> ConvertedTensor:
     return stored
 
 
 @dataclass(frozen=True)
 class Architecture:
-    read_config: Callable[[Section, Header], Values]
+    read_config: Callable[[MetadataSection, Header], Values]
     # From llama.cpp's name of a module or tensor, without its layer's number, to transformers'.
     names: dict[str, str]
     # Undoes the converter's other changes to a renamed tensor. None drops the tensor.
-    restore: Callable[[Converted, Values], Converted | None] = _unchanged
+    restore: Callable[[ConvertedTensor, Values], ConvertedTensor | None] = _unchanged
     gates_attention: bool = False  # the query's matrix also gives a gate for each output
 
 
@@ -66,7 +66,7 @@ def minus_one(gains: Tensor) -> Tensor:
     return gains - 1
 
 
-def read_sizes(keys: Section, header: Header) -> Values:
+def read_sizes(keys: MetadataSection, header: Header) -> Values:
     """Those that are one number for the whole model in every architecture."""
     return {
         "num_hidden_layers": keys.number("block_count"),
@@ -78,7 +78,7 @@ def read_sizes(keys: Section, header: Header) -> Values:
     }
 
 
-def read_heads(keys: Section, sizes: Values) -> Values:
+def read_heads(keys: MetadataSection, sizes: Values) -> Values:
     heads = sizes["num_attention_heads"]
     head_dim = keys.number("attention.key_length", sizes["hidden_size"] // heads)
     keys.expect("attention.value_length", head_dim)
@@ -86,7 +86,7 @@ def read_heads(keys: Section, sizes: Values) -> Values:
     return {"num_key_value_heads": kv_heads, "head_dim": head_dim}
 
 
-def read_decoder(keys: Section, header: Header, theta: float = 1e4) -> Values:
+def read_decoder(keys: MetadataSection, header: Header, theta: float = 1e4) -> Values:
     """The config of a decoder whose layers are all alike, and rotate the whole of each head."""
     values = read_sizes(keys, header)
     values |= read_heads(keys, values)
@@ -98,7 +98,7 @@ def read_decoder(keys: Section, header: Header, theta: float = 1e4) -> Values:
     return values | ({"rope_scaling": scaling} if scaling else {})
 
 
-def read_rope_scaling(keys: Section, header: Header, values: Values) -> Values:
+def read_rope_scaling(keys: MetadataSection, header: Header, values: Values) -> Values:
     kind, length = keys.take("rope.scaling.type", "linear"), values["max_position_embeddings"]
     factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0)) or 1.0
     original = keys.number("rope.scaling.original_context_length", length)
@@ -138,10 +138,10 @@ def read_rope_divisors(header: Header, head_dim: int) -> list[float]:
         return []
     if entry.shape != (head_dim // 2,):
         raise StartupError(f"its {entry.shape[0]} rope_freqs do not fit heads of {head_dim}")
-    return Converted.of(ROPE_FREQS, entry).read().tolist()
+    return ConvertedTensor.of(ROPE_FREQS, entry).read().tolist()
 
 
-def read_layer_types(keys: Section, layers: int, period: int) -> list[str]:
+def read_layer_types(keys: MetadataSection, layers: int, period: int) -> list[str]:
     """The file gives a flag for each layer, or a period whose last layer has no window."""
     slides = keys.take("attention.sliding_window_pattern", period)
     if not isinstance(slides, list):

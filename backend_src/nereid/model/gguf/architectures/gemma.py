@@ -11,15 +11,15 @@ from nereid.model.gguf.architectures.common import (
     read_decoder,
     read_layer_types,
 )
-from nereid.model.gguf.converted import Converted
-from nereid.model.gguf.header import Header, Section
+from nereid.model.gguf.converted import ConvertedTensor
+from nereid.model.gguf.header import Header, MetadataSection
 
 GEMMA_NAMES = DECODER_NAMES | layer_names(
     ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm"
 )
 
 
-def _gemma2(keys: Section, header: Header) -> Values:
+def _gemma2(keys: MetadataSection, header: Header) -> Values:
     values = read_decoder(keys, header)
     keys.expect("rope.freq_base_swa", values["rope_theta"])
     values |= _attention(keys, values, window=4096, period=2, layers_of_27b=46)
@@ -30,7 +30,7 @@ def _gemma2(keys: Section, header: Header) -> Values:
     }
 
 
-def _gemma3(keys: Section, header: Header) -> Values:
+def _gemma3(keys: MetadataSection, header: Header) -> Values:
     values = read_decoder(keys, header, theta=1e6)
     values |= _attention(keys, values, window=0, period=6, layers_of_27b=62)
     return values | {
@@ -41,7 +41,7 @@ def _gemma3(keys: Section, header: Header) -> Values:
 
 
 def _attention(
-    keys: Section, values: Values, window: int, period: int, layers_of_27b: int
+    keys: MetadataSection, values: Values, window: int, period: int, layers_of_27b: int
 ) -> Values:
     layers, window = values["num_hidden_layers"], keys.number("attention.sliding_window", window)
     layer_types = read_layer_types(keys, layers, period)
@@ -55,7 +55,7 @@ def _attention(
     }
 
 
-def _unshift_norms(stored: Converted, config: Values) -> Converted:
+def _unshift_norms(stored: ConvertedTensor, config: Values) -> ConvertedTensor:
     return replace(stored, undo=minus_one) if stored.key.endswith("norm.weight") else stored
 
 

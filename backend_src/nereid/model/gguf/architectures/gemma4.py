@@ -14,8 +14,8 @@ from nereid.model.gguf.architectures.common import (
     read_sizes,
 )
 from nereid.model.gguf.architectures.gemma import GEMMA_NAMES
-from nereid.model.gguf.converted import Converted
-from nereid.model.gguf.header import Header, Section
+from nereid.model.gguf.converted import ConvertedTensor
+from nereid.model.gguf.header import Header, MetadataSection
 
 NAMES = (
     GEMMA_NAMES
@@ -43,7 +43,7 @@ KV_TENSOR = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_")
 STOPPING_DIVISOR = 1e20
 
 
-def _gemma4(keys: Section, header: Header) -> Values:
+def _gemma4(keys: MetadataSection, header: Header) -> Values:
     values = read_sizes(keys, header)
     layers = values["num_hidden_layers"]
     layer_types = read_layer_types(keys, layers, period=6)
@@ -68,7 +68,7 @@ def _gemma4(keys: Section, header: Header) -> Values:
     }
 
 
-def _heads(keys: Section, layer_types: list[str]) -> Values:
+def _heads(keys: MetadataSection, layer_types: list[str]) -> Values:
     widths = {}
     for name, suffix in {"global_head_dim": "", "head_dim": "_swa"}.items():
         widths[name] = keys.number(f"attention.key_length{suffix}")
@@ -84,7 +84,7 @@ def _heads(keys: Section, layer_types: list[str]) -> Values:
     }
 
 
-def _feed_forward(keys: Section, layers: int, shared: int) -> Values:
+def _feed_forward(keys: MetadataSection, layers: int, shared: int) -> Values:
     widths = keys.per_layer("feed_forward_length", layers)
     is_doubled = len(set(widths)) > 1
     if is_doubled and widths != [widths[0]] * (layers - shared) + [2 * widths[0]] * shared:
@@ -98,7 +98,7 @@ def _feed_forward(keys: Section, layers: int, shared: int) -> Values:
     return values | (experts | {"enable_moe_block": True} if experts["num_experts"] else {})
 
 
-def _ropes(keys: Section, header: Header, full_head_dim: int) -> Values:
+def _ropes(keys: MetadataSection, header: Header, full_head_dim: int) -> Values:
     if not (divisors := read_rope_divisors(header, full_head_dim)):
         raise StartupError("it has no tensor rope_freqs.weight")
     rotated = divisors.count(1)
@@ -117,7 +117,7 @@ def _ropes(keys: Section, header: Header, full_head_dim: int) -> Values:
     }
 
 
-def _drop_unused_kv(stored: Converted, config: Values) -> Converted | None:
+def _drop_unused_kv(stored: ConvertedTensor, config: Values) -> ConvertedTensor | None:
     """A checkpoint may keep key and value tensors for layers that use an earlier layer's cache."""
     first_shared = config["num_hidden_layers"] - config["num_kv_shared_layers"]
     match = KV_TENSOR.match(stored.key)

@@ -1,7 +1,7 @@
 """GPT-2. The converter transposes its matrices to [outputs, inputs], and they stay so."""
 
 from nereid.model.gguf.architectures.common import Architecture, Values
-from nereid.model.gguf.header import Header, Section
+from nereid.model.gguf.header import Header, MetadataSection
 
 NAMES = {
     "token_embd": "transformer.wte",
@@ -17,7 +17,7 @@ NAMES = {
 }
 
 
-def _gpt2(keys: Section, header: Header) -> Values:
+def _gpt2(keys: MetadataSection, header: Header) -> Values:
     return {
         "model_type": "gpt2",
         "n_layer": keys.number("block_count"),

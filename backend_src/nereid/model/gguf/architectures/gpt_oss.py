@@ -10,7 +10,7 @@ from nereid.model.gguf.architectures.common import (
     read_decoder,
     read_layer_types,
 )
-from nereid.model.gguf.header import Header, Section
+from nereid.model.gguf.header import Header, MetadataSection
 
 NAMES = (
     DECODER_NAMES
@@ -20,7 +20,7 @@ NAMES = (
 )
 
 
-def _gpt_oss(keys: Section, header: Header) -> Values:
+def _gpt_oss(keys: MetadataSection, header: Header) -> Values:
     # Older files lack this key. The published models do not round the ends of YaRN's ramp.
     truncates = keys.number("rope.scaling.yarn_truncate", False)
     values = read_decoder(keys, header, theta=1.5e5)

@@ -11,8 +11,8 @@ from nereid.model.gguf.architectures.common import (
     layer_names,
     read_decoder,
 )
-from nereid.model.gguf.converted import Converted
-from nereid.model.gguf.header import Header, Section
+from nereid.model.gguf.converted import ConvertedTensor
+from nereid.model.gguf.header import Header, MetadataSection
 
 ROTATED_HEADS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
 MIXTRAL_NAMES = layer_names(
@@ -24,7 +24,7 @@ MIXTRAL_NAMES = layer_names(
 QWEN_EXPERT_NAMES = layer_names(ffn_gate_inp="mlp.gate") | expert_names("mlp.experts")
 
 
-def _llama(keys: Section, header: Header) -> Values:
+def _llama(keys: MetadataSection, header: Header) -> Values:
     values, window = read_decoder(keys, header), keys.number("attention.sliding_window", 0) or None
     if experts := keys.number("expert_count", 0):
         return values | {
@@ -38,7 +38,7 @@ def _llama(keys: Section, header: Header) -> Values:
     return values | {"model_type": "llama"}
 
 
-def _separate_rotary_pairs(stored: Converted, config: Values) -> Converted:
+def _separate_rotary_pairs(stored: ConvertedTensor, config: Values) -> ConvertedTensor:
     """The converter puts two rows that rotate together side by side, not half a head apart."""
     if (module := stored.key.split(".")[-2]) not in ROTATED_HEADS:
         return stored
@@ -48,15 +48,15 @@ def _separate_rotary_pairs(stored: Converted, config: Values) -> Converted:
     return stored.with_rows(np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
 
 
-def _qwen2(keys: Section, header: Header) -> Values:
+def _qwen2(keys: MetadataSection, header: Header) -> Values:
     return read_decoder(keys, header) | {"model_type": "qwen2"}
 
 
-def _qwen3(keys: Section, header: Header) -> Values:
+def _qwen3(keys: MetadataSection, header: Header) -> Values:
     return read_decoder(keys, header) | {"model_type": "qwen3"}
 
 
-def _qwen3_moe(keys: Section, header: Header) -> Values:
+def _qwen3_moe(keys: MetadataSection, header: Header) -> Values:
     return read_decoder(keys, header) | {
         "model_type": "qwen3_moe",
         "num_experts": keys.number("expert_count"),

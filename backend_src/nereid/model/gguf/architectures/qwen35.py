@@ -19,8 +19,8 @@ from nereid.model.gguf.architectures.common import (
     read_sizes,
 )
 from nereid.model.gguf.architectures.llama import QWEN_EXPERT_NAMES
-from nereid.model.gguf.converted import Converted, Order
-from nereid.model.gguf.header import Header, Section
+from nereid.model.gguf.converted import ConvertedTensor, Order
+from nereid.model.gguf.header import Header, MetadataSection
 
 NAMES = (
     DECODER_NAMES
@@ -51,14 +51,14 @@ SHARED_EXPERT_NAMES = layer_names(
 IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
 
 
-def _dense(keys: Section, header: Header) -> Values:
+def _dense(keys: MetadataSection, header: Header) -> Values:
     return _hybrid(keys, header) | {
         "model_type": "qwen3_5_text",
         "intermediate_size": keys.number("feed_forward_length"),
     }
 
 
-def _moe(keys: Section, header: Header) -> Values:
+def _moe(keys: MetadataSection, header: Header) -> Values:
     keys.take("feed_forward_length", None)  # no layer has a dense MLP
     return _hybrid(keys, header) | {
         "model_type": "qwen3_5_moe_text",
@@ -69,7 +69,7 @@ def _moe(keys: Section, header: Header) -> Values:
     }
 
 
-def _hybrid(keys: Section, header: Header) -> Values:
+def _hybrid(keys: MetadataSection, header: Header) -> Values:
     values = read_sizes(keys, header)
     values |= read_heads(keys, values)
     # The file counts the MTP layers among its blocks, after the others.
@@ -96,7 +96,7 @@ def _hybrid(keys: Section, header: Header) -> Values:
     }
 
 
-def _rope(keys: Section, header: Header, values: Values) -> Values:
+def _rope(keys: MetadataSection, header: Header, values: Values) -> Values:
     return {
         "rope_type": "default",
         "rope_theta": keys.number("rope.freq_base", 1e4),
@@ -106,7 +106,7 @@ def _rope(keys: Section, header: Header, values: Values) -> Values:
     } | read_rope_scaling(keys, header, values)
 
 
-def _restore(stored: Converted, config: Values) -> Converted:
+def _restore(stored: ConvertedTensor, config: Values) -> ConvertedTensor:
     match, layers = IN_LAYER.fullmatch(stored.key), config["num_hidden_layers"]
     if match and 0 <= (mtp_layer := int(match[1]) - layers) < config["mtp_num_hidden_layers"]:
         stored = replace(stored, key=f"mtp.layers.{mtp_layer}.{match[2]}")
@@ -119,7 +119,7 @@ def _restore(stored: Converted, config: Values) -> Converted:
     return stored
 
 
-def _restore_delta_net(stored: Converted, config: Values) -> Converted:
+def _restore_delta_net(stored: ConvertedTensor, config: Values) -> ConvertedTensor:
     heads = _value_head_order(config, 1)
     values = _value_head_order(config, config["linear_value_head_dim"])
     queries_and_keys = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"]

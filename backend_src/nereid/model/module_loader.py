@@ -4,73 +4,23 @@ import re
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from nereid.model.cut import Cut
 from nereid.model.layers.rope import Rope
 from nereid.model.lora.projection import Projection
-from nereid.model.shard import WHOLE, Shard, scaled
+from nereid.model.shard import WHOLE, Shard
 from nereid.model.spec import DecoderSpec
 from nereid.model.weights.plan import Placer, Read
-from nereid.model.weights.source import Source, Stored, Weights, same_order
+from nereid.model.weights.source import MatrixSource, same_order
+from nereid.model.weights.stored import StoredTensor, Weights
 from nereid.ops.interface import Convolution, Matrix, Norm
 
 
-class Cut(NamedTuple):
-    """An axis of a weight, and the parts of it that are kept, in order. Inputs have one part."""
-
-    size: int
-    kept: list[range]
-
-    @classmethod
-    def of(cls, axis: "int | Cut") -> "Cut":
-        return axis if isinstance(axis, Cut) else cls(axis, [range(axis)])
-
-    @classmethod
-    def of_heads(cls, count: int, kept: range, width: int) -> "Cut":
-        return cls(count * width, [scaled(kept, width)])
-
-    @classmethod
-    def interleaved(cls, count: int, kept: range, widths: list[int]) -> "list[Cut]":
-        """For an axis on which each of `count` heads has parts of these widths: a cut for each."""
-        *starts, step = accumulate(widths, initial=0)
-        return [
-            cls(count * step, [range(n * step + start, n * step + start + width) for n in kept])
-            for start, width in zip(starts, widths, strict=True)
-        ]
-
-    @classmethod
-    def side_by_side(cls, cuts: "list[Cut]") -> "list[Cut]":
-        """Each one as a cut of the axis that they make together."""
-        *starts, size = accumulate((cut.size for cut in cuts), initial=0)
-        return [
-            cls(size, [range(start + part.start, start + part.stop) for part in cut.kept])
-            for cut, start in zip(cuts, starts, strict=True)
-        ]
-
-    @classmethod
-    def union(cls, cuts: "list[Cut]") -> "Cut":
-        """Of cuts of one axis."""
-        return cls(cuts[0].size, [part for cut in cuts for part in cut.kept])
-
-    @classmethod
-    def end_to_end(cls, cuts: "list[Cut]") -> "Cut":
-        return cls.union(cls.side_by_side(cuts))
-
-    @property
-    def indices(self) -> list[int]:
-        return [index for part in self.kept for index in part]
-
-    @property
-    def width(self) -> int:
-        """Of what is kept."""
-        return sum(map(len, self.kept))
-
-
-def keep_decoder(weights: Weights, spec: DecoderSpec) -> None:
+def keep_decoder_tensors(weights: Weights, spec: DecoderSpec) -> None:
     """Drops other models' tensors, and gives the decoder's their usual names."""
     names, renamed = spec.names, {name: name for name in weights}
     for pattern, replacement in names.renames:
@@ -88,7 +38,7 @@ class ModuleLoader:
     ) -> None:
         self.spec, self.weights, self.placer, self.shard = spec, weights, placer, shard
         self.hidden_size = spec.hidden_size
-        self._claimed: dict[str, Stored] = {}
+        self._claimed: dict[str, StoredTensor] = {}
         self._constants: dict[str, Tensor] = {}
         self._ropes: dict[int, int] = {}  # the number of each that has been seen, by its id
 
@@ -101,7 +51,7 @@ class ModuleLoader:
         whole.shard = WHOLE
         return whole
 
-    def claim(self, name: str, *shape: int) -> Stored:
+    def claim(self, name: str, *shape: int) -> StoredTensor:
         """Several matrices may be cut from one tensor."""
         if name not in self._claimed:
             self._claimed[name] = self.weights.claim(name, *shape)
@@ -153,12 +103,12 @@ class ModuleLoader:
             weight, self.vector(f"{module}.bias", channels) if biased else None, silu
         )
 
-    def table(self, module: str, rows: int, width: int | None = None) -> Source:
+    def table(self, module: str, rows: int, width: int | None = None) -> MatrixSource:
         """A table of embeddings. Ranks other than 0 see no token, and get a row of zeros."""
         width = width or self.hidden_size
         stored = self.claim(f"{module}.weight", rows, width)
-        zeros = Source.computed(1, width, partial(torch.zeros, 1, width))
-        return zeros if self.shard.rank else Source.of(stored)
+        zeros = MatrixSource.computed(1, width, partial(torch.zeros, 1, width))
+        return zeros if self.shard.rank else MatrixSource.of(stored)
 
     def linear(
         self,
@@ -225,7 +175,7 @@ class ModuleLoader:
         ]
         return [slice(*ends) for ends in pairwise([*starts, len(modules)])]
 
-    def _weight_of(self, module: str) -> Stored:
+    def _weight_of(self, module: str) -> StoredTensor:
         return self._claimed.get(f"{module}.weight") or self.weights.peek(f"{module}.weight")
 
     def adds_bias(self, inputs: int | Cut) -> bool:
@@ -238,19 +188,19 @@ class ModuleLoader:
         outputs: Sequence[int | Cut],
         inputs: int | Cut,
         biased: bool,
-    ) -> tuple[Source, Read]:
+    ) -> tuple[MatrixSource, Read]:
         """The weight and its bias."""
         width, (columns,) = Cut.of(inputs)
-        weights: list[Source] = []
-        biases: list[tuple[Stored, Cut]] = []
+        weights: list[MatrixSource] = []
+        biases: list[tuple[StoredTensor, Cut]] = []
         for module, cut in _cuts_by_module(modules, outputs):
             transposed = self.spec.names.transposed and not self._weight_of(module).is_upright
             shape = (width, cut.size) if transposed else (cut.size, width)
             stored = self.claim(f"{module}.weight", *shape)
-            weights += [Source.of(stored, rows, columns, transposed) for rows in cut.kept]
+            weights += [MatrixSource.of(stored, rows, columns, transposed) for rows in cut.kept]
             if biased:
                 biases.append((self.claim(f"{module}.bias", cut.size), cut))
-        return Source.stack(weights), lambda: torch.cat([_kept(*each) for each in biases])
+        return MatrixSource.stack(weights), lambda: torch.cat([_kept(*each) for each in biases])
 
 
 def _cuts_by_module(
@@ -261,6 +211,6 @@ def _cuts_by_module(
     return list(zip(modules, cuts if modules[1:] else [Cut.end_to_end(cuts)], strict=True))
 
 
-def _kept(stored: Stored, cut: Cut) -> Tensor:
+def _kept(stored: StoredTensor, cut: Cut) -> Tensor:
     values = stored.read()
     return torch.cat([values[rows.start : rows.stop] for rows in cut.kept])
