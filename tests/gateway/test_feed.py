@@ -8,7 +8,7 @@ from tritonclient.grpc import service_pb2
 
 from nereid.feed_protocol import FeedPart
 from nereid.gateway import inboxes
-from nereid.gateway.feed import Feed
+from nereid.gateway.feed import FeedReader
 from nereid.gateway.inboxes import Inbox, UnreadParts
 from nereid.gateway.workers import Workers
 from nereid_client import Completion, NereidError, Overloaded, Unavailable
@@ -42,7 +42,7 @@ def texts_of(*events):
                 queues[name].put_nowait(item)
 
         feed, playing = (
-            Feed(lambda _: stream("feed"), UnreadParts(Workers())),
+            FeedReader(lambda _: stream("feed"), UnreadParts(Workers())),
             asyncio.create_task(play()),
         )
         reply = feed.reply(service_pb2.ModelInferRequest(), lambda _: stream("call"))

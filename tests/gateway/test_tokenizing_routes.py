@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from nereid.errors import InvalidRequest
-from nereid.gateway.admission import QueuePlaces
+from nereid.gateway.admission import QueueLimit
 from nereid.gateway.anthropic import routes as messages
 from nereid.gateway.model import ServedModel
 from nereid.gateway.openai import chat, completions, render, tokens
@@ -90,6 +90,6 @@ def test_too_many_prompt_log_probs_are_refused_before_the_prompt_runs(prompt):
             return [1] * 60
 
     options = {"return_prompt_log_probs": True, "num_return_sequences": 1, "num_top_log_probs": 1}
-    model = ServedModel(Client(), QueuePlaces(Workers()))
+    model = ServedModel(Client(), QueueLimit(Workers()))
     with pytest.raises(InvalidRequest, match="max-reply-log-probs"):
         asyncio.run(model.run([prompt], options, arrived=0, stream=False))

@@ -16,7 +16,7 @@ import transformers
 
 from nereid.engine.images.loading import with_images
 from nereid.errors import StartupError
-from nereid.gateway.pictures import parse_hosts
+from nereid.gateway.images import parse_hosts
 from nereid.model.checkpoint import open_checkpoint
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
@@ -179,7 +179,7 @@ def test_the_commands_send_files(server, answer, tmp_path):
     assert "cannot read nothing.png" in errors
 
 
-def test_each_api_takes_pictures(server, api, answer):
+def test_each_api_takes_images(server, api, answer):
     (prompt, _, text), url = answer("blue"), data_url(IMAGES["blue"])
     reply = chat(api, url)
     assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (text, len(prompt))
@@ -204,7 +204,7 @@ def test_each_api_takes_pictures(server, api, answer):
         assert json.load(response)["input_tokens"] == len(prompt)
 
 
-def test_only_pictures_may_take_a_body_past_its_limit(server, api):
+def test_only_images_may_take_a_body_past_its_limit(server, api):
     large = data_url(noise(1200, 1200))
     assert len(large) > Settings().max_body_bytes
     assert chat(api, large).choices[0].message.content

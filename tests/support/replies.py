@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
+from nereid.gateway.images import ImageLoader
 from nereid.gateway.openai.responses.store import ResponseStore
-from nereid.gateway.pictures import PictureLoader
 from nereid.settings import Settings
 from nereid_client import AssistantTurn, ChatFormat, Completion, ModelCard
 
@@ -32,9 +32,7 @@ def contents(turn):
 
 
 def context_for(body, model, **settings):
-    state = SimpleNamespace(
-        responses=ResponseStore(1 << 20), pictures=PictureLoader(Settings(), None)
-    )
+    state = SimpleNamespace(responses=ResponseStore(1 << 20), images=ImageLoader(Settings(), None))
     return SimpleNamespace(
         **{
             "body": body,
@@ -42,10 +40,10 @@ def context_for(body, model, **settings):
             "id": "1",
             "common_options": {},
             "arrived": 0,
-            "fields": {},
+            "field_names": {},
         },
         settings=Settings(**settings),
         request=SimpleNamespace(state=state),
-        hold=lambda size: None,
+        reserve=lambda size: None,
         name_events=lambda on_failure=None: None,
     )

@@ -13,14 +13,14 @@ from nereid.options import MAX_PRIORITY
 MAX_HELD_BYTES = 256 << 20
 
 
-class QueuePlaces:
+class QueueLimit:
     """Counts this gateway's requests in the server, which would refuse a further one itself."""
 
     def __init__(self, workers: Workers) -> None:
         self._taken = SharedCounts(workers, 2 * MAX_PRIORITY + 1)  # the most urgent first
 
     @contextmanager
-    def holding_one(self, priority: int, capacity: int) -> Iterator[None]:
+    def admitting(self, priority: int, capacity: int) -> Iterator[None]:
         rank = MAX_PRIORITY + max(-MAX_PRIORITY, min(priority, MAX_PRIORITY))
         # Less urgent ones do not count, since the engine lets this one take their place.
         if self._taken.total(rank) >= capacity:

@@ -13,10 +13,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from nereid.gateway import status, tgi
-from nereid.gateway.admission import BodyBudget, QueuePlaces
+from nereid.gateway.admission import BodyBudget, QueueLimit
 from nereid.gateway.anthropic import errors as anthropic_errors
 from nereid.gateway.anthropic import routes as messages
 from nereid.gateway.api_error import ApiError
+from nereid.gateway.images import ImageLoader, new_session, parse_hosts
 from nereid.gateway.inboxes import UnreadParts
 from nereid.gateway.model import ServedModel, tls_of
 from nereid.gateway.openai import (
@@ -32,7 +33,6 @@ from nereid.gateway.openai import (
 from nereid.gateway.openai.responses import routes as responses
 from nereid.gateway.openai.responses.store import ResponseStore
 from nereid.gateway.origins import parse_origins
-from nereid.gateway.pictures import PictureLoader, new_session, parse_hosts
 from nereid.gateway.refusals import Refusals
 from nereid.gateway.request_context import Endpoint, request_id_of
 from nereid.gateway.triton_client import TritonClient
@@ -75,7 +75,7 @@ def make_app(settings: Settings, workers: Workers) -> Starlette:
     if tls := tls_of(settings):
         tls.credentials()  # so that a missing file is one clear line at the start
     parse_hosts(settings.image_hosts)  # likewise
-    places, bodies = QueuePlaces(workers), BodyBudget(settings.max_body_bytes, workers)
+    places, bodies = QueueLimit(workers), BodyBudget(settings.max_body_bytes, workers)
     stored, unread = ResponseStore(settings.max_stored_bytes), UnreadParts(workers)
 
     @asynccontextmanager
@@ -89,7 +89,7 @@ def make_app(settings: Settings, workers: Workers) -> Starlette:
             reporting = asyncio.create_task(refusals.keep_reporting())
             model = ServedModel(client, places)
             state = {"model": model, "refusals": refusals, "bodies": bodies, "responses": stored}
-            yield state | {"pictures": PictureLoader(settings, session), "unread": unread}
+            yield state | {"images": ImageLoader(settings, session), "unread": unread}
             reporting.cancel()
 
     routes = [

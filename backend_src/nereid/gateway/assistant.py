@@ -34,13 +34,13 @@ class Usage(NamedTuple):
     reasoning_tokens: int = 0
 
 
-class Start(NamedTuple):
+class ReplyStart(NamedTuple):
     """A reply's first event."""
 
     usage: Usage
 
 
-class End(NamedTuple):
+class ReplyEnd(NamedTuple):
     """A reply's last event."""
 
     reason: Literal["eos", "stop", "length", "calls"]
@@ -48,14 +48,14 @@ class End(NamedTuple):
     usage: Usage
 
 
-Event = Start | ReplyEvent | End
+AssistantEvent = ReplyStart | ReplyEvent | ReplyEnd
 
 
 async def chat_prompt(
     context: RequestContext, card: ModelCard, conversation: Conversation
 ) -> tuple[list[Message], dict[str, Any]]:
     """The messages for Triton, and the options that render them, with the images loaded."""
-    await context.request.state.pictures.load(context, card, conversation)
+    await context.request.state.images.load(context, card, conversation)
     return for_template(conversation, card.format_for(has_tools=bool(conversation.tools.tools)))
 
 
@@ -109,14 +109,14 @@ class AssistantRequest:
 
     async def events(
         self, context: RequestContext, stream: bool
-    ) -> AsyncGenerator[list[Event], None]:
+    ) -> AsyncGenerator[list[AssistantEvent], None]:
         """Those of a reply of one sequence. Unless it is streamed, they come all at once."""
         options, reader, ids = self.options | context.common_options, ReplyReader(self), list[int]()
         parts = await context.model.run([self.messages], options, context.arrived, stream)
         async with aclosing(parts):
             async for _, part in parts:
                 usage = Usage(part.prompt_tokens, part.cached_tokens)
-                events: list[Event] = [] if ids else [Start(usage)]
+                events: list[AssistantEvent] = [] if ids else [ReplyStart(usage)]
                 events += reader.read(part)
                 ids += part.token_ids
                 if part.finish_reason:
@@ -124,7 +124,7 @@ class AssistantRequest:
                     reason: Any = reader.finish_reason(part)
                     words = options.get("stop_words") if reason == "stop" else None
                     word = self.vocabulary.stop_word(ids, words) if words else None
-                    events.append(End(reason, word, usage))
+                    events.append(ReplyEnd(reason, word, usage))
                 yield events
 
     def _set_grammar(self, context: RequestContext) -> None:
@@ -144,7 +144,7 @@ class AssistantRequest:
         needs_header = schema is not None and bool(syntax.answer_header)
         if needs_header or (selection.tools and (kind or selection.is_enforced)):
             if not kind:
-                context.fields |= {"guided_decoding_guide": "tools"}
+                context.field_names |= {"guided_decoding_guide": "tools"}
             grammar = reply_grammar(selection, syntax, self.vocabulary.token_of_mark, schema)
             options |= guide("ebnf_grammar", grammar)
         if thinks and options.get("guided_decoding_guide_type"):

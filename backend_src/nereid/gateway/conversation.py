@@ -9,13 +9,13 @@ from nereid_client import ToolCall
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-class Picture(NamedTuple):
-    url: str  # a data: URL if the request holds the picture itself
+class ImagePart(NamedTuple):
+    url: str  # a data: URL if the request holds the image itself
     path: str  # where the request has it, for a refusal
-    data: bytes = b""  # what Triton gets, once `PictureLoader` has run
+    data: bytes = b""  # what Triton gets, once `ImageLoader` has run
 
 
-Part = str | Picture
+Part = str | ImagePart
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from nereid.feed_protocol import FeedParameters, FeedPart, Outputs
-from nereid.gateway.inboxes import Ended, Inbox, UnreadParts
+from nereid.gateway.inboxes import Inbox, StreamEnd, UnreadParts
 from nereid_client import Completion, NereidError, Unavailable, wire
 from nereid_client.tensors import add_input
 
@@ -22,7 +22,7 @@ LAST_PART_SECONDS = 30
 Call = Callable[[Any], AsyncGenerator[Any, None]]  # from a request to Triton's responses
 
 
-class Feed:
+class FeedReader:
     def __init__(self, call: Call, unread: UnreadParts) -> None:
         self._unread = unread
         self._call, self._id, self._keys = call, uuid.uuid4().hex, itertools.count()
@@ -40,7 +40,7 @@ class Feed:
 
     async def reply(self, request: Any, send: Call) -> AsyncGenerator[Completion, None]:
         """Sends the request by `send`, and gives its reply's parts, whichever way they come."""
-        key, ended, received = next(self._keys), set[Ended](), 0
+        key, ended, received = next(self._keys), set[StreamEnd](), 0
         inbox = self._inboxes[key] = Inbox()
         self._unread.admit(inbox)
         _add_parameters(request, FeedParameters(feed=self._id, feed_key=key))
@@ -48,8 +48,8 @@ class Feed:
         part: Completion | None = None
         try:
             # The call may end before the feed has brought the last part, or after.
-            while not (Ended.CALL in ended and part and part.is_last):
-                if len(ended) == len(Ended):
+            while not (StreamEnd.CALL in ended and part and part.is_last):
+                if len(ended) == len(StreamEnd):
                     raise Unavailable("the server ended the stream before the reply")
                 item = await inbox.get()
                 inbox.task_done()
@@ -63,7 +63,7 @@ class Feed:
                         yield (part := wire.read_outputs(outputs, part, item.is_last))
                 elif isinstance(item, Completion):
                     yield (part := item)
-                elif isinstance(item, Ended):
+                elif isinstance(item, StreamEnd):
                     ended.add(item)
                 else:
                     raise item
@@ -80,7 +80,7 @@ class Feed:
                         self._deliver(_MESSAGE.decode(message))
         finally:
             for inbox in self._inboxes.values():
-                inbox.put_nowait(Ended.FEED)
+                inbox.put_nowait(StreamEnd.FEED)
 
     def _deliver(self, parts: list[FeedPart]) -> None:
         for part in parts:
@@ -113,9 +113,9 @@ async def _forward(parts: AsyncGenerator[Completion, None], inbox: Inbox) -> Non
                 await inbox.join()  # a call, unlike the feed, can wait for its client
     except Exception as error:
         inbox.put_nowait(error)
-    inbox.put_nowait(Ended.CALL)
+    inbox.put_nowait(StreamEnd.CALL)
     await asyncio.sleep(LAST_PART_SECONDS)
-    inbox.put_nowait(Ended.FEED)
+    inbox.put_nowait(StreamEnd.FEED)
 
 
 def _add_parameters(request: Any, parameters: FeedParameters) -> None:

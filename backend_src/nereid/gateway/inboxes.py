@@ -13,13 +13,13 @@ MAX_UNREAD_BYTES = 128 << 20
 PART_BYTES = 256  # what holding a part costs, beside its outputs
 
 
-class Ended(Enum):
+class StreamEnd(Enum):
     CALL = auto()
     FEED = auto()
 
 
 # What a request hears, from the feed and from its own call.
-Inbox = asyncio.Queue[FeedPart | Completion | Exception | Ended]
+Inbox = asyncio.Queue[FeedPart | Completion | Exception | StreamEnd]
 
 
 class UnreadParts:

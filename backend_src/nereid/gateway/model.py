@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import AbstractContextManager, aclosing
 from typing import Any
 
-from nereid.gateway.admission import QueuePlaces
+from nereid.gateway.admission import QueueLimit
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.triton_client import TritonClient
 from nereid.gateway.vocabulary import Vocabulary
@@ -21,7 +21,7 @@ METADATA_TIMEOUT_SECONDS = 60
 HEALTH_SECONDS = 5
 LEAST_WAIT_MS = 50  # a shorter wait is not taken off a deadline, whose error then has its number
 
-Parts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's index
+IndexedParts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's index
 
 
 def tls_of(settings: Settings) -> Tls | None:
@@ -39,7 +39,7 @@ def likeliest_first(replies: list[Completion]) -> list[Completion]:
 
 
 class ServedModel:
-    def __init__(self, client: TritonClient, places: QueuePlaces) -> None:
+    def __init__(self, client: TritonClient, places: QueueLimit) -> None:
         self.client = client
         self._card_time, self._digest = -math.inf, ""
         self._fetching = asyncio.Lock()
@@ -92,7 +92,7 @@ class ServedModel:
 
     async def run(
         self, prompts: Sequence[Prompt], options: Any, arrived: float, stream: bool
-    ) -> Parts:
+    ) -> IndexedParts:
         """The prompts' replies, in parts or each whole. If one fails, the rest are cancelled."""
         card = await self.card()
         if options.get("return_prompt_log_probs"):
@@ -109,7 +109,7 @@ class ServedModel:
         options: Any,
         arrived: float,
         stream: bool,
-    ) -> Parts:
+    ) -> IndexedParts:
         options = _with_time_left(options, arrived)
         with self._place(card, options):
             if stream:
@@ -123,7 +123,7 @@ class ServedModel:
 
     async def _run_list(
         self, card: ModelCard, prompts: Sequence[Prompt], options: Any, arrived: float, stream: bool
-    ) -> Parts:
+    ) -> IndexedParts:
         """Sends enough prompts at a time to fill the batch, and one more to wait in the queue."""
         ready: asyncio.Queue[tuple[int, Completion] | Exception | None] = asyncio.Queue(1)
         unsent = enumerate(prompts)
@@ -153,7 +153,7 @@ class ServedModel:
                 task.cancel()
 
     def _place(self, card: ModelCard, options: Any) -> AbstractContextManager[None]:
-        return self._places.holding_one(options.get("priority") or 0, card.max_requests)
+        return self._places.admitting(options.get("priority") or 0, card.max_requests)
 
     async def _check_prompt_scores(
         self, card: ModelCard, prompts: Sequence[Prompt], options: Any

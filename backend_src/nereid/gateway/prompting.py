@@ -8,7 +8,7 @@ from typing import Any
 
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import parse_json
-from nereid.gateway.conversation import Conversation, Part, Picture, Turn
+from nereid.gateway.conversation import Conversation, ImagePart, Part, Turn
 from nereid.gateway.tools import writing
 from nereid.text.template import Message
 from nereid.text.thoughts import THINK
@@ -46,7 +46,8 @@ def for_template(
     options = {
         "chat_template_kwargs": variables or None,
         "thinking": False if is_on is False else None,
-        "images": [x.data for turn in turns for x in turn.parts if isinstance(x, Picture)] or None,
+        "images": [x.data for turn in turns for x in turn.parts if isinstance(x, ImagePart)]
+        or None,
     }
     return [_message(turn, chat_format) for turn in turns], options
 
@@ -63,7 +64,7 @@ def _message(turn: Turn, chat_format: ChatFormat) -> Message:
 
 
 def _content(parts: list[Part]) -> str | list[dict[str, str]]:
-    if not any(isinstance(part, Picture) for part in parts):
+    if not any(isinstance(part, ImagePart) for part in parts):
         return _text(parts)
     content = []
     for is_text, alike in groupby(parts, lambda part: isinstance(part, str)):

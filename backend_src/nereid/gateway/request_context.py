@@ -45,7 +45,7 @@ Events = AsyncGenerator[list[Any], None]
 ErrorFormatter = Callable[[ApiError], tuple[int, Any]]
 
 
-class Document(NamedTuple):
+class RawResponse(NamedTuple):
     """A response that is not JSON."""
 
     body: bytes
@@ -69,7 +69,7 @@ class RequestContext:
         self.context_length = 0  # the model's, for a refusal
         self.body: Any = None
         self.body_bytes = 0
-        self.fields: dict[str, str] = {}  # this request's own names for tensors, for a refusal
+        self.field_names: dict[str, str] = {}  # this request's own names for tensors, for a refusal
         self._is_streaming = self._names_events = False
         self._failure_events: Callable[[Any], list[Any]] = lambda body: [body]
         self._last_write = self.arrived
@@ -103,7 +103,7 @@ class RequestContext:
         """Sends each event under its `type`. `on_failure` turns an error's body into events."""
         self._names_events, self._failure_events = True, on_failure or self._failure_events
 
-    def hold(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
         """Counts bytes against what all open requests may hold, until this one ends."""
         self.request.state.bodies.take(size)
         self.body_bytes += size
@@ -111,7 +111,7 @@ class RequestContext:
     async def read(self, limit: int, seconds: float) -> None:
         """For a model that reads images, a body may also have that much more of base64."""
         declared = int(self.request.headers.get("content-length", 0))
-        most = limit + (0 if 0 < declared <= limit else await self._room_for_pictures())
+        most = limit + (0 if 0 < declared <= limit else await self._room_for_images())
         too_large = ApiError(f"the body is over the limit of {most} bytes", 413, "body_too_large")
         if declared > most:
             raise too_large
@@ -121,7 +121,7 @@ class RequestContext:
                 async for chunk in self.request.stream():
                     if len(body) + len(chunk) > most:
                         raise too_large
-                    self.hold(len(chunk))
+                    self.reserve(len(chunk))
                     body += chunk
         except TimeoutError:
             raise ApiError(
@@ -132,7 +132,7 @@ class RequestContext:
         else:
             self.body = await asyncio.to_thread(parse_json_with_files, bytes(body), limit)
 
-    async def _room_for_pictures(self) -> int:
+    async def _room_for_images(self) -> int:
         with suppress(NereidError):
             return (await self.model.card()).max_image_bytes * 4 // 3
         return 0
@@ -142,8 +142,8 @@ class RequestContext:
             pass
 
     async def answer(self, value: Any, status: int = 200) -> None:
-        if not isinstance(value, Document):
-            value = Document(msgspec.json.encode(value), "application/json")
+        if not isinstance(value, RawResponse):
+            value = RawResponse(msgspec.json.encode(value), "application/json")
         body, content_type = value
         headers = {"x-request-id": self.id} | FAILURE_HEADERS.get(status, {})
         headers |= {"content-type": content_type, "content-length": str(len(body))}
@@ -224,7 +224,7 @@ class Endpoint:
             failure = ApiError("the gateway is shutting down", 503, "unavailable")
         except Exception as error:
             failure = ApiError.from_exception(error, context.id)
-            failure.message = failure.renamed(context.fields)
+            failure.message = failure.renamed(context.field_names)
             failure.context_length = context.context_length
         finally:
             state.bodies.give_back(context.body_bytes)

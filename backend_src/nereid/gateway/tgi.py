@@ -9,7 +9,7 @@ from msgspec import Meta, field
 from nereid.gateway import large_replies
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import StrictBody, read_as
-from nereid.gateway.model import Parts, guide, likeliest_first
+from nereid.gateway.model import IndexedParts, guide, likeliest_first
 from nereid.gateway.openai.completions import MAX_PROMPTS
 from nereid.gateway.request_context import Events, RequestContext
 from nereid.gateway.vocabulary import IncrementalDetokenizer, Vocabulary, finite
@@ -255,7 +255,7 @@ async def _answer(context: RequestContext, stream: bool) -> Any:
     return answer
 
 
-async def _stream(parts: Parts, formatter: SequenceFormatter) -> Events:
+async def _stream(parts: IndexedParts, formatter: SequenceFormatter) -> Events:
     async with aclosing(parts):
         async for _, part in parts:
             yield formatter.events(part)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from nereid.gateway.feed import Feed
+from nereid.gateway.feed import FeedReader
 from nereid.gateway.inboxes import UnreadParts
 from nereid.options import PromptOptions
 from nereid_client import AsyncClient, InvalidRequest, Options, Prompt, wire
@@ -21,7 +21,7 @@ ANY_LENGTH = {"truncate": 2**31 - 1}
 class TritonClient(AsyncClient):
     def __init__(self, url: str, unread: UnreadParts, **options: Any) -> None:
         super().__init__(url, **options)
-        self._feed: Feed | None = None
+        self._feed: FeedReader | None = None
         self._unread = unread  # not the feed's own, since a slow client's parts outlast it
 
     async def close(self) -> None:
@@ -58,7 +58,7 @@ class TritonClient(AsyncClient):
 
     async def _send(self, request: Any, options: Options) -> AsyncStream:
         if not (self._feed and self._feed.is_open):
-            self._feed = Feed(self._responses, self._unread)
+            self._feed = FeedReader(self._responses, self._unread)
         reply = self._feed.reply(request, partial(self._parts, options=options))
         async with aclosing(reply):
             async for part in reply:

@@ -141,7 +141,7 @@ def with_image_parts(messages: list[Message], count: int) -> list[Message]:
     return [*earlier, last | {"content": [{"type": "image"}] * count + _parts(last)}]
 
 
-def for_template(messages: list[Message], template: str | None) -> list[Message]:
+def with_content_for(messages: list[Message], template: str | None) -> list[Message]:
     """Content is text where it can be, unless the template reads only parts."""
     needs_parts = reads_only_parts(template)
 

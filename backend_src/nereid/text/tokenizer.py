@@ -14,8 +14,8 @@ from nereid.options import PromptOptions
 from nereid.text.image_layouts import (
     TEXT_ONLY,
     ImageLayout,
-    for_template,
     image_parts,
+    with_content_for,
     with_image_parts,
 )
 from nereid.text.images import ImageFile
@@ -66,7 +66,7 @@ class Tokenizer:
             text = prompt
         else:
             template = self._template_for(options)
-            messages = for_template(with_image_parts(prompt, len(images)), template)
+            messages = with_content_for(with_image_parts(prompt, len(images)), template)
             text = render(template, self.data.special_tokens, messages, options)
         if layout and images:
             text = layout.expand(text, images)

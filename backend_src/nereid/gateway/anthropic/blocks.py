@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import StrictBody, read_as
-from nereid.gateway.conversation import Part, Picture, Turn
+from nereid.gateway.conversation import ImagePart, Part, Turn
 from nereid.gateway.tools.selection import ToolSelection
 from nereid_client import ToolCall
 from nereid_client.parsing.argument_types import as_json
@@ -17,18 +17,18 @@ BILLING_BLOCK = "x-anthropic-billing-header:"
 
 
 # The structs below allow unknown keys, such as `cache_control`: every prefix is cached anyway.
-class Source(Struct):
+class BlockSource(Struct):
     type: str
     url: str | None = None
     media_type: str | None = None
     data: str | None = None
 
 
-class Block(Struct):
+class ContentBlock(Struct):
     type: str
     text: str | None = None
     thinking: str | None = None
-    source: Source | str | None = None
+    source: BlockSource | str | None = None
     id: str | None = None
     name: str | None = None
     input: dict[str, Any] | None = None
@@ -37,33 +37,33 @@ class Block(Struct):
     is_error: bool | None = None
 
 
-class Message(Struct):
+class MessageParam(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | list[ContentBlock]
 
 
 class ToolResult(Struct):
-    content: str | list[Block] = ""
+    content: str | list[ContentBlock] = ""
 
 
-class ToolChoice(StrictBody):
+class ToolChoiceParam(StrictBody):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-def turns_of(system: str | list[Block], messages: list[Message]) -> list[Turn]:
+def turns_of(system: str | list[ContentBlock], messages: list[MessageParam]) -> list[Turn]:
     parts = [x for x in _parts(system, "system") if x and not str(x).startswith(BILLING_BLOCK)]
     turns = [Turn("system", parts)] if parts else []
     for at, message in enumerate(messages):
         content = message.content
-        blocks = [Block("text", content)] if isinstance(content, str) else content
+        blocks = [ContentBlock("text", content)] if isinstance(content, str) else content
         for place, block in enumerate(blocks):
             _add_block(turns, message, block, f"messages[{at}].content[{place}]")
     return turns
 
 
-def _add_block(turns: list[Turn], message: Message, block: Block, path: str) -> None:
+def _add_block(turns: list[Turn], message: MessageParam, block: ContentBlock, path: str) -> None:
     """As at Anthropic, messages of one role in a row are one turn."""
     if block.type == "tool_result" and message.role == "user":
         result = read_as(ToolResult, {"content": block.content}, at=f"{path}.")
@@ -83,36 +83,36 @@ def _add_block(turns: list[Turn], message: Message, block: Block, path: str) -> 
         turn.parts.append(_part(block, path))
 
 
-def _parts(content: str | list[Block], path: str) -> list[Part]:
+def _parts(content: str | list[ContentBlock], path: str) -> list[Part]:
     if isinstance(content, str):
         return [content]
     return [_part(block, f"{path}[{at}]") for at, block in enumerate(content)]
 
 
-def _part(block: Block, path: str) -> Part:
-    source = block.source if isinstance(block.source, Source) else Source("")
+def _part(block: ContentBlock, path: str) -> Part:
+    source = block.source if isinstance(block.source, BlockSource) else BlockSource("")
     match block.type, source.type:
         case "text", _:
             return _required(block, "text", path)
         case "image", "url":
-            return Picture(_required(source, "url", f"{path}.source"), path)
+            return ImagePart(_required(source, "url", f"{path}.source"), path)
         case "image", "base64":
             data = _required(source, "data", f"{path}.source")
-            return Picture(f"data:{source.media_type or ''};base64,{data}", path)
+            return ImagePart(f"data:{source.media_type or ''};base64,{data}", path)
         case "document", "text":
             return _required(source, "data", f"{path}.source")
     kind = f"{block.type} {source.type}".strip()
     raise ApiError(f"{path}: this server does not read a block of {kind[:60]!r} there")
 
 
-def _required(given: Block | Source, name: str, path: str) -> str:
+def _required(given: ContentBlock | BlockSource, name: str, path: str) -> str:
     value: str | None = getattr(given, name)
     if value is None:
         raise ApiError(f"{path}.{name}: it is required")
     return value
 
 
-def selection_of(tools: list[dict[str, Any]], choice: ToolChoice) -> ToolSelection:
+def selection_of(tools: list[dict[str, Any]], choice: ToolChoiceParam) -> ToolSelection:
     nested = [_nested(tool, f"tools[{at}]") for at, tool in enumerate(tools)]
     modes = {"any": "required", "tool": {"function": {"name": choice.name}}}
     mode: Any = modes.get(choice.type, choice.type)

@@ -4,7 +4,7 @@ import secrets
 from typing import Any
 
 from nereid.gateway.api_error import ApiError
-from nereid.gateway.assistant import End, Event, Start, Usage
+from nereid.gateway.assistant import AssistantEvent, ReplyEnd, ReplyStart, Usage
 from nereid.gateway.bodies import parse_json
 from nereid_client import ArgumentsDelta, CallEnd, CallStart, ReasoningDelta, TextDelta
 
@@ -35,10 +35,10 @@ class MessageWriter:
         self._texts: list[str] = []
         self._written: list[dict[str, Any]] = []
 
-    def write(self, events: list[Event]) -> list[dict[str, Any]]:
+    def write(self, events: list[AssistantEvent]) -> list[dict[str, Any]]:
         for event in events:
             match event:
-                case Start(usage):
+                case ReplyStart(usage):
                     empty = self.message | {"content": [], "usage": _usage(usage)}
                     self._written.append({"type": "message_start", "message": empty})
                 case ReasoningDelta(text):
@@ -51,7 +51,7 @@ class MessageWriter:
                     self._add_text("tool_use", text)
                 case CallEnd():
                     self._close()
-                case End():
+                case ReplyEnd():
                     self._end(event)
         written, self._written = self._written, []
         return written
@@ -85,7 +85,7 @@ class MessageWriter:
         self.message["content"].append(block)
         self._block, self._texts = None, []
 
-    def _end(self, end: End) -> None:
+    def _end(self, end: ReplyEnd) -> None:
         self._close()
         reason = "stop_sequence" if end.stop_word else STOP_REASONS[end.reason]
         if end.reason == "length" and end.usage.completion_tokens != self._max_tokens:

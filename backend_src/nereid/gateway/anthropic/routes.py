@@ -5,7 +5,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from nereid.gateway.anthropic.blocks import Block, Message, ToolChoice, selection_of, turns_of
+from nereid.gateway.anthropic.blocks import (
+    ContentBlock,
+    MessageParam,
+    ToolChoiceParam,
+    selection_of,
+    turns_of,
+)
 from nereid.gateway.anthropic.output import MessageWriter
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.assistant import AssistantRequest, chat_prompt
@@ -39,12 +45,12 @@ class OutputConfig(StrictBody):
 
 
 class MessagesRequest(ReplyRequest, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    system: str | list[Block] = ""
+    messages: Annotated[list[MessageParam], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | list[ContentBlock] = ""
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     stop_sequences: Annotated[list[str], BOUNDED_LIST] | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)
-    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    tool_choice: ToolChoiceParam = field(default_factory=ToolChoiceParam)
     thinking: ThinkingObject | None = None
     output_config: OutputConfig = field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
@@ -77,11 +83,11 @@ async def create(context: RequestContext) -> Any:
     options = request.reply_options(card)
     if output_format := request.output_config.format or request.output_format:
         options |= guide("json_schema", output_format.schema)
-    asked = await AssistantRequest.prepare(context, card, conversation, options)
+    assistant = await AssistantRequest.prepare(context, card, conversation, options)
     writer = MessageWriter(card.name, request.max_tokens)
 
     async def stream() -> Events:
-        async with aclosing(asked.events(context, request.stream)) as batches:
+        async with aclosing(assistant.events(context, request.stream)) as batches:
             async for events in batches:
                 if written := writer.write(events):
                     yield written

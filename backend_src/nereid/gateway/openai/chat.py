@@ -110,7 +110,7 @@ async def chat(context: RequestContext) -> Any:
     is_apart = request.separate_reasoning
     if is_apart is None:
         is_apart = context.settings.reasoning == "separate"
-    asked = await AssistantRequest.prepare(
+    assistant = await AssistantRequest.prepare(
         context,
         card,
         conversation,
@@ -119,16 +119,16 @@ async def chat(context: RequestContext) -> Any:
     )
     replies = ResponseBuilder(context, request, RESPONSE_NAMES, card.name, top_count)
     return await replies.answer(
-        [asked.messages], asked.options, lambda _: ChatChoiceFormatter(request, asked)
+        [assistant.messages], assistant.options, lambda _: ChatChoiceFormatter(request, assistant)
     )
 
 
 class ChatChoiceFormatter:
     """Formats one sequence's events as a chat choice."""
 
-    def __init__(self, request: ChatRequest, asked: AssistantRequest) -> None:
-        self._request, self._vocabulary = request, asked.vocabulary
-        self._reader = ReplyReader(asked)
+    def __init__(self, request: ChatRequest, assistant: AssistantRequest) -> None:
+        self._request, self._vocabulary = request, assistant.vocabulary
+        self._reader = ReplyReader(assistant)
         self._has_begun, self._calls = False, 0
 
     @property

@@ -32,7 +32,7 @@ class EmbeddingRequest(BaseRequest, kw_only=True):
 async def embed(context: RequestContext) -> Any:
     request = read_as(EmbeddingRequest, context.body)
     prompts = prompts_in("input", request.input, MAX_INPUTS)
-    context.fields = {"text_input": "input", "input_ids": "input"}
+    context.field_names = {"text_input": "input", "input_ids": "input"}
     card = await models.find(context, request.model)
     options = request.shared_options(card.context_length) | context.common_options
     options |= {"pooling": request.pooling, "normalize": request.normalize}

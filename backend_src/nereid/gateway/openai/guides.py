@@ -33,18 +33,18 @@ class StructuredOutputs(StrictBody):
 
 def guide_options(response_format: Any, structured: Any, guided: Any) -> dict[str, Any]:
     guides = [
-        *_of_format(
+        *_format_guides(
             read_as(ResponseFormat, response_format or {"type": "text"}, at="response_format.")
         ),
-        *_of_structure(read_as(StructuredOutputs, structured or {}, at="structured_outputs.")),
-        *_of_structure(read_as(StructuredOutputs, guided, at="guided_")),
+        *_structured_guides(read_as(StructuredOutputs, structured or {}, at="structured_outputs.")),
+        *_structured_guides(read_as(StructuredOutputs, guided, at="guided_")),
     ]
     if len(guides) > 1:
         raise ApiError("response_format: give one format or guide, not several")
     return guides[0] if guides else {}
 
 
-def _of_format(given: ResponseFormat) -> list[dict[str, Any]]:
+def _format_guides(given: ResponseFormat) -> list[dict[str, Any]]:
     if given.type == "text":
         return []
     value = given.json_schema.schema if given.json_schema else given.value
@@ -56,7 +56,7 @@ def _of_format(given: ResponseFormat) -> list[dict[str, Any]]:
     return [guide("json", None)]
 
 
-def _of_structure(given: StructuredOutputs) -> list[dict[str, Any]]:
+def _structured_guides(given: StructuredOutputs) -> list[dict[str, Any]]:
     literals = [msgspec.json.encode(text).decode() for text in given.choice or ()]
     guides = [
         ("json_schema", given.json),

@@ -2,7 +2,7 @@
 
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import StrictBody, read_as
-from nereid.gateway.request_context import Document, RequestContext
+from nereid.gateway.request_context import RawResponse, RequestContext
 
 
 class LoadRequest(StrictBody):
@@ -16,13 +16,13 @@ class UnloadRequest(StrictBody):
     lora_int_id: int | None = None  # vLLM's own number for it, which it does not read either
 
 
-async def load(context: RequestContext) -> Document:
+async def load(context: RequestContext) -> RawResponse:
     request = read_as(LoadRequest, context.body)
     await context.model.client.load_lora(request.lora_name, request.lora_path, request.load_inplace)
     return _done(request.lora_name, "added")
 
 
-async def unload(context: RequestContext) -> Document:
+async def unload(context: RequestContext) -> RawResponse:
     name = read_as(UnloadRequest, context.body).lora_name
     if name not in (await context.model.card(max_age=0)).loras:
         message = f"lora_name: this server has no adapter {name[:200]!r}"
@@ -31,7 +31,7 @@ async def unload(context: RequestContext) -> Document:
     return _done(name, "removed")
 
 
-def _done(name: str, change: str) -> Document:
+def _done(name: str, change: str) -> RawResponse:
     """In vLLM's words, which scripts look for."""
     text = f"Success: LoRA adapter '{name}' {change} successfully."
-    return Document(text.encode(), "text/plain; charset=utf-8")
+    return RawResponse(text.encode(), "text/plain; charset=utf-8")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from nereid.gateway.api_error import ApiError
-from nereid.gateway.conversation import Part, Picture, Turn
+from nereid.gateway.conversation import ImagePart, Part, Turn
 from nereid.text.prompts import MAX_MESSAGES
 from nereid_client import ToolCall
 from nereid_client.parsing.argument_types import as_json
@@ -71,7 +71,7 @@ def _part(part: ContentPart, path: str) -> Part:
         value = value.get("url")
     if not isinstance(value, str):
         raise ApiError(f"{path}: its {part.type} is required")
-    return Picture(value, path) if part.type == "image_url" else value
+    return ImagePart(value, path) if part.type == "image_url" else value
 
 
 def _call(call: MessageCall) -> ToolCall:

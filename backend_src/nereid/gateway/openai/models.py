@@ -20,7 +20,7 @@ async def find(context: RequestContext, name: str) -> ModelCard:
         card = await context.model.card(max_age=0)  # it may just have been loaded
     context.context_length = card.context_length
     if name in card.loras:
-        context.lora_name, context.fields["lora_name"] = name, "model"
+        context.lora_name, context.field_names["lora_name"] = name, "model"
         return replace(card, name=name)
     if name not in (*_names(card), *PLACEHOLDERS):
         others = " and the adapters in /v1/models" if card.loras else ""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from nereid.gateway import large_replies
-from nereid.gateway.model import Parts, likeliest_first
+from nereid.gateway.model import IndexedParts, likeliest_first
 from nereid.gateway.openai.fields import SamplingRequest
 from nereid.gateway.openai.prompt_scores import prompt_log_probs, with_fewer_alternatives
 from nereid.gateway.request_context import Events, RequestContext
@@ -83,7 +83,7 @@ class ResponseBuilder:
         self._usage = UsageCounter()
         self._ids: dict[tuple[int, int], list[int]] = {}
         self._vocabulary, self._top_count = Vocabulary([]), top_count or 0
-        self._of_prompts: list[dict[str, Any]] = []  # the fields that tell of each prompt
+        self._prompt_fields: list[dict[str, Any]] = []  # the fields that tell of each prompt
         self._head = {
             "id": f"{names.prefix}-{context.id}",
             "object": names.chunk if request.stream else names.whole,
@@ -104,7 +104,7 @@ class ResponseBuilder:
         model = self._context.model
         if request.include_stop_str_in_output or request.prompt_logprobs is not None:
             self._vocabulary = await model.vocabulary()
-        self._of_prompts = [
+        self._prompt_fields = [
             {"prompt_token_ids": await model.client.tokenize(prompt, options)}
             if request.return_token_ids
             else {}
@@ -116,7 +116,7 @@ class ResponseBuilder:
         return await self._whole(parts, new_choice, (await model.card()).max_reply_log_probs)
 
     async def _whole(
-        self, parts: Parts, new_choice: Callable[[int], ChoiceFormatter], max_log_probs: int
+        self, parts: IndexedParts, new_choice: Callable[[int], ChoiceFormatter], max_log_probs: int
     ) -> Any:
         request, log_probs = self._request, 0
         choices: dict[int, msgspec.Raw] = {}  # encoded, which takes a fraction of the memory
@@ -125,7 +125,7 @@ class ResponseBuilder:
             formatter = new_choice(prompt_index)
             choice = {"index": index} | formatter.whole(reply) | self._ids_of(reply)
             if self._names.has_prompt_in_choices:
-                choice |= self._of_prompts[prompt_index]
+                choice |= self._prompt_fields[prompt_index]
             self._usage.reasoning_tokens[index] = formatter.reasoning_tokens
             return msgspec.Raw(msgspec.json.encode(choice))
 
@@ -146,10 +146,12 @@ class ResponseBuilder:
                     work = partial(encode, prompt_index, index, reply)
                     choices[index] = await large_replies.build(size, work)
         ordered = [choices[index] for index in sorted(choices)]
-        of_prompt = {} if self._names.has_prompt_in_choices else self._of_prompts[0]
-        return self._head | {"choices": ordered, "usage": self._usage.report()} | of_prompt
+        prompt_fields = {} if self._names.has_prompt_in_choices else self._prompt_fields[0]
+        return self._head | {"choices": ordered, "usage": self._usage.report()} | prompt_fields
 
-    async def _stream(self, parts: Parts, new_choice: Callable[[int], ChoiceFormatter]) -> Events:
+    async def _stream(
+        self, parts: IndexedParts, new_choice: Callable[[int], ChoiceFormatter]
+    ) -> Events:
         count, wanted = self._request.n, self._request.stream_options
         choices: dict[int, ChoiceFormatter] = {}
         echoed: dict[int, int] = {}  # each prompt's log probabilities, which open all its choices
@@ -158,14 +160,14 @@ class ResponseBuilder:
             async for prompt_index, part in parts:
                 index = prompt_index * count + part.index
                 part = self._record_part(prompt_index, part)
-                of_prompt = {}
+                prompt_fields = {}
                 if choice := choices.get(index):
                     deltas = choice.deltas(part)
                 else:
                     choice = choices[index] = new_choice(prompt_index)
                     size = echoed.setdefault(prompt_index, large_replies.count_log_probs([part]))
                     deltas = await large_replies.build(size, partial(choice.deltas, part))
-                    of_prompt = self._of_prompts[prompt_index]
+                    prompt_fields = self._prompt_fields[prompt_index]
                 self._usage.reasoning_tokens[index] = choice.reasoning_tokens
                 if wanted.continuous_usage_stats:
                     head["usage"] = self._usage.report()
@@ -173,7 +175,7 @@ class ResponseBuilder:
                     deltas[-1] |= self._ids_of(part)
                     chunks: list[Any] = [head | {"choices": [{"index": index} | x]} for x in deltas]
                     is_in_choice = self._names.has_prompt_in_choices
-                    (chunks[0]["choices"][0] if is_in_choice else chunks[0]).update(of_prompt)
+                    (chunks[0]["choices"][0] if is_in_choice else chunks[0]).update(prompt_fields)
                     yield chunks
         usage = self._head | {"choices": [], "usage": self._usage.report()}
         yield [usage, b"[DONE]"] if wanted.include_usage else [b"[DONE]"]
@@ -183,7 +185,9 @@ class ResponseBuilder:
 
     def _take_prompt_scores(self, prompt_index: int, replies: list[Completion]) -> list[Completion]:
         scores = prompt_log_probs(replies[0], self._request.prompt_logprobs or 0, self._vocabulary)
-        self._of_prompts[prompt_index]["prompt_logprobs"] = msgspec.Raw(msgspec.json.encode(scores))
+        self._prompt_fields[prompt_index]["prompt_logprobs"] = msgspec.Raw(
+            msgspec.json.encode(scores)
+        )
         return [with_fewer_alternatives(reply, self._top_count) for reply in replies]
 
     def _record_part(self, prompt_index: int, part: Completion) -> Completion:

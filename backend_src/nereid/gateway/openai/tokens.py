@@ -40,11 +40,11 @@ async def tokenize(context: RequestContext) -> Any:
         raise ApiError("prompt: send either it or messages")
     prompt: Prompt = request.prompt or ""
     options: dict[str, Any] = {}
-    of_chat = {name: getattr(request, name) for name in ("messages", *CHAT_FIELDS)}
+    chat_fields = {name: getattr(request, name) for name in ("messages", *CHAT_FIELDS)}
     if request.messages is not None:
-        conversation = read_as(ChatRequest, of_chat).conversation()
+        conversation = read_as(ChatRequest, chat_fields).conversation()
         prompt, options = await chat_prompt(context, card, conversation)
-    elif unused := [name for name, value in of_chat.items() if value is not None]:
+    elif unused := [name for name, value in chat_fields.items() if value is not None]:
         raise ApiError(f"{unused[0]}: it needs messages, not a prompt")
     # Only text gets them by default. An older model repository lacks the tensor.
     if request.add_special_tokens != isinstance(prompt, str):

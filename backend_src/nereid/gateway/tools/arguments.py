@@ -9,7 +9,7 @@ from typing import Any
 
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.tools.raw_strings import raw_string
-from nereid.gateway.tools.rules import Rules
+from nereid.gateway.tools.rules import GrammarRules
 from nereid.text.lark import quoted
 from nereid.text.schemas import JSON_LAYOUT
 from nereid_client.parsing.argument_types import Schema, as_json, referred_to, types_in
@@ -35,12 +35,12 @@ NOT_FOLLOWED = {
 }
 
 
-def json_rule(rules: Rules, schema: Schema) -> str:
+def json_rule(rules: GrammarRules, schema: Schema) -> str:
     return rules.rule("%json " + quoted({"x-guidance": JSON_LAYOUT} | schema))
 
 
-class Arguments:
-    def rule(self, rules: Rules, schema: Schema) -> str:
+class ArgumentSyntax:
+    def rule(self, rules: GrammarRules, schema: Schema) -> str:
         """What matches the arguments that fit the schema."""
         raise NotImplementedError
 
@@ -48,17 +48,17 @@ class Arguments:
         return as_json(arguments)
 
 
-class JsonArguments(Arguments):
-    def rule(self, rules: Rules, schema: Schema) -> str:
+class JsonArguments(ArgumentSyntax):
+    def rule(self, rules: GrammarRules, schema: Schema) -> str:
         return json_rule(rules, schema)
 
 
-class TaggedArguments(Arguments):
+class TaggedArguments(ArgumentSyntax):
     def __init__(self, tags: Tags) -> None:
         self._tags = tags
 
-    def rule(self, rules: Rules, schema: Schema) -> str:
-        return TaggedValues(rules, schema, self._tags).members(schema)
+    def rule(self, rules: GrammarRules, schema: Schema) -> str:
+        return TaggedValueRules(rules, schema, self._tags).members(schema)
 
     def write(self, arguments: Any) -> str:
         tags = self._tags
@@ -69,17 +69,17 @@ class TaggedArguments(Arguments):
         )
 
 
-class PythonArguments(Arguments):
-    def rule(self, rules: Rules, schema: Schema) -> str:
-        return PythonValues(rules, schema).members(schema)
+class PythonArguments(ArgumentSyntax):
+    def rule(self, rules: GrammarRules, schema: Schema) -> str:
+        return PythonValueRules(rules, schema).members(schema)
 
     def write(self, arguments: Any) -> str:
         return ", ".join(f"{key}={as_json(value)}" for key, value in _items(arguments))
 
 
-class GemmaArguments(Arguments):
-    def rule(self, rules: Rules, schema: Schema) -> str:
-        return f'"{{" {GemmaValues(rules, schema).members(schema)} "}}"'
+class GemmaArguments(ArgumentSyntax):
+    def rule(self, rules: GrammarRules, schema: Schema) -> str:
+        return f'"{{" {GemmaValueRules(rules, schema).members(schema)} "}}"'
 
     def write(self, arguments: Any) -> str:
         if isinstance(arguments, dict):
@@ -94,13 +94,13 @@ def _items(arguments: Any) -> Any:
     return arguments.items() if isinstance(arguments, dict) else ()
 
 
-class Values:
+class ValueRules:
     """Writes the rules for one tool's schema. A subclass says how keys and values are spelled."""
 
     before_key, after_key, separator = "", "", ""
     followed_types: tuple[str, ...] = ("string",)  # a value of any other type is JSON
 
-    def __init__(self, rules: Rules, root: Schema) -> None:
+    def __init__(self, rules: GrammarRules, root: Schema) -> None:
         self.rules, self.root = rules, root
 
     def string(self, node: Schema) -> str:
@@ -186,10 +186,10 @@ class Values:
         return target
 
 
-class TaggedValues(Values):
+class TaggedValueRules(ValueRules):
     """A value's rule includes its closing tag, because only that ends a string."""
 
-    def __init__(self, rules: Rules, root: Schema, tags: Tags) -> None:
+    def __init__(self, rules: GrammarRules, root: Schema, tags: Tags) -> None:
         super().__init__(rules, root)
         self.before_key, self.after_key = tags.before_key, tags.before_value
         self._closer = tags.after_value
@@ -205,7 +205,7 @@ class TaggedValues(Values):
         return f"({self.json_or_python(node)}) {self.rules.literal(self._closer)}"
 
 
-class PythonValues(Values):
+class PythonValueRules(ValueRules):
     after_key, separator = "=", ", "
 
     def string(self, node: Schema) -> str:
@@ -222,7 +222,7 @@ class PythonValues(Values):
         return self.json_or_python(node)
 
 
-class GemmaValues(Values):
+class GemmaValueRules(ValueRules):
     after_key, separator = ":", ","
     followed_types = ("string", "array", "object")
 

@@ -4,8 +4,8 @@ import re
 
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.tools.arguments import json_rule
-from nereid.gateway.tools.rules import Rules, check_size
-from nereid.gateway.tools.selection import Function, ToolSelection
+from nereid.gateway.tools.rules import GrammarRules, check_size
+from nereid.gateway.tools.selection import FunctionDefinition, ToolSelection
 from nereid.gateway.tools.syntax import CallSyntax
 from nereid.text.lark import ANY_TEXT, TokenFinder, quoted
 from nereid.text.schemas import Schema, enforceable, without_prose
@@ -23,7 +23,7 @@ def reply_grammar(
 ) -> str:
     """Calls if they are forced. Otherwise calls, or text that fits `answer_schema` if given."""
     try:
-        writer = _GrammarWriter(selection, syntax, Rules(token_of), answer_schema)
+        writer = _GrammarWriter(selection, syntax, GrammarRules(token_of), answer_schema)
         grammar = writer.grammar()
     except (TypeError, ValueError, AttributeError, RecursionError):
         raise ApiError("tools: a schema is malformed, or refers only to itself") from None
@@ -35,7 +35,11 @@ def reply_grammar(
 
 class _GrammarWriter:
     def __init__(
-        self, selection: ToolSelection, syntax: CallSyntax, rules: Rules, answer_schema: str | None
+        self,
+        selection: ToolSelection,
+        syntax: CallSyntax,
+        rules: GrammarRules,
+        answer_schema: str | None,
     ) -> None:
         self._selection, self._syntax, self._rules = selection, syntax, rules
         self._answer_schema = answer_schema
@@ -82,7 +86,7 @@ class _GrammarWriter:
             f"{rules.literal(syntax.lead)} {call} {more} {rules.literal(syntax.closer)}"
         )
 
-    def _call(self, tool: Function, schema: Schema) -> str:
+    def _call(self, tool: FunctionDefinition, schema: Schema) -> str:
         rules, syntax = self._rules, self._syntax
         heads = [syntax.head_of(tool.name, at) for at in range(len(syntax.heads))]
         if syntax.opener or syntax.answer_header:
@@ -92,7 +96,7 @@ class _GrammarWriter:
         return f"{head} {syntax.arguments.rule(rules, schema)} {rules.literal(syntax.tail)}"
 
 
-def _schema(tool: Function) -> Schema:
+def _schema(tool: FunctionDefinition) -> Schema:
     """Closes a plain schema to unlisted arguments, which a function could not take."""
     given = without_prose(tool.parameters or {})
     listed, required = given.get("properties", {}), given.get("required", [])

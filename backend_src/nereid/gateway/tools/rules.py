@@ -14,7 +14,7 @@ def check_size(characters: int) -> None:
         )
 
 
-class Rules:
+class GrammarRules:
     def __init__(self, token_of: TokenFinder) -> None:
         self.token_of = token_of
         self._lines: list[str] = []

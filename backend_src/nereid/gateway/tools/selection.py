@@ -11,7 +11,7 @@ from nereid.gateway.bodies import read_as
 MAX_TOOLS = 128
 
 
-class Function(Struct):
+class FunctionDefinition(Struct):
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
     parameters: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = None  # TGI's older name for it
@@ -24,7 +24,7 @@ class Function(Struct):
 
 
 class Tool(Struct):
-    function: Function
+    function: FunctionDefinition
     type: Literal["function"] | None = None
 
 
@@ -39,7 +39,7 @@ class AllowedTools(Struct):
 
 class ToolChoice(Struct):
     type: Literal["function", "allowed_tools"] = "function"
-    function: Function | None = None
+    function: FunctionDefinition | None = None
     allowed_tools: AllowedTools | None = None
 
 
@@ -47,7 +47,7 @@ class ToolChoice(Struct):
 class ToolSelection:
     """A request's `tools`, narrowed by its `tool_choice` and `parallel_tool_calls`."""
 
-    tools: list[Function] = field(default_factory=list)
+    tools: list[FunctionDefinition] = field(default_factory=list)
     is_forced: bool = False
     max_calls: int | None = None
     # All that were sent, with their keys in order, as the model reads the text.

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from nereid.gateway.tools.arguments import (
-    Arguments,
+    ArgumentSyntax,
     GemmaArguments,
     JsonArguments,
     PythonArguments,
@@ -25,7 +25,7 @@ class CallSyntax(NamedTuple):
     between: str | None = None  # None if a turn has one call at most
     lead: str = ""
     closer: str = ""
-    arguments: Arguments = JsonArguments()
+    arguments: ArgumentSyntax = JsonArguments()
     answer_header: str = ""  # what stands before a reply's text
 
     def head_of(self, name: str, variant: int = 0) -> str:

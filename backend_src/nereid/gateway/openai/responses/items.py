@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import read_as
-from nereid.gateway.conversation import Part, Picture, Turn
+from nereid.gateway.conversation import ImagePart, Part, Turn
 from nereid.gateway.tools.selection import ToolSelection
 from nereid_client import ToolCall
 
@@ -14,7 +14,7 @@ TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_te
 
 
 # The structs below allow unknown keys, because clients send back all that a response had.
-class ContentPart(Struct):
+class ItemContent(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -23,12 +23,12 @@ class ContentPart(Struct):
 
 class MessageItem(Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[ContentPart]
+    content: str | list[ItemContent]
 
 
 class ReasoningItem(Struct):
-    content: list[ContentPart] | None = None
-    summary: list[ContentPart] | None = None
+    content: list[ItemContent] | None = None
+    summary: list[ItemContent] | None = None
 
 
 class CallItem(Struct):
@@ -39,7 +39,7 @@ class CallItem(Struct):
 
 class CallOutputItem(Struct):
     call_id: str
-    output: str | list[ContentPart]
+    output: str | list[ItemContent]
 
 
 def add_items(turns: list[Turn], items: list[dict[str, Any]], path: str) -> None:
@@ -79,20 +79,20 @@ def _assistant_turn(turns: list[Turn]) -> Turn:
     return turns[-1]
 
 
-def _parts(content: str | list[ContentPart], path: str) -> list[Part]:
+def _parts(content: str | list[ItemContent], path: str) -> list[Part]:
     if isinstance(content, str):
         return [content]
     return [_part(part, f"{path}[{at}]") for at, part in enumerate(content)]
 
 
-def _part(part: ContentPart, path: str) -> Part:
+def _part(part: ItemContent, path: str) -> Part:
     fields = dict.fromkeys(TEXT_PARTS, "text") | {"refusal": "refusal", "input_image": "image_url"}
     if part.type not in fields:
         raise ApiError(f"{path}: this server does not read {part.type[:40]!r}")
     value: str | None = getattr(part, fields[part.type])
     if value is None:
         raise ApiError(f"{path}.{fields[part.type]}: it is required")
-    return Picture(value, path) if part.type == "input_image" else value
+    return ImagePart(value, path) if part.type == "input_image" else value
 
 
 def selection_of(

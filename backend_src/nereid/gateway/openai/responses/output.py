@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any
 
-from nereid.gateway.assistant import End, Event, Start
+from nereid.gateway.assistant import AssistantEvent, ReplyEnd, ReplyStart
 from nereid_client import ArgumentsDelta, CallEnd, CallStart, ReasoningDelta, TextDelta
 
 ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
@@ -40,10 +40,10 @@ class ResponseWriter:
         self._written: list[dict[str, Any]] = []
         self._count = 0
 
-    def write(self, events: list[Event]) -> list[dict[str, Any]]:
+    def write(self, events: list[AssistantEvent]) -> list[dict[str, Any]]:
         for event in events:
             match event:
-                case Start():
+                case ReplyStart():
                     self._emit("response.created", response=self.response)
                     self._emit("response.in_progress", response=self.response)
                 case ReasoningDelta(text):
@@ -56,7 +56,7 @@ class ResponseWriter:
                     self._add_text("function_call", text)
                 case CallEnd():
                     self._close("completed")
-                case End():
+                case ReplyEnd():
                     self._end(event)
         return self._take_written()
 
@@ -83,7 +83,7 @@ class ResponseWriter:
         if not (self._item and self._item["type"] == kind):
             self._open(kind, **fields)
         self._texts.append(text)
-        self._emit_of_item(f"{TEXT_EVENTS[kind]}.delta", delta=text)
+        self._emit_for_item(f"{TEXT_EVENTS[kind]}.delta", delta=text)
 
     def _open(self, kind: str, **fields: Any) -> None:
         self._close()
@@ -92,25 +92,25 @@ class ResponseWriter:
         self._item = {"id": item_id, "type": kind, "status": "in_progress", **fields}
         self._emit("response.output_item.added", output_index=index, item=self._item)
         if kind != "function_call":
-            self._emit_of_item("content_part.added", part=_part(kind, ""))
+            self._emit_for_item("content_part.added", part=_part(kind, ""))
 
     def _close(self, status: str | None = None) -> None:
         if not (item := self._item):
             return
         kind, text, output = item["type"], "".join(self._texts), self.response["output"]
         if kind == "function_call":
-            self._emit_of_item("function_call_arguments.done", name=item["name"], arguments=text)
+            self._emit_for_item("function_call_arguments.done", name=item["name"], arguments=text)
             item = item | {"arguments": text, "status": status or "incomplete"}
         else:
-            self._emit_of_item(f"{TEXT_EVENTS[kind]}.done", text=text)
-            self._emit_of_item("content_part.done", part=_part(kind, text))
+            self._emit_for_item(f"{TEXT_EVENTS[kind]}.done", text=text)
+            self._emit_for_item("content_part.done", part=_part(kind, text))
             item = item | {"content": [_part(kind, text)], "status": status or "completed"}
         self._emit("response.output_item.done", output_index=len(output), item=item)
         # A copy, because events that are yet to be sent hold the earlier one.
         self.response = self.response | {"output": [*output, item]}
         self._item, self._texts = None, []
 
-    def _end(self, end: End) -> None:
+    def _end(self, end: ReplyEnd) -> None:
         is_cut, usage = end.reason == "length", end.usage
         if not (self._item or self.response["output"]):  # clients expect an item, even if empty
             self._open("message", role="assistant", content=[])
@@ -132,7 +132,7 @@ class ResponseWriter:
         }
         self._emit(f"response.{self.response['status']}", response=self.response)
 
-    def _emit_of_item(self, name: str, /, **fields: Any) -> None:
+    def _emit_for_item(self, name: str, /, **fields: Any) -> None:
         assert self._item
         if self._item["type"] != "function_call":
             fields["content_index"] = 0

@@ -14,7 +14,7 @@ from nereid.gateway.openai import models
 from nereid.gateway.openai.fields import ReplyRequest, StreamOptions
 from nereid.gateway.openai.responses.items import add_items, selection_of
 from nereid.gateway.openai.responses.output import ResponseWriter, response_id_of
-from nereid.gateway.openai.responses.store import Hold, ResponseStore
+from nereid.gateway.openai.responses.store import Reserve, ResponseStore
 from nereid.gateway.openai.thinking import Budget, ReasoningObject, merged
 from nereid.gateway.request_context import Events, RequestContext
 from nereid.text.prompts import MAX_MESSAGES
@@ -98,19 +98,19 @@ async def create(context: RequestContext) -> Any:
         raise ApiError("include: for log probabilities, use /v1/chat/completions")
     if request.reasoning and request.reasoning.exclude:
         raise ApiError("reasoning.exclude: a response always has its reasoning, as an item apart")
-    request.max_tokens, context.fields = request.max_output_tokens, dict(FIELDS)
+    request.max_tokens, context.field_names = request.max_output_tokens, dict(FIELDS)
     if request.truncation == "auto":
         request.truncate_prompt_tokens = request.truncate_prompt_tokens or -1
     store: ResponseStore = context.request.state.responses
-    conversation, items = _conversation(request, store, context.hold)
+    conversation, items = _conversation(request, store, context.reserve)
     card = await models.find(context, request.model)
     options = request.reply_options(card) | request.guide_options()
-    asked = await AssistantRequest.prepare(context, card, conversation, options)
+    assistant = await AssistantRequest.prepare(context, card, conversation, options)
     sent = {name: x for name in ECHOED if (x := context.body.get(name)) is not None}
     writer = ResponseWriter(ECHOED | sent | {"model": card.name})
 
     async def stream() -> Events:
-        async with aclosing(asked.events(context, request.stream)) as batches:
+        async with aclosing(assistant.events(context, request.stream)) as batches:
             async for events in batches:
                 written = writer.write(events)
                 # Before the client hears of the end, since it may go on from there at once.
@@ -129,7 +129,7 @@ async def create(context: RequestContext) -> Any:
 
 async def show(context: RequestContext) -> Any:
     store: ResponseStore = context.request.state.responses
-    return store.response(context.request.path_params["id"], "id", context.hold)
+    return store.response(context.request.path_params["id"], "id", context.reserve)
 
 
 async def delete(context: RequestContext) -> Any:
@@ -138,15 +138,15 @@ async def delete(context: RequestContext) -> Any:
 
 
 def _conversation(
-    request: ResponsesRequest, store: ResponseStore, hold: Hold
+    request: ResponsesRequest, store: ResponseStore, reserve: Reserve
 ) -> tuple[Conversation, list[dict[str, Any]]]:
     """Also returns all its items. As at OpenAI, earlier `instructions` are not among them."""
     earlier: list[dict[str, Any]] = []
     if request.previous_response_id:
-        earlier = store.history(request.previous_response_id, hold)
+        earlier = store.history(request.previous_response_id, reserve)
     given = request.input
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    items = _without_references(items, store, hold)
+    items = _without_references(items, store, reserve)
     if not (earlier or items):
         raise ApiError("input: it is required")
     turns = [Turn("system", [request.instructions])] if request.instructions else []
@@ -158,7 +158,7 @@ def _conversation(
 
 
 def _without_references(
-    items: list[dict[str, Any]], store: ResponseStore, hold: Hold
+    items: list[dict[str, Any]], store: ResponseStore, reserve: Reserve
 ) -> list[dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     used, resolved = set[str](), []
@@ -166,7 +166,7 @@ def _without_references(
         if item.get("type") == "item_reference" or item.keys() == {"id"}:
             item_id, path = str(item.get("id")), f"input[{at}].id"
             if item_id not in found:
-                response = store.response(response_id_of(item_id), path, hold)
+                response = store.response(response_id_of(item_id), path, reserve)
                 found |= {x["id"]: x for x in response["output"]}
             # A repeated reference would let a small request stand for a huge one.
             if item_id not in found or item_id in used:

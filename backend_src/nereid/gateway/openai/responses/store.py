@@ -16,7 +16,7 @@ from nereid.memory_file import open_memory_file
 
 BYTES_PER_SLOT = 1024  # few entries are smaller
 # Is told a size before that much is read, and may refuse: a small request can name a large entry.
-Hold = Callable[[int], None]
+Reserve = Callable[[int], None]
 
 
 class ResponseStore:
@@ -51,20 +51,20 @@ class ResponseStore:
             self._keys[slot] = _key(response["id"])
             self._added += 1
 
-    def response(self, response_id: str, field: str, hold: Hold) -> dict[str, Any]:
+    def response(self, response_id: str, field: str, reserve: Reserve) -> dict[str, Any]:
         """`field` names the id in a refusal."""
         with self._locked():
             start = self._span(self._slot_of(response_id, field)).start
             end = self._ring.find(b"\n", start)
-            hold(end - start)
+            reserve(end - start)
             line = self._ring[start:end]
         return msgspec.json.decode(line, type=dict[str, Any])
 
-    def history(self, response_id: str, hold: Hold) -> list[dict[str, Any]]:
+    def history(self, response_id: str, reserve: Reserve) -> list[dict[str, Any]]:
         """All the items of a conversation, through this response's own."""
         with self._locked():
             span = self._span(self._slot_of(response_id, "previous_response_id"))
-            hold(span.stop - span.start)
+            reserve(span.stop - span.start)
             entry = self._ring[span]
         response, input_items = map(msgspec.json.decode, entry.split(b"\n"))
         return [*input_items, *response["output"]]

@@ -1,4 +1,4 @@
-"""Gets a conversation's pictures: from data URLs, or from hosts that the operator has listed."""
+"""Gets a conversation's images: from data URLs, or from hosts that the operator has listed."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from yarl import URL
 
 from nereid.errors import StartupError
 from nereid.gateway.api_error import ApiError
-from nereid.gateway.conversation import Conversation, Picture
+from nereid.gateway.conversation import Conversation, ImagePart
 from nereid.gateway.request_context import RequestContext
 from nereid.settings import Settings
 from nereid_client import ModelCard
@@ -41,7 +41,7 @@ def new_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(headers=HEADERS, cookie_jar=jar, auto_decompress=False)
 
 
-class PictureLoader:
+class ImageLoader:
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
         self._hosts, self._session = parse_hosts(settings.image_hosts), session
         self._seconds = settings.image_fetch_seconds
@@ -49,28 +49,28 @@ class PictureLoader:
     async def load(
         self, context: RequestContext, card: ModelCard, conversation: Conversation
     ) -> None:
-        """Fills in each picture's `data`. Nothing is fetched unless all the URLs are allowed."""
+        """Fills in each image's `data`. Nothing is fetched unless all the URLs are allowed."""
         turns = conversation.turns
-        pictures = [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
-        if not pictures:
+        images = [part for turn in turns for part in turn.parts if isinstance(part, ImagePart)]
+        if not images:
             return
         if not card.max_images:
-            raise ApiError(f"{pictures[0].path}: the model reads only text, not pictures")
-        if len(pictures) > card.max_images:
+            raise ApiError(f"{images[0].path}: the model reads only text, not images")
+        if len(images) > card.max_images:
             raise ApiError(
-                f"{pictures[card.max_images].path}: {len(pictures)} images are over the limit of "
+                f"{images[card.max_images].path}: {len(images)} images are over the limit of "
                 f"{card.max_images} (--max-images)"
             )
-        context.fields |= {f"images[{at}]": each.path for at, each in enumerate(pictures)}
-        remote = {x: self._allowed(x, x.url) for x in pictures if x.url[:5].lower() != "data:"}
+        context.field_names |= {f"images[{at}]": each.path for at, each in enumerate(images)}
+        remote = {x: self._allowed(x, x.url) for x in images if x.url[:5].lower() != "data:"}
         room = card.max_image_bytes
 
-        def take(picture: Picture, size: int) -> None:
+        def take(image: ImagePart, size: int) -> None:
             nonlocal room
             if (room := room - size) < 0:
                 limit = f"{card.max_image_bytes} bytes (--max-image-bytes)"
-                raise ApiError(f"{picture.path}: the images are over the limit of {limit}")
-            context.hold(size)
+                raise ApiError(f"{image.path}: the images are over the limit of {limit}")
+            context.reserve(size)
 
         tasks = [asyncio.create_task(self._fetch(x, url, take)) for x, url in remote.items()]
         try:
@@ -84,9 +84,9 @@ class PictureLoader:
                 for x in turn.parts
             ]
 
-    def _allowed(self, picture: Picture, given: str, base: URL | None = None) -> URL:
+    def _allowed(self, image: ImagePart, given: str, base: URL | None = None) -> URL:
         """Parsed by the library that will connect, so that the two cannot read it differently."""
-        what = f"{picture.path}: {'it redirects to a URL that' if base else 'its URL'}"
+        what = f"{image.path}: {'it redirects to a URL that' if base else 'its URL'}"
         try:
             url = _as_written(urljoin(str(base), given) if base else given)
             hosts = {(url.raw_host, url.port), (url.raw_host, None if url.is_default_port() else 0)}
@@ -99,21 +99,21 @@ class PictureLoader:
         return url
 
     async def _fetch(
-        self, picture: Picture, url: URL, take: Callable[[Picture, int], None]
+        self, image: ImagePart, url: URL, take: Callable[[ImagePart, int], None]
     ) -> bytes:
         try:
             async with asyncio.timeout(self._seconds):
                 for _ in range(1 + MAX_REDIRECTS):
                     async with self._session.get(url, allow_redirects=False) as response:
                         if response.status in REDIRECTS and "location" in response.headers:
-                            url = self._allowed(picture, response.headers["location"], url)
+                            url = self._allowed(image, response.headers["location"], url)
                             continue
                         if response.status != 200:
                             reason = f"its host answered with the status {response.status}"
-                            raise ApiError(f"{picture.path}: {reason}")
+                            raise ApiError(f"{image.path}: {reason}")
                         body = bytearray()
                         async for piece in response.content.iter_any():
-                            take(picture, len(piece))
+                            take(image, len(piece))
                             body += piece
                         return bytes(body)
         except TimeoutError:
@@ -122,7 +122,7 @@ class PictureLoader:
             reason = f"it could not be fetched: {type(cause).__name__}"
         else:
             reason = f"it redirects more than {MAX_REDIRECTS} times"
-        raise ApiError(f"{picture.path}: {reason}")
+        raise ApiError(f"{image.path}: {reason}")
 
 
 def _as_written(given: str) -> URL:
