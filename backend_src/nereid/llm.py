@@ -34,7 +34,7 @@ Prompt = str | list[Message] | list[int]
 Prompts = Iterable[Prompt | tuple[Prompt, dict[str, Any]]]
 
 
-class Job(NamedTuple):
+class _Submission(NamedTuple):
     start: Callable[[str], None]  # hands the engine a request, under this id
     priority: int = 0
 
@@ -111,7 +111,7 @@ class LLM:
                 f"weights: expected a path or a dict, not {type(weights).__name__}"
             )
         given = dict(weights) if isinstance(weights, Mapping) else os.fspath(weights)
-        ((_, output),) = self._run([Job(partial(self._engine.update, weights=given))])
+        ((_, output),) = self._run([_Submission(partial(self._engine.update, weights=given))])
         return output.weights_version
 
     @property
@@ -134,7 +134,7 @@ class LLM:
         catalog = self._engine.validator.loras
         catalog.replace_all(catalog.without(name))
 
-    def _check(self, prompt: Any, values: dict[str, Any], embeds: bool = False) -> Job:
+    def _check(self, prompt: Any, values: dict[str, Any], embeds: bool = False) -> _Submission:
         values = {name: value for name, value in values.items() if value is not None}
         try:
             prompt, sent = take_images(prompt, values.pop("images", None))
@@ -164,18 +164,18 @@ class LLM:
             )
         else:
             request = validator.apply(ids, build(Options, values, InvalidRequest), images)
-        return Job(partial(self._engine.accept, request=request), request.options.priority)
+        return _Submission(partial(self._engine.accept, request=request), request.options.priority)
 
-    def _run(self, jobs: list[Job]) -> Generator[tuple[int, Output], None, None]:
+    def _run(self, submissions: list[_Submission]) -> Generator[tuple[int, Output], None, None]:
         # There may be more than the engine's queue holds.
-        unsent = deque(sorted(enumerate(jobs), key=lambda pair: pair[1].priority))
+        unsent = deque(sorted(enumerate(submissions), key=lambda pair: pair[1].priority))
         unfinished: dict[str, int] = {}
         inbox: deque[Output] = deque()
         try:
             while unsent or unfinished:
                 while unsent and not self._engine.full:
-                    (index, job), request_id = unsent.popleft(), uuid.uuid4().hex
-                    job.start(request_id)
+                    (index, submission), request_id = unsent.popleft(), uuid.uuid4().hex
+                    submission.start(request_id)
                     unfinished[request_id], self._inboxes[request_id] = index, inbox
                 if not inbox:
                     for output in self._engine.step():

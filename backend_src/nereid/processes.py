@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class TorchrunPlace(NamedTuple):
     rank: int
     ranks: int
     local_rank: int
@@ -18,12 +18,12 @@ class Place(NamedTuple):
     first_host: str
 
 
-def torchrun_place() -> Place | None:
+def torchrun_place() -> TorchrunPlace | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     rank, ranks, local_rank, local_ranks = (int(os.environ[name]) for name in names)
-    return Place(rank, ranks, local_rank, local_ranks, os.environ["MASTER_ADDR"])
+    return TorchrunPlace(rank, ranks, local_rank, local_ranks, os.environ["MASTER_ADDR"])
 
 
 def collect_garbage_seldom() -> None:

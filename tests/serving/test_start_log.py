@@ -27,7 +27,7 @@ REAL = b"E1229 22:14:57.3 12 model_lifecycle.cc:642] \"failed to load 'generator
 )
 def test_only_harmless_lines_are_left_out(tmp_path, monkeypatch, flags, has_gpu, shown):
     monkeypatch.setattr(triton_noise, "_DRIVER_FILES", [tmp_path] * has_gpu)
-    is_noise = triton_noise.noise_test(TritonFlags(Settings(), flags).is_verbose)
+    is_noise = triton_noise.noise_filter(TritonFlags(Settings(), flags).is_verbose)
     source, sink = os.pipe()
     relay = LogRelay(LogWriter(sink), is_noise)
     os.write(relay.descriptor, NO_GPU + REAL + b"last\n")

@@ -13,10 +13,10 @@ from nereid.serving.link import EngineLink
 
 
 class AsyncTritonModel(BaseTritonModel):
-    submits = True  # requests to the engine
+    submits_requests = True  # to the engine, and so must hear of every cancellation
 
     def attach(self, owner_pid: int) -> EngineLink:
-        self.loop = ResponseLoop(self.settings, owner_pid, self._is_loaded, self.submits)
+        self.loop = ResponseLoop(self.settings, owner_pid, self._is_loaded, self.submits_requests)
         self.lanes = TokenizingLanes(self.loop, self.loop.link.settings)
         return self.loop.link
 

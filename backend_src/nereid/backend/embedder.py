@@ -9,7 +9,7 @@ import numpy as np
 
 from nereid.backend import tensors
 from nereid.backend.async_model import AsyncTritonModel
-from nereid.backend.inputs import ONE_PROMPT, Job, RequestInputs
+from nereid.backend.inputs import ONE_PROMPT, RequestInputs, TokenizingJob
 from nereid.backend.unary_reply import UnaryReply
 from nereid.engine.outputs import Output
 from nereid.errors import InvalidRequest
@@ -35,13 +35,18 @@ class Embedder(AsyncTritonModel):
                 jobs.append(row.tokens(self.tokenizer, is_padded=True))
         reply.tokenize(
             self.lanes,
-            Job(sum(job.size for job in jobs), partial(self._tokenized, reply, jobs, options)),
+            TokenizingJob(
+                sum(job.size for job in jobs), partial(self._tokenized, reply, jobs, options)
+            ),
             min((how.deadline_ms for how in options if how.deadline_ms), default=None),
             lambda texts: reply.submit(texts, partial(_values, texts)),
         )
 
     def _tokenized(
-        self, reply: UnaryReply, jobs: list[Job[list[int]]], options: list[EmbeddingOptions]
+        self,
+        reply: UnaryReply,
+        jobs: list[TokenizingJob[list[int]]],
+        options: list[EmbeddingOptions],
     ) -> list[protocol.Embed]:
         texts = []
         for index, (job, how) in enumerate(zip(jobs, options, strict=True)):

@@ -27,7 +27,7 @@ def feed_parameters(request: Any) -> FeedParameters:
     return FeedParameters()
 
 
-class Feed:
+class OpenFeed:
     def __init__(self, sender: Any) -> None:
         self.replies, self.last_used = 0, time.monotonic()
         self._sender = sender
@@ -75,7 +75,7 @@ class Feed:
 class FeedWriter:
     """One reply's use of a feed."""
 
-    def __init__(self, feed: Feed, key: int, reply_id: str) -> None:
+    def __init__(self, feed: OpenFeed, key: int, reply_id: str) -> None:
         self._feed, self._key, self._reply_id = feed, key, reply_id
         self._parts_sent = 0
         feed.replies += 1
@@ -95,18 +95,18 @@ class Feeds:
     """The open feeds, by id. For the response loop's thread."""
 
     def __init__(self) -> None:
-        self._open: dict[str, Feed] = {}
+        self._open: dict[str, OpenFeed] = {}
 
     def open(self, feed_id: str, sender: Any) -> None:
         if len(self._open) < MAX_FEEDS and feed_id not in self._open:
-            self._open[feed_id] = Feed(sender)
+            self._open[feed_id] = OpenFeed(sender)
         else:
             message = f"the feed's id is taken, or {MAX_FEEDS} are open, the limit"
             sender.send(error_response(Overloaded.code, message), FINAL)
 
-    def writer_for(self, named: FeedParameters, reply_id: str) -> FeedWriter | None:
-        feed = self._open.get(named.feed)
-        return FeedWriter(feed, named.feed_key, reply_id) if feed and feed.is_open else None
+    def writer_for(self, parameters: FeedParameters, reply_id: str) -> FeedWriter | None:
+        feed = self._open.get(parameters.feed)
+        return FeedWriter(feed, parameters.feed_key, reply_id) if feed and feed.is_open else None
 
     def flush(self) -> None:
         for feed in self._open.values():

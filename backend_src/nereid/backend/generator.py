@@ -20,21 +20,21 @@ from nereid.text.images import ImageFile
 class Generator(AsyncTritonModel):
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            named = feed_parameters(request)
-            if named.open_feed:
+            parameters = feed_parameters(request)
+            if parameters.open_feed:
                 sender = request.get_response_sender()
-                self.loop.post(partial(self.loop.feeds.open, named.open_feed, sender))
-            elif named.cancel:
-                self.loop.post(partial(self.loop.cancel, named.cancel.split()))
+                self.loop.post(partial(self.loop.feeds.open, parameters.open_feed, sender))
+            elif parameters.cancel:
+                self.loop.post(partial(self.loop.cancel, parameters.cancel.split()))
                 request.get_response_sender().send(None, FINAL)
             else:
                 reply = Reply(request, self.tokenizer, self.settings.max_reply_log_probs)
-                self.loop.post(partial(self._open, reply, named))
+                self.loop.post(partial(self._open, reply, parameters))
                 self.loop.post(self.accept(request, reply))
 
-    def _open(self, reply: Reply, named: FeedParameters) -> None:
+    def _open(self, reply: Reply, parameters: FeedParameters) -> None:
         self.loop.open(reply)
-        reply.feed = self.loop.feeds.writer_for(named, reply.id)
+        reply.feed = self.loop.feeds.writer_for(parameters, reply.id)
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
         """Reads the request, which is valid only now, and returns the response loop's work."""

@@ -23,14 +23,14 @@ PROMPTS = (tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS)
 ONE_PROMPT = "send exactly one of text_input and messages, or else input_ids"
 
 
-class Job(NamedTuple, Generic[T]):
+class TokenizingJob(NamedTuple, Generic[T]):
     """Tokenizing that is yet to be done. It holds nothing of Triton's request."""
 
     size: int  # of its text
     run: Callable[[], T]
 
 
-NO_IMAGES: Job[tuple[ImageFile, ...]] = Job(0, tuple)
+NO_IMAGES: TokenizingJob[tuple[ImageFile, ...]] = TokenizingJob(0, tuple)
 
 
 class RequestInputs:
@@ -80,20 +80,20 @@ class RequestInputs:
         array = self._arrays.get(tensors.IMAGES.name)
         return 0 if array is None else int(array.size)
 
-    def images(self, settings: Settings) -> Job[tuple[ImageFile, ...]]:
+    def images(self, settings: Settings) -> TokenizingJob[tuple[ImageFile, ...]]:
         """The job of reading their headers. Its size is 0 only if there are none."""
         if not self.image_count:
             return NO_IMAGES
         check_image_count(self.image_count, settings)
         sent = list(self._arrays[tensors.IMAGES.name].flat)
-        return Job(len(sent) + sum(map(len, sent)), partial(read_images, sent, settings))
+        return TokenizingJob(len(sent) + sum(map(len, sent)), partial(read_images, sent, settings))
 
     def tokens(
         self,
         tokenizer: Tokenizer,
         is_padded: bool = False,
-        images: Job[tuple[ImageFile, ...]] = NO_IMAGES,
-    ) -> Job[list[int]]:
+        images: TokenizingJob[tuple[ImageFile, ...]] = NO_IMAGES,
+    ) -> TokenizingJob[list[int]]:
         """The job of finding the prompt's token ids, from text, messages or ids."""
         if sum(tensor.name in self._arrays for tensor in PROMPTS) != 1:
             raise InvalidRequest(ONE_PROMPT)
@@ -101,7 +101,7 @@ class RequestInputs:
         if ids is None:
             encode = partial(tokenizer.encode, self.prompt(), self.prompt_options())
             texts = (array for array in self._arrays.values() if array.dtype.hasobject)
-            return Job(
+            return TokenizingJob(
                 sum(len(text) for array in texts for text in array.flat),
                 lambda: encode(images.run()),
             )
@@ -109,7 +109,7 @@ class RequestInputs:
             ids.pop()
         if not ids:
             raise InvalidRequest("input_ids: expected at least 1 token")
-        return Job(0, partial(tokenizer.take_ids, ids, self.prompt_options()))
+        return TokenizingJob(0, partial(tokenizer.take_ids, ids, self.prompt_options()))
 
     def options(self, struct: type[S], fields: list[TensorSpec]) -> S:
         values = {x.name: self.get(x) for x in fields if x.name in self._arrays}

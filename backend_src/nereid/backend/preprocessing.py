@@ -24,7 +24,7 @@ GatewayCounts = dict[str, Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]]
 
 
 class Preprocessing(AsyncTritonModel):
-    submits = False
+    submits_requests = False
 
     def prepare(self) -> None:
         data = self.tokenizer.data

@@ -68,7 +68,7 @@ class PendingReply(Protocol):
 
 class ResponseLoop:
     def __init__(
-        self, settings: Settings, owner_pid: int, is_loaded: Callable[[], bool], submits: bool
+        self, settings: Settings, owner_pid: int, is_loaded: Callable[[], bool], subscribe: bool
     ) -> None:
         self.telemetry = RequestTelemetry(settings)
         self.feeds = Feeds()
@@ -90,7 +90,7 @@ class ResponseLoop:
         self._tick_due = self._telemetry_due = 0.0
         max_rate = settings.max_stream_rate or RESPONSES_A_CORE * usable_cpus()
         self._pacer = StreamPacer(settings.stream_interval_ms / 1000, max_rate)
-        self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=submits)
+        self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=subscribe)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -261,7 +261,7 @@ class ResponseLoop:
         count = sum(now - trace.arrival_time > WAITING_SECONDS for trace in outside)
         if count != self._reported_waiting:
             with suppress(Unavailable):
-                self.link.send(protocol.Waiting(count))
+                self.link.send(protocol.WaitingCount(count))
                 self._reported_waiting = count
 
     def _enforce_unload_deadline(self, now: float) -> None:
@@ -280,11 +280,11 @@ class ResponseLoop:
     def _on_message(self, message: protocol.EngineMessage | None, received_at: float) -> None:
         metrics = self.telemetry.metrics
         match message:
-            case protocol.Progress(outputs):
+            case protocol.StepOutputs(outputs):
                 for output in outputs:
                     self.deliver(output, received_at)
                 self._pacer.note_step(received_at)
-            case protocol.Report(stats, weights_version, is_first, lora_usage):
+            case protocol.StatsReport(stats, weights_version, is_first, lora_usage):
                 metrics.report(stats)
                 metrics.lora_gauge.show(lora_usage)
                 metrics.record("weights_version", weights_version)

@@ -16,7 +16,7 @@ import triton_python_backend_utils as pb_utils
 
 from nereid.backend import tensors
 from nereid.backend.generator import Generator
-from nereid.backend.inputs import NO_IMAGES, Job, RequestInputs
+from nereid.backend.inputs import NO_IMAGES, RequestInputs, TokenizingJob
 from nereid.backend.reply import Reply
 from nereid.engine.outputs import Details, Output
 from nereid.errors import InvalidRequest, Overloaded, UnknownConversation
@@ -32,14 +32,14 @@ MAX_WAITING_TURNS = 64
 
 
 @dataclass
-class Turn:
+class PendingTurn:
     reply: Reply
     starts: bool
     ends: bool
     messages: list[Message] = field(default_factory=list)
     prompt_options: PromptOptions = field(default_factory=PromptOptions)
     completed_turns: int | None = None
-    unread_images: Job[tuple[ImageFile, ...]] = NO_IMAGES
+    unread_images: TokenizingJob[tuple[ImageFile, ...]] = NO_IMAGES
     images: tuple[ImageFile, ...] = ()
 
 
@@ -49,10 +49,10 @@ class PastTurn(NamedTuple):
 
 
 @dataclass
-class Conversation:
+class ConversationState:
     id: int | str
     history: list[PastTurn] | None = None  # None before START and after END
-    turns: deque[Turn] = field(default_factory=deque)  # the first is under way
+    turns: deque[PendingTurn] = field(default_factory=deque)  # the first is under way
     idle_since: float = 0
     routing_key: str = ""  # new at each START, because clients reuse ids
 
@@ -69,12 +69,12 @@ class Conversation:
 class SequenceGenerator(Generator):
     def prepare(self) -> None:
         self.tokenizer.warm_up()
-        self._conversations: dict[int | str, Conversation] = {}
+        self._conversations: dict[int | str, ConversationState] = {}
         self._reported_count = 0
         self.loop.on_tick = self._expire
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
-        turn = Turn(
+        turn = PendingTurn(
             reply,
             starts=bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
             ends=bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
@@ -98,8 +98,8 @@ class SequenceGenerator(Generator):
             self.loop.post(partial(self.loop.fail, reply, as_request_error(error)))
         return partial(self._enqueue, request.correlation_id(), turn)
 
-    def _enqueue(self, sequence_id: int | str, turn: Turn) -> None:
-        conversation = self._conversations.get(sequence_id) or Conversation(sequence_id)
+    def _enqueue(self, sequence_id: int | str, turn: PendingTurn) -> None:
+        conversation = self._conversations.get(sequence_id) or ConversationState(sequence_id)
         most = self.settings.max_conversations
         if turn.unread_images.size:
             self._check_image_room(turn)
@@ -120,14 +120,14 @@ class SequenceGenerator(Generator):
             if len(conversation.turns) == 1:
                 self._begin(conversation)
 
-    def _check_image_room(self, turn: Turn) -> None:
+    def _check_image_room(self, turn: PendingTurn) -> None:
         held = sum(each.image_bytes for each in self._conversations.values())
         if held and held + turn.unread_images.size > MAX_HELD_IMAGE_BYTES:
             turn.unread_images = NO_IMAGES
             error = f"conversations hold {MAX_HELD_IMAGE_BYTES >> 20} MiB of images, the limit"
             self.loop.fail(turn.reply, Overloaded(error))
 
-    def _begin(self, conversation: Conversation) -> None:
+    def _begin(self, conversation: ConversationState) -> None:
         turn = conversation.turns[0]
         if turn.starts:
             conversation.history, conversation.routing_key = [], turn.reply.id
@@ -142,7 +142,7 @@ class SequenceGenerator(Generator):
             del conversation.history[turn.completed_turns :]
         self.loop.attempt(turn.reply, partial(self._tokenize, conversation, turn))
 
-    def _tokenize(self, conversation: Conversation, turn: Turn) -> None:
+    def _tokenize(self, conversation: ConversationState, turn: PendingTurn) -> None:
         if (history := conversation.history) is None:
             raise UnknownConversation(
                 f"the conversation has ended, or was idle for over "
@@ -161,12 +161,14 @@ class SequenceGenerator(Generator):
             check_image_bytes(sum(len(image.data) for image in images), self.settings)
             return self.tokenizer.encode(transcript, options, images)
 
-        job = Job(size + len(options.chat_template_kwargs) + turn.unread_images.size, encode)
+        job = TokenizingJob(
+            size + len(options.chat_template_kwargs) + turn.unread_images.size, encode
+        )
         self.lanes.enqueue(
             reply, job, lambda ids: self._send(reply, ids, earlier_images + turn.images, key)
         )
 
-    def _end(self, conversation: Conversation, answer: str | None) -> None:
+    def _end(self, conversation: ConversationState, answer: str | None) -> None:
         turn = conversation.turns.popleft()
         if turn.ends:
             conversation.history = None
@@ -189,7 +191,7 @@ class SequenceGenerator(Generator):
             self.loop.telemetry.metrics.record("conversations_open", self._reported_count)
 
 
-def _with_answer(turn: Turn, answer: str) -> list[Message]:
+def _with_answer(turn: PendingTurn, answer: str) -> list[Message]:
     *earlier, last = turn.messages
     if not template_arguments(turn.prompt_options).get("continue_final_message"):
         return [*earlier, last, {"role": "assistant", "content": answer}]

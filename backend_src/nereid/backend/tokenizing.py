@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from nereid.backend.inputs import Job
+from nereid.backend.inputs import TokenizingJob
 from nereid.backend.response_loop import PendingReply, ResponseLoop
 from nereid.cgroups import one_for_every
 from nereid.errors import Overloaded
@@ -36,7 +36,9 @@ class TokenizingLanes:
         threads = settings.tokenizer_threads or one_for_every(2, most=8)
         self._lanes = [Lane(largest, threads) for largest in LANE_BYTES]
 
-    def enqueue(self, reply: PendingReply, job: Job[T], then: Callable[[T], None]) -> None:
+    def enqueue(
+        self, reply: PendingReply, job: TokenizingJob[T], then: Callable[[T], None]
+    ) -> None:
         """Call this on the loop's thread. `then` runs there too, unless the reply has ended."""
         lane = next(lane for lane in self._lanes if job.size <= lane.largest)
         if lane.waiting >= self._max_waiting:
@@ -50,7 +52,9 @@ class TokenizingLanes:
             return
         self._loop.fail(reply, error)
 
-    def _run(self, lane: Lane, reply: PendingReply, job: Job[T], then: Callable[[T], None]) -> None:
+    def _run(
+        self, lane: Lane, reply: PendingReply, job: TokenizingJob[T], then: Callable[[T], None]
+    ) -> None:
         outcome: Callable[[], None] | None = None
         if self._loop.is_open(reply):
             try:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from nereid.backend.inputs import Job
+from nereid.backend.inputs import TokenizingJob
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.response_loop import ResponseLoop
 from nereid.backend.responses import FINAL, error_response, response
@@ -46,7 +46,7 @@ class UnaryReply:
     def tokenize(
         self,
         lanes: TokenizingLanes,
-        job: Job[T],
+        job: TokenizingJob[T],
         deadline_ms: int | None,
         then: Callable[[T], None],
     ) -> None:

@@ -12,13 +12,13 @@ from nereid.errors import StartupError
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
-class Entry(NamedTuple):
+class ConfigEntry(NamedTuple):
     place: str
     flag: str
     values: list[str]  # a mapping is one value, in JSON
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path) -> list[ConfigEntry]:
     try:
         return list(_entries(path))
     except OSError as cause:
@@ -32,7 +32,7 @@ def read_entries(path: Path) -> list[Entry]:
         raise StartupError(f"{path} is nested too deeply") from None
 
 
-def _entries(path: Path) -> Iterator[Entry]:
+def _entries(path: Path) -> Iterator[ConfigEntry]:
     # This loader keeps every value as text. Others make `off` false, and a revision a number.
     loader, seen = yaml.BaseLoader(path.read_bytes()), set()
     root = loader.get_single_node()
@@ -50,4 +50,6 @@ def _entries(path: Path) -> Iterator[Entry]:
             continue
         value = loader.construct_document(node)
         if items := value if isinstance(value, list) else [value]:
-            yield Entry(place, flag, [x if isinstance(x, str) else json.dumps(x) for x in items])
+            yield ConfigEntry(
+                place, flag, [x if isinstance(x, str) else json.dumps(x) for x in items]
+            )

@@ -7,13 +7,13 @@ import time
 from contextlib import suppress
 
 from nereid.errors import StartupError
-from nereid.processes import Place, start_module
+from nereid.processes import TorchrunPlace, start_module
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-def check_place(settings: Settings, place: Place) -> None:
+def check_place(settings: Settings, place: TorchrunPlace) -> None:
     if settings.tensor_parallel != place.ranks:
         raise StartupError(
             f"torchrun started {place.ranks} ranks, but --tensor-parallel is "

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import nereid_client
 from nereid.cli import check, gateway, generate, serve, serve_parser, train, update
@@ -29,14 +29,17 @@ COMMANDS = {
 }
 
 
-# argparse takes one class for the parsers of all commands.
-_Command: Any = lambda kind=Parser, **options: kind(**options)  # noqa: E731
+def _make_command_parser(kind: type[Parser] = Parser, **options: Any) -> Parser:
+    """Stands in for argparse's one `parser_class`, so that each command can choose its own."""
+    return kind(**options)
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = Parser("nereid", description="An LLM server for Triton.")
     parser.add_argument("--version", action="version", version=version("nereid-llm"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
+    commands = parser.add_subparsers(
+        required=True, metavar="COMMAND", parser_class=cast(type[Parser], _make_command_parser)
+    )
     for name, (add_arguments, run, summary) in COMMANDS.items():
         kind = serve_parser.ServeParser if name == "serve" else Parser
         command = commands.add_parser(name, help=summary, description=summary, kind=kind)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nereid.cli import flags, vllm_flags
-from nereid.cli.config_file import Entry, read_entries
+from nereid.cli.config_file import ConfigEntry, read_entries
 from nereid.cli.parser import Parser
 from nereid.cli.vllm_flags import Alias, Meaning, Refusal
 from nereid.declared import Field
@@ -80,7 +80,7 @@ class ServeParser(Parser):
         self.prog = command
         return found
 
-    def _words(self, entry: Entry) -> list[str]:
+    def _words(self, entry: ConfigEntry) -> list[str]:
         _, flag, values = entry
         action = self.flags.get(flag)
         truth = _TRUTHS.get(values[0].lower()) if len(values) == 1 else None

@@ -163,7 +163,7 @@ class EngineServer:
                 except Exception as error:
                     self._worker.cancel(request_id)
                     failure = Output.failure(request_id, as_request_error(error))
-                    _send(channel, protocol.Progress([failure]))
+                    _send(channel, protocol.StepOutputs([failure]))
             case protocol.Loras(adapters):
                 self._worker.loras.replace_all(adapters)
             case protocol.Commit():
@@ -174,11 +174,11 @@ class EngineServer:
                 failure = Output.failure(request_id, Cancelled("the request was cancelled"))
                 for subscriber in self._subscribers:
                     if subscriber is not channel:
-                        _send(subscriber, protocol.Progress([failure]))
+                        _send(subscriber, protocol.StepOutputs([failure]))
             case protocol.Backpressure() | protocol.Receipt():
                 for subscriber in self._subscribers:
                     _send(subscriber, message)
-            case protocol.Waiting(count):
+            case protocol.WaitingCount(count):
                 self._waiting_outside[channel] = count
             case protocol.Ping(dropped_log_lines):
                 self._dropped_log_lines += dropped_log_lines + stderr_writer().take_dropped()
@@ -197,11 +197,11 @@ class EngineServer:
             outputs = [Output.failure(request_id, error) for request_id in self._submitters]
         else:
             outputs = self._worker.step()
-        progress = {channel: protocol.Progress([]) for channel in set(self._submitters.values())}
+        messages = {channel: protocol.StepOutputs([]) for channel in set(self._submitters.values())}
         for output in outputs:
             # An update that is cancelled too late still ends, with nobody to tell.
             if submitter := self._submitters.get(output.request_id):
-                progress[submitter].outputs.append(output)
+                messages[submitter].outputs.append(output)
             if output.is_last:
                 self._drop(output.request_id)
         # Stats go before outputs, so the metrics include a reply by the time its client has it.
@@ -209,7 +209,7 @@ class EngineServer:
         if not self._submitters or is_updated or time.monotonic() > self._report_due:
             self._report()
         self._announce_loras()
-        for channel, message in progress.items():
+        for channel, message in messages.items():
             _send(channel, message)
         if self._drainer and not self._submitters:
             _send(self._drainer, protocol.Drained())
@@ -227,7 +227,8 @@ class EngineServer:
             self._reported_usage,
         ):
             _send(
-                subscriber, protocol.Report(stats.since(self._reported), version, is_first, usage)
+                subscriber,
+                protocol.StatsReport(stats.since(self._reported), version, is_first, usage),
             )
             self._reported_to, self._reported, self._reported_version, self._reported_usage = news
         self._report_due = time.monotonic() + REPORT_SECONDS

@@ -16,7 +16,7 @@ BACKPRESSURE_SECONDS = 0.1  # how long one Backpressure message holds back chunk
 
 
 class EngineMessage(Struct, tag=True, array_like=True):
-    """A message's tag on the socket is its class's name, unless the class sets another."""
+    """A message's tag on the socket is its class's name."""
 
 
 class Subscribe(EngineMessage):
@@ -85,7 +85,7 @@ class Ping(EngineMessage):
     dropped_log_lines: int = 0  # by the sender, since its last Ping
 
 
-class Waiting(EngineMessage):
+class WaitingCount(EngineMessage):
     """To the engine, for its gauge: how many requests wait in the sender's process."""
 
     count: int
@@ -98,7 +98,7 @@ class Receipt(EngineMessage):
     error: str = ""
 
 
-class Backpressure(EngineMessage, tag="Behind"):
+class Backpressure(EngineMessage):
     """From postprocessing, by way of the engine, to every subscriber: chunks are piling up."""
 
 
@@ -116,19 +116,19 @@ class Ready(EngineMessage):
     batch_size: int  # of one replica; it may follow the device
 
 
-class StartupFailed(EngineMessage, tag="Failed"):
+class StartupFailed(EngineMessage):
     """Sent in place of Ready by an engine that could not load."""
 
     reason: str
 
 
-class Progress(EngineMessage):
+class StepOutputs(EngineMessage):
     """A step's outputs. Each process with requests gets one every step, and so knows the pace."""
 
     outputs: list[Output]
 
 
-class Report(EngineMessage):
+class StatsReport(EngineMessage):
     """The engine's statistics, for one subscriber. Totals are increases since the last report."""
 
     stats: Stats
@@ -138,12 +138,14 @@ class Report(EngineMessage):
 
 
 class Drained(EngineMessage):
-    pass
+    """The engine's answer to Drain: no request is left."""
 
 
 Request = Submit | Embed | Update | ChangeLora
-_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | Backpressure | Waiting | Receipt
-_FromEngine = Ready | StartupFailed | Progress | Report | Drained | Pong | Loras
+_ToEngine = (
+    Request | Subscribe | Commit | Cancel | Drain | Ping | Backpressure | WaitingCount | Receipt
+)
+_FromEngine = Ready | StartupFailed | StepOutputs | StatsReport | Drained | Pong | Loras
 DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
 
 

@@ -64,7 +64,7 @@ class Replica:
             self.send(protocol.Loras(list(adapters.values())))
 
 
-class Router(Worker):
+class ReplicaRouter(Worker):
     wakeup: int
 
     def __init__(self, settings: Settings, record: WeightsRecord) -> None:
@@ -175,11 +175,11 @@ class Router(Worker):
                 log.error("replica %d died; restarting it", replica.index)
                 self._totals["replica_restarts_total"] += 1
                 return self._mark_down(replica)
-            case protocol.Progress():
+            case protocol.StepOutputs():
                 outputs = [x for x in message.outputs if x.request_id in replica.load.priorities]
                 for request_id in {output.request_id for output in outputs if output.is_last}:
                     replica.load.remove(request_id)
-            case protocol.Report():
+            case protocol.StatsReport():
                 # A new engine reports as soon as it is subscribed to.
                 replica.version, replica.lora_usage = message.weights_version, message.lora_usage
                 for name, value in structs.asdict(message.stats).items():
@@ -228,4 +228,4 @@ class Router(Worker):
 
 
 if __name__ == "__main__":
-    run_engine_server(Router)
+    run_engine_server(ReplicaRouter)

@@ -24,8 +24,8 @@ _WITHOUT_GPU = [
 _DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 
 
-def noise_test(is_verbose: bool) -> Callable[[bytes], object]:
-    """Tells the lines to leave out. Whoever asks Triton for more gets them all."""
+def noise_filter(is_verbose: bool) -> Callable[[bytes], object]:
+    """Makes the test of whether to leave a line out. With a verbose Triton, none is."""
     if is_verbose:
         return lambda line: False
     has_gpu = any(path.exists() for path in _DRIVER_FILES)

@@ -30,7 +30,7 @@ from nereid.serving.log_relay import LogRelay
 from nereid.serving.readiness import SENTINEL, ModelRepository
 from nereid.serving.supervised_process import SupervisedProcess
 from nereid.serving.triton_flags import TritonFlags
-from nereid.serving.triton_noise import noise_test
+from nereid.serving.triton_noise import noise_filter
 from nereid.serving.tritonserver import tritonserver_command
 from nereid.serving.weights_record import WeightsRecord
 from nereid.settings import Settings
@@ -65,7 +65,7 @@ class TritonProcess(SupervisedProcess):
         self._starts = itertools.count()
         self._connect()  # now, so that a bad certificate is found before the model loads
         # Triton's own code writes its log from the threads that serve.
-        is_noise = noise_test(flags.is_verbose)
+        is_noise = noise_filter(flags.is_verbose)
         self._relays = LogRelay(LogWriter(1), is_noise), LogRelay(stderr_writer(), is_noise)
         self.stdout, self.stderr = (relay.descriptor for relay in self._relays)
         record = WeightsRecord(os.getpid())

@@ -32,9 +32,11 @@ class PinnedCheckpoint(Struct, frozen=True):
 
 
 class UpdateFolder:
-    def __init__(self, path: str, flag: str = "--update-dir", asker: str = "checkpoint") -> None:
-        """Errors call the folder by its `flag`, and begin with the input that is the `asker`."""
-        self._given, self._flag, self._asker = Path(path).expanduser(), flag, asker
+    def __init__(
+        self, path: str, flag: str = "--update-dir", input_name: str = "checkpoint"
+    ) -> None:
+        """Errors call the folder by its `flag`, and begin with the tensor's `input_name`."""
+        self._given, self._flag, self._input_name = Path(path).expanduser(), flag, input_name
 
     def find(self, name: str) -> PinnedCheckpoint:
         if not self._given.is_dir():
@@ -50,9 +52,11 @@ class UpdateFolder:
             return PinnedCheckpoint(str(path), _stamps(path))
         except OSError as cause:
             file = Path(cause.filename or name).name
-            raise InvalidRequest(f"{self._asker}: cannot read {file}: {cause.strerror}") from None
+            raise InvalidRequest(
+                f"{self._input_name}: cannot read {file}: {cause.strerror}"
+            ) from None
         except ValueError as cause:
-            raise InvalidRequest(f"{self._asker}: {cause}") from None
+            raise InvalidRequest(f"{self._input_name}: {cause}") from None
 
     def relative(self, name: str) -> str:
         """The name that `find` takes, for a path that may begin with the folder's own."""

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from nereid.backend.async_model import AsyncTritonModel
-from nereid.backend.inputs import Job, RequestInputs
+from nereid.backend.inputs import RequestInputs, TokenizingJob
 from nereid.backend.tokenizing import INLINE_BYTES
 from nereid.backend.vllm import config
 from nereid.backend.vllm.reply import VllmReply
@@ -32,11 +32,11 @@ class VllmModel(AsyncTritonModel):
             except Exception as error:
                 self.loop.post(partial(self.loop.fail, reply, as_request_error(error)))
 
-    def _enqueue(self, reply: VllmReply, job: Job[protocol.Submit]) -> None:
+    def _enqueue(self, reply: VllmReply, job: TokenizingJob[protocol.Submit]) -> None:
         self.loop.set_deadline(reply, reply.options.deadline_ms)
         self.lanes.enqueue(reply, job, partial(self.loop.send, reply))
 
-    def _read(self, request: Any, reply: VllmReply) -> Job[protocol.Submit]:
+    def _read(self, request: Any, reply: VllmReply) -> TokenizingJob[protocol.Submit]:
         inputs = RequestInputs(request, self.settings.max_prompt_bytes)
         for tensor in config.UNSUPPORTED:
             if inputs.get(tensor):
@@ -53,7 +53,7 @@ class VllmModel(AsyncTritonModel):
             self._sampling_text(request, inputs), stream
         )
         reply.options = _with_needed_log_probs(options, reply)
-        return Job(len(text), partial(self._tokenized, reply, text, prompt_options))
+        return TokenizingJob(len(text), partial(self._tokenized, reply, text, prompt_options))
 
     def _tokenized(self, reply: VllmReply, text: str, options: PromptOptions) -> protocol.Submit:
         prompt = self.tokenizer.encode(text, options)

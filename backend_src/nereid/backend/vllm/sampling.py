@@ -88,11 +88,11 @@ def _translated(name: str, value: Any, given: dict[str, Any]) -> dict[str, Any]:
             raise InvalidRequest(f"{name}: send only one of {' and '.join(GUIDES)}")
         kind, guide = _guide(name, _object(name, value))
         return {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
-    idle = NO_OP_VALUES | {"best_of": given.get("n") or 1}
-    if name not in idle:
+    accepted = NO_OP_VALUES | {"best_of": given.get("n") or 1}
+    if name not in accepted:
         raise InvalidRequest(f"{name:.60}: this sampling parameter is not supported")
-    if value != idle[name] and str(value).lower() != str(idle[name]).lower():
-        raise InvalidRequest(f"{name}: only {str(idle[name]).lower():.20} is supported")
+    if value != accepted[name] and str(value).lower() != str(accepted[name]).lower():
+        raise InvalidRequest(f"{name}: only {str(accepted[name]).lower():.20} is supported")
     return {}
 
 

@@ -123,7 +123,7 @@ def _shown(value: Any) -> str:
 
 @contextmanager
 def open_results(
-    name: str | None, prompts: PromptFile, settings: RowOutcome
+    name: str | None, prompts: PromptFile, settings: dict[str, Any]
 ) -> Iterator[ResultsFile]:
     if name in (None, "-"):
         yield ResultsFile(sys.stdout.buffer, "standard output", settings)
