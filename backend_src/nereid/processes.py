@@ -1,7 +1,8 @@
-"""Starts Nereid's own processes, and knows the place of one that torchrun started."""
+"""Starts and sets up Nereid's own processes, and reads what Linux and torchrun say of them."""
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -26,6 +27,24 @@ def torchrun_place() -> TorchrunPlace | None:
     return TorchrunPlace(rank, ranks, local_rank, local_ranks, os.environ["MASTER_ADDR"])
 
 
+def pid_namespace() -> int:
+    """Tells this container's pids from another's."""
+    return Path("/proc/self/ns/pid").stat().st_ino
+
+
+def stat_field(pid: int, number: int) -> int:
+    """A field of /proc/PID/stat, by its number in proc(5)."""
+    # The second field is the command's name, in brackets, and may hold spaces.
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[number - 3])
+
+
+def interrupt_on_stop_signals() -> None:
+    """Has SIGINT, SIGTERM and SIGHUP raise KeyboardInterrupt."""
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if stop == signal.SIGINT or signal.getsignal(stop) != signal.SIG_IGN:  # respects nohup
+            signal.signal(stop, signal.default_int_handler)
+
+
 def collect_garbage_seldom() -> None:
     """For a process that has started up, and from now on makes a few objects for every token."""
     gc.freeze()  # or the libraries' objects would make every full collection a pause in all streams
@@ -38,7 +57,7 @@ def start_module(
     environment: Mapping[str, str],
     pass_fds: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
-    """`environment` is added to this process's. The process is reaped when it ends."""
+    """Runs `python -m module`, with `environment` added to ours, and reaps it when it ends."""
     # In Triton's stub sys.executable is a guess, so name the interpreter and all its paths.
     python = Path(sys.base_exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
     paths = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[1])])

@@ -50,7 +50,6 @@ ROUTES = {
 }
 INPUTS = [*tensors.PROMPT_OPTIONS, *tensors.PARAMETERS]
 INPUTS += [tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS]
-NUMPY_TYPES = {"BOOL": np.bool_, "INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32}
 
 
 class Target(NamedTuple):
@@ -141,7 +140,7 @@ def input_tensors(data):
         if spec.type == "STRING":
             array = np.array(raw.split(b"\0"), object)
         else:
-            array = np.frombuffer(raw.ljust(len(raw) // 8 * 8 + 8, b"\0"), NUMPY_TYPES[spec.type])
+            array = np.frombuffer(raw.ljust(len(raw) // 8 * 8 + 8, b"\0"), spec.dtype)
         arrays[spec.name] = array[None, : None if spec.rank else 1]
     given = [SimpleNamespace(name=n.__str__, as_numpy=x.copy) for n, x in arrays.items()]
     with suppress(InvalidRequest):

@@ -7,7 +7,7 @@ import pytest
 from nereid.backend import arrival
 from nereid.backend.stub_region import StubRegion
 from nereid.errors import NereidError
-from nereid.serving.link import WAITS_VARIABLE
+from nereid.serving.variables import WAITS_VARIABLE
 
 
 def test_a_wait_is_taken_once_by_its_own_request_while_it_is_fresh(tmp_path, monkeypatch):

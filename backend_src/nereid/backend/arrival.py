@@ -10,7 +10,7 @@ import struct
 import time
 from contextlib import suppress
 
-from nereid.serving.link import WAITS_VARIABLE
+from nereid.serving.variables import WAITS_VARIABLE
 
 ENTRY = struct.Struct("qdd")  # the hash, when it was written, and the seconds spent
 SLOTS = 4096

@@ -8,7 +8,8 @@ import triton_python_backend_utils as pb_utils
 
 from nereid.errors import StartupError
 from nereid.logs import log_to_stderr, stderr_writer
-from nereid.serving.link import OWNER_VARIABLE, EngineLink
+from nereid.serving.link import EngineLink
+from nereid.serving.variables import OWNER_VARIABLE
 from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 

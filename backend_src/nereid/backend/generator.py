@@ -8,7 +8,7 @@ from nereid.backend import tensors
 from nereid.backend.arrival import take_wait
 from nereid.backend.async_model import AsyncTritonModel
 from nereid.backend.feeds import feed_parameters
-from nereid.backend.inputs import RequestInputs
+from nereid.backend.inputs import EMPTY_IDS, RequestInputs
 from nereid.backend.reply import Reply
 from nereid.backend.responses import FINAL
 from nereid.errors import InvalidRequest
@@ -43,7 +43,7 @@ class Generator(AsyncTritonModel):
             reply.options, reply.delivery = inputs.parameters()
             prompt = inputs.get(tensors.INPUT_IDS)
             if not prompt:
-                raise InvalidRequest("input_ids: expected at least 1 token")
+                raise InvalidRequest(EMPTY_IDS)
             if reply.in_ensemble and reply.options.deadline_ms:
                 reply.trace.arrival_time -= take_wait(prompt, reply.options.deadline_ms)
             if (images := inputs.images(self.settings)).size:

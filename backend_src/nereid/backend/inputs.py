@@ -21,12 +21,14 @@ T = TypeVar("T")
 MAX_DRAFT_LOGITS = 1 << 24
 PROMPTS = (tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS)
 ONE_PROMPT = "send exactly one of text_input and messages, or else input_ids"
+EMPTY_IDS = "input_ids: expected at least 1 token"
+EMPTY_TEXT = "text_input: it is empty, and needs at least 1 token"
 
 
 class TokenizingJob(NamedTuple, Generic[T]):
-    """Tokenizing that is yet to be done. It holds nothing of Triton's request."""
+    """Tokenizing, or reading of images, yet to be done. It holds nothing of Triton's request."""
 
-    size: int  # of its text
+    size: int  # of its input, in bytes
     run: Callable[[], T]
 
 
@@ -81,7 +83,7 @@ class RequestInputs:
         return 0 if array is None else int(array.size)
 
     def images(self, settings: Settings) -> TokenizingJob[tuple[ImageFile, ...]]:
-        """The job of reading their headers. Its size is 0 only if there are none."""
+        """The job of reading the images' headers. Its size is 0 only if there are none."""
         if not self.image_count:
             return NO_IMAGES
         check_image_count(self.image_count, settings)
@@ -108,7 +110,7 @@ class RequestInputs:
         while is_padded and ids and ids[-1] == -1:
             ids.pop()
         if not ids:
-            raise InvalidRequest("input_ids: expected at least 1 token")
+            raise InvalidRequest(EMPTY_IDS)
         return TokenizingJob(0, partial(tokenizer.take_ids, ids, self.prompt_options()))
 
     def options(self, struct: type[S], fields: list[TensorSpec]) -> S:

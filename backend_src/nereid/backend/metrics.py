@@ -12,7 +12,7 @@ from msgspec import structs
 
 from nereid.backend.lora_gauge import LoraGauge
 from nereid.engine.outputs import KV_BLOCK_TOKENS, Stats
-from nereid.serving.link import RESTARTS_VARIABLE
+from nereid.serving.variables import RESTARTS_VARIABLE
 
 DESCRIPTIONS = {
     "requests_total": "Requests that have ended, by outcome",

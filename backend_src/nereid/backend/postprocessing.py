@@ -21,7 +21,7 @@ from nereid.backend.responses import FINAL, Chunk, error_response, response
 from nereid.errors import InvalidRequest, NereidError, Unavailable
 from nereid.logs import as_request_error
 from nereid.serving import protocol
-from nereid.serving.link import CHUNK_ORDER_VARIABLE
+from nereid.serving.variables import CHUNK_ORDER_VARIABLE
 
 # Triton queues chunks without limit, and a cancellation waits behind all of them.
 MAX_LAG_SECONDS = 0.1

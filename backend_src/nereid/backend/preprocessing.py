@@ -13,7 +13,7 @@ import msgspec
 from nereid.backend import tensors
 from nereid.backend.arrival import note_wait
 from nereid.backend.async_model import AsyncTritonModel
-from nereid.backend.inputs import RequestInputs
+from nereid.backend.inputs import EMPTY_TEXT, RequestInputs
 from nereid.backend.unary_reply import UnaryReply
 from nereid.errors import InvalidRequest
 from nereid.logs import as_request_error
@@ -106,7 +106,7 @@ class Preprocessing(AsyncTritonModel):
 
 def _pass_on(reply: UnaryReply, deadline_ms: int | None, ids: list[int]) -> None:
     if not ids:
-        raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
+        raise InvalidRequest(EMPTY_TEXT)
     if deadline_ms:
         note_wait(ids, deadline_ms, reply.age)
     reply.answer({tensors.INPUT_IDS.name: [ids]})

@@ -18,15 +18,8 @@ from nereid.text.tokenizer import Tokenizer
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 REGION = StubRegion()
 
-_NUMPY_TYPES = {
-    "BOOL": bool,
-    "INT32": np.int32,
-    "UINT64": np.uint64,
-    "FP32": np.float32,
-    "STRING": object,
-}
 _OUTPUT_TYPES = {
-    tensor.name: _NUMPY_TYPES[tensor.type]
+    tensor.name: tensor.dtype
     for tensor in (
         *tensors.OUTPUTS,
         tensors.EMBEDDING,
@@ -54,7 +47,7 @@ class SequenceDelta(Struct, array_like=True):
     output: Output
     excerpt: Excerpt
     total_log_prob: float | None
-    echoes: bool
+    echoes: bool  # whether its text begins with the prompt's
 
     def text(self, tokenizer: Tokenizer, skip_special: bool) -> str:
         excerpt = self.excerpt

@@ -1,12 +1,23 @@
 """Every input and output tensor. The config.pbtxt files and the reference page come from here."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta, Struct, inspect, structs
 
 from nereid.declared import Field, fields_of
 from nereid.options import EmbeddingOptions, Options, PromptOptions
+
+_NUMPY_TYPES = {
+    "BOOL": "bool",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "UINT32": "uint32",
+    "UINT64": "uint64",
+    "FP32": "float32",
+    "STRING": "object",
+}
 
 
 @dataclass(frozen=True)
@@ -15,6 +26,10 @@ class TensorSpec:
     type: str
     description: str = ""
     rank: int = 0  # dimensions, besides the batch's
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(_NUMPY_TYPES[self.type])
 
     @property
     def declaration(self) -> str:

@@ -1,13 +1,12 @@
 """`nereid serve` under torchrun, on the ranks that only compute."""
 
 import logging
-import signal
 import subprocess
 import time
 from contextlib import suppress
 
 from nereid.errors import StartupError
-from nereid.processes import TorchrunPlace, start_module
+from nereid.processes import TorchrunPlace, interrupt_on_stop_signals, start_module
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -25,8 +24,7 @@ def check_place(settings: Settings, place: TorchrunPlace) -> None:
 
 def keep_following(settings: Settings, rank: int) -> None:
     """Runs this rank and restarts it when it ends. torchrun would restart Triton along with it."""
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
+    interrupt_on_stop_signals()
     with suppress(KeyboardInterrupt):
         while True:
             follower = start_module(

@@ -4,7 +4,11 @@ import logging
 import os
 from pathlib import Path
 
+from nereid.processes import stat_field
+
 log = logging.getLogger(__name__)
+
+ARG_START_FIELD = 48  # the address of the arguments in the process's memory
 
 
 def hide_from_ps(pid: int, key: str) -> None:
@@ -17,7 +21,7 @@ def hide_from_ps(pid: int, key: str) -> None:
             masked = f"{before}{'*' * len(key)}\0".encode()
             hidden = hidden.replace(f"{before}{key}\0".encode(), masked)
         if hidden != arguments:
-            start = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[45])
+            start = stat_field(pid, ARG_START_FIELD)
             with Path(f"/proc/{pid}/mem").open("r+b", buffering=0) as memory:
                 os.pwrite(memory.fileno(), hidden, start)
     except OSError as cause:

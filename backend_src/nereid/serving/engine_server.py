@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from nereid.engine.lora.adapter import LoraUsage
 from nereid.engine.lora.catalog import LoraCatalog
@@ -74,6 +75,15 @@ class Worker(ABC):
     def lora_usage(self) -> LoraUsage: ...
 
 
+class _Reported(NamedTuple):
+    """What the last `StatsReport` was made from. The next is sent only if any of it changes."""
+
+    subscriber: Channel | None
+    stats: Stats
+    weights_version: int
+    lora_usage: LoraUsage
+
+
 class EngineServer:
     """The process's main loop: it reads messages, steps the worker, and sends out the outputs."""
 
@@ -95,9 +105,8 @@ class EngineServer:
         self._dropped_log_lines = 0
         self._drain_deadline: float | None = None
         self._drainer: Channel | None = None
-        self._reported, self._reported_version = Stats(), worker.weights_version
-        self._reported_usage, self._announced_loras = LoraUsage(), worker.loras.adapters
-        self._reported_to: Channel | None = None
+        self._announced_loras = worker.loras.adapters
+        self._reported = _Reported(None, Stats(), worker.weights_version, LoraUsage())
         self._report_due = 0.0
         self._status = protocol.Pong(is_serving=True)
 
@@ -205,7 +214,7 @@ class EngineServer:
             if output.is_last:
                 self._drop(output.request_id)
         # Stats go before outputs, so the metrics include a reply by the time its client has it.
-        is_updated = self._worker.weights_version != self._reported_version
+        is_updated = self._worker.weights_version != self._reported.weights_version
         if not self._submitters or is_updated or time.monotonic() > self._report_due:
             self._report()
         self._announce_loras()
@@ -217,20 +226,13 @@ class EngineServer:
     def _report(self) -> None:
         if not self._subscribers:
             return
-        subscriber, stats = self._subscribers[0], self._stats()
-        version, is_first = self._worker.weights_version, self._reported_to is None
-        news = subscriber, stats, version, (usage := self._worker.lora_usage())
-        if news != (
-            self._reported_to,
-            self._reported,
-            self._reported_version,
-            self._reported_usage,
-        ):
-            _send(
-                subscriber,
-                protocol.StatsReport(stats.since(self._reported), version, is_first, usage),
-            )
-            self._reported_to, self._reported, self._reported_version, self._reported_usage = news
+        subscriber, last, worker = self._subscribers[0], self._reported, self._worker
+        now = _Reported(subscriber, self._stats(), worker.weights_version, worker.lora_usage())
+        if now != last:
+            stats, is_first = now.stats.since(last.stats), last.subscriber is None
+            report = protocol.StatsReport(stats, now.weights_version, is_first, now.lora_usage)
+            _send(subscriber, report)
+            self._reported = now
         self._report_due = time.monotonic() + REPORT_SECONDS
 
     def _stats(self) -> Stats:

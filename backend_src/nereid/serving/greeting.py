@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from nereid.serving.triton_flags import LOOPBACK_OF
 from nereid.settings import Settings
 from nereid_client.wire import DEFAULT_URL
 
@@ -10,8 +11,8 @@ _SAMPLE = {"prompt": "The sea is salty because", "max_tokens": 30}
 
 
 def greeting(settings: Settings) -> list[str]:
-    """`settings` must say how to reach Triton. No line has the key."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(settings.host, settings.url_host)
+    """The lines to log, none of which has the key. `settings` must say how to reach Triton."""
+    host = LOOPBACK_OF.get(settings.url_host, settings.url_host)
     api = f"{'https' if settings.api_cert else 'http'}://{host}:{settings.api_port}"
     lines, commands = [f"ready: serving {', '.join(settings.model_names)}"], []
     if settings.gateway:

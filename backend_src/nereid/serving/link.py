@@ -21,26 +21,17 @@ from msgspec import structs
 
 from nereid.errors import Overloaded, StartupError, Unavailable
 from nereid.logs import stderr_writer
-from nereid.processes import start_module
+from nereid.processes import pid_namespace, start_module
 from nereid.serving import protocol
 from nereid.serving.channel import MAX_BACKLOG_BYTES, Channel
 from nereid.serving.owner import kill_with_descendants
 from nereid.serving.protocol import EngineMessage
+from nereid.serving.variables import HEARTBEATS_VARIABLE
 from nereid.serving.watchdog import Backoff, Heartbeat, Watchdog, beat_seconds
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# Set by `nereid serve`, whose engine outlives a restart of Triton.
-OWNER_VARIABLE = "NEREID_ENGINE_OWNER"
-# Set by `nereid serve`: the folder of its stubs' heartbeat files, each named by its pid.
-HEARTBEATS_VARIABLE = "NEREID_HEARTBEATS"
-# Set by `nereid serve`: the file in which `preprocessing` notes how long requests waited.
-WAITS_VARIABLE = "NEREID_TOKENIZING_WAITS"
-# Set by `nereid serve`, if `postprocessing` has several instances: the file that orders them.
-CHUNK_ORDER_VARIABLE = "NEREID_CHUNK_ORDER"
-# Set by `nereid serve`: how often it has restarted Triton, for the metrics.
-RESTARTS_VARIABLE = "NEREID_TRITON_RESTARTS"
 EXIT_WAIT_SECONDS = 0.2
 
 
@@ -72,7 +63,7 @@ class EngineLink:
 
     @property
     def settings(self) -> Settings:
-        """With the batch size that the engine has chosen for its device."""
+        """The settings, with the batch size that the engine has chosen for its device."""
         return structs.replace(self._settings, max_batch_size=self.batch_size)
 
     @property
@@ -166,8 +157,7 @@ class EngineLink:
     def _connect(self) -> Channel | None:
         """Connects, starting the engine if there is none. None if it is too soon for a restart."""
         # An abstract address leaves no file behind. Containers may share addresses and reuse pids.
-        namespace = Path("/proc/self/ns/pid").stat().st_ino
-        address = f"\0nereid-engine-{namespace}-{self._owner_pid}"
+        address = f"\0nereid-engine-{pid_namespace()}-{self._owner_pid}"
         if self._replica is not None:
             address += f"-{self._replica}"
         while True:

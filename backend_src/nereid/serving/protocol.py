@@ -134,7 +134,7 @@ class StatsReport(EngineMessage):
     stats: Stats
     weights_version: int
     is_first: bool  # whether this is the engine process's first report
-    lora_usage: LoraUsage = LoraUsage()
+    lora_usage: LoraUsage
 
 
 class Drained(EngineMessage):

@@ -30,7 +30,7 @@ _BROKEN_CONFIG = f'backend: "{MISSING_BACKEND}"\n'
 class ModelRepository:
     """A private copy of the repository, so polling reloads nothing when Nereid's files change."""
 
-    def __init__(self, path: Path, postprocessing_instances: int = 1) -> None:
+    def __init__(self, path: Path, postprocessing_instances: int) -> None:
         self.path, self.version = path, 1
         shutil.copytree(MODEL_REPOSITORY, path, ignore=shutil.ignore_patterns("__pycache__"))
         config = path / "postprocessing" / "config.pbtxt"
@@ -51,7 +51,7 @@ class ModelRepository:
         one counts until it loads, so the same one is mended.
         """
         if version_is_loaded and not is_ready:
-            self.version = 3 - self.version
+            self.version = 2 if self.version == 1 else 1
         policy = f"version_policy {{ specific {{ versions: [ {self.version} ] }} }}\n"
         config = (_VALID_CONFIG if is_ready else _BROKEN_CONFIG) + policy
         if config == self._config:

@@ -4,7 +4,6 @@ import fcntl
 import ipaddress
 import logging
 import os
-import signal
 import socket
 import threading
 import time
@@ -16,6 +15,7 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from nereid.errors import StartupError, Unavailable
+from nereid.processes import interrupt_on_stop_signals
 from nereid.serving import protocol
 from nereid.serving.command_lines import hide_from_ps
 from nereid.serving.gateway_process import GatewayProcess
@@ -42,9 +42,7 @@ def serve(
 
     `on_ready` runs once, on a thread of its own, with settings that say how to reach Triton.
     """
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if stop == signal.SIGINT or signal.getsignal(stop) != signal.SIG_IGN:  # respects nohup
-            signal.signal(stop, signal.default_int_handler)
+    interrupt_on_stop_signals()
     if settings.api_key:
         hide_from_ps(os.getpid(), settings.api_key)
     # Every child is exec'd at once, and gRPC's preparations for a fork can block.

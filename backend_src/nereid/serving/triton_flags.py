@@ -13,10 +13,12 @@ from nereid.settings import Settings
 RESTRICTED_APIS = (
     "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
 )
-_SWITCHES = ("allow-grpc", "allow-sagemaker", "allow-vertex-ai", "log-info")
-_SWITCHES_OF_TLS = ("grpc-use-ssl", "grpc-use-ssl-mutual")
+_SWITCHES = (
+    *("allow-grpc", "allow-sagemaker", "allow-vertex-ai", "log-info"),
+    *("grpc-use-ssl", "grpc-use-ssl-mutual"),
+)
 _VALUES = ("grpc-address", "grpc-port", "grpc-server-cert", "grpc-server-key", "model-control-mode")
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
 class TritonFlags:
@@ -31,6 +33,7 @@ class TritonFlags:
             )
         if settings.api_key and (given.allow_sagemaker or given.allow_vertex_ai):
             raise StartupError("Triton's SageMaker and Vertex AI ports would not ask for --api-key")
+        self._uses_tls = given.grpc_use_ssl or given.grpc_use_ssl_mutual
         self.is_verbose = given.log_info or given.log_verbose.lower() not in ("0", "false", "off")
         self.loads_on_request = given.model_control_mode.lower() == "explicit"
         self.has_fixed_models = given.model_control_mode.lower() == "none"
@@ -48,9 +51,9 @@ class TritonFlags:
         Under TLS, `certificate` is a copy of the one that it serves.
         """
         given, settings = self._given, self._settings
-        host = _LOOPBACK_OF.get(given.grpc_address, given.grpc_address)
+        host = LOOPBACK_OF.get(given.grpc_address, given.grpc_address)
         found = {"triton_url": f"{host}:{given.grpc_port}"}
-        if given.grpc_use_ssl or given.grpc_use_ssl_mutual:
+        if self._uses_tls:
             # Trusting the certificate itself works whoever signed it.
             found["triton_ca"] = str(certificate)
             found["triton_name"] = _certificate_name(certificate.read_bytes())
@@ -62,7 +65,7 @@ class TritonFlags:
 
     def certificate(self) -> bytes:
         """Triton's TLS certificate, as its file is now. Empty without TLS."""
-        if not (self._given.grpc_use_ssl or self._given.grpc_use_ssl_mutual):
+        if not self._uses_tls:
             return b""
         if not (self._given.grpc_server_cert and self._given.grpc_server_key):
             raise StartupError("Triton's TLS needs --grpc-server-cert and --grpc-server-key")
@@ -99,7 +102,7 @@ def _default_flags(settings: Settings) -> list[str]:
 
 def _read(flags: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("tritonserver", add_help=False)
-    for name in (*_SWITCHES, *_SWITCHES_OF_TLS):
+    for name in _SWITCHES:
         parser.add_argument(f"--{name}", type=lambda text: text.lower() in ("true", "on", "1"))
     for name in _VALUES:
         parser.add_argument(f"--{name}")

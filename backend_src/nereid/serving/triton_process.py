@@ -19,19 +19,19 @@ from nereid.cgroups import one_for_every
 from nereid.logs import LogWriter, stderr_writer
 from nereid.serving.command_lines import hide_from_ps
 from nereid.serving.janitor import Janitor
-from nereid.serving.link import (
-    CHUNK_ORDER_VARIABLE,
-    HEARTBEATS_VARIABLE,
-    OWNER_VARIABLE,
-    RESTARTS_VARIABLE,
-    WAITS_VARIABLE,
-)
 from nereid.serving.log_relay import LogRelay
 from nereid.serving.readiness import SENTINEL, ModelRepository
 from nereid.serving.supervised_process import SupervisedProcess
 from nereid.serving.triton_flags import TritonFlags
 from nereid.serving.triton_noise import noise_filter
 from nereid.serving.tritonserver import tritonserver_command
+from nereid.serving.variables import (
+    CHUNK_ORDER_VARIABLE,
+    HEARTBEATS_VARIABLE,
+    OWNER_VARIABLE,
+    RESTARTS_VARIABLE,
+    WAITS_VARIABLE,
+)
 from nereid.serving.weights_record import WeightsRecord
 from nereid.settings import Settings
 from nereid_client.connection import Tls, open_channel

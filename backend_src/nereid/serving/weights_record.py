@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from nereid.errors import NereidError, StartupError
+from nereid.processes import pid_namespace, stat_field
 from nereid.serving.update_folder import PinnedCheckpoint
 from nereid.settings import Settings
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # Set by a router for its replicas, whose owner is not the server.
 RECORD_VARIABLE = "NEREID_WEIGHTS_RECORD"
+# In ticks since boot. psutil's creation time moves when the clock is set.
+START_TIME_FIELD = 22
 
 
 class RecordedWeights(Struct):
@@ -30,7 +33,7 @@ class RecordedWeights(Struct):
 
 class WeightsRecord:
     def __init__(self, owner_pid: int) -> None:
-        # Unlike Path's, this does not raise for a user who has no home.
+        # Unlike Path.expanduser, this does not raise for a user who has no home.
         default = os.path.expanduser("~/.local/state")  # noqa: PTH111
         state = Path(os.getenv("XDG_STATE_HOME") or default)
         self.path = Path(os.getenv(RECORD_VARIABLE) or state / "nereid" / _name_for(owner_pid))
@@ -94,12 +97,11 @@ def _check(entry: RecordedWeights) -> None:
 def _scope() -> str:
     """Names this boot and pid namespace, because hosts and containers may share a home."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"weights-{boot}-{Path('/proc/self/ns/pid').stat().st_ino}"
+    return f"weights-{boot}-{pid_namespace()}"
 
 
 def _name_for(pid: int) -> str:
-    started = "0"
-    # The start time in ticks since boot. psutil's creation time moves when the clock is set.
+    started = 0
     with suppress(FileNotFoundError, ProcessLookupError):
-        started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        started = stat_field(pid, START_TIME_FIELD)
     return f"{_scope()}-{pid}-{started}.json"

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from nereid.backend.async_model import AsyncTritonModel
-from nereid.backend.inputs import RequestInputs, TokenizingJob
+from nereid.backend.inputs import EMPTY_TEXT, RequestInputs, TokenizingJob
 from nereid.backend.tokenizing import INLINE_BYTES
 from nereid.backend.vllm import config
 from nereid.backend.vllm.reply import VllmReply
@@ -58,7 +58,7 @@ class VllmModel(AsyncTritonModel):
     def _tokenized(self, reply: VllmReply, text: str, options: PromptOptions) -> protocol.Submit:
         prompt = self.tokenizer.encode(text, options)
         if not prompt:
-            raise InvalidRequest("text_input: it is empty, and needs at least 1 token")
+            raise InvalidRequest(EMPTY_TEXT)
         return reply.request_for(prompt)
 
     def _sampling_text(self, request: Any, inputs: RequestInputs) -> str:

@@ -16,7 +16,6 @@ from nereid.engine.outputs import Alternatives, Output
 from nereid.text.tokenizer import Tokenizer
 
 FINISH_REASONS = {"length": "length", "eos": "stop", "stop": "stop"}
-_NUMPY_TYPES = {"STRING": object, "FP32": np.float32, "UINT32": np.uint32}
 
 
 class VllmReply(Reply):
@@ -50,7 +49,7 @@ class VllmReply(Reply):
         arrays = {}
         for tensor in (config.TEXT_OUTPUT, *self.additional_outputs):
             column = [values[tensor.name] for values in sequences[: None if tensor.rank else 1]]
-            arrays[tensor.name] = np.array(column, _NUMPY_TYPES[tensor.type])
+            arrays[tensor.name] = np.array(column, tensor.dtype)
         self._send(response_of(arrays), any(output.is_last for output in outputs))
 
     def _values(self, output: Output) -> dict[str, Any]:
