@@ -92,7 +92,7 @@ def _meaning(description: str, field: Field | None) -> str:
 
 
 def _default(field: Field) -> str:
-    """Empty for a switch that is off."""
+    """The default as Markdown, or nothing if it is unset, empty or off."""
     if field.default is False or field.default in (None, "", b"", ()):
         return ""
     return "`true`" if field.default is True else f"`{field.default}`"

@@ -17,12 +17,12 @@ def usable_cpus() -> int:
 
 
 def one_for_every(cpus: int, most: int) -> int:
-    """A number of threads or processes that follows the machine's size."""
+    """How many workers to start: one for every `cpus` usable cores, from 1 up to `most`."""
     return max(1, min(usable_cpus() // cpus, most))
 
 
 def cpu_limit(proc: Path = PROC) -> float | None:
-    """In cores."""
+    """The tightest CPU quota in cores, or None."""
     limits = []
     for group in _groups("cpu", proc):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -33,7 +33,7 @@ def cpu_limit(proc: Path = PROC) -> float | None:
 
 
 def memory_limit(proc: Path = PROC) -> int | None:
-    """In bytes. Where v1 has no limit it gives a huge one."""
+    """The tightest memory limit in bytes, or None. Where v1 has no limit it gives a huge one."""
     limits = []
     for group in _groups("memory", proc):
         for name in ("memory.max", "memory.limit_in_bytes"):

@@ -89,7 +89,7 @@ class LLM:
         return [self._whole(reply) for reply in replies]
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Completion, None, None]:
-        """Leaving the loop cancels the request."""
+        """Yields the reply in parts, as it is made. Leaving the loop cancels the request."""
         excerpters: dict[int, Excerpter] = {}
         with closing(self._run([self._check(prompt, options)])) as outputs:
             for _, output in outputs:
@@ -98,14 +98,14 @@ class LLM:
                 yield self._completion(output, excerpters.get(output.index))
 
     def embed(self, prompts: Prompts, **options: Any) -> NDArray[np.float32]:
-        """A row for each prompt. The options are those of an embedding and of a prompt."""
+        """Returns a row for each prompt. The options are those of an embedding and of a prompt."""
         requests = [self._check(p, options | own, embeds=True) for p, own in _with_options(prompts)]
         with closing(self._run(requests)) as outputs:
             vectors = {index: np.frombuffer(each.embedding, np.float32) for index, each in outputs}
         return np.array([vectors[index] for index in range(len(requests))], np.float32)
 
     def update_weights(self, weights: str | os.PathLike[str] | Mapping[str, Tensor]) -> int:
-        """From a checkpoint, or tensors by name. Open streams finish first. Gives the version."""
+        """Loads a checkpoint or named tensors once open streams end. Returns the new version."""
         if not isinstance(weights, str | os.PathLike | Mapping):
             raise InvalidRequest(
                 f"weights: expected a path or a dict, not {type(weights).__name__}"
@@ -156,7 +156,7 @@ class LLM:
             ids = tokenizer.encode(checked, how, images)
         else:
             raise InvalidRequest("the model has no tokenizer, so a prompt must be token ids")
-        # Now, so that a bad prompt is refused before work is spent on the others.
+        # Validated now, so that a bad prompt is refused before work is spent on the others.
         validator = self._engine.validator
         if embeds:
             request = validator.apply_to_embedding(

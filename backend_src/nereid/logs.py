@@ -47,7 +47,7 @@ class LogWriter:
                 self._is_stuck = not self._changed.wait_for(lambda: not self._size, FLUSH_SECONDS)
 
     def take_dropped(self) -> int:
-        """The lines that were dropped since the last call."""
+        """How many lines were dropped since the last call."""
         with self._changed:
             count, self._dropped = self._dropped, 0
         return count
@@ -94,7 +94,7 @@ def log_to_stderr() -> None:
 
 
 def without_message(error: BaseException) -> str:
-    """Its type and where it was raised. The message might quote a request."""
+    """An error's type and traceback, for the log. Its message might quote a request."""
     return f"{type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__))}"
 
 

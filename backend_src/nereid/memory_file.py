@@ -7,7 +7,7 @@ _CLOSE_ON_EXEC = 1
 
 
 def open_memory_file(name: str) -> int:
-    """Its descriptor. Pythons that were built for an old glibc, as conda's, lack memfd_create."""
+    """Returns a descriptor. A Python built for an old glibc, as conda's, lacks os.memfd_create."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

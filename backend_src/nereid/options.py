@@ -169,7 +169,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
 
 
 def check_reply_size(log_probs: int, limit: int) -> None:
-    """Log probabilities are what can make a reply thousands of times the size of its request."""
+    """Limits log probabilities, which can make a reply thousands of times its request's size."""
     if log_probs > limit:
         raise InvalidRequest(
             f"the reply would hold {log_probs} log probabilities or more, and the limit is {limit} "

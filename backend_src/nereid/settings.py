@@ -13,7 +13,7 @@ from nereid.options import MAX_DRAFT_LENGTH, MAX_LORA_NAME, Speculation
 
 MAX_LORAS = 1024  # that requests may name
 _LISTS = ("lora", "model_alias")
-# Each runs from the setting that it names to the next section's.
+# The headings in --help and the reference, each keyed by the first setting under it.
 _SECTIONS = {
     "model": "The model",
     "weights": "Replacing weights",
@@ -385,7 +385,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def batch_size(self) -> int:
-        """An accelerator fills in its own default. This one is a CPU's, as is the next."""
+        """This default, like that of `prefill_tokens`, is a CPU's. Accelerators set their own."""
         return self.max_batch_size or 64
 
     @property
@@ -394,7 +394,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def max_requests(self) -> int:
-        """Running and waiting, over all replicas."""
+        """How many requests may be running or waiting, over all replicas."""
         return (self.batch_size + self.max_queue) * self.replicas
 
     @property
@@ -434,7 +434,7 @@ def lora_name_fault(name: str, settings: Settings) -> str | None:
 
 
 def _listed(variable: str) -> Any:
-    """Its items, which it holds as a JSON list or with commas between them."""
+    """Reads a variable that holds a JSON list, or items with commas between them."""
     text = os.environ.get(variable, "").strip()
     try:
         return json.loads(text) if text.startswith("[") else re.findall(r"[^,\s][^,]*(?<!\s)", text)

@@ -32,7 +32,7 @@ def take_wait(ids: list[int], deadline_ms: int) -> float:
 
 
 def _swap(key: int, entry: bytes) -> bytes:
-    """Gives what the key's slot held."""
+    """Writes the entry into the key's slot, and returns what the slot held."""
     held, place = b"", key % SLOTS * ENTRY.size
     if path := os.getenv(WAITS_VARIABLE):
         with suppress(OSError), os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600)) as table:

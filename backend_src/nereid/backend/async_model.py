@@ -21,7 +21,7 @@ class AsyncTritonModel(BaseTritonModel):
         return self.loop.link
 
     def accept_each(self, requests: list[Any], accept: Callable[[Any, UnaryReply], None]) -> None:
-        """For requests with one response. What `accept` raises fails that request alone."""
+        """Calls `accept` with each request and its reply. What it raises fails only that one."""
         for request in requests:
             reply = UnaryReply(request, self.loop)
             try:

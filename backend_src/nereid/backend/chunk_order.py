@@ -18,7 +18,8 @@ ENTRY = struct.Struct("16sqd")  # a hash of the request's id, its state, and whe
 KEY_BYTES = 16
 # A state is the number of the next chunk, or one of these.
 SENDING, BROKEN = -1, -2
-# A request that fails sends no last chunk. Open ones keep sending, so a bucket's quietest goes.
+# A request that fails sends no last chunk, so its entry stays. Open ones keep sending, so a new
+# request takes its bucket's stalest entry.
 BUCKET_BYTES = 16 * ENTRY.size
 SPARE_BUCKETS = 4096
 # A chunk that no instance has taken up within this time is lost.
@@ -40,7 +41,10 @@ class ChunkOrder:
         self._table = mmap.mmap(self._file, 0)
 
     def await_turn(self, request_id: str, number: int) -> int:
-        """Gives the request's entry for `end_turn`. Raises at a gap, and for all after it."""
+        """Waits until this chunk is next, and returns the request's entry for `end_turn`.
+
+        Raises at a gap, and for every chunk after it.
+        """
         key = hashlib.blake2b(request_id.encode(), digest_size=KEY_BYTES).digest()
         entry, since = self._entry_of(key), time.monotonic()
         while (found := ENTRY.unpack_from(self._table, entry))[1] != number:

@@ -40,18 +40,19 @@ class OpenFeed:
         return self._sender is not None
 
     def put(self, part: FeedPart) -> None:
-        """Raises if the feed has ended. A last part is sent at once, so its fate is known."""
+        """Queues a part, or raises if the feed has ended. A last one is sent at once."""
         if not (self.is_open or self._failure):
             raise Cancelled("the gateway's feed has ended")
         self._unsent.append(part)
         self._unsent_bytes += len(part.outputs)
+        # A request must not be counted as a success before its last part has been sent.
         if part.is_last or self._unsent_bytes > LARGE_BYTES // 2:
             self.flush()
         if self._failure:
             raise NereidError(self._failure)
 
     def flush(self) -> None:
-        """A message that cannot be sent ends the feed, and so every reply that it carries."""
+        """Sends the queued parts as one message. A failure ends the feed and all its replies."""
         parts, self._unsent, self._unsent_bytes = self._unsent, [], 0
         if parts and self.is_open:
             try:
@@ -81,7 +82,7 @@ class FeedWriter:
         feed.replies += 1
 
     def send(self, outputs: dict[str, Any] | None, is_last: bool = False) -> None:
-        """None is a heartbeat."""
+        """Sends one response's tensors or, given None, a heartbeat."""
         packed = b"" if outputs is None else _OUTPUTS.encode(outputs)
         self._feed.put(FeedPart(self._key, self._reply_id, self._parts_sent, is_last, packed))
         self._parts_sent += 1
@@ -92,7 +93,7 @@ class FeedWriter:
 
 
 class Feeds:
-    """The open feeds, by id. For the response loop's thread."""
+    """The open feeds, by id. Only the response loop's thread may use them."""
 
     def __init__(self) -> None:
         self._open: dict[str, OpenFeed] = {}

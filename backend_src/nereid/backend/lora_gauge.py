@@ -14,7 +14,7 @@ DESCRIPTION = "When the running and waiting LoRA adapters in the labels last cha
 
 
 class LoraGauge:
-    """It has one series, or none on a server without adapters."""
+    """Keeps the gauge's one series up to date. A server without adapters has none."""
 
     def __init__(self) -> None:
         # Triton drops a series only along with the family object that made it, so each has its own.
@@ -38,5 +38,5 @@ class LoraGauge:
         self._family, self._shown = family, usage
 
     def hide(self) -> None:
-        """For when the engine has died, as the next one may report to another model."""
+        """Drops the series of an engine that has died. The next may report to another model."""
         self._family, self._shown = None, LoraUsage()

@@ -120,9 +120,14 @@ class Metrics:
                 self._metrics[key].increment(amount)
 
     def _declare(
-        self, name: str, text: str, counts: bool, label: str = "", values: tuple[str, ...] = ("",)
+        self,
+        name: str,
+        text: str,
+        is_counter: bool,
+        label: str = "",
+        values: tuple[str, ...] = ("",),
     ) -> None:
-        kind = pb_utils.MetricFamily.COUNTER if counts else pb_utils.MetricFamily.GAUGE
+        kind = pb_utils.MetricFamily.COUNTER if is_counter else pb_utils.MetricFamily.GAUGE
         self._families.append(family := pb_utils.MetricFamily(f"nereid_{name}", text, kind))
         for value in values:
             self._metrics[name, value] = family.Metric(labels={label: value} if label else {})

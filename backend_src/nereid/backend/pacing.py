@@ -2,7 +2,7 @@
 
 import math
 
-RESPONSES_A_CORE = 125  # each second, which take about a tenth of its time
+RESPONSES_PER_CORE = 125  # each second, which take about a tenth of the core's time
 LONGEST_INTERVAL_SECONDS = 0.25
 
 

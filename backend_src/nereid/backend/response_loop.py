@@ -17,7 +17,7 @@ from functools import partial
 from typing import Protocol
 
 from nereid.backend.feeds import Feeds
-from nereid.backend.pacing import RESPONSES_A_CORE, StreamPacer
+from nereid.backend.pacing import RESPONSES_PER_CORE, StreamPacer
 from nereid.backend.receipts import Receipts
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.telemetry import RequestTelemetry
@@ -48,7 +48,7 @@ class PendingReply(Protocol):
     id: str
     trace: RequestTrace
     last_cancel_check: float  # when a cancellation last had a chance to show
-    in_ensemble: bool  # then any response that it sends is such a chance
+    in_ensemble: bool  # if so, a cancellation can show with any response that it sends
     needs_receipt: bool  # its last response was large, and is still on its way
 
     @property
@@ -88,7 +88,7 @@ class ResponseLoop:
         self._unflushed: dict[str, PendingReply] = {}  # whose tokens wait for the pacer
         self._flushing: dict[str, PendingReply] = {}  # whose tokens are due
         self._tick_due = self._telemetry_due = 0.0
-        max_rate = settings.max_stream_rate or RESPONSES_A_CORE * usable_cpus()
+        max_rate = settings.max_stream_rate or RESPONSES_PER_CORE * usable_cpus()
         self._pacer = StreamPacer(settings.stream_interval_ms / 1000, max_rate)
         self.link = EngineLink(settings, owner_pid, self._post_message, subscribe=subscribe)
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -200,7 +200,7 @@ class ResponseLoop:
                 with self.link.heartbeat:
                     work()
                     self._run_timers()
-            except Exception as error:  # of no one reply, and it must not silence them all
+            except Exception as error:  # it belongs to no one reply, and must not end the loop
                 log.error("the response loop failed: %s", without_message(error))
 
     def _run_timers(self) -> None:
@@ -256,7 +256,7 @@ class ResponseLoop:
             self.cancel([reply.id])
 
     def _report_waiting(self, now: float) -> None:
-        """Has the engine's gauge include those that wait to be tokenized, or behind a turn."""
+        """Tells the engine's gauge how many requests wait to be tokenized, or behind a turn."""
         outside = (self._open[key].trace for key in self._open.keys() - self._in_engine.keys())
         count = sum(now - trace.arrival_time > WAITING_SECONDS for trace in outside)
         if count != self._reported_waiting:

@@ -73,10 +73,8 @@ class SpanRecorder:
 
 def _phases(request_trace: RequestTrace) -> list[tuple[str, float, float]]:
     """The name, start and end of each phase that the request reached. The last ends with it."""
-    if not request_trace.scheduled_time and request_trace.outcome in (
-        "invalid_request",
-        "overloaded",
-    ):
+    was_refused = request_trace.outcome in ("invalid_request", "overloaded")
+    if was_refused and not request_trace.scheduled_time:
         return []
     starts = {
         "queue": request_trace.arrival_time,
@@ -84,11 +82,5 @@ def _phases(request_trace: RequestTrace) -> list[tuple[str, float, float]]:
         "decode": request_trace.first_token_time,
     }
     starts = {name: start for name, start in starts.items() if start}
-    return list(
-        zip(
-            starts,
-            starts.values(),
-            [*list(starts.values())[1:], request_trace.finished_time],
-            strict=True,
-        )
-    )
+    ends = [*list(starts.values())[1:], request_trace.finished_time]
+    return list(zip(starts, starts.values(), ends, strict=True))

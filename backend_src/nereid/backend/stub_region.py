@@ -10,13 +10,13 @@ LARGE_BYTES = 64 << 10
 
 
 class StubRegion:
-    """It never shrinks, so the room that one response has made serves later ones."""
+    """Tracks the region's size. It never shrinks, so room made for one response serves others."""
 
     def __init__(self) -> None:
         self._largest = LARGE_BYTES
 
     def check_room(self, size: int) -> None:
-        """Asks first: a last response that fails closes its sender, and no error can follow."""
+        """Raises if a response would not fit. After a failed last send no error could follow."""
         if size <= self._largest:
             return
         room = os.statvfs("/dev/shm")

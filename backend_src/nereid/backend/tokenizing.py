@@ -22,14 +22,14 @@ MAX_WAITING_BYTES = 128 << 20  # in each lane
 
 class Lane:
     def __init__(self, largest: float, threads: int) -> None:
-        # The largest prompts go one at a time, since each may take hundreds of megabytes.
         self.largest = largest
+        # The largest prompts go one at a time, since each may take hundreds of megabytes.
         self.threads = ThreadPoolExecutor(threads if largest < math.inf else 1)
         self.waiting = self.waiting_bytes = 0
 
 
 class TokenizingLanes:
-    """A reply is open while it waits here, so it has its deadline and can be cancelled."""
+    """Runs jobs in thread pools, by size. A waiting reply is open, so it can still be ended."""
 
     def __init__(self, loop: ResponseLoop, settings: Settings) -> None:
         self._loop, self._max_waiting = loop, settings.max_requests

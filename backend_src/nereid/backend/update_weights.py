@@ -23,7 +23,7 @@ LORA_OFF = "loading adapters is off; start the server with --lora-dir or NEREID_
 
 
 class UpdateWeights(AsyncTritonModel):
-    """With both off it attaches to no engine, and so neither starts one nor keeps one alive."""
+    """Without either folder it attaches to no engine, so it neither starts nor keeps one."""
 
     uses_tokenizer = False
 

@@ -40,7 +40,7 @@ def check(arguments: argparse.Namespace) -> int:
 
 
 def _log_to(file: TextIO) -> None:
-    """Libraries' warnings too: transformers warns of its own kernels, which are not under test."""
+    """Sends all logs to the file, as transformers warns of kernels that are not under test."""
     import transformers
 
     logging.getLogger("nereid").setLevel(logging.INFO)

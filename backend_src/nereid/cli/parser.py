@@ -20,7 +20,7 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message.removeprefix('argument ')}\n")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Leaves nothing unknown, as only a command's own parser can suggest its flags."""
+        """Refuses unknown arguments here, as only a command's own parser can suggest its flags."""
         arguments, unknown = super().parse_known_args(args, namespace)
         if unknown:
             self.error(self._objection(unknown))
@@ -39,7 +39,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def _objection(self, unknown: Sequence[str]) -> str:
-        # A flag comes first, as the words may be its values. Those may be secrets.
+        # An unknown flag is named first, as the other words may be its values, and secret.
         for word in unknown:
             if flag := re.match(r"-[\w.-]+(?==|$)", word):
                 return self.about_unknown(flag[0])

@@ -40,7 +40,7 @@ class _Translated(argparse.Action):
 
 
 class ServeParser(Parser):
-    """Its namespace has only the settings that were given, so that they can be merged."""
+    """Merges the command line with --config. The result has only the settings that were given."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         end = args.index("--") if "--" in args else len(args)

@@ -13,13 +13,15 @@ from nereid.settings import flag_for
 
 
 class Meaning(NamedTuple):
+    """The settings that one use of a flag comes to."""
+
     settings: dict[str, Any]
-    remark: str = ""  # for the log, where the user gets something else than vLLM would give
+    remark: str = ""  # for the log, where the user gets something other than vLLM would give
 
 
 @dataclass(frozen=True)
 class Alias:
-    """`read` takes the flag's values, and raises ValueError with advice."""
+    """A flag that is accepted. `read` takes its values, or raises ValueError with advice."""
 
     flags: str  # with spaces between them
     about: str
@@ -40,7 +42,7 @@ _DRAFTERS = {
 
 
 def _count(text: str) -> int:
-    """8k is 8000, and 8K is 8192."""
+    """Reads a number as vLLM does: 8k is 8000, and 8K is 8192."""
     found = re.fullmatch(r"(\d+)([KM]?)|(\d+(?:\.\d+)?)([km])", text.strip())
     if not found:
         raise ValueError(f"expected a number such as 8192, 8K or 8k, not {text!r:.60}")
@@ -211,6 +213,8 @@ NEEDLESS_CHOICES = ("--tool-call-parser", "--guided-decoding-backend", "--swap-s
 
 
 class Refusal(NamedTuple):
+    """Flags that are not supported, and what to do in their place."""
+
     flags: str
     advice: str
     accepted: tuple[str, ...] = ()  # values that ask for what Nereid does

@@ -23,7 +23,7 @@ log = logging.getLogger("nereid.serving.engine_process")  # __name__ is __main__
 class EngineWorker(Worker):
     def __init__(self, settings: Settings, record: WeightsRecord) -> None:
         if settings.replicas > 1:
-            # The router's successor needs the device, even if this process is too stuck to leave.
+            # A restarted router's replica needs the device, even if this one is too stuck to exit.
             signal_when_parent_dies(signal.SIGKILL)
         checkpoint = open_model(settings)
         if checkpoint.tokenizer is None:
@@ -58,7 +58,7 @@ class EngineWorker(Worker):
             case protocol.ChangeLora(request_id, adapter=adapter):
                 if adapter:
                     self._engine.lora_slots.check(adapter)
-                if not self._is_replica:  # or else its router does
+                if not self._is_replica:  # a replica's router keeps the record
                     self._lora_record.apply(request)
                 self._answers.append(
                     Output(request_id, details=Details(), weights_version=self.weights_version)
@@ -80,7 +80,7 @@ class EngineWorker(Worker):
         for output in outputs:
             if self._update and output.request_id == self._update.request_id and output.details:
                 self.weights_version = output.weights_version
-                if not self._is_replica:  # or else its router does
+                if not self._is_replica:  # a replica's router keeps the record
                     self._record.save(self._update.checkpoint, self.weights_version)
         return [Output(key, began_at=at) for key, at in self._engine.just_begun.items()] + outputs
 

@@ -20,7 +20,7 @@ DYING_SECONDS = 0.5  # a process that is being killed may still make a file
 
 
 class Janitor:
-    """The supervisor's end."""
+    """Starts the janitor's process, and tells it what there is to clean up."""
 
     def __init__(self, patterns: list[str]) -> None:
         """`patterns` are globs of the files and folders to remove."""

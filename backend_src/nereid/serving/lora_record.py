@@ -34,7 +34,7 @@ class LoraRecord:
 
 
 def with_recorded_loras(settings: Settings, weights: WeightsRecord) -> Settings:
-    """Puts them in place of `--lora`, whose files may be gone if it was unloaded or replaced."""
+    """Replaces `--lora` with the recorded adapters, as an unloaded one's files may be gone."""
     if (recorded := _read(weights)) is None:
         return settings
     readable = (f"{each.name}={each.path}" for each in recorded if each.is_unchanged)

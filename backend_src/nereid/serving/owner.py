@@ -46,7 +46,7 @@ def signal_when_parent_dies(which: signal.Signals) -> None:
 
 
 def kill_with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
-    """Returns all the processes that it killed. Parents go first, so none restarts a child."""
+    """Kills parents first, so that none restarts a child. Returns all that it killed."""
     doomed = list(processes)
     for process in processes:
         with suppress(psutil.NoSuchProcess):

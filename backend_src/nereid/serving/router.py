@@ -58,7 +58,7 @@ class Replica:
             self.link.result().send(message)
 
     def share_loras(self, adapters: dict[str, LoraAdapter]) -> None:
-        """Before each request, so that it finds the router's adapters on whichever replica."""
+        """Sends the router's adapters, if they have changed. Call it before each request."""
         if adapters is not self.loras:
             self.loras = adapters
             self.send(protocol.Loras(list(adapters.values())))

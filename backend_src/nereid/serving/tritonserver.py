@@ -29,7 +29,7 @@ def tritonserver_command() -> tuple[list[str], dict[str, str]]:
 
 
 def tritonserver_flags() -> list[str]:
-    """Those that its help lists, or none if it cannot be run."""
+    """The flags that Triton's help lists, or none if it cannot be run."""
     with suppress(StartupError, OSError, subprocess.TimeoutExpired):
         command, environment = tritonserver_command()
         done = subprocess.run(

@@ -99,7 +99,7 @@ class Backoff:
         self._up_since = time.monotonic()
 
     def note_down(self) -> float:
-        """Gives the seconds until the next start is due."""
+        """Notes a death, and returns the seconds until the next start is due."""
         now = time.monotonic()
         was_stable = self._up_since and now - self._up_since > STABLE_SECONDS
         pause = 0 if was_stable else self._next_pause
