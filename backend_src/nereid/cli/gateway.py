@@ -1,8 +1,10 @@
 """`nereid gateway`: the gateway alone, in front of a Triton that runs elsewhere."""
 
 import argparse
+import os
 
 from nereid.cli import extras, flags
+from nereid.serving.command_lines import hide_from_ps
 from nereid.settings import Settings
 from nereid_client.wire import DEFAULT_URL
 
@@ -10,8 +12,8 @@ SETTINGS = (
     *("host", "api_port", "api_key", "api_cert", "api_cert_key"),
     *("triton_ca", "triton_name", "triton_cert", "triton_cert_key"),
     *("max_body_bytes", "client_timeout_seconds", "drain_seconds", "gateway_workers"),
-    *("allowed_origins", "log_requests"),
-    *("reasoning", "keepalive_seconds", "max_stored_bytes", "metrics_url"),
+    *("allowed_origins", "log_requests", "stall_seconds", "image_hosts", "image_fetch_seconds"),
+    *("reasoning", "keepalive_seconds", "max_stored_bytes", "metrics_url", "metrics_port"),
 )
 
 
@@ -31,5 +33,8 @@ def gateway(arguments: argparse.Namespace) -> int:
     extras.require("gateway", *extras.GATEWAY)
     from nereid.gateway.server import serve
 
-    serve(Settings.from_environment(**flags.given(arguments, ("triton_url", *SETTINGS))))
+    settings = Settings.from_environment(**flags.given(arguments, ("triton_url", *SETTINGS)))
+    if settings.api_key:
+        hide_from_ps(os.getpid(), settings.api_key)
+    serve(settings)
     return 0

@@ -32,7 +32,7 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
         "--image",
         action="append",
         default=[],
-        type=Path,
+        type=flags.user_path,
         metavar="FILE",
         help="An image for the first message. It may be repeated.",
     )
@@ -86,7 +86,9 @@ def chat(arguments: argparse.Namespace) -> int:
                 starts_again = line.strip() == "/new"
                 try:
                     if line.startswith("/image "):
-                        images += _read_images([Path(line.removeprefix("/image ").strip())])
+                        images += _read_images(
+                            [flags.user_path(line.removeprefix("/image ").strip())]
+                        )
                     else:
                         options, images = _options(arguments, images), []
                         if not starts_again:
@@ -124,7 +126,7 @@ def print_reply(parts: Generator[Completion, None, None]) -> None:
 
 def _read_images(paths: list[Path]) -> list[bytes]:
     try:
-        return [path.expanduser().read_bytes() for path in paths]
+        return [path.read_bytes() for path in paths]
     except OSError as cause:
         raise NereidError(f"cannot read {cause.filename}: {cause.strerror}") from None
 

@@ -45,9 +45,7 @@ def serve(arguments: argparse.Namespace) -> int:
     from nereid.serving import supervisor
 
     if settings.gateway:
-        from nereid.gateway.origins import parse_origins
-
-        parse_origins(settings.allowed_origins)  # a mistake shows now, not after the model loads
+        _check_gateway_settings(settings)
     log_to_stderr()
     for remark in arguments.remarks:
         log.info("%s", remark)
@@ -66,6 +64,17 @@ def tritonserver(arguments: list[str]) -> NoReturn:
 
     command, environment = tritonserver_command()
     os.execve(command[0], command + arguments, environment)
+
+
+def _check_gateway_settings(settings: Settings) -> None:
+    """Raises now for what the gateway would refuse, which would show only after the model loads."""
+    from nereid.gateway.origins import parse_origins
+
+    parse_origins(settings.allowed_origins)
+    if settings.image_hosts:  # or else the supervisor need not import aiohttp
+        from nereid.gateway.pictures import parse_hosts
+
+        parse_hosts(settings.image_hosts)
 
 
 def _ask(question: str | None, settings: Settings) -> None:

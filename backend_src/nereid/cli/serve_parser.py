@@ -50,7 +50,7 @@ class ServeParser(Parser):
                 self.error(f"two models are given: {model!r:.200} and {given['model']!r:.200}")
         elif model is not None:
             self.error("the model's name is empty")
-        from_file = self._read(given["config"].expanduser()) if "config" in given else {}
+        from_file = self._read(given["config"]) if "config" in given else {}
         if "served_model_name" in given:
             from_file.pop("model_alias", None)  # the file's list is replaced as a whole
         remarks = from_file.get("remarks", []) + given["remarks"]
@@ -127,7 +127,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         _add_setting(common, declared[name])
     about = "A YAML file of flags and their values, with lines such as `api-port: 8080`."
     unset = argparse.SUPPRESS
-    common.add_argument("--config", type=Path, default=unset, metavar="FILE", help=about)
+    common.add_argument("--config", type=flags.user_path, default=unset, metavar="FILE", help=about)
     about = "Once ready, stream a reply to this."
     common.add_argument("--ask", default=unset, metavar="TEXT", help=about)
     _add_vllm_flags(parser)

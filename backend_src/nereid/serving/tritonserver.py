@@ -67,10 +67,17 @@ def _backend_directory(backend: Path, stub: Path) -> Path:
 
     The wheel keeps one stub for each Python, elsewhere.
     """
-    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
-    directory = cache / "nereid" / f"backends-{hashlib.sha256(bytes(stub)).hexdigest()[:16]}"
-    (directory / "python").mkdir(parents=True, exist_ok=True)
-    for file in (backend / "libtriton_python.so", backend / "triton_python_backend_utils.py", stub):
-        with suppress(FileExistsError):
-            (directory / "python" / file.name).symlink_to(file)
+    files = backend / "libtriton_python.so", backend / "triton_python_backend_utils.py", stub
+    try:
+        cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
+        directory = cache / "nereid" / f"backends-{hashlib.sha256(bytes(stub)).hexdigest()[:16]}"
+        (directory / "python").mkdir(parents=True, exist_ok=True)
+        for file in files:
+            with suppress(FileExistsError):
+                (directory / "python" / file.name).symlink_to(file)
+    except (OSError, RuntimeError) as cause:  # the second is for a user who has no home
+        raise StartupError(
+            f"cannot make a folder for Triton's backend ({cause}); set XDG_CACHE_HOME to a folder "
+            "that this user may write"
+        ) from None
     return directory

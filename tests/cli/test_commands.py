@@ -1,0 +1,59 @@
+"""What the commands do before they have a server."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from nereid.cli.main import main, make_parser
+from nereid.settings import Settings
+from support.server import ROOT
+
+
+@pytest.fixture
+def failure(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["nereid", *words])
+        assert main() == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return run
+
+
+def test_the_gateway_has_a_flag_for_each_setting_that_it_reads():
+    source = "".join(x.read_text() for x in (ROOT / "backend_src/nereid/gateway").rglob("*.py"))
+    read = set(re.findall(r"settings\.(\w+)", source)) & set(Settings.__struct_fields__)
+    assert "api_port" in read
+    assert read - set(vars(make_parser().parse_args(["gateway"]))) == set()
+
+
+def test_the_gateway_hides_its_key_from_ps():
+    code = (
+        "import nereid.gateway.server as server; from nereid.cli.main import main;"
+        "server.serve = lambda given: print(given.api_key, open('/proc/self/cmdline').read());"
+        "main()"
+    )
+    command = [sys.executable, "-c", code, "gateway", "--api-key", "sesame"]
+    key, shown = subprocess.check_output(command, text=True, timeout=60).split(" ", 1)
+    assert key == "sesame"
+    assert shown.endswith("--api-key\0******\0\n")
+
+
+def test_a_bad_image_host_is_refused_before_the_model_loads(monkeypatch, failure):
+    monkeypatch.setattr("nereid.serving.supervisor.serve", lambda *_: pytest.fail("it started"))
+    line = failure("serve", "--allowed-media-domains", "example.com", "org/model")
+    assert "expected HOST or HOST:PORT, not 'org/model'" in line
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, failure):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr("os.execve", lambda *_: pytest.fail("it started"))
+    assert "set XDG_CACHE_HOME" in failure("tritonserver")
+
+
+@pytest.mark.parametrize("words", [("serve", "--config"), ("generate", "Hi", "--image")])
+def test_a_tilde_that_names_no_user_is_part_of_the_files_name(failure, words):
+    assert "cannot read ~no such user: No such file" in failure(*words, "~no such user")
