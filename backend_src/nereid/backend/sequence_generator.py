@@ -49,7 +49,7 @@ class PastTurn(NamedTuple):
 
 
 @dataclass
-class ConversationState:
+class OpenConversation:
     id: int | str
     history: list[PastTurn] | None = None  # None before START and after END
     turns: deque[PendingTurn] = field(default_factory=deque)  # the first is under way
@@ -69,7 +69,7 @@ class ConversationState:
 class SequenceGenerator(Generator):
     def prepare(self) -> None:
         self.tokenizer.warm_up()
-        self._conversations: dict[int | str, ConversationState] = {}
+        self._conversations: dict[int | str, OpenConversation] = {}
         self._reported_count = 0
         self.loop.on_tick = self._expire
 
@@ -99,7 +99,7 @@ class SequenceGenerator(Generator):
         return partial(self._enqueue, request.correlation_id(), turn)
 
     def _enqueue(self, sequence_id: int | str, turn: PendingTurn) -> None:
-        conversation = self._conversations.get(sequence_id) or ConversationState(sequence_id)
+        conversation = self._conversations.get(sequence_id) or OpenConversation(sequence_id)
         most = self.settings.max_conversations
         if turn.unread_images.size:
             self._check_image_room(turn)
@@ -127,7 +127,7 @@ class SequenceGenerator(Generator):
             error = f"conversations hold {MAX_HELD_IMAGE_BYTES >> 20} MiB of images, the limit"
             self.loop.fail(turn.reply, Overloaded(error))
 
-    def _begin(self, conversation: ConversationState) -> None:
+    def _begin(self, conversation: OpenConversation) -> None:
         turn = conversation.turns[0]
         if turn.starts:
             conversation.history, conversation.routing_key = [], turn.reply.id
@@ -142,7 +142,7 @@ class SequenceGenerator(Generator):
             del conversation.history[turn.completed_turns :]
         self.loop.attempt(turn.reply, partial(self._tokenize, conversation, turn))
 
-    def _tokenize(self, conversation: ConversationState, turn: PendingTurn) -> None:
+    def _tokenize(self, conversation: OpenConversation, turn: PendingTurn) -> None:
         if (history := conversation.history) is None:
             raise UnknownConversation(
                 f"the conversation has ended, or was idle for over "
@@ -168,7 +168,7 @@ class SequenceGenerator(Generator):
             reply, job, lambda ids: self._send(reply, ids, earlier_images + turn.images, key)
         )
 
-    def _end(self, conversation: ConversationState, answer: str | None) -> None:
+    def _end(self, conversation: OpenConversation, answer: str | None) -> None:
         turn = conversation.turns.popleft()
         if turn.ends:
             conversation.history = None
