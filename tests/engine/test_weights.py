@@ -122,6 +122,18 @@ def test_the_pool_is_sized_beside_the_true_bytes_on_the_main_device(tmp_path, mo
     assert told[1] - told[2] == 2 * 16 * 3 * 64 * 128 * 4.5 / 8
 
 
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+def test_the_size_counts_every_experts_bias(tmp_path, monkeypatch, kernels):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "vocab_size": 336}
+    save_tiny(tmp_path, "gpt_oss", num_local_experts=16, **sizes)
+    told = []
+    monkeypatch.setattr(loading, "pool_size", lambda *arguments: told.append(arguments[3]))
+    buffers = load(tmp_path, device="cpu", dtype="bfloat16", kernels=kernels)._buffers
+    biases = [matrix.bias for copies in buffers._copies.values() for matrix in copies.values()]
+    held = [*buffers.buffers(), *buffers._constants.values(), *biases]
+    assert told == [sum(tensor.nbytes for tensor in held if tensor is not None)]
+
+
 def test_a_bad_tensor_is_named_before_any_matrix_is_placed(tmp_path, monkeypatch):
     save_tiny(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")

@@ -103,7 +103,7 @@ class LoadPlan(Placer):
         # Reading every matrix twice would take too long, and a diverged run spoils these too.
         if values.isnan().any():
             raise StartupError(f"{name} holds NaN")
-        self._constant_bytes += values.numel() * self.ops.constant(torch.zeros(1), exact).itemsize
+        self._constant_bytes += values.numel() * _constant_itemsize(self.ops, exact)
         return values.to("meta")
 
     def with_lora_slots(self, matrix: Matrix, parts: Projections) -> Matrix:
@@ -146,9 +146,14 @@ class LoadPlan(Placer):
             for ops in [] if name in self.shared else item.placement.places:
                 units = len(item.stack) * -(-first.outputs // ROW_UNIT)
                 sizes[ops] += units * unit(ops, first.inputs, item.placement.format)
-                sizes[ops] += 4 * first.outputs if item.bias else 0
+                if item.bias:
+                    sizes[ops] += len(item.stack) * first.outputs * _constant_itemsize(ops)
         sizes[self.ops] += self._constant_bytes
         return sizes
+
+
+def _constant_itemsize(ops: Ops, exact: bool = False) -> int:
+    return ops.constant(torch.zeros(1), exact).itemsize
 
 
 def buffers(matrix: Matrix) -> list[Tensor]:
