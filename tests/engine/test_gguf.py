@@ -241,6 +241,15 @@ def test_splits_load_from_disk_and_from_the_hub(parts, tiny, tmp_path, monkeypat
         open_checkpoint(str(first.rename(tmp_path / "m.gguf")))
 
 
+def test_a_download_that_fails_without_a_message_is_named_by_its_type(monkeypatch):
+    def download(*_, **__):
+        raise TimeoutError
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(StartupError, match=r"hub did not provide it.*\(TimeoutError\)$"):
+        open_checkpoint("org/repo/m.gguf")
+
+
 def test_a_file_can_replace_a_folders_weights(parts, tiny, tmp_path):
     save_tiny(tmp_path / "other", shard="40KB")
     parts[1]["output.weight"] *= -1

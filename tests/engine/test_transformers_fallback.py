@@ -121,6 +121,15 @@ def test_what_cannot_be_right_is_refused_before_any_weight(
         open_checkpoint(str(tmp_path))
 
 
+def test_a_failure_without_a_message_is_refused_by_its_type(olmo, monkeypatch):
+    def fail(*_):
+        raise NotImplementedError
+
+    monkeypatch.setattr(olmo2.Olmo2MLP, "__init__", fail)
+    with pytest.raises(StartupError, match=r"'olmo2' in config.json .*: NotImplementedError$"):
+        open_checkpoint(str(olmo[0]))
+
+
 def test_the_context_ends_where_the_rope_would_change(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [3.0] * 6}
     sizes = {"original_max_position_embeddings": 70, "pad_token_id": 0}

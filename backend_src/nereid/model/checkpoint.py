@@ -1,8 +1,7 @@
 """Opens a model: its description, its tokenizer and the list of its tensors. No value is read."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +16,7 @@ from nereid.errors import StartupError
 from nereid.model.chat_templates import with_chat_template
 from nereid.model.decoder import build_decoder
 from nereid.model.differences import config_differences, spec_differences
+from nereid.model.failures import blame
 from nereid.model.families import FAMILIES, family_spec
 from nereid.model.families.configs import make_config
 from nereid.model.files import list_file_tensors, read_json
@@ -184,16 +184,6 @@ def open_gguf(header: Header) -> Checkpoint:
         generation_config=read_generation_config(header),
         eos_ids=frozenset(eos_ids),
     )
-
-
-@contextmanager
-def blame(model: str, role: str = "model") -> Iterator[None]:
-    # The libraries raise many types for a bad file or a failed download.
-    try:
-        yield
-    except Exception as cause:
-        reason = f"it has no {cause}" if isinstance(cause, KeyError) else str(cause)
-        raise StartupError(f"cannot load {role} {model!r}: {' '.join(reason.split())}") from cause
 
 
 def _plain_config(path: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 
 from nereid.errors import StartupError
+from nereid.model.failures import first_line
 from nereid.model.gguf.header import Header, read_header
 from nereid.progress import Progress
 
@@ -52,8 +53,7 @@ def _from_hub(kind: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as cause:
-        reason = str(cause).strip().splitlines()[0]
         raise StartupError(
             f"it is not a {kind}, and the Hugging Face hub did not provide it. Check the name and "
-            f"the revision, and set HF_TOKEN if it is private or gated. ({reason})"
+            f"the revision, and set HF_TOKEN if it is private or gated. ({first_line(cause)})"
         ) from cause

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from nereid.devices.tenstorrent.device import Tenstorrent
 from nereid.errors import StartupError
-from nereid.model.checkpoint import Checkpoint, blame
+from nereid.model.checkpoint import Checkpoint
+from nereid.model.failures import blame
 from nereid.model.families import PLAIN_FAMILIES
 from nereid.model.files import read_json
 from nereid.model.layers.attention import AttentionSpec

@@ -13,15 +13,10 @@ from nereid.engine.speculation.eagle import Eagle
 from nereid.engine.speculation.medusa import Medusa
 from nereid.engine.speculation.redrafter import ReDrafter
 from nereid.errors import StartupError
-from nereid.model.checkpoint import (
-    Checkpoint,
-    blame,
-    is_gguf,
-    open_folder,
-    open_gguf,
-)
+from nereid.model.checkpoint import Checkpoint, is_gguf, open_folder, open_gguf
 from nereid.model.decoder import Decoder
 from nereid.model.eagle import EagleNetwork, eagle_spec
+from nereid.model.failures import blame
 from nereid.model.files import list_file_tensors, read_json
 from nereid.model.folder import Folder, scheme_in
 from nereid.model.hub import fetch_gguf

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nereid.errors import StartupError
 from nereid.model.cache import Cache
+from nereid.model.failures import first_line
 from nereid.model.network import Network
 from nereid.model.shard import Shard
 from nereid.model.spec import DecoderSpec
@@ -28,7 +29,7 @@ def explaining_failures(config: Any) -> Iterator[None]:
     except Exception as cause:  # the modules may raise anything
         raise StartupError(
             f"the architecture {config.model_type!r} in config.json is not built in, and cannot "
-            f"run as transformers' modules: {str(cause).strip().splitlines()[0]:.300}"
+            f"run as transformers' modules: {first_line(cause):.300}"
         ) from cause
 
 
