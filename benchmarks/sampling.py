@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nereid.devices import open_device
-from nereid.engine.runners.chooser import Chooser
+from nereid.engine.runners.device_sampler import DeviceSampler
 from nereid.engine.search.draws import Draw, Edits
 from nereid.ops.cutoffs import GREEDY, Cutoffs
 from nereid.settings import Settings
@@ -66,9 +66,9 @@ def microseconds(work: Callable[[], object], blocker: Tensor) -> tuple[float, fl
     return median(on_device), median(on_host)
 
 
-def choose(copy: Callable[[], object], chooser: Chooser, draws: list[Draw]) -> None:
+def choose(copy: Callable[[], object], device_sampler: DeviceSampler, draws: list[Draw]) -> None:
     copy()
-    chooser.choose(draws)
+    device_sampler.choose(draws)
 
 
 def main() -> None:
@@ -86,14 +86,14 @@ def main() -> None:
     for rows in flags.rows:
         scores = torch.zeros(rows + 1, flags.vocabulary, device=device.torch)
         chosen = torch.zeros(rows, dtype=torch.int32, device=device.torch)
-        chooser = Chooser(device, ops, scores, chosen)
+        device_sampler = DeviceSampler(device, ops, scores, chosen)
         for kind, logits in make_logits(rows, flags.vocabulary, device.torch).items():
             copy = device.record(partial(scores[:rows].copy_, logits), ops)
             best = device.record(partial(ops.sampling.choose_best, logits, chosen), ops)
             works = {"greedy": best, "the copy alone": copy}
             for name, (cutoffs, edits) in cases(flags.vocabulary).items():
                 draws = [Draw(row, cutoffs, (row + 0.5) / rows, edits) for row in range(rows)]
-                works[name] = partial(choose, copy, chooser, draws)
+                works[name] = partial(choose, copy, device_sampler, draws)
             for name, work in works.items():
                 on_device, on_host = microseconds(work, blocker)
                 print(f"{rows:5} {kind:7}{name:32}{on_device:8.0f}{on_host:8.0f}")

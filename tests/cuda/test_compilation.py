@@ -9,7 +9,7 @@ import torch
 
 from nereid.devices.cpu import Cpu
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.runners.chooser import Chooser
+from nereid.engine.runners.device_sampler import DeviceSampler
 from nereid.engine.sequence import Segment
 from nereid.model.gguf.blocks import DOUBLED_FP4
 from nereid.ops.interface import (
@@ -270,7 +270,7 @@ def test_sampling_needs_the_same_kernels_for_every_batch(compiled):
     for rows in [1, 4, 1024]:
         chosen = torch.empty(rows, dtype=torch.int32, device=META)
         ops.sampling.choose_best(empty(ops, rows, size), chosen)
-        Chooser(Cpu(Settings()), ops, floats(rows + 1, size), chosen)
+        DeviceSampler(Cpu(Settings()), ops, floats(rows + 1, size), chosen)
     # To choose: greedily from the model's logits, greedily from edited scores, and at random.
     names = ["forbid_tokens", *["edit_scores"] * 2, *["summarize_chunks", "choose_token"] * 3]
     assert sorted(kernel.name for kernel in compiled.values()) == sorted(names)

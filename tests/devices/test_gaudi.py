@@ -101,7 +101,7 @@ def test_a_compiled_layer_writes_its_cache_without_copying_it(install, tmp_path,
     save_tiny(tmp_path, family)
     runner = make_engine(tmp_path, **COLD | settings).runner
     for rows in (1, 8):  # decoding, and a prompt
-        runner.submit(runner._rehearsed(1, rows))
+        runner.submit(runner._dummy_segments(1, rows))
     tensors = tree_leaves(runner.cache.layers)
     assert card.copied == []
     assert set(card.written_in_place) == {tensor.shape for tensor in tensors}
@@ -309,7 +309,7 @@ def test_fp8_measures_only_real_tokens_and_then_converts(install, tmp_path, lazy
     model, ids = save_tiny(tmp_path), PROMPTS[1]
     card = install(PT_HPU_LAZY_MODE=lazy, QUANT_CONFIG=quant_config(tmp_path, "MEASURE"))
     llm = LLM(str(tmp_path), **COLD)
-    llm._engine.runner.rehearse(1)  # as the warm-up does
+    llm._engine.runner.dummy_step(1)  # as the warm-up does
     reply = llm.generate(ids, max_tokens=1)
     assert reply.token_ids == greedy(model, ids, 1)
     measured = json.loads((tmp_path / "stats_hooks_maxabs.json").read_text())

@@ -9,7 +9,7 @@ from nereid import LLM, StartupError
 from nereid.devices import nvidia_driver, open_device
 from nereid.devices.streamed import Cuda, Npu, Xpu
 from nereid.engine.memory import pool_size
-from nereid.engine.runners.buckets import Capacity, Packed
+from nereid.engine.runners.buckets import PackedBuckets, StepCapacity
 from nereid.engine.sequence import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.ops.static import StaticOps
@@ -217,7 +217,7 @@ def test_a_steps_limits_follow_the_devices_memory(monkeypatch, kind, gib, given,
 @pytest.mark.parametrize(("streams", "tokens"), [(64, 1024), (256, 4096), (1024, 8192)])
 def test_a_full_chunk_or_batch_is_not_padded(streams, tokens):
     settings = Settings(max_batch_size=streams, max_prefill_tokens=tokens)
-    buckets = Packed(settings, Capacity.of(settings, 8192, 4096))
+    buckets = PackedBuckets(settings, StepCapacity.of(settings, 8192, 4096))
 
     def padded(*lengths):
         return buckets.plan([Segment([], 0, [0] * rows, 1) for rows in lengths])[0].bucket.rows

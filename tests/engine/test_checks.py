@@ -8,7 +8,7 @@ from nereid.devices.base import Device
 from nereid.engine.checks import graphs
 from nereid.engine.loading import LoadedModel
 from nereid.engine.ranks import leader
-from nereid.engine.runners.choice import make_runner
+from nereid.engine.runners.factory import make_runner
 from nereid.errors import StartupError
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.families import FAMILIES

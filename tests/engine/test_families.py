@@ -14,7 +14,7 @@ from nereid import LLM, StartupError
 from nereid.devices.cpu import Cpu
 from nereid.engine.memory import PoolSize
 from nereid.engine.runners.batches import make_batch
-from nereid.engine.runners.choice import make_runner
+from nereid.engine.runners.factory import make_runner
 from nereid.engine.sequence import Segment
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.shard import Shard

@@ -147,7 +147,7 @@ def test_any_path_of_a_tree_can_be_kept(family, ops, saved, monkeypatch):
         """At each level the right token is the second child."""
         for ask in asks:
             parent = -1
-            for token in expected[ask.branch.made :][: min(4, ask.depth)]:
+            for token in expected[ask.branch.generated :][: min(4, ask.depth)]:
                 ask.tree.add(parent, (token + 1) % 300)
                 parent = ask.tree.add(parent, token)
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nereid import LLM, InvalidRequest, StartupError
-from nereid.engine.runners.choice import make_runner
+from nereid.engine.runners.factory import make_runner
 from standins.streamed import install
 from support.gguf_files import converted, random_blocks, write
 from support.loading import load, opened, write_rules

@@ -13,7 +13,7 @@ from nereid.engine.pages import GONE, PagePool, salt_key
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.sequence import Sequence
 from nereid.engine.tables import longest
-from nereid.engine.tree import Tree
+from nereid.engine.tree import DraftTree
 from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
 
 PAGE = 4
@@ -89,7 +89,7 @@ class Simulation:
     def add_draft(self, sequence, segment, size):
         """Gives its size. It is two chains, and the first is wrong from its start."""
         size = min(size, self.final_length[sequence] - len(sequence.tokens) - 1)
-        tree = Tree()
+        tree = DraftTree()
         tree.add_chain([9] * (size // 3))
         tree.add_chain([1] * (size - len(tree)))
         is_added = (

@@ -15,8 +15,8 @@ from nereid.devices.base import Device
 from nereid.devices.cpu import Cpu
 from nereid.engine.memory import PoolSize
 from nereid.engine.runners.batches import make_batch, pages_read
-from nereid.engine.runners.buckets import Capacity, Grid, Packed
-from nereid.engine.runners.choice import make_runner
+from nereid.engine.runners.buckets import GridBuckets, PackedBuckets, StepCapacity
+from nereid.engine.runners.factory import make_runner
 from nereid.engine.search.draws import Draw, Edits
 from nereid.engine.sequence import Segment
 from nereid.model.checkpoint import open_checkpoint
@@ -271,7 +271,7 @@ def test_any_step_within_capacity_fits_buckets_that_are_warmed_and_keeps_its_ord
         prefill_batch_bucket=number(1, 5),
         prompt_bucket=number(2, 600),
     )
-    capacity = Capacity.of(chosen, number(2, 140_000), number(1, 20_000))
+    capacity = StepCapacity.of(chosen, number(2, 140_000), number(1, 20_000))
     room, budget, step = 16 * capacity.context_pages, chosen.prefill_tokens, []
     for index in range(number(1, min(40, capacity.sequences))):
         count = min(room, 1 + (number(0, budget) if number(0, 2) == 0 else 0))
@@ -281,7 +281,7 @@ def test_any_step_within_capacity_fits_buckets_that_are_warmed_and_keeps_its_ord
         if step and cached >= 16 and number(0, 1):
             pages[0] = step[-1].pages[-1]
         step.append(Segment(pages, cached, [0] * count, 1))
-    for buckets in (Grid(chosen, capacity), Packed(chosen, capacity)):
+    for buckets in (GridBuckets(chosen, capacity), PackedBuckets(chosen, capacity)):
         assert len(buckets.all) <= chosen.max_buckets
         passes = buckets.plan(step)
         turn = {at: index for index, run in enumerate(passes) for at in run.members}

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from nereid.checkup import speed
-from nereid.checkup.report import Report
+from nereid.checkup.report import Checkup
 from nereid.devices import nvidia_driver
 from nereid.settings import Settings
 from nereid_client import Client
@@ -92,9 +92,9 @@ def test_check_fails_and_says_why_if_the_gpu_cannot_be_used(monkeypatch, tmp_pat
     monkeypatch.setattr(nvidia_driver, "CARDS", tmp_path)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     for slow in "_family", "_speed":
-        monkeypatch.setattr(Report, slow, lambda *arguments: None)
+        monkeypatch.setattr(Checkup, slow, lambda *arguments: None)
     lines = []
-    (report := Report(lambda line: None, lines.append)).run(Settings(device=device), False)
+    (report := Checkup(lambda line: None, lines.append)).run(Settings(device=device), False)
     assert lines[0].startswith("system: ")
     assert report.has_passed == (device == "cpu")
     assert any("FAILED" in line and "CUDA" in line for line in lines) != report.has_passed

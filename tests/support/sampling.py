@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from nereid.devices.cpu import Cpu
-from nereid.engine.runners.chooser import Chooser
+from nereid.engine.runners.device_sampler import DeviceSampler
 from nereid.engine.search import penalties
 from nereid.engine.search.draws import Draw, Edits
 from nereid.engine.search.sampling import Sampler
@@ -52,9 +52,9 @@ def choose(sampling, device, logits, draws, size=None):
     chosen = torch.zeros(size, dtype=torch.int32, device=device)
     plain = Cpu(Settings())
     plain.record = lambda work, ops: work
-    chooser = Chooser(plain, SimpleNamespace(sampling=sampling), scores, chosen)
+    device_sampler = DeviceSampler(plain, SimpleNamespace(sampling=sampling), scores, chosen)
     scores[: len(draws)] = torch.tensor(logits)
-    chooser.choose(draws)
+    device_sampler.choose(draws)
     return chosen[: len(draws)].tolist(), scores[: len(draws)].cpu().numpy()
 
 

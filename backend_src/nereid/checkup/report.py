@@ -23,7 +23,7 @@ from nereid.settings import Settings
 TOKENS_IN, TOKENS_OUT = 16, 64
 
 
-class Report:
+class Checkup:
     def __init__(self, show: Callable[[str], object], record: Callable[[str], object]) -> None:
         """`record` gets every line, and `show` those worth reading at once."""
         self._show, self._record = show, record

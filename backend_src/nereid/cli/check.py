@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check(arguments: argparse.Namespace) -> int:
     extras.require("backend", *extras.ENGINE)
-    from nereid.checkup.report import Report
+    from nereid.checkup.report import Checkup
 
     # Not from the environment, whose drafter, rules or ranks are for the user's own model.
     settings = build(Settings, flags.given(arguments, (*SETTINGS, "model")), StartupError)
@@ -33,7 +33,7 @@ def check(arguments: argparse.Namespace) -> int:
         raise StartupError(f"cannot write {arguments.output}: {cause.strerror}") from None
     with file:
         _log_to(file)
-        report = Report(partial(print, flush=True), partial(print, file=file))
+        report = Checkup(partial(print, flush=True), partial(print, file=file))
         report.run(settings, checks_own_model=arguments.model is not None)
     print(f"The details are in {arguments.output}.")
     return 0 if report.has_passed else 1

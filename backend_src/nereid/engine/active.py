@@ -14,9 +14,9 @@ from nereid.engine.search.branch import Branch
 from nereid.engine.search.draws import Drawn
 from nereid.engine.search.generation import Generation
 from nereid.engine.search.rows import Row
-from nereid.engine.speculation.drafter import Outcome
+from nereid.engine.speculation.drafter import StepOutcome
 from nereid.engine.speculation.speculator import Speculator
-from nereid.engine.tree import Tree
+from nereid.engine.tree import DraftTree
 from nereid.errors import NereidError
 
 # A prompt's logits are made this many rows at a time.
@@ -29,15 +29,15 @@ class BranchRows:
 
     branch: Branch
     known: int  # how many of its tokens are computed after the step, without the draft
-    draft: Tree
+    draft: DraftTree
     rows: range  # its known tokens' rows in the step's states; the draft's follow them
     logit_rows: range  # empty if the branch has not caught up
     first_draw: int | None = None  # its place in the step's draws, if the device samples
     logits: list[Row] = field(default_factory=list)  # if the host samples
 
-    def outcome(self, states: list[Tensor], path: list[int]) -> Outcome:
+    def outcome(self, states: list[Tensor], path: list[int]) -> StepOutcome:
         kept_rows = [*self.rows, *(self.rows.stop + node for node in path)]
-        return Outcome(
+        return StepOutcome(
             self.known - len(self.rows), kept_rows, states, self.draft, path, self.logits
         )
 
@@ -116,7 +116,7 @@ class ActiveRequests(dict[str, Generation]):
         return outputs
 
     def _keep_accepted(
-        self, generation: Generation, branch: Branch, known: int, draft: Tree
+        self, generation: Generation, branch: Branch, known: int, draft: DraftTree
     ) -> list[int]:
         """Moves the accepted nodes' keys and values to where a chain would have put them."""
         accepted = draft.follow(branch.tokens[known:])

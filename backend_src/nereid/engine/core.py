@@ -16,14 +16,14 @@ from nereid.engine.runners.base import Runner
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.beams import Beams
 from nereid.engine.search.branch import Branch
-from nereid.engine.search.embedding import Embedding
 from nereid.engine.search.generation import Generation
 from nereid.engine.search.grammar import Grammars
+from nereid.engine.search.pooling import Pooling
 from nereid.engine.search.samples import Samples
 from nereid.engine.search.thoughts import start_constraint
 from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.steps import Stepper
-from nereid.engine.updates import NewWeights, Planner, Updates
+from nereid.engine.updates import NewWeights, UpdatePlanner, WeightUpdater
 from nereid.engine.validator import RequestValidator
 from nereid.errors import NereidError, Overloaded
 from nereid.options import EmbeddingOptions, Options
@@ -44,7 +44,7 @@ class Engine:
         grammars: Grammars,
         speculator: Speculator,
         monitor: StepMonitor,
-        plan_update: Planner,
+        plan_update: UpdatePlanner,
         images: ImageEncoder | None = None,
     ) -> None:
         self.runner, self.validator, self.tokenizer = runner, validator, validator.tokenizer
@@ -57,7 +57,7 @@ class Engine:
         self._displaced: dict[str, Output] = {}  # for the next step to report
         self._stepper = Stepper(runner, scheduler, speculator, budget, monitor)
         self._active = self._stepper.active
-        self._updates = Updates(settings, scheduler, plan_update)
+        self._updates = WeightUpdater(settings, scheduler, plan_update)
         self.lora_slots = LoraSlots(runner)
         self.lora_slots.preload(list(validator.loras.adapters.values()))
 
@@ -110,7 +110,7 @@ class Engine:
             self._deadlines.discard(displaced.request_id)
             self.lora_slots.release(displaced.request_id)
         root = Branch(request_id, request, self.tokenizer, constraint)
-        search = Embedding if request.embedding else Beams if request.beam_width > 1 else Samples
+        search = Pooling if request.embedding else Beams if request.beam_width > 1 else Samples
         if group and search is not Beams:  # a search cannot go on without one of its beams
             self._scheduler.waiting.groups[root] = group
         generation = self._active[request_id] = search(root, self._scheduler)
@@ -138,7 +138,7 @@ class Engine:
             self._active.end(generation)
             if self._images:
                 self._images.settle()
-            self._stepper.rest_if_idle()
+            self._stepper.note_if_idle()
 
     def step(self) -> list[Output]:
         outputs, self._displaced = list(self._displaced.values()), {}
@@ -154,7 +154,7 @@ class Engine:
             outputs += made
         elif self.busy and not outputs:
             time.sleep(0.001)  # all are waiting for their grammars, images or adapters
-        self._stepper.rest_if_idle()
+        self._stepper.note_if_idle()
         for generation in self._stepper.begun:
             if any(branch.constraint for branch in generation.branches):
                 self._guided[generation] = None

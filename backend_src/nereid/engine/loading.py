@@ -18,7 +18,7 @@ from nereid.devices.places import Places
 from nereid.engine.checks.kernels import check_kernels
 from nereid.engine.images.loading import load_tower
 from nereid.engine.lora.room import lora_room
-from nereid.engine.memory import NO_DRAFTER, Footprint, pool_size
+from nereid.engine.memory import NO_DRAFTER, DrafterFootprint, pool_size
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.extents import FileStamps
@@ -44,7 +44,7 @@ class LoadedModel:
         device: Device,
         checkpoint: Checkpoint,
         shard: Shard = WHOLE,
-        drafter: Footprint = NO_DRAFTER,
+        drafter: DrafterFootprint = NO_DRAFTER,
     ) -> None:
         self._shard, self._replacements = shard, ReplacementWeights(checkpoint)
         # Other ops may want other layouts and another pool, so a failed check means a new load.
@@ -53,7 +53,7 @@ class LoadedModel:
         ):
             gc.collect()
 
-    def _load(self, device: Device, checkpoint: Checkpoint, drafter: Footprint) -> bool:
+    def _load(self, device: Device, checkpoint: Checkpoint, drafter: DrafterFootprint) -> bool:
         spec, files, shard = checkpoint.spec, FileStamps(checkpoint.weights.paths), self._shard
         places = Places(device, checkpoint.dtype)
         plan = _plan_load(device, places, checkpoint, shard)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nereid.devices import Device
 from nereid.devices.base import GIB
-from nereid.engine.runners.buckets import FREE_ROWS, Capacity
+from nereid.engine.runners.buckets import FREE_ROWS, StepCapacity
 from nereid.errors import StartupError
 from nereid.model.cache_layout import CacheLayout, FixedState
 from nereid.model.layers.attention import AttentionSpec
@@ -30,7 +30,7 @@ class PoolSize(NamedTuple):
     states: int = 0  # for a model with recurrent layers
 
 
-class Footprint(NamedTuple):
+class DrafterFootprint(NamedTuple):
     """What a drafter will put on the device."""
 
     parameters: int = 0
@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
     spec: DecoderSpec | None = None
 
 
-NO_DRAFTER = Footprint()
+NO_DRAFTER = DrafterFootprint()
 
 
 def pool_size(
@@ -46,7 +46,7 @@ def pool_size(
     ops: Ops,
     spec: DecoderSpec,
     weight_bytes: int,
-    drafter: Footprint = NO_DRAFTER,
+    drafter: DrafterFootprint = NO_DRAFTER,
     shard: Shard = WHOLE,
 ) -> PoolSize:
     """Sizes the pools from the free memory, so call it before any weights are loaded."""
@@ -109,7 +109,7 @@ def _token_bytes(layout: CacheLayout, ops: Ops) -> int:
 
 
 def _working_bytes(device: Device, ops: Ops, spec: DecoderSpec, shard: Shard) -> int:
-    capacity, hidden = Capacity.of(device.settings, spec.context_length, 1), spec.hidden_size
+    capacity, hidden = StepCapacity.of(device.settings, spec.context_length, 1), spec.hidden_size
     # A row's values inside a sublayer are about as many as its matrices have rows.
     widest = max(each.products(hidden) for each in spec.sublayers) // hidden // shard.count
     activations = capacity.rows * (widest + 8 * hidden) * ops.dtype.itemsize

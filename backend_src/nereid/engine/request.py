@@ -12,7 +12,7 @@ from nereid.engine.lora.adapter import LoraAdapter
 from nereid.options import EmbeddingOptions, Options
 
 
-class Window(NamedTuple):
+class AttentionWindow(NamedTuple):
     """A sequence that outgrows `size` keeps its first tokens, and forgets half of the rest."""
 
     size: int
@@ -39,7 +39,7 @@ class Request:
     speculation: str
     supplied_draft: list[int]
     draft_logits: NDArray[np.float32] | None
-    window: Window | None
+    window: AttentionWindow | None
     received: float  # by time.monotonic
     embedding: EmbeddingOptions | None = None
     images: PromptImages | None = None

@@ -14,8 +14,8 @@ from nereid.engine.pages import GONE, PagePool
 from nereid.engine.sequence import Segment, Sequence
 from nereid.engine.states import RecurrentStates
 from nereid.engine.tables import PageTables, Tables
-from nereid.engine.tree import Tree
-from nereid.engine.waiting import Waiting
+from nereid.engine.tree import DraftTree
+from nereid.engine.waiting import WaitingQueue
 from nereid.options import MAX_SEQUENCES
 
 S = TypeVar("S", bound=Sequence)
@@ -35,7 +35,7 @@ class Scheduler(Generic[S]):
         """A token at the position `attention_cost_position` is twice as much work as the first."""
         self.pool = pool
         self.running: list[S] = []  # most urgent first, then oldest first
-        self.waiting = Waiting[S]()
+        self.waiting = WaitingQueue[S]()
         self.preemptions = 0
         self.prompt_tokens = self.cached_tokens = 0
         self.admits_new = True  # or only those that have run before
@@ -115,7 +115,7 @@ class Scheduler(Generic[S]):
             return sys.maxsize
         return self.states.draft_room() if len(segment.tokens) == 1 else 0
 
-    def add_draft(self, sequence: S, segment: Segment, draft: Tree) -> bool:
+    def add_draft(self, sequence: S, segment: Segment, draft: DraftTree) -> bool:
         """Appends it to the sequence's segment, if there is room."""
         if len(draft) > self.draft_room(segment) or not self.reserve(sequence, len(draft)):
             return False
@@ -179,14 +179,14 @@ class Scheduler(Generic[S]):
             extra = int(max(0, min(budget, work / price)))
             if sequence is short:
                 budget, extra = budget + set_aside, set_aside
-            most = self._max_chunk_tokens(extra)
+            max_chunk = self._max_chunk_tokens(extra)
             if sequence.images:
-                most = sequence.images.chunk(sequence.computed, most, 1 + budget)
-            if sequence.paused or not most or len(step) >= self._max_in_step:
+                max_chunk = sequence.images.chunk(sequence.computed, max_chunk, 1 + budget)
+            if sequence.paused or not max_chunk or len(step) >= self._max_in_step:
                 index += 1
             elif sequence.is_tentative and self.states and not self.states.pool.available:
                 index += 1  # it needs a second slot, which is not worth a preemption
-            elif segment := self._advance(sequence, most):
+            elif segment := self._advance(sequence, max_chunk):
                 step[sequence] = segment
                 spent = len(segment.tokens) - 1
                 budget = budget - spent if sequence.computed == len(sequence.tokens) else 0
@@ -223,14 +223,14 @@ class Scheduler(Generic[S]):
         first = self.waiting.first_ready(self.admits_new)
         if first is None or first not in self.waiting.groups:
             return first
-        seated = set(map(self.waiting.groups.get, self.running))
-        other = self.waiting.first_ready(self.admits_new, but_for=seated)
+        running_groups = set(map(self.waiting.groups.get, self.running))
+        other = self.waiting.first_ready(self.admits_new, but_for=running_groups)
         return other if other and other.priority == first.priority else first
 
     def _max_chunk_tokens(self, budget: int) -> int:
         return 1 + budget if self._chunks else sys.maxsize
 
-    def _admit_urgent(self, index: int, most: int) -> bool:
+    def _admit_urgent(self, index: int, max_chunk: int) -> bool:
         """Lets one in ahead of the less urgent ones from `index` on, which make room for it.
 
         False if one waits for which even all of them would not make enough.
@@ -239,65 +239,65 @@ class Scheduler(Generic[S]):
             return True
         if (sequence := self._next_waiting()) is None or sequence.priority >= priority:
             return True
-        if not self._admit_in_place_of(self.running[index:][::-1], sequence, most):
+        if not self._admit_in_place_of(self.running[index:][::-1], sequence, max_chunk):
             return False
         self.running.insert(index, self.running.pop())
         return True
 
-    def _admit_fairly(self, most: int) -> None:
+    def _admit_fairly(self, max_chunk: int) -> None:
         """Lets in one whose group has no seat, at the cost of the groups that have the most."""
         groups = self.waiting.groups
         if not (groups and self.running):
             return
-        seats: Counter[str] = Counter()
+        batch_slots: Counter[str] = Counter()
         priority, held = self.running[-1].priority, []
         for each in self.running:
             if group := groups.get(each):
-                held.append((seats[group] * (each.priority == priority), each))
-                seats[group] += each.batch_slots
-        if len(seats) == len(held):  # no group has a second sequence
+                held.append((batch_slots[group] * (each.priority == priority), each))
+                batch_slots[group] += each.batch_slots
+        if len(batch_slots) == len(held):  # no group has a second sequence
             return
         sequence = self._next_waiting()
-        if not sequence or sequence.priority != priority or groups.get(sequence) in seats:
+        if not sequence or sequence.priority != priority or groups.get(sequence) in batch_slots:
             return
         # A group keeps as many seats as the newcomer would get.
         held.sort(key=lambda pair: pair[0])
         spare = [each for earlier, each in reversed(held) if earlier >= sequence.batch_slots]
-        if spare and not self._would_fit(sequence, most, without=[]):
-            self._admit_in_place_of(spare, sequence, most)
+        if spare and not self._would_fit(sequence, max_chunk, without=[]):
+            self._admit_in_place_of(spare, sequence, max_chunk)
 
-    def _admit_short(self, most: int) -> S | None:
+    def _admit_short(self, limit: int) -> S | None:
         """Lets in a prompt of at most that many tokens, beside one that would fill the step."""
         groups, sequence = self.waiting.groups, self._next_waiting()
-        if not (self._chunks and sequence and sequence in groups and len(sequence.tokens) <= most):
+        if not (self._chunks and sequence and sequence in groups and len(sequence.tokens) <= limit):
             return None
         is_held_up = any(
-            len(each.tokens) - each.computed > 2 * most and groups.get(each) != groups[sequence]
+            len(each.tokens) - each.computed > 2 * limit and groups.get(each) != groups[sequence]
             for each in self.running
         )
         is_equal = is_held_up and self.running[-1].priority == sequence.priority
-        return sequence if is_equal and self._admit(sequence, most) else None
+        return sequence if is_equal and self._admit(sequence, limit) else None
 
-    def _admit_in_place_of(self, victims: list[S], sequence: S, most: int) -> bool:
+    def _admit_in_place_of(self, victims: list[S], sequence: S, max_chunk: int) -> bool:
         """Preempts victims in order until the sequence is in, and none if all would be too few."""
-        if self._admit(sequence, most, is_urgent=True):
+        if self._admit(sequence, max_chunk, is_urgent=True):
             return True
-        if victims and self._would_fit(sequence, most, without=victims):
+        if victims and self._would_fit(sequence, max_chunk, without=victims):
             for victim in victims:
                 self._preempt(victim)
-                if self._admit(sequence, most, is_urgent=True):
+                if self._admit(sequence, max_chunk, is_urgent=True):
                     return True
         return False
 
-    def _would_fit(self, sequence: S, most: int, without: list[S]) -> bool:
+    def _would_fit(self, sequence: S, max_chunk: int, without: list[S]) -> bool:
         """Whether it would find seats and pages, if those running sequences were preempted."""
         gone = set(without)
         kept = [each for each in self.running if each not in gone]
-        if not self._has_seats(sequence, kept):
+        if not self._fits_in_batch(sequence, kept):
             return False
         _, _, tables = self._cached_prefix(sequence)
         known = len(sequence.tokens)
-        end = min(known, len(tables[0]) * self._page_size + most)
+        end = min(known, len(tables[0]) * self._page_size + max_chunk)
         new = sum(self._page_tables.missing_pages(tables, known, end))
         # A bound first, which spares counting every page in each step that the sequence waits.
         if new > self.pool.available + sum(len(x) for each in without for x in each.tables):
@@ -305,7 +305,7 @@ class Scheduler(Generic[S]):
         used = set[int]().union(*tables, *(table for each in kept for table in each.tables))
         return len(used - {GONE}) + new <= self.pool.page_count
 
-    def _has_seats(self, sequence: S, beside: list[S]) -> bool:
+    def _fits_in_batch(self, sequence: S, beside: list[S]) -> bool:
         taken = sum(each.batch_slots for each in beside)
         return not beside or taken + sequence.batch_slots <= self._max_sequences
 
@@ -321,9 +321,9 @@ class Scheduler(Generic[S]):
             tables = self._up_to_snapshot(self.states, keys, tables)
         return keys, matched, tables
 
-    def _admit(self, sequence: S | None, most: int, is_urgent: bool = False) -> bool:
+    def _admit(self, sequence: S | None, max_chunk: int, is_urgent: bool = False) -> bool:
         """Reserves pages for all known tokens, so that a prompt is not begun only to be dropped."""
-        if sequence is None or not self._has_seats(sequence, self.running):
+        if sequence is None or not self._fits_in_batch(sequence, self.running):
             return False
         keys, matched, tables = self._cached_prefix(sequence)
         # Waiting a step for a snapshot is quicker than computing its tokens again.
@@ -332,7 +332,7 @@ class Scheduler(Generic[S]):
         ):
             return False
         cached, known = len(tables[0]) * self._page_size, len(sequence.tokens)
-        if not self._page_tables.extend(tables, known, min(known, cached + most), is_new=True):
+        if not self._page_tables.extend(tables, known, min(known, cached + max_chunk), is_new=True):
             return False
         self.waiting.remove(sequence)
         self.running.append(sequence)
@@ -351,13 +351,13 @@ class Scheduler(Generic[S]):
             tables = self._page_tables.cached(keys[:pages])
         return tables
 
-    def _advance(self, sequence: S, most: int) -> Segment | None:
+    def _advance(self, sequence: S, max_chunk: int) -> Segment | None:
         """None if there are too few pages, or no slot for its state."""
         if self.states and not self.states.can_advance(sequence):
             return None
         tables, start = sequence.tables, sequence.computed
         known = len(sequence.tokens)
-        end = known if known <= start + most else start + most
+        end = known if known <= start + max_chunk else start + max_chunk
         if (copies := self._page_tables.prepare_write(tables, start, end, known)) is None:
             return None
         if sequence.outputs_every_row or start + 1 == known:

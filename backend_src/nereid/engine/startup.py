@@ -24,9 +24,9 @@ from nereid.engine.monitor import StepMonitor
 from nereid.engine.pages import PagePool
 from nereid.engine.ranks.group import own_device
 from nereid.engine.ranks.leader import Leader, LeadingRunner
-from nereid.engine.request import Window
+from nereid.engine.request import AttentionWindow
 from nereid.engine.runners.base import Runner
-from nereid.engine.runners.choice import make_runner
+from nereid.engine.runners.factory import make_runner
 from nereid.engine.runners.tenstorrent import TenstorrentRunner
 from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch
@@ -37,7 +37,7 @@ from nereid.engine.speculation.loading import KINDS, open_drafter
 from nereid.engine.speculation.mtp import Mtp
 from nereid.engine.speculation.mtp_loading import with_mtp_if_used
 from nereid.engine.speculation.speculator import Speculator
-from nereid.engine.updates import NewWeights, Planner
+from nereid.engine.updates import NewWeights, UpdatePlanner
 from nereid.engine.validator import RequestValidator
 from nereid.errors import InvalidRequest, StartupError
 from nereid.model.checkpoint import Checkpoint
@@ -72,7 +72,7 @@ def start_engine(
     checkpoint = with_images(checkpoint, settings)
     runner, drafter, plan_update, tower = _load(device, checkpoint, drafter, replica, on_broken)
     cost = _warm_up(device, runner, drafter)
-    speculator = Speculator(cost, drafter, runner.draws)
+    speculator = Speculator(cost, drafter, runner.can_draw)
     validator = _validator(settings, checkpoint, defaults, window, runner, speculator)
     if window and window.size > validator.pool_tokens:
         raise StartupError(
@@ -122,7 +122,7 @@ def _load(
     drafter: LevelDrafter | None,
     replica: int,
     on_broken: Callable[[str], object],
-) -> tuple[Runner, LevelDrafter | None, Planner, VisionTower | None]:
+) -> tuple[Runner, LevelDrafter | None, UpdatePlanner, VisionTower | None]:
     settings = device.settings
     if isinstance(device, Tenstorrent):
         if settings.has_lora:
@@ -167,7 +167,7 @@ def _refuse_update(weights: NewWeights) -> NoReturn:
     raise InvalidRequest("this server's device cannot replace its weights")
 
 
-def _window(settings: Settings, spec: DecoderSpec) -> Window | None:
+def _window(settings: Settings, spec: DecoderSpec) -> AttentionWindow | None:
     if (size := settings.attention_window) is None:
         return None
     if spec.learned_positions:
@@ -181,7 +181,7 @@ def _window(settings: Settings, spec: DecoderSpec) -> Window | None:
         raise StartupError(f"--attention-window {size} is over the context, {spec.context_length}")
     if 2 * settings.sink_tokens > size:
         raise StartupError(f"--sink-tokens may take up half of the window, {size // 2}")
-    return Window(size, settings.sink_tokens)
+    return AttentionWindow(size, settings.sink_tokens)
 
 
 def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> StepCost:
@@ -196,7 +196,7 @@ def _warm_up(device: Device, runner: Runner, drafter: LevelDrafter | None) -> St
     if shapes:
         seconds, graphs = time.monotonic() - started, device.graph_count
         log.info("warmed %d shapes in %.0f s, making %d graphs", len(shapes), seconds, graphs)
-    if not runner.has_every_row:
+    if not runner.gives_hidden_states:
         return StepCost.assumed()
     # With dynamic shapes this is the whole warm-up: the first steps start threads and touch memory.
     cost = StepCost.measure(runner)
@@ -209,14 +209,14 @@ def _validator(
     settings: Settings,
     checkpoint: Checkpoint,
     defaults: Defaults,
-    window: Window | None,
+    window: AttentionWindow | None,
     runner: Runner,
     speculator: Speculator,
 ) -> RequestValidator:
     speculations, lacking = speculator.names, []
     if not runner.can_move:
         lacking += ["beam_width", "num_return_sequences"]
-    if not runner.has_every_row:
+    if not runner.gives_hidden_states:
         lacking += ["return_prompt_log_probs", "draft_input_ids"]
         speculations = ["off"]
         defaults = replace(defaults, options=structs.replace(defaults.options, speculation="off"))

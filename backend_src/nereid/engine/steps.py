@@ -21,9 +21,9 @@ from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.search.generation import Generation
 from nereid.engine.sequence import Segment
 from nereid.engine.speculation.speculator import Speculator
-from nereid.engine.tree import Tree
+from nereid.engine.tree import DraftTree
 
-NO_DRAFT = Tree()
+NO_DRAFT = DraftTree()
 
 
 @dataclass(slots=True)
@@ -71,7 +71,7 @@ class Stepper:
             flight = flight or self._launch(self._scheduler.schedule(*self._limits()))
             if flight is None:
                 return None
-            drawn = self._draw(flight) if self.runner.draws else list
+            drawn = self._draw(flight) if self.runner.can_draw else list
             self._ahead = self._launch_ahead(flight)
             return self._collect(flight, drawn)
         except BaseException:
@@ -80,11 +80,11 @@ class Stepper:
             self._speculator.start_over()
             raise
 
-    def rest_if_idle(self) -> None:
+    def note_if_idle(self) -> None:
         """Tells the runner and the monitor if no request is left. Call it after any has ended."""
         if self._is_working and not self.active:
             self._ahead, self._is_working = None, False
-            self.runner.rest()
+            self.runner.note_idle()
             self._monitor.note_idle()
 
     def _limits(self) -> tuple[int, float]:
@@ -112,7 +112,7 @@ class Stepper:
         branches = [share.branch for share in flight.shares]
         if not (
             _is_self_contained(flight)
-            and self.runner.draws
+            and self.runner.can_draw
             and self._speculator.can_spare(branches)
         ):
             return None

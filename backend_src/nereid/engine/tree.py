@@ -5,7 +5,7 @@ from collections.abc import Iterable
 ROOT = -1  # the last known token
 
 
-class Tree:
+class DraftTree:
     """Nodes are numbered as they are added, so a parent comes before its children."""
 
     def __init__(self) -> None:
@@ -45,12 +45,12 @@ class Tree:
             path.append(node)
         return path[1:]
 
-    def best(self, count: int) -> "Tree":
+    def best(self, count: int) -> "DraftTree":
         """The likeliest nodes. No child is likelier than its parent, so they are connected."""
         if count >= len(self):
             return self
         ranked = sorted(range(len(self)), key=lambda node: -self.chances[node])
-        pruned, renumbered = Tree(), {ROOT: ROOT}
+        pruned, renumbered = DraftTree(), {ROOT: ROOT}
         for node in sorted(ranked[:count]):
             parent = renumbered[self.parents[node]]
             renumbered[node] = pruned.add(parent, self.tokens[node], self.confidences[node])

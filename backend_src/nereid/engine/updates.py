@@ -13,14 +13,16 @@ from nereid.settings import Settings
 
 NewWeights = str | dict[str, Tensor]
 # Checks them at once. Iterating writes them, a little at a time.
-Planner = Callable[[NewWeights], Iterator[None]]
+UpdatePlanner = Callable[[NewWeights], Iterator[None]]
 
 # Between these stretches of writing, the engine's process shows that it is alive.
 WRITING_SECONDS = 0.2
 
 
-class Updates:
-    def __init__(self, settings: Settings, scheduler: Scheduler[Branch], plan: Planner) -> None:
+class WeightUpdater:
+    def __init__(
+        self, settings: Settings, scheduler: Scheduler[Branch], plan: UpdatePlanner
+    ) -> None:
         self.version = settings.weights_version
         self.request_id: str | None = None  # of the one under way
         self._patience, self._scheduler, self._plan = settings.update_wait_seconds, scheduler, plan

@@ -15,7 +15,7 @@ from nereid.engine.biases import make_biases
 from nereid.engine.defaults import Defaults
 from nereid.engine.images.prompt import PromptImages
 from nereid.engine.lora.catalog import LoraCatalog
-from nereid.engine.request import Request, Window
+from nereid.engine.request import AttentionWindow, Request
 from nereid.errors import InvalidRequest
 from nereid.options import MAX_SCHEMA_DEPTH, EmbeddingOptions, Options
 from nereid.text.image_layouts import TEXT_ONLY
@@ -36,7 +36,7 @@ class RequestValidator:
     tokenizer: Tokenizer | None
     loras: LoraCatalog
     lacking: tuple[str, ...] = ()  # options that the device can serve only at their defaults
-    window: Window | None = None
+    window: AttentionWindow | None = None
     two_way_images: bool = False
 
     def apply(

@@ -19,7 +19,7 @@ W = TypeVar("W", bound=Waiter)
 Rank = tuple[int, bool]
 
 
-class Waiting(Generic[W]):
+class WaitingQueue(Generic[W]):
     """By priority, then those that have run before, then by arrival.
 
     A group, such as the prompts of one list, has one place in a line, and takes its turns.

@@ -4,13 +4,13 @@ import itertools
 from collections import Counter, defaultdict
 
 from nereid.engine.speculation.drafter import GUESSES, DraftRequest, Guesses, LevelDrafter, Pick
-from nereid.training.corpus import Text
+from nereid.training.corpus import Transcript
 
 
 class Bigram(LevelDrafter):
     name = "draft"
 
-    def __init__(self, texts: list[Text]) -> None:
+    def __init__(self, texts: list[Transcript]) -> None:
         followers: dict[int, Counter[int]] = defaultdict(Counter)
         for text in texts:
             for token, following in itertools.pairwise(text.tokens[text.prompt_length :]):

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from nereid.engine.core import Engine
 from nereid.engine.outputs import Output
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import DraftRequest, LevelDrafter, Outcome
+from nereid.engine.speculation.drafter import DraftRequest, LevelDrafter, StepOutcome
 from nereid.errors import NereidError
 from nereid.options import Options
 
@@ -24,7 +24,7 @@ TEMPERATURE = 0.5
 
 
 @dataclass(frozen=True)
-class Text:
+class Transcript:
     tokens: list[int]
     prompt_length: int
     states: Tensor  # for each token but the last: the final state, then the taps', side by side
@@ -38,20 +38,22 @@ class StateRecorder(LevelDrafter):
 
     def __init__(self, taps: tuple[int, ...]) -> None:
         self.taps = taps
-        self.texts: list[Text] = []
+        self.texts: list[Transcript] = []
         self._states: dict[Branch, list[Tensor]] = defaultdict(list)
 
     def propose(self, asks: list[DraftRequest]) -> None:
         pass
 
-    def observe(self, branch: Branch, outcome: Outcome) -> None:
+    def observe(self, branch: Branch, outcome: StepOutcome) -> None:
         states = torch.cat([each[outcome.rows] for each in outcome.states], dim=1)
         self._states[branch].append(states.to("cpu", torch.bfloat16))
 
     def forget(self, branch: Branch) -> None:
         states = self._states.pop(branch, [])
-        if branch.made > 1:
-            self.texts.append(Text(branch.tokens, len(branch.request.prompt), torch.cat(states)))
+        if branch.generated > 1:
+            self.texts.append(
+                Transcript(branch.tokens, len(branch.request.prompt), torch.cat(states))
+            )
 
 
 def write_corpus(engine: Engine, prompts: list[list[int]], tokens: int) -> None:
@@ -60,10 +62,10 @@ def write_corpus(engine: Engine, prompts: list[list[int]], tokens: int) -> None:
         for seed, prompt in enumerate(itertools.cycle(prompts))
     )
     with tqdm(desc="Writing text", total=tokens, unit="token") as progress:
-        made = 0
+        generated = 0
         for output in run_all(engine, requests):
             progress.update(len(output.ids))
-            if (made := made + len(output.ids)) >= tokens:
+            if (generated := generated + len(output.ids)) >= tokens:
                 return
 
 
@@ -87,6 +89,6 @@ def run_all(engine: Engine, requests: Iterable[tuple[list[int], Options]]) -> It
             engine.cancel(request_id)
 
 
-def commonest_tokens(texts: list[Text], most: int) -> list[int]:
+def commonest_tokens(texts: list[Transcript], most: int) -> list[int]:
     counts = Counter(token for text in texts for token in text.tokens[text.prompt_length :])
     return sorted(token for token, _ in counts.most_common(most))

@@ -22,7 +22,13 @@ from nereid.settings import Settings
 from nereid.text.tokenizer import Tokenizer
 from nereid.training import eagle, heads
 from nereid.training.bigram import Bigram
-from nereid.training.corpus import StateRecorder, Text, commonest_tokens, run_all, write_corpus
+from nereid.training.corpus import (
+    StateRecorder,
+    Transcript,
+    commonest_tokens,
+    run_all,
+    write_corpus,
+)
 from nereid.training.fitting import fit
 from nereid.training.prompts import Prompt
 from nereid.training.student import Student, Teacher
@@ -74,7 +80,7 @@ def distil(
 
 
 def make_teacher(
-    checkpoint: Checkpoint, texts: list[Text], taps: tuple[int, ...], device: torch.device
+    checkpoint: Checkpoint, texts: list[Transcript], taps: tuple[int, ...], device: torch.device
 ) -> Teacher:
     spec, weights = checkpoint.spec, checkpoint.weights
     keep_decoder_tensors(weights, spec)

@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nereid.model.families.eagle import EAGLE3_IDENTITY, EAGLE_IDENTITY
-from nereid.training.student import EvenLinear, Guess, Lesson, Student, Teacher, ahead
+from nereid.training.student import (
+    Prediction,
+    RescaledLinear,
+    Student,
+    Teacher,
+    TrainingBatch,
+    ahead,
+)
 
 ROPE_THETA = 10000.0
 EPS = 1e-5
@@ -59,16 +66,16 @@ class EagleStudent(Student):
         super().__init__()
         self._teacher, self._head = teacher, teacher.short_head
         hidden = teacher.spec.hidden_size
-        self.fc = EvenLinear(torch.cat([teacher.embedding_sizes, teacher.state_sizes]), hidden)
+        self.fc = RescaledLinear(torch.cat([teacher.embedding_sizes, teacher.state_sizes]), hidden)
         self.layers = nn.ModuleList([DraftLayer(teacher, hidden)])
 
-    def guesses(self, lesson: Lesson) -> Iterator[Guess]:
-        features, passes = lesson.states, list[tuple[Tensor, Tensor]]()
+    def guesses(self, batch: TrainingBatch) -> Iterator[Prediction]:
+        features, passes = batch.states, list[tuple[Tensor, Tensor]]()
         for depth in range(self.depth):
-            embedded = self._teacher.embedding[ahead(lesson.tokens, depth)]
+            embedded = self._teacher.embedding[ahead(batch.tokens, depth)]
             x = self.fc(torch.cat([embedded, features], dim=2))
             features = self.layers[0](x, x, passes)
-            yield Guess(F.linear(features[lesson.starts], self._head), features[lesson.starts])
+            yield Prediction(F.linear(features[batch.starts], self._head), features[batch.starts])
 
     def config(self) -> dict[str, Any]:
         return _layer_config(self._teacher) | EAGLE_IDENTITY | {"bias": True}
@@ -84,22 +91,22 @@ class Eagle3Student(Student):
         super().__init__()
         self._teacher, self._head = teacher, teacher.short_head
         hidden = teacher.spec.hidden_size
-        self.fc = EvenLinear(teacher.sizes[hidden:], hidden, bias=False)
+        self.fc = RescaledLinear(teacher.sizes[hidden:], hidden, bias=False)
         self.midlayer = DraftLayer(teacher, 2 * hidden)
         self.midlayer.input_layernorm = nn.RMSNorm(hidden, EPS)
         self.midlayer.hidden_norm = nn.RMSNorm(hidden, EPS)
         self.norm = nn.RMSNorm(hidden, EPS)
         self.norm.weight.data.copy_(teacher.state_sizes)
 
-    def guesses(self, lesson: Lesson) -> Iterator[Guess]:
-        features, passes = self.fc(lesson.taps), list[tuple[Tensor, Tensor]]()
+    def guesses(self, batch: TrainingBatch) -> Iterator[Prediction]:
+        features, passes = self.fc(batch.taps), list[tuple[Tensor, Tensor]]()
         norms = [self.midlayer.get_submodule(name) for name in ("input_layernorm", "hidden_norm")]
         for depth in range(self.depth):
-            embedded = self._teacher.embedding[ahead(lesson.tokens, depth)]
+            embedded = self._teacher.embedding[ahead(batch.tokens, depth)]
             x = torch.cat([norms[0](embedded), norms[1](features)], dim=2)
             features = self.midlayer(x, features, passes)
-            state = self.norm(features[lesson.starts])
-            yield Guess(F.linear(state, self._head), state)
+            state = self.norm(features[batch.starts])
+            yield Prediction(F.linear(state, self._head), state)
 
     def config(self) -> dict[str, Any]:
         return (

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from nereid.training.corpus import Text
-from nereid.training.student import Lesson, Student, Teacher, ahead
+from nereid.training.corpus import Transcript
+from nereid.training.student import Student, Teacher, TrainingBatch, ahead
 
 TEXTS_IN_A_STEP = 2
 # The rate is divided by the width, because a step changes an output by the sum over its inputs.
@@ -21,7 +21,9 @@ STATE_WEIGHT = 5.0
 DEPTH_DISCOUNT = 0.7
 
 
-def fit(student: Student, teacher: Teacher, texts: list[Text], epochs: int, title: str) -> None:
+def fit(
+    student: Student, teacher: Teacher, texts: list[Transcript], epochs: int, title: str
+) -> None:
     by_length = sorted(texts, key=lambda text: len(text.tokens))
     groups = [by_length[i : i + TEXTS_IN_A_STEP] for i in range(0, len(texts), TEXTS_IN_A_STEP)]
     rng = random.Random(0)
@@ -36,7 +38,7 @@ def fit(student: Student, teacher: Teacher, texts: list[Text], epochs: int, titl
     head = teacher.short_head / TEACHER_TEMPERATURE
     with torch.enable_grad(), tqdm(steps, title, unit="step") as progress:
         for group in progress:
-            loss = _loss(student, teacher, head, make_lesson(group, teacher))
+            loss = _loss(student, teacher, head, make_training_batch(group, teacher))
             torch.autograd.backward(loss)
             torch.nn.utils.clip_grad_norm_(student.parameters(), 1)
             optimizer.step()
@@ -45,12 +47,12 @@ def fit(student: Student, teacher: Teacher, texts: list[Text], epochs: int, titl
             progress.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
 
 
-def make_lesson(texts: list[Text], teacher: Teacher) -> Lesson:
+def make_training_batch(texts: list[Transcript], teacher: Teacher) -> TrainingBatch:
     def padded(rows: list[Tensor]) -> Tensor:
         return pad_sequence(rows, batch_first=True).to(teacher.head.device)
 
     values, hidden = padded([text.states for text in texts]).float(), teacher.spec.hidden_size
-    return Lesson(
+    return TrainingBatch(
         tokens=padded([torch.tensor(text.tokens[1:]) for text in texts]),
         states=values[..., :hidden],
         taps=values[..., hidden:],
@@ -58,14 +60,14 @@ def make_lesson(texts: list[Text], teacher: Teacher) -> Lesson:
     )
 
 
-def _loss(student: Student, teacher: Teacher, head: Tensor, lesson: Lesson) -> Tensor:
+def _loss(student: Student, teacher: Teacher, head: Tensor, batch: TrainingBatch) -> Tensor:
     # A text's starts are consecutive rows, so a later state's row is found by adding.
-    states = lesson.states[lesson.starts]
+    states = batch.states[batch.starts]
     wanted = F.linear(states, head).softmax(1)
     total = states.new_zeros(())
-    for depth, guess in enumerate(student.guesses(lesson)):
+    for depth, guess in enumerate(student.guesses(batch)):
         later = depth + 1
-        fits = ahead(F.pad(lesson.starts, (0, later)), later)[:, :-later][lesson.starts]
+        fits = ahead(F.pad(batch.starts, (0, later)), later)[:, :-later][batch.starts]
         rows = fits.nonzero()[:, 0]
         losses = F.cross_entropy(guess.logits[rows], wanted[rows + later], reduction="none")
         if guess.state is not None:

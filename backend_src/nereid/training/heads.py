@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nereid.training.student import EvenLinear, Guess, Lesson, Student, Teacher, ahead
+from nereid.training.student import (
+    Prediction,
+    RescaledLinear,
+    Student,
+    Teacher,
+    TrainingBatch,
+    ahead,
+)
 
 
 class MedusaStudent(Student):
@@ -20,17 +27,17 @@ class MedusaStudent(Student):
         self._teacher, hidden = teacher, teacher.spec.hidden_size
         self.blocks, self.lm_heads = nn.ModuleList(), nn.ModuleList()
         for _ in range(self.depth):
-            layers = nn.ModuleList([EvenLinear(teacher.state_sizes, hidden)])
+            layers = nn.ModuleList([RescaledLinear(teacher.state_sizes, hidden)])
             self.blocks.append(nn.ModuleDict({"layers": layers}))
-            head = EvenLinear(teacher.state_sizes, len(teacher.vocabulary), bias=False)
+            head = RescaledLinear(teacher.state_sizes, len(teacher.vocabulary), bias=False)
             nn.init.zeros_(head.weight)
             self.lm_heads.append(head)
 
-    def guesses(self, lesson: Lesson) -> Iterator[Guess]:
-        states = lesson.states[lesson.starts]
+    def guesses(self, batch: TrainingBatch) -> Iterator[Prediction]:
+        states = batch.states[batch.starts]
         for index, head in enumerate(self.lm_heads):
             block = self.get_submodule(f"blocks.{index}.layers.0")
-            yield Guess(head(states + F.silu(block(states))))
+            yield Prediction(head(states + F.silu(block(states))))
 
     def config(self) -> dict[str, Any]:
         return {
@@ -57,23 +64,25 @@ class ReDrafterStudent(Student):
         super().__init__()
         self._teacher, self._head = teacher, teacher.short_head
         hidden = teacher.spec.hidden_size
-        self.rnn_w = EvenLinear(teacher.embedding_sizes, hidden, bias=False)
+        self.rnn_w = RescaledLinear(teacher.embedding_sizes, hidden, bias=False)
         self.rnn_u = nn.Linear(hidden, hidden)
-        self.input_proj = EvenLinear(torch.cat([teacher.state_sizes, torch.ones(hidden)]), hidden)
+        self.input_proj = RescaledLinear(
+            torch.cat([teacher.state_sizes, torch.ones(hidden)]), hidden
+        )
         self.lm_head = nn.ModuleList(
             nn.ModuleDict({"linear": nn.Linear(hidden, hidden)}) for _ in range(self.BLOCKS)
         )
 
-    def guesses(self, lesson: Lesson) -> Iterator[Guess]:
-        states = lesson.states[lesson.starts]
+    def guesses(self, batch: TrainingBatch) -> Iterator[Prediction]:
+        states = batch.states[batch.starts]
         memory = torch.zeros_like(states)
         for depth in range(self.depth):
-            embedded = self._teacher.embedding[ahead(lesson.tokens, depth)[lesson.starts]]
+            embedded = self._teacher.embedding[ahead(batch.tokens, depth)[batch.starts]]
             memory = F.silu(self.rnn_w(embedded) + self.rnn_u(memory))
             x = self.input_proj(torch.cat([states, memory], dim=1))
             for index in range(self.BLOCKS):
                 x = x + F.silu(self.get_submodule(f"lm_head.{index}.linear")(x))
-            yield Guess(F.linear(x, self._head), x)
+            yield Prediction(F.linear(x, self._head), x)
 
     def config(self) -> dict[str, Any]:
         spec = self._teacher.spec

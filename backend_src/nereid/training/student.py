@@ -54,7 +54,7 @@ class Teacher:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingBatch:
     """Texts padded to one length. `tokens` are shifted: each is the one chosen from its state."""
 
     tokens: Tensor  # [texts, length]
@@ -64,7 +64,7 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Guess:
+class Prediction:
     """For each start, at one depth: logits over the short vocabulary, and perhaps the state."""
 
     logits: Tensor
@@ -74,7 +74,7 @@ class Guess:
 class Student(nn.Module):
     depth = 3
 
-    def guesses(self, lesson: Lesson) -> Iterator[Guess]:
+    def guesses(self, batch: TrainingBatch) -> Iterator[Prediction]:
         """A guess for each depth. The d-th is for the state d + 1 places after each start."""
         raise NotImplementedError
 
@@ -88,12 +88,12 @@ class Student(nn.Module):
         """The checkpoint. Modules are named as the published formats name them."""
         tensors = dict(self.state_dict())
         for name, module in self.named_modules():
-            if isinstance(module, EvenLinear):
+            if isinstance(module, RescaledLinear):
                 tensors[f"{name}.weight"] = module.folded_weight().detach()
         return tensors | self.extra_tensors()
 
 
-class EvenLinear(nn.Linear):
+class RescaledLinear(nn.Linear):
     """Learns as if its inputs were all of size 1. A model's differ by orders of magnitude."""
 
     sizes: Tensor

@@ -26,7 +26,7 @@ SAMPLED_OUTPUTS = 256  # of a product; decoding a whole head to float32 would ta
 ACTIVATIONS = ("x", "gates", "qkv", "latents", "steps")  # the arguments that have the batch's rows
 
 
-class Reference(ReferenceOps):
+class Float32Reference(ReferenceOps):
     """Plain torch in float32, on the weights as other ops hold them."""
 
     def __init__(self, holder: Ops) -> None:
@@ -47,9 +47,9 @@ class Reference(ReferenceOps):
         return product if matrix.bias is None else product + matrix.bias[rows]
 
 
-class Comparison:
+class KernelComparison:
     def __init__(self, ops: Ops, context_length: int) -> None:
-        self._ops, self._reference = ops, Reference(ops)
+        self._ops, self._reference = ops, Float32Reference(ops)
         self._random = torch.Generator().manual_seed(0)
         self._batches = list(_batches(ops.device, context_length))
         self.dtype = ops.constant(torch.zeros(1)).dtype  # of activations

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nereid.devices.findings import Finding
-from nereid.engine.checks.comparison import Arguments, Comparison, named
+from nereid.engine.checks.comparison import Arguments, KernelComparison, named
 from nereid.engine.checks.sampling import check_sampling
 from nereid.engine.runners.batches import make_batch
 from nereid.engine.runners.images import first_image_position
@@ -26,13 +26,13 @@ TOLERANCE, FLOAT32_TOLERANCE = 0.08, 0.002
 
 def check_kernels(network: Network, all_ops: Iterable[Ops]) -> dict[Ops, list[Finding]]:
     """The findings for each of the ops that the network runs on, if they have kernels."""
-    surveys = [Survey(ops) for ops in all_ops if ops.kernels]
+    surveys = [KernelCallRecorder(ops) for ops in all_ops if ops.kernels]
     if surveys:
         _trace(network, surveys)
     return {survey.ops: list(survey.findings(network.spec)) for survey in surveys}
 
 
-class Survey:
+class KernelCallRecorder:
     """Notes the calls to the kernels of one set of ops, and answers them with zeros."""
 
     def __init__(self, ops: Ops) -> None:
@@ -50,7 +50,7 @@ class Survey:
                 delattr(self.ops, op)
 
     def findings(self, spec: DecoderSpec) -> Iterator[Finding]:
-        ops, comparison = self.ops, Comparison(self.ops, spec.context_length)
+        ops, comparison = self.ops, KernelComparison(self.ops, spec.context_length)
         is_exact = ops.dtype == torch.float32 and not (ops.int8_kv or ops.int8_activations)
         tolerance = FLOAT32_TOLERANCE if is_exact else TOLERANCE
         for op, arguments in self._calls.values():
@@ -74,7 +74,7 @@ class Survey:
         return x.new_zeros(len(x), _width(op, arguments))
 
 
-def _trace(network: Network, surveys: list[Survey]) -> None:
+def _trace(network: Network, surveys: list[KernelCallRecorder]) -> None:
     """A prompt and a decoding step, since rules may put a matrix elsewhere for either."""
     cache, tables = network.make_cache(1, 1), len(network.spec.cache.windows)
     with ExitStack() as stack:

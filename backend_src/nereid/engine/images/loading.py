@@ -12,7 +12,7 @@ import transformers
 from msgspec import structs
 
 from nereid.devices import Device
-from nereid.engine.runners.buckets import Capacity
+from nereid.engine.runners.buckets import StepCapacity
 from nereid.errors import StartupError
 from nereid.model.checkpoint import Checkpoint
 from nereid.model.families.vision import VISION
@@ -64,7 +64,7 @@ def _with_vision(checkpoint: Checkpoint, values: dict[str, Any], settings: Setti
     layout = vision.layout(tokenizers.Tokenizer.from_str(data.definition).id_to_token)
     if not (layout.marker and layout.token):
         raise StartupError("the tokenizer lacks the image tokens that config.json names")
-    spec = replace(vision.spec, table_rows=1 + Capacity.of(settings, 1, 1).rows)
+    spec = replace(vision.spec, table_rows=1 + StepCapacity.of(settings, 1, 1).rows)
     if spec.two_way and (length := layout.shape(1, 1).length) > settings.prefill_tokens:
         raise StartupError(f"an image's {length} tokens must fit in --max-prefill-tokens")
     # Older checkpoints keep the template that knows of images apart from the tokenizer's.

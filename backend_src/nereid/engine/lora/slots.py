@@ -22,7 +22,7 @@ WRITING_SECONDS = 0.01  # between two steps, so that other requests go on while 
 
 
 @dataclass(eq=False)
-class Slot:
+class LoraSlot:
     index: int
     version: bytes = b""  # of the adapter that it holds, or is getting
     users: dict[str, Generation] = field(default_factory=dict)  # by request id
@@ -33,9 +33,11 @@ class Slot:
 class LoraSlots:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._slots = [Slot(index) for index in range(runner.lora.room.slots if runner.lora else 0)]
+        self._slots = [
+            LoraSlot(index) for index in range(runner.lora.room.slots if runner.lora else 0)
+        ]
         self._waiting: dict[str, Generation] = {}  # for a slot
-        self._held: dict[str, Slot] = {}
+        self._held: dict[str, LoraSlot] = {}
         self._has_news = False  # a waiting request may now get a slot
 
     def __len__(self) -> int:
@@ -103,7 +105,7 @@ class LoraSlots:
                 ready += [] if slot.writes else [generation]
         return ready
 
-    def _slot_for(self, adapter: LoraAdapter) -> Slot | None:
+    def _slot_for(self, adapter: LoraAdapter) -> LoraSlot | None:
         """The one that has it, or else the one that has been idle longest. None if all are busy."""
         for slot in self._slots:
             if slot.version == adapter.version:
@@ -114,7 +116,7 @@ class LoraSlots:
         slot.version, slot.writes = adapter.version, self._write(slot, adapter)
         return slot
 
-    def _continue_writing(self, slot: Slot) -> list[Generation]:
+    def _continue_writing(self, slot: LoraSlot) -> list[Generation]:
         assert slot.writes
         pause = None
         for _ in slot.writes:
@@ -125,7 +127,7 @@ class LoraSlots:
         slot.writes = None
         return list(slot.users.values())
 
-    def _write(self, slot: Slot, adapter: LoraAdapter) -> Iterator[None]:
+    def _write(self, slot: LoraSlot, adapter: LoraAdapter) -> Iterator[None]:
         with blaming_adapter(adapter.name):
             _check_unchanged(adapter)
             yield from self._runner.write_lora(slot.index, adapter.path)

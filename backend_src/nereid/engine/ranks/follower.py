@@ -15,9 +15,9 @@ import torch.distributed as dist
 from nereid.engine.images.loading import with_images
 from nereid.engine.monitor import StepMonitor
 from nereid.engine.ranks import wire
-from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group, own_device
+from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, RankGroup, own_device
 from nereid.engine.ranks.wire import Wire
-from nereid.engine.runners.choice import make_runner
+from nereid.engine.runners.factory import make_runner
 from nereid.engine.speculation.mtp_loading import without_mtp
 from nereid.errors import InvalidRequest, StartupError, Unavailable
 from nereid.logs import log_to_stderr
@@ -26,7 +26,7 @@ from nereid.processes import torchrun_place
 from nereid.settings import Settings
 
 
-class Follower(Group):
+class Follower(RankGroup):
     def __init__(self, rank: int, leader: Wire, host: str) -> None:
         self.rank, self._leader, self._host = rank, leader, host
         self.wires = {0: leader}
@@ -67,12 +67,12 @@ class Follower(Group):
                     runner.move(table, moves)
                 case wire.Warm(shape):
                     runner.warm(shape)
-                case wire.Rehearse(rows):
-                    runner.rehearse(rows)
-                case wire.Plan(path):
+                case wire.DummyStep(rows):
+                    runner.dummy_step(rows)
+                case wire.PlanUpdate(path):
                     with self._answering():
                         writes = loaded.plan_update(path)
-                case wire.Write():
+                case wire.WriteUpdate():
                     list(writes)
                 case wire.WriteLora(slot, path, matrix):
                     if not matrix:

@@ -12,7 +12,7 @@ from torch import Tensor
 from nereid.devices import Device, open_device
 from nereid.devices.environment import with_variables
 from nereid.engine.loading import LoadedModel
-from nereid.engine.memory import NO_DRAFTER, Footprint, PoolSize
+from nereid.engine.memory import NO_DRAFTER, DrafterFootprint, PoolSize
 from nereid.engine.ranks.wire import Wire
 from nereid.errors import StartupError, Unavailable
 from nereid.model.checkpoint import Checkpoint
@@ -26,7 +26,7 @@ from nereid.settings import Settings
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
 
 
-class Group(ABC):
+class RankGroup(ABC):
     rank: int
     wires: dict[int, Wire]  # by the rank at the other end
 
@@ -38,7 +38,7 @@ class Group(ABC):
     def store(self) -> dist.Store: ...
 
     def load(
-        self, device: Device, checkpoint: Checkpoint, drafter: Footprint = NO_DRAFTER
+        self, device: Device, checkpoint: Checkpoint, drafter: DrafterFootprint = NO_DRAFTER
     ) -> LoadedModel:
         exchange = Exchange(device.torch)
 

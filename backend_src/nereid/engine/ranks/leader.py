@@ -17,8 +17,8 @@ from torch import Tensor
 from nereid.devices import Device
 from nereid.engine.loading import LoadedModel
 from nereid.engine.ranks import wire
-from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, Group
-from nereid.engine.ranks.wire import Message, Wire
+from nereid.engine.ranks.group import COLLECTIVE_TIMEOUT, RankGroup
+from nereid.engine.ranks.wire import RankMessage, Wire
 from nereid.engine.runners.base import Runner
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.sequence import Segment
@@ -34,7 +34,7 @@ GREETING_SECONDS = 5
 PATIENCE_SECONDS = 30
 
 
-class Leader(Group):
+class Leader(RankGroup):
     """Rank 0's end of the group. The other ranks end when it is closed or dropped."""
 
     rank = 0
@@ -78,11 +78,11 @@ class Leader(Group):
         if not isinstance(weights, str):
             raise InvalidRequest("with tensor parallelism, new weights must come from files")
         writes = own.plan_update(weights)
-        self.tell(wire.Plan(weights))
+        self.tell(wire.PlanUpdate(weights))
         self._answers(InvalidRequest)
 
         def write() -> Iterator[None]:
-            self.tell(wire.Write())
+            self.tell(wire.WriteUpdate())
             yield from writes
 
         return write()
@@ -99,7 +99,7 @@ class Leader(Group):
             yield
 
     def _answers(self, refusal: type[NereidError]) -> list[int]:
-        answers: dict[int, Message] = {}
+        answers: dict[int, RankMessage] = {}
         for rank, follower in self.wires.items():
             try:
                 answers[rank] = follower.receive()
@@ -110,7 +110,7 @@ class Leader(Group):
                 raise refusal(f"rank {rank}: {answer.reason}")
         return [answer.value for answer in answers.values() if isinstance(answer, wire.Number)]
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: RankMessage) -> None:
         for rank, follower in self.wires.items():
             try:
                 follower.send(message)
@@ -153,8 +153,8 @@ class LeadingRunner(Runner):
     def __init__(self, own: Runner, leader: Leader) -> None:
         super().__init__(own.page_count, own.state_count)
         self._own, self._leader = own, leader
-        self.draws, self.shape_count, self.shape_stats = own.draws, own.shape_count, own.shape_stats
-        self.windows, self.lora = own.windows, own.lora
+        self.shape_count, self.shape_stats = own.shape_count, own.shape_stats
+        self.windows, self.lora, self.can_draw = own.windows, own.lora, own.can_draw
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
         self._leader.tell(wire.Step.of(segments))
@@ -181,10 +181,10 @@ class LeadingRunner(Runner):
         self._leader.tell(wire.Warm(shape))
         self._own.warm(shape)
 
-    def rest(self) -> None:
+    def note_idle(self) -> None:
         with suppress(Unavailable):
             self._leader.tell(wire.Idle())
 
-    def rehearse(self, rows: int) -> None:
-        self._leader.tell(wire.Rehearse(rows))
-        self._own.rehearse(rows)
+    def dummy_step(self, rows: int) -> None:
+        self._leader.tell(wire.DummyStep(rows))
+        self._own.dummy_step(rows)

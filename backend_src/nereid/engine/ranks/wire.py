@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -22,11 +22,11 @@ KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCN
 MAX_MESSAGE_BYTES = 1 << 28
 
 
-class Message(Struct, tag=True, array_like=True):
+class RankMessage(Struct, tag=True, array_like=True):
     pass
 
 
-class Hello(Message):
+class Hello(RankMessage):
     """Every rank runs on rank 0's settings."""
 
     settings: Settings
@@ -34,15 +34,15 @@ class Hello(Message):
     store_port: int
 
 
-class Number(Message):
+class Number(RankMessage):
     value: int
 
 
-class Failed(Message):
+class Failed(RankMessage):
     reason: str
 
 
-class Step(Message):
+class Step(RankMessage):
     """Each segment's fields by name. Only rank 0 sees tokens, so the others get their count."""
 
     fields: list[dict[str, Any]]
@@ -55,36 +55,36 @@ class Step(Message):
         )
 
     def segments(self) -> list[Segment]:
-        segments = [Segment(**each | {"tokens": [0] * each["tokens"]}) for each in self.fields]
+        segments = [replace(Segment(**each), tokens=[0] * each["tokens"]) for each in self.fields]
         for segment in segments:
             segment.image_runs = list(map(ImageRun._make, segment.image_runs))
         return segments
 
 
-class Move(Message):
+class Move(RankMessage):
     table: int
     moves: list[tuple[int, int]]
 
 
-class Warm(Message):
+class Warm(RankMessage):
     shape: int
 
 
-class Rehearse(Message):
+class DummyStep(RankMessage):
     rows: int
 
 
-class Plan(Message):
+class PlanUpdate(RankMessage):
     """Check these new weights, and answer."""
 
     path: str
 
 
-class Write(Message):
+class WriteUpdate(RankMessage):
     """Write the weights that were last checked."""
 
 
-class WriteLora(Message):
+class WriteLora(RankMessage):
     """Write this matrix's part of the adapter, which follows the one before, and answer."""
 
     slot: int
@@ -92,12 +92,22 @@ class WriteLora(Message):
     matrix: int
 
 
-class Idle(Message):
+class Idle(RankMessage):
     pass
 
 
 _DECODER = msgspec.msgpack.Decoder(
-    Hello | Number | Failed | Step | Move | Warm | Rehearse | Plan | Write | WriteLora | Idle
+    Hello
+    | Number
+    | Failed
+    | Step
+    | Move
+    | Warm
+    | DummyStep
+    | PlanUpdate
+    | WriteUpdate
+    | WriteLora
+    | Idle
 )
 
 
@@ -115,13 +125,13 @@ class Wire:
         self._socket, self._is_closed = connected, False
         self._frames: Connection[Any, Any] = Connection(os.dup(connected.fileno()))
 
-    def send(self, message: Message) -> None:
+    def send(self, message: RankMessage) -> None:
         self._frames.send_bytes(msgspec.msgpack.encode(message))
 
-    def receive(self, seconds: float | None = None) -> Message:
+    def receive(self, seconds: float | None = None) -> RankMessage:
         if not self._frames.poll(seconds):
             raise TimeoutError
-        message: Message = _DECODER.decode(self._frames.recv_bytes(MAX_MESSAGE_BYTES))
+        message: RankMessage = _DECODER.decode(self._frames.recv_bytes(MAX_MESSAGE_BYTES))
         return message
 
     def when_broken(self, act: Callable[[], object]) -> None:

@@ -29,10 +29,10 @@ class ShapeStats:
 class Runner(ABC):
     page_size = PAGE_SIZE
     windows: tuple[int | None, ...] = (None,)  # of each page table
-    draws = False  # it has `draw`, and takes tokens that are still on the device
+    can_draw = False  # it has `draw`, and takes tokens that are still on the device
     # What the runner can do. One for a vendor's whole model may lack any of the four.
     can_move = True  # it copies KV slots, as forks need
-    has_every_row = True  # it gives every token's state, as drafts and scoring need
+    gives_hidden_states = True  # it gives every token's state, as drafts and scoring need
     can_chunk = True
     can_reuse_prefixes = True
 
@@ -86,15 +86,15 @@ class Runner(ABC):
     def warm(self, shape: int) -> None:  # noqa: B027
         """Prepares one of the `shape_count` shapes, touching no request's pages."""
 
-    def rest(self) -> None:  # noqa: B027
+    def note_idle(self) -> None:  # noqa: B027
         """Called when the engine has no request left."""
 
-    def rehearse(self, rows: int) -> None:
+    def dummy_step(self, rows: int) -> None:
         """A decoding step to be timed. It overwrites recurrent states, so none may be in use."""
-        self.submit(self._rehearsed(rows, 1))
+        self.submit(self._dummy_segments(rows, 1))
         self.logits(range(rows))
 
-    def _rehearsed(self, count: int, tokens: int) -> list[Segment]:
+    def _dummy_segments(self, count: int, tokens: int) -> list[Segment]:
         first, *more = [[self.page_count]] * len(self.windows)
         segments = [Segment(first, 0, [0] * tokens, tokens, more_pages=more) for _ in range(count)]
         # Each has its own state, since reading and writing those is much of a row's cost.

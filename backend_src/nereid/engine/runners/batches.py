@@ -23,7 +23,7 @@ Buffer = TypeVar("Buffer", Tensor, NDArray[np.int32])
 
 
 @dataclass(slots=True)
-class Columns:
+class BatchBuilder:
     """The fields of a Batch, as they are built."""
 
     tokens: list[int] = field(default_factory=list)
@@ -171,7 +171,7 @@ def make_batch(
     longest, batches = max(len(segment.tokens) for segment in segments), []
     has_lora = any(segment.lora_slot != NO_SLOT for segment in segments)
     for table in range(1 + len(segments[0].more_pages)):
-        columns = Columns(image_position=image_position, has_lora=has_lora)
+        columns = BatchBuilder(image_position=image_position, has_lora=has_lora)
         for segment in segments:
             columns.add(segment, table)
         if str(device) == "cpu":  # NumPy makes views in half the time

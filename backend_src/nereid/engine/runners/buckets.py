@@ -26,7 +26,7 @@ class Bucket(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Capacity:
+class StepCapacity:
     """The most that a step can hold."""
 
     sequences: int
@@ -35,7 +35,7 @@ class Capacity:
     pool_pages: int
 
     @classmethod
-    def of(cls, settings: Settings, context_length: int, pool_pages: int) -> "Capacity":
+    def of(cls, settings: Settings, context_length: int, pool_pages: int) -> "StepCapacity":
         # A draft's nodes take slots past the context's end, and one request may exceed the batch.
         context_pages = min(pool_pages, -(-(context_length + MAX_DRAFT_LENGTH) // PAGE_SIZE))
         sequences = max(settings.batch_size, MAX_SEQUENCES)
@@ -88,7 +88,7 @@ def fit(rungs: list[int], size: int) -> int | None:
 class Buckets(ABC):
     all: list[Bucket]
 
-    def __init__(self, settings: Settings, capacity: Capacity, growth: float) -> None:
+    def __init__(self, settings: Settings, capacity: StepCapacity, growth: float) -> None:
         """Coarsens the ladders until there are few enough, or they have only their ends left."""
         while True:
             self._choose(settings, capacity, growth)
@@ -97,19 +97,19 @@ class Buckets(ABC):
             growth *= min(growth, 1.5)
 
     @abstractmethod
-    def _choose(self, settings: Settings, capacity: Capacity, growth: float) -> None: ...
+    def _choose(self, settings: Settings, capacity: StepCapacity, growth: float) -> None: ...
 
     @abstractmethod
     def plan(self, segments: list[Segment]) -> list[Pass]: ...
 
 
-class Packed(Buckets):
+class PackedBuckets(Buckets):
     """For kernels that read lengths on the device: only the rows are padded, in one pass."""
 
-    def __init__(self, settings: Settings, capacity: Capacity) -> None:
+    def __init__(self, settings: Settings, capacity: StepCapacity) -> None:
         super().__init__(settings, capacity, growth=1.125)
 
-    def _choose(self, settings: Settings, capacity: Capacity, growth: float) -> None:
+    def _choose(self, settings: Settings, capacity: StepCapacity, growth: float) -> None:
         def bucket(rows: int, queries: int) -> Bucket:
             sequences = min(rows, capacity.sequences)
             return Bucket(sequences, queries, sequences * capacity.context_pages, rows)
@@ -131,13 +131,13 @@ class Packed(Buckets):
         return [Pass(self._by_rows[padded, decodes], list(range(len(segments))))]
 
 
-class Grid(Buckets):
+class GridBuckets(Buckets):
     """Sequences by queries by pages. Decoding, drafts and prompts may each need a pass."""
 
-    def __init__(self, settings: Settings, capacity: Capacity) -> None:
+    def __init__(self, settings: Settings, capacity: StepCapacity) -> None:
         super().__init__(settings, capacity, growth=2)
 
-    def _choose(self, settings: Settings, capacity: Capacity, growth: float) -> None:
+    def _choose(self, settings: Settings, capacity: StepCapacity, growth: float) -> None:
         prompts = ladder(settings.prompt_bucket, capacity.queries, growth)
         drafts = [queries for queries in DRAFT_QUERIES if queries < prompts[0]]
         self._queries = sorted({1, *drafts, *prompts})

@@ -12,8 +12,8 @@ from torch import Tensor
 from nereid.devices.base import Device, Work
 from nereid.engine.runners.base import ShapeStats
 from nereid.engine.runners.buckets import fit, ladder
-from nereid.engine.runners.chooser import Chooser, padded
-from nereid.engine.runners.shapes import Shapes
+from nereid.engine.runners.device_sampler import DeviceSampler, padded
+from nereid.engine.runners.shape_cache import ShapeCache
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.model.decoder import Decoder
 from nereid.options import MAX_TOP_LOG_PROBS
@@ -26,11 +26,11 @@ class HeadStages(NamedTuple):
     project: Work
     project_and_choose_best: Work
     find_likeliest: Work
-    chooser: Chooser
-    describe_chosen: Work
+    sampler: DeviceSampler
+    score_chosen: Work
 
 
-class Head:
+class StaticHead:
     def __init__(
         self,
         device: Device,
@@ -42,7 +42,7 @@ class Head:
         self._device, self._decoder, self._states = device, decoder, states
         vocab_size = decoder.head.outputs
         self._sizes = ladder(1, most_rows, 4)
-        self.shapes = Shapes("rows of logits:", self._sizes[::-1], self._prepare, shape_stats)
+        self.shapes = ShapeCache("rows of logits:", self._sizes[::-1], self._prepare, shape_stats)
         self._choose_best = device.compile(decoder.ops.sampling.choose_best)
         floats = partial(torch.zeros, dtype=torch.float32, device=states.device)
         integers = partial(torch.zeros, dtype=torch.int32, device=states.device)
@@ -89,15 +89,15 @@ class Head:
     def _draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
         size, stages = self._begin([draw.row for draw in draws])
         results = [self._chosen]
-        if any(draw.describes for draw in draws):
+        if any(draw.wants_log_probs for draw in draws):
             stages.project()
             stages.find_likeliest()
-            stages.chooser.choose(draws)
-            stages.describe_chosen()
+            stages.sampler.choose(draws)
+            stages.score_chosen()
             results += [self._log_probs, self._top_ids, self._top_log_probs]
         elif any(draw.edits or draw.cutoffs.temperature for draw in draws):
             stages.project()
-            stages.chooser.choose(draws)
+            stages.sampler.choose(draws)
         else:
             stages.project_and_choose_best()
         torch.clamp(self._chosen, min=0, out=self.tokens)
@@ -121,8 +121,8 @@ class Head:
             device.record(lambda: scores.copy_(logits()), ops),
             device.record(lambda: self._choose_best(logits(), chosen), ops),
             record(_find_likeliest, scores, all_log_probs, *tops),
-            Chooser(device, ops, self._scores[: size + 1], chosen),
-            record(_describe_chosen, all_log_probs, chosen, self._log_probs[:size]),
+            DeviceSampler(device, ops, self._scores[: size + 1], chosen),
+            record(_score_chosen, all_log_probs, chosen, self._log_probs[:size]),
         )
 
 
@@ -132,7 +132,7 @@ def _find_likeliest(logits: Tensor, all_log_probs: Tensor, ids: Tensor, log_prob
     log_probs.copy_(top.values)
 
 
-def _describe_chosen(all_log_probs: Tensor, chosen: Tensor, log_probs: Tensor) -> None:
+def _score_chosen(all_log_probs: Tensor, chosen: Tensor, log_probs: Tensor) -> None:
     log_probs.copy_(all_log_probs.gather(1, chosen.clamp(min=0)[:, None].long()))
 
 

@@ -1,4 +1,4 @@
-"""Fills the decoder's image tables for a pass, in the order in which `Columns` numbers the rows."""
+"""Fills the decoder's image tables for a pass, in the order that `BatchBuilder` gives the rows."""
 
 import torch
 

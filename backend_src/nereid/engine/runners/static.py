@@ -13,11 +13,11 @@ from torch import Tensor
 
 from nereid.devices.base import Device, Work
 from nereid.engine.runners.base import Runner
-from nereid.engine.runners.batches import Columns, page_copies
-from nereid.engine.runners.buckets import Bucket, Capacity, Grid, Packed, fit
-from nereid.engine.runners.head import Head
+from nereid.engine.runners.batches import BatchBuilder, page_copies
+from nereid.engine.runners.buckets import Bucket, GridBuckets, PackedBuckets, StepCapacity, fit
+from nereid.engine.runners.head import StaticHead
 from nereid.engine.runners.images import first_image_position, load_image_rows
-from nereid.engine.runners.shapes import Shapes
+from nereid.engine.runners.shape_cache import ShapeCache
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.sequence import Segment
 from nereid.model.decoder import Decoder
@@ -28,13 +28,13 @@ MOVES = [16, 256]
 
 
 class StaticRunner(Runner):
-    draws = True
+    can_draw = True
 
     def __init__(
         self,
         device: Device,
         decoder: Decoder,
-        capacity: Capacity,
+        capacity: StepCapacity,
         taps: tuple[int, ...] = (),
         state_count: int = 0,
         lora: LoraBuffers | None = None,
@@ -45,7 +45,7 @@ class StaticRunner(Runner):
         self._uncompiled = decoder
         self._decoder = replace(decoder, run_layer=device.compile(decoder.run_layer))
         self._is_grid = ops.layout == "grid"
-        self.buckets = (Grid if self._is_grid else Packed)(device.settings, capacity)
+        self.buckets = (GridBuckets if self._is_grid else PackedBuckets)(device.settings, capacity)
         self.capacity = capacity
         self.cache = decoder.make_cache(self.page_count + 1, state_count + 1)
 
@@ -58,13 +58,15 @@ class StaticRunner(Runner):
         # The last row takes every state that is not wanted.
         shape = (1 + len(taps), capacity.rows + 1, decoder.spec.hidden_size)
         self._states = list(torch.zeros(shape, dtype=ops.dtype, device=ops.device))
-        self._head = Head(device, decoder, self._states[0], capacity.sequences, self.shape_stats)
+        self._head = StaticHead(
+            device, decoder, self._states[0], capacity.sequences, self.shape_stats
+        )
 
         # Largest first, so that the others' graphs fit in the memory that it takes.
         by_size = sorted(self.buckets.all, key=lambda bucket: (-bucket.rows, -bucket.pages))
-        self._passes = Shapes("a step of", by_size, self._record, self.shape_stats)
-        self._moves = Shapes("moves of slots:", MOVES, self._prepare_moves, self.shape_stats)
-        kinds: list[Shapes[Any, Any]] = [self._head.shapes, self._moves, self._passes]
+        self._passes = ShapeCache("a step of", by_size, self._record, self.shape_stats)
+        self._moves = ShapeCache("moves of slots:", MOVES, self._prepare_moves, self.shape_stats)
+        kinds: list[ShapeCache[Any, Any]] = [self._head.shapes, self._moves, self._passes]
         self._shapes = [(kind, key) for kind in kinds for key in kind.keys]
         self.shape_count = len(self._shapes)
 
@@ -117,11 +119,11 @@ class StaticRunner(Runner):
             some = moves[first : first + MOVES[-1]]
             self._moves[fit(MOVES, len(some)) or MOVES[-1]](table, some)
 
-    def rehearse(self, rows: int) -> None:
+    def dummy_step(self, rows: int) -> None:
         """A step to be timed, with sampling on the device. Rows past a full batch are drafts."""
         count = min(rows, self.capacity.sequences)
         length = min(rows // count, self.capacity.queries, PAGE_SIZE)
-        self.submit(self._rehearsed(count, length))
+        self.submit(self._dummy_segments(count, length))
         self.draw([Draw(row) for row in range(count * length)])()
 
     def _prepare_moves(self, count: int) -> Callable[[int, list[tuple[int, int]]], None]:
@@ -158,16 +160,16 @@ class StaticRunner(Runner):
         for states, result in zip(self._states, results, strict=True):
             states.index_copy_(0, state_rows.long(), result)
 
-    def _blank(self, bucket: Bucket) -> Columns:
+    def _blank(self, bucket: Bucket) -> BatchBuilder:
         columns = self._padded(bucket, 0, [], [])
         columns.pad_pages(bucket.pages, self.page_count)
         return columns
 
     def _padded(
         self, bucket: Bucket, table: int, segments: list[Segment], state_rows: Sequence[int]
-    ) -> Columns:
+    ) -> BatchBuilder:
         """A pass's padded inputs. `output_rows` holds where each row's state is to be written."""
-        columns = Columns(
+        columns = BatchBuilder(
             image_position=first_image_position(self._decoder), has_lora=self.lora is not None
         )
         spare, has_states = self.page_count, self.state_count > 0
@@ -188,6 +190,6 @@ class StaticRunner(Runner):
         columns.parents = []  # their number varies, and static ops read the ancestors
         return columns
 
-    def _upload(self, table: int, columns: Columns) -> None:
+    def _upload(self, table: int, columns: BatchBuilder) -> None:
         values = columns.packed()
         self._device.upload(self._inputs[table][: len(values)], values)

@@ -25,7 +25,7 @@ WORKING_BYTES = GIB
 
 class TenstorrentRunner(Runner):
     page_size = BLOCK_SIZE
-    can_move = has_every_row = False
+    can_move = gives_hidden_states = False
     can_chunk = False  # a prompt can resume only at the start of a block
 
     def __init__(self, device: Tenstorrent, checkpoint: Checkpoint) -> None:
@@ -38,18 +38,18 @@ class TenstorrentRunner(Runner):
         self.can_reuse_prefixes = self._model.reuses_prefixes
         self.shape_count = self._model.warm_up_steps
         # Each running sequence's row, and the list of pages with which it was admitted.
-        self._seats: dict[scheduled.Sequence, tuple[int, list[int]]] = {}
+        self._rows: dict[scheduled.Sequence, tuple[int, list[int]]] = {}
 
     def warm(self, shape: int) -> None:
         self._model.warm(shape, self._width)
 
     def submit(self, segments: list[Segment]) -> list[Tensor]:
         # The scheduler drops that list when the sequence ends or is preempted, not when it pauses.
-        self._seats = {each: seat for each, seat in self._seats.items() if each.pages is seat[1]}
+        self._rows = {each: held for each, held in self._rows.items() if each.pages is held[1]}
         self.shape_stats = ShapeStats()
         step = {segment.sequence: segment for segment in segments if segment.sequence}
         # A prompt may share a page that this step fills: by decoding, or for an earlier prompt.
-        logits = self._decode({each: step[each] for each in step if each in self._seats})
+        logits = self._decode({each: step[each] for each in step if each in self._rows})
         self._logits = [
             logits[each] if each in logits else self._prefill(each, step[each]) for each in step
         ]
@@ -68,7 +68,7 @@ class TenstorrentRunner(Runner):
         tokens = torch.zeros(count, dtype=torch.int32)
         positions = torch.full_like(tokens, -1)
         tables = torch.zeros(count, self._width, dtype=torch.int32)
-        rows = {sequence: self._seats[sequence][0] for sequence in step}
+        rows = {sequence: self._rows[sequence][0] for sequence in step}
         for sequence, segment in step.items():
             row, (token,) = rows[sequence], segment.tokens
             tokens[row], positions[row], tables[row] = token, segment.cached, self._table(segment)
@@ -79,8 +79,8 @@ class TenstorrentRunner(Runner):
 
     def _prefill(self, sequence: scheduled.Sequence, segment: Segment) -> Tensor:
         """One prompt a call, because the model may batch several and then ignore their prefixes."""
-        row = min(set(range(self._model.rows)) - {row for row, _ in self._seats.values()})
-        self._seats[sequence] = (row, sequence.pages)
+        row = min(set(range(self._model.rows)) - {row for row, _ in self._rows.values()})
+        self._rows[sequence] = (row, sequence.pages)
         return self._model.prefill(row, sequence.tokens, segment.cached, self._table(segment))
 
     def _table(self, segment: Segment) -> Tensor:

@@ -14,7 +14,7 @@ from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch, TokenChoice
 from nereid.engine.search.generation import Generation, dead_end
 from nereid.engine.search.rows import Row, log_softmax, ranked
-from nereid.engine.tree import Tree
+from nereid.engine.tree import DraftTree
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Beams(Generation):
         for branch in self.branches:
             branch.paused = branch in self._offers or not branch.is_ready
 
-    def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
+    def advance(self, branch: Branch, logits: Sequence[Row], draft: DraftTree) -> list[Output]:
         if not np.isfinite(logits[0].max()):
             raise dead_end(logits[0])
         log_probs = log_softmax(logits[0])
@@ -82,7 +82,7 @@ class Beams(Generation):
         for rank, (total, token, parent) in enumerate(candidates[: self._considered]):
             if len(survivors) == self._width:
                 break
-            choice = self._described(parent.consider(token), self._offers[parent].log_probs)
+            choice = self._with_log_probs(parent.consider(token), self._offers[parent].log_probs)
             choices = [*self._live[parent].choices, choice]
             hypothesis = Hypothesis(choices, total, total / len(choices) ** self._length_penalty)
             if not choice.finish_reason:

@@ -15,7 +15,7 @@ from nereid.engine.search.rows import Row
 from nereid.engine.search.thoughts import ThinkingBudget
 from nereid.engine.search.token_masks import including
 from nereid.engine.sequence import Sequence
-from nereid.engine.tree import Tree
+from nereid.engine.tree import DraftTree
 from nereid.ops.state_slots import NO_SLOT
 from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer
@@ -59,13 +59,13 @@ class Branch(Sequence):
         return len(self.tokens) + self.forgotten
 
     @property
-    def made(self) -> int:
+    def generated(self) -> int:
         return len(self.tokens) + self.forgotten - len(self.request.prompt)
 
     @property
     def room(self) -> int:
         """How many more tokens may be computed on top of these. Negative if not even these."""
-        room, window = self.request.max_tokens - self.made - 1, self.request.window
+        room, window = self.request.max_tokens - self.generated - 1, self.request.window
         return min(room, window.size - len(self.tokens)) if window else room
 
     def forget_excess(self) -> None:
@@ -86,10 +86,14 @@ class Branch(Sequence):
 
     def supplied_draft(self) -> list[int]:
         """What is left of the request's own draft, while the reply keeps to it."""
-        draft, made = self.request.supplied_draft, self.made
-        if self.index or self.forgotten or made >= len(draft):
+        draft, generated = self.request.supplied_draft, self.generated
+        if self.index or self.forgotten or generated >= len(draft):
             return []
-        return draft[made:] if self.tokens[len(self.request.prompt) :] == draft[:made] else []
+        return (
+            draft[generated:]
+            if self.tokens[len(self.request.prompt) :] == draft[:generated]
+            else []
+        )
 
     def scores(self, row: Row) -> Row:
         if not (edits := self.edits()):
@@ -113,7 +117,7 @@ class Branch(Sequence):
         edits = self._edits_after(self._penalties, self.tokens, 0) or Edits()
         return Edits(edits.biases, edits.seen, edits.penalties, allowed)
 
-    def draft_edits(self, draft: Tree) -> list[Edits | None]:
+    def draft_edits(self, draft: DraftTree) -> list[Edits | None]:
         """`edits` after each node of a draft, were it accepted, for a branch with no grammar."""
         tail = self.tokens[-MAX_WORD_TOKENS:]
         paths = [(self._penalties, tail)]
@@ -126,22 +130,22 @@ class Branch(Sequence):
         return [self._edits_after(own, path, len(path) - len(tail)) for own, path in paths[1:]]
 
     def _edits_after(self, own: penalties.Penalties, tokens: list[int], depth: int) -> Edits | None:
-        if self.request.min_tokens and self.made + depth < self.request.min_tokens:
+        if self.request.min_tokens and self.generated + depth < self.request.min_tokens:
             edits = own.edits(tokens)
             return Edits([*edits.biases, self._end_bans], edits.seen, edits.penalties)
         return own.edits(tokens) if own.active else None
 
     def consider(self, token: int) -> TokenChoice:
         """What would follow from this token. Nothing changes until `take`."""
-        request, made = self.request, self.made + 1
+        request, generated = self.request, self.generated + 1
         if token in request.eos_ids or self.must_end:
             return TokenChoice(token, "eos", len(self._text_of(token)), None)
         if token in request.stop_ids:
             return TokenChoice(token, "stop", len(self._text_of(token)), None)
         stops = copy.copy(self._stops) if self._stops else None
-        if stops and stops.add(self._text_of(token), made >= request.min_tokens):
+        if stops and stops.add(self._text_of(token), generated >= request.min_tokens):
             return TokenChoice(token, "stop", stops.held, None)
-        if made == request.max_tokens:
+        if generated == request.max_tokens:
             return TokenChoice(token, "length", 0, None)
         return TokenChoice(token, "", stops.held if stops else 0, stops)
 
@@ -154,7 +158,7 @@ class Branch(Sequence):
 
     def take_if_uneventful(self, token: int) -> bool:
         """`consider` and `take` at once, if nothing reads the text and the token ends nothing."""
-        is_last = self.made + 1 == self.request.max_tokens
+        is_last = self.generated + 1 == self.request.max_tokens
         if self._stops or self.constraint or is_last or token in self._end_ids:
             return False
         self.tokens.append(token)

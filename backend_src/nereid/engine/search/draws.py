@@ -32,7 +32,7 @@ class Draw(Struct, gc=False):
     cutoffs: Cutoffs = Cutoffs()
     chance: float = 0  # from [0, 1)
     edits: Edits | None = None
-    describes: bool = False  # log probabilities are wanted
+    wants_log_probs: bool = False  # log probabilities are wanted
 
 
 class Drawn(Struct, gc=False):

@@ -12,7 +12,7 @@ from nereid.engine.scheduler import Scheduler
 from nereid.engine.search.branch import Branch, TokenChoice
 from nereid.engine.search.draws import Draw, Drawn
 from nereid.engine.search.rows import Row, log_softmax, ranked
-from nereid.engine.tree import Tree
+from nereid.engine.tree import DraftTree
 from nereid.errors import InvalidRequest, NereidError
 from nereid.ops.cutoffs import NOT_FINITE
 
@@ -32,7 +32,7 @@ class Generation:
         root.paused = root.constraint is not None or self.request.lora is not None
         scheduler.add(root)
 
-    def advance(self, branch: Branch, logits: Sequence[Row], draft: Tree) -> list[Output]:
+    def advance(self, branch: Branch, logits: Sequence[Row], draft: DraftTree) -> list[Output]:
         """`logits` has a row for the branch's last token, then one for each node of the draft."""
         raise NotImplementedError
 
@@ -40,11 +40,11 @@ class Generation:
         """In place of `advance`, for an embedding."""
         raise NotImplementedError
 
-    def draws(self, branch: Branch, first_row: int, draft: Tree) -> list[Draw] | None:
+    def draws(self, branch: Branch, first_row: int, draft: DraftTree) -> list[Draw] | None:
         """How a device can choose from those rows itself, or None if the logits must come back."""
         return None
 
-    def take(self, branch: Branch, drawn: Sequence[Drawn], draft: Tree) -> list[Output]:
+    def take(self, branch: Branch, drawn: Sequence[Drawn], draft: DraftTree) -> list[Output]:
         """As `advance`, with the results of `draws`."""
         raise NotImplementedError
 
@@ -104,7 +104,7 @@ class Generation:
         self.branches.append(child)
         return child
 
-    def _described(self, choice: TokenChoice, log_probs: Row) -> TokenChoice:
+    def _with_log_probs(self, choice: TokenChoice, log_probs: Row) -> TokenChoice:
         alternatives = self._likeliest(log_probs)
         return structs.replace(
             choice, log_prob=float(log_probs[choice.token]), alternatives=alternatives

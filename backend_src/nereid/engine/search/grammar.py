@@ -32,7 +32,7 @@ REMEMBERED_GUIDES = 128
 
 
 @dataclass(frozen=True)
-class Mask:
+class GrammarMask:
     allowed: TokenMask
     may_end: bool
     must_end: bool
@@ -114,7 +114,7 @@ class Constraint:
         return False
 
     @property
-    def mask(self) -> Mask:
+    def mask(self) -> GrammarMask:
         mask = self._mask.result()
         assert mask
         return mask
@@ -136,11 +136,11 @@ class Constraint:
     def _submit(self, pool: ThreadPoolExecutor, is_second_try: bool = False) -> None:
         usual = threading.stack_size(STACK_BYTES)  # a pool starts its threads as work comes
         try:
-            self._mask: Future[Mask | None] = pool.submit(self._run, is_second_try)
+            self._mask: Future[GrammarMask | None] = pool.submit(self._run, is_second_try)
         finally:
             threading.stack_size(usual)
 
-    def _run(self, is_second_try: bool) -> Mask | None:
+    def _run(self, is_second_try: bool) -> GrammarMask | None:
         try:
             if self._screen and not self._screen(is_second_try):
                 return None
@@ -148,10 +148,10 @@ class Constraint:
         except Exception as error:  # it must end this request, and not the engine
             raise as_request_error(error) from None
 
-    def _work(self, reach: Callable[[], LLMatcher]) -> Mask:
+    def _work(self, reach: Callable[[], LLMatcher]) -> GrammarMask:
         self._started = time.monotonic()
         self._matcher = matcher = reach()
         # llguidance has a spare bit, and so a word more if the vocabulary fills the last.
         bits = np.frombuffer(allowed_tokens(matcher), np.int32, self._grammars.mask_words)
         allowed = excluding(bits, self.eos_ids)  # the request has its own say in which end it
-        return Mask(allowed, matcher.is_accepting(), must_end=not allowed.any())
+        return GrammarMask(allowed, matcher.is_accepting(), must_end=not allowed.any())

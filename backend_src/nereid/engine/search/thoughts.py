@@ -5,7 +5,7 @@ import copy
 import numpy as np
 
 from nereid.engine.request import Request
-from nereid.engine.search.grammar import Constraint, Grammars, Mask
+from nereid.engine.search.grammar import Constraint, GrammarMask, Grammars
 from nereid.engine.search.guides import GUIDE_RULE
 from nereid.engine.search.token_masks import including
 from nereid.text.lark import ANY_TEXT, MARK, literal, quoted
@@ -62,20 +62,20 @@ class ThinkingBudget:
         self._budget, self._thought, self._guide = budget, thought, guide
         self._tokenizer = tokenizer
         everything = np.full(grammars.mask_words, -1, np.int32)
-        self._free = Mask(everything, may_end=True, must_end=False)
+        self._free = GrammarMask(everything, may_end=True, must_end=False)
 
     def is_ready(self) -> bool:
         return self._guide is None or self._guide.is_ready()
 
     @property
-    def mask(self) -> Mask:
+    def mask(self) -> GrammarMask:
         usual = self._guide.mask if self._guide else self._free
         if not self._thought.is_open or self._thought.tokens < self._budget:
             return usual
         closing = self._tokenizer.fragment(self._thought.unwritten_closing)
         allowed = including(np.zeros_like(usual.allowed), closing[:1]) & usual.allowed
         # The guide may first need the rest of a character.
-        return Mask(allowed, may_end=False, must_end=False) if allowed.any() else usual
+        return GrammarMask(allowed, may_end=False, must_end=False) if allowed.any() else usual
 
     def after(self, token: int, is_forked: bool) -> "Constraint | ThinkingBudget | None":
         following = copy.copy(self)

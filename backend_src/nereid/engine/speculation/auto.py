@@ -9,7 +9,7 @@ from itertools import accumulate
 from nereid.engine.search.branch import Branch
 from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import Drafter, DraftRequest, LevelDrafter
-from nereid.engine.tree import ROOT, Tree
+from nereid.engine.tree import ROOT, DraftTree
 
 NODES = 23
 # If one more row costs this share of a whole token, the machine is busy and nothing is drafted.
@@ -34,15 +34,15 @@ class Acceptance:
     def __init__(self) -> None:
         self._hits, self._trials = [0] * (self.LEVELS + 1), [0] * (self.LEVELS + 1)
 
-    def calibrated(self, tree: Tree) -> Tree:
-        result = Tree()
+    def calibrated(self, tree: DraftTree) -> DraftTree:
+        result = DraftTree()
         for parent, token, claim in zip(tree.parents, tree.tokens, tree.confidences, strict=True):
             level = int(claim * self.LEVELS)
             rate = (self._hits[level] + self.TRUST * claim) / (self._trials[level] + self.TRUST)
             result.add(parent, token, rate)
         return result
 
-    def record(self, tree: Tree, tokens: list[int]) -> None:
+    def record(self, tree: DraftTree, tokens: list[int]) -> None:
         """Scores a draft against the tokens that followed, its unverified nodes included."""
         truth = dict(zip([ROOT, *tree.follow(tokens)], tokens, strict=False))
         for parent, token, claim in zip(tree.parents, tree.tokens, tree.confidences, strict=True):
@@ -58,16 +58,16 @@ class DraftRecord:
     credit: float = FIRST_CREDIT  # steps that the network has saved, less what it has cost
     has_asked: bool = False
     known: int = 0
-    proposals: list[tuple[Acceptance, Tree]] = field(default_factory=list)
+    proposals: list[tuple[Acceptance, DraftTree]] = field(default_factory=list)
 
 
-class Auto:
+class AutoSpeculation:
     def __init__(self, cost: StepCost, ngram: Drafter, network: LevelDrafter | None) -> None:
         self.cost, self._ngram, self._network = cost, ngram, network
         self._records: dict[Branch, DraftRecord] = defaultdict(DraftRecord)
         self.unscored: set[Branch] = set()  # whose proposals await the tokens that follow
 
-    def propose(self, asks: list[DraftRequest], rows: int) -> dict[Branch, Tree]:
+    def propose(self, asks: list[DraftRequest], rows: int) -> dict[Branch, DraftTree]:
         """Gives each branch the draft that pays. The step has `rows` rows without them."""
         if self._is_busy(rows):
             return {}
@@ -126,13 +126,13 @@ class Auto:
         return (fuller - plain) / 4 > BUSY * plain / rows
 
     def _ask_network(
-        self, asks: list[DraftRequest], trees: dict[Branch, Tree], step_seconds: float
+        self, asks: list[DraftRequest], trees: dict[Branch, DraftTree], step_seconds: float
     ) -> list[Branch]:
         if not (self._network and asks):
             return []
         # A further level gains a token about half as often as its parent is right.
         floor = 2 * self._network.level_seconds / step_seconds
-        asks = [replace(ask, floor=floor, tree=Tree()) for ask in asks]
+        asks = [replace(ask, floor=floor, tree=DraftTree()) for ask in asks]
         started = time.perf_counter()
         self._network.propose(asks)
         steps_spent = (time.perf_counter() - started) / step_seconds

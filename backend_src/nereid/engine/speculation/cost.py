@@ -31,10 +31,10 @@ class StepCost:
     def measure(cls, runner: Runner) -> "StepCost":
         def timed(rows: int) -> float:
             started = time.perf_counter()
-            runner.rehearse(rows)
+            runner.dummy_step(rows)
             return time.perf_counter() - started
 
-        runner.rehearse(1)
+        runner.dummy_step(1)
         best: dict[int, float] = {}
         deadline = time.monotonic() + PATIENCE_SECONDS
         for _ in range(ROUNDS):

@@ -15,7 +15,7 @@ from nereid.engine.runners.base import Runner
 from nereid.engine.search.branch import Branch
 from nereid.engine.search.rows import Row, ranked
 from nereid.engine.sequence import Segment
-from nereid.engine.tree import ROOT, Tree
+from nereid.engine.tree import ROOT, DraftTree
 
 GUESSES = 10  # children that a network offers for a node
 
@@ -28,20 +28,20 @@ class DraftRequest:
     nodes: int
     depth: int  # no path may be longer
     floor: float = 0  # a node less likely than this is not worth a further level
-    tree: Tree = field(default_factory=Tree)
+    tree: DraftTree = field(default_factory=DraftTree)
 
     def token_at(self, node: int) -> int:
         return self.branch.tokens[-1] if node == ROOT else self.tree.tokens[node]
 
 
 @dataclass(slots=True)
-class Outcome:
+class StepOutcome:
     """What a step computed for one branch. The tensors last only until the next step."""
 
     first_position: int
     rows: list[int]  # in `states`, for the kept tokens from `first_position` on
     states: list[Tensor]  # the final state, then those of the drafter's taps
-    draft: Tree
+    draft: DraftTree
     path: list[int]  # the draft's nodes that were kept
     logits: list[Row]  # the last known token's, then each node's
 
@@ -60,7 +60,7 @@ class Drafter(ABC):
     def before_step(self, segments: list[Segment]) -> None:  # noqa: B027
         """Called with every step's segments, before any draft is asked for."""
 
-    def observe(self, branch: Branch, outcome: Outcome) -> None:  # noqa: B027
+    def observe(self, branch: Branch, outcome: StepOutcome) -> None:  # noqa: B027
         pass
 
     def after_step(self) -> None:  # noqa: B027

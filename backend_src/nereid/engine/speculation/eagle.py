@@ -13,7 +13,7 @@ from nereid.engine.sequence import Segment
 from nereid.engine.speculation.drafter import (
     DraftRequest,
     Guesses,
-    Outcome,
+    StepOutcome,
     likeliest,
 )
 from nereid.engine.speculation.features import FeatureDrafter
@@ -42,7 +42,7 @@ class Eagle(FeatureDrafter):
         self._cache = network.kv_cache(page_count)
         self._contexts: dict[Branch, EagleContext] = {}
 
-    def observe(self, branch: Branch, outcome: Outcome) -> None:
+    def observe(self, branch: Branch, outcome: StepOutcome) -> None:
         context = self._contexts.setdefault(branch, EagleContext(outcome.first_position))
         if context.end != outcome.first_position:
             context.unread = []

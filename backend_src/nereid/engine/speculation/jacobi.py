@@ -1,7 +1,7 @@
 """Fixed-point iteration: what the model made of the last window is the guess for the next."""
 
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import Drafter, DraftRequest, Outcome
+from nereid.engine.speculation.drafter import Drafter, DraftRequest, StepOutcome
 
 
 class Jacobi(Drafter):
@@ -17,7 +17,7 @@ class Jacobi(Drafter):
             window = self._guesses.get(ask.branch, []) + filler(ask.branch, size)
             ask.tree.add_chain(window[:size])
 
-    def observe(self, branch: Branch, outcome: Outcome) -> None:
+    def observe(self, branch: Branch, outcome: StepOutcome) -> None:
         unsettled = outcome.logits[len(outcome.path) + 1 :]
         self._guesses[branch] = [int(row.argmax()) for row in unsettled]
 

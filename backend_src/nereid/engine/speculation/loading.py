@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nereid.devices import Device
-from nereid.engine.memory import Footprint, PoolSize
-from nereid.engine.runners.choice import make_runner
+from nereid.engine.memory import DrafterFootprint, PoolSize
+from nereid.engine.runners.factory import make_runner
 from nereid.engine.speculation.draft_model import CATCH_UP_TOKENS, DraftModel
 from nereid.engine.speculation.drafter import LevelDrafter
 from nereid.engine.speculation.eagle import Eagle
@@ -38,7 +38,7 @@ class OpenedDrafter:
 
     name: str
     kind: str
-    footprint: Footprint
+    footprint: DrafterFootprint
     make: Callable[[Network, PoolSize], LevelDrafter]  # takes the size of its own pools
 
     def load(self, model: Network, model_pool: PoolSize) -> LevelDrafter:
@@ -80,7 +80,7 @@ def _open(name: str, target: Checkpoint, device: Device) -> OpenedDrafter:
         return drafter
 
     spec = eagle_spec(config, target.spec) if kind == "eagle" else None
-    return OpenedDrafter(name, kind, Footprint(weights.parameter_count, spec), make)
+    return OpenedDrafter(name, kind, DrafterFootprint(weights.parameter_count, spec), make)
 
 
 def _small_model(name: str, small: Checkpoint, target: Checkpoint, device: Device) -> OpenedDrafter:
@@ -94,7 +94,7 @@ def _small_model(name: str, small: Checkpoint, target: Checkpoint, device: Devic
         runner = make_runner(device, network, pool, prompt_tokens=CATCH_UP_TOKENS)
         return DraftModel(runner, spec, target.spec.vocab_size)
 
-    return OpenedDrafter(name, "draft", Footprint(small.weights.parameter_count, spec), make)
+    return OpenedDrafter(name, "draft", DrafterFootprint(small.weights.parameter_count, spec), make)
 
 
 def _open_weights(folder: Folder) -> Weights:

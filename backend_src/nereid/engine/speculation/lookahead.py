@@ -9,9 +9,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import Drafter, DraftRequest, Outcome
+from nereid.engine.speculation.drafter import Drafter, DraftRequest, StepOutcome
 from nereid.engine.speculation.jacobi import filler
-from nereid.engine.tree import ROOT, Tree
+from nereid.engine.tree import ROOT, DraftTree
 
 POOLED_PROMPT_TOKENS = 2048
 POOLED_FOR_EACH_TOKEN = 16
@@ -20,7 +20,7 @@ POOLED_FOR_EACH_TOKEN = 16
 @dataclass
 class JacobiWindow:
     columns: list[tuple[int, int]] = field(default_factory=list)  # (older, newer)
-    draft: Tree | None = None
+    draft: DraftTree | None = None
     tips: list[int] = field(default_factory=list)  # the newer row's nodes in the draft
     # What has followed each token, the latest last.
     pool: dict[int, list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
@@ -52,7 +52,7 @@ class Lookahead(Drafter):
             for rest in reversed(window.pool.get(ask.branch.tokens[-1], [])):
                 tree.add_chain(rest[: min(ask.depth, ask.nodes - len(tree))])
 
-    def observe(self, branch: Branch, outcome: Outcome) -> None:
+    def observe(self, branch: Branch, outcome: StepOutcome) -> None:
         window = self._windows.get(branch)
         if window and outcome.draft is window.draft:
             for column, tip in enumerate(window.tips):

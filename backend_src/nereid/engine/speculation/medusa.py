@@ -14,7 +14,7 @@ from nereid.model.decoder import Decoder
 from nereid.model.weights.stored import Weights
 from nereid.ops.interface import Matrix
 
-Head = tuple[list[Matrix], Matrix]  # its blocks, and its output layer
+MedusaHead = tuple[list[Matrix], Matrix]  # its blocks, and its output layer
 
 
 class Medusa(StateHeads):
@@ -40,9 +40,9 @@ class Medusa(StateHeads):
 
         self.grow(asks, expand)
 
-    def _load_original(self, config: dict[str, Any], weights: Weights) -> list[Head]:
+    def _load_original(self, config: dict[str, Any], weights: Weights) -> list[MedusaHead]:
         hidden, vocab = self.target.spec.hidden_size, self.target.spec.vocab_size
-        depth, heads = config.get("medusa_num_layers", 1), list[Head]()
+        depth, heads = config.get("medusa_num_layers", 1), list[MedusaHead]()
         has_outputs = f"0.{depth}.weight" in weights
         # Counted from the tensors, because published configs give too few.
         while f"{(h := len(heads))}.0.linear.weight" in weights:
@@ -53,7 +53,7 @@ class Medusa(StateHeads):
             heads.append((blocks, head))
         return heads
 
-    def _load_vllm(self, config: dict[str, Any], weights: Weights) -> list[Head]:
+    def _load_vllm(self, config: dict[str, Any], weights: Weights) -> list[MedusaHead]:
         hidden, vocab = self.target.spec.hidden_size, self.target.spec.vocab_size
         kept = config.get("truncated_vocab_size") or vocab
         if kept < vocab:
@@ -71,7 +71,7 @@ class Medusa(StateHeads):
         if config.get("original_lm_head"):
             shared = output("lm_head" if "lm_head.weight" in weights else "lm_heads.0")
         biased, depth = config.get("medusa_fc_bias", False), config.get("num_hidden_layers", 1)
-        heads: list[Head] = []
+        heads: list[MedusaHead] = []
         while f"blocks.{len(heads)}.layers.0.weight" in weights:
             modules = [f"blocks.{len(heads)}.layers.{i}" for i in range(depth)]
             blocks = [self.load(weights, module, hidden, hidden, biased) for module in modules]

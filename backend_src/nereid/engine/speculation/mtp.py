@@ -18,7 +18,7 @@ from nereid.engine.runners.base import to_host
 from nereid.engine.runners.batches import make_batch, page_copies
 from nereid.engine.search.branch import Branch
 from nereid.engine.sequence import Segment
-from nereid.engine.speculation.drafter import DraftRequest, Guesses, Outcome, likeliest
+from nereid.engine.speculation.drafter import DraftRequest, Guesses, StepOutcome, likeliest
 from nereid.engine.speculation.features import FeatureDrafter
 from nereid.model.decoder import Decoder
 from nereid.ops.interface import PAGE_SIZE, Attention
@@ -73,7 +73,7 @@ class Mtp(FeatureDrafter):
             for _, shared, copy in (copy for segment in own for copy in segment.copies):
                 self._last_states[copy] = self._last_states[shared]
 
-    def observe(self, branch: Branch, outcome: Outcome) -> None:
+    def observe(self, branch: Branch, outcome: StepOutcome) -> None:
         first, states = outcome.first_position, outcome.states[0][outcome.rows]
         end, context = first + len(states), self._context(branch)
         if not context:

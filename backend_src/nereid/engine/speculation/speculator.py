@@ -7,11 +7,11 @@ from nereid.engine.search.branch import Branch
 from nereid.engine.sequence import Segment
 from nereid.engine.speculation import auto
 from nereid.engine.speculation.cost import StepCost
-from nereid.engine.speculation.drafter import Drafter, DraftRequest, LevelDrafter, Outcome
+from nereid.engine.speculation.drafter import Drafter, DraftRequest, LevelDrafter, StepOutcome
 from nereid.engine.speculation.jacobi import Jacobi
 from nereid.engine.speculation.lookahead import Lookahead
 from nereid.engine.speculation.ngram import Ngram
-from nereid.engine.tree import Tree
+from nereid.engine.tree import DraftTree
 from nereid.options import MAX_DRAFT_LENGTH, MAX_DRAFT_ROWS
 
 # The host checks a guided draft, on logits that a device must send it while every sequence waits.
@@ -31,7 +31,7 @@ class Speculator:
         self._reading_logits = {
             name for name, own in self._observers.items() if any(x.reads_logits for x in own)
         }
-        self.auto = auto.Auto(cost, self._drafters["ngram"], network)
+        self.auto = auto.AutoSpeculation(cost, self._drafters["ngram"], network)
 
     @property
     def names(self) -> list[str]:
@@ -52,11 +52,11 @@ class Speculator:
 
     def propose(
         self, step: dict[Branch, Segment], room: Callable[[Segment], int]
-    ) -> dict[Branch, Tree]:
+    ) -> dict[Branch, DraftTree]:
         """The step's drafts. `room` gives the most nodes that a segment can take."""
         if self._network:
             self._network.before_step(list(step.values()))
-        drafts: dict[Branch, Tree] = {}
+        drafts: dict[Branch, DraftTree] = {}
         asks: dict[str, list[DraftRequest]] = defaultdict(list)
         for branch, segment in step.items():
             if branch.tokens[-1] < 0:  # the step is running ahead
@@ -69,7 +69,7 @@ class Speculator:
                 continue
             length = request.options.draft_length
             if supplied := branch.supplied_draft():
-                drafts[branch] = Tree()
+                drafts[branch] = DraftTree()
                 drafts[branch].add_chain(supplied[: min(length or MAX_DRAFT_LENGTH, most, depth)])
             elif request.speculation != "off":
                 drafter = self._drafters.get(request.speculation)
@@ -110,7 +110,7 @@ class Speculator:
         """Whether `observe` has any use for the branch's last step."""
         return branch in self.auto.unscored or bool(self._observers[branch.request.speculation])
 
-    def observe(self, branch: Branch, outcome: Outcome) -> None:
+    def observe(self, branch: Branch, outcome: StepOutcome) -> None:
         for drafter in self._observers[branch.request.speculation]:
             drafter.observe(branch, outcome)
         self.auto.observe(branch)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nereid.engine.search.branch import Branch
-from nereid.engine.speculation.drafter import DraftRequest, LevelDrafter, Outcome
+from nereid.engine.speculation.drafter import DraftRequest, LevelDrafter, StepOutcome
 from nereid.model.decoder import Decoder
 from nereid.model.weights.stored import Weights
 from nereid.ops.interface import Matrix
@@ -30,7 +30,7 @@ class StateHeads(LevelDrafter):
         if states:
             self.propose_from(list(states), torch.stack(list(states.values())))
 
-    def observe(self, branch: Branch, outcome: Outcome) -> None:
+    def observe(self, branch: Branch, outcome: StepOutcome) -> None:
         position = outcome.first_position + len(outcome.rows) - 1
         self._latest[branch] = position, outcome.states[0][outcome.rows[-1]].clone()
 

@@ -20,7 +20,7 @@ NO_EDITS = Edits()
 ENTRIES_A_ROW, SPARE_ENTRY_ROWS = 1024, 8
 
 
-class Chooser:
+class DeviceSampler:
     """For batches of one size. Building it overwrites the scores and the chosen tokens."""
 
     def __init__(self, device: Device, ops: Ops, scores: Tensor, chosen: Tensor) -> None:

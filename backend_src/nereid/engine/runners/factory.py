@@ -8,7 +8,7 @@ from nereid.devices import Device
 from nereid.engine.checks.graphs import check_graphs
 from nereid.engine.memory import PoolSize
 from nereid.engine.runners.base import Runner
-from nereid.engine.runners.buckets import Capacity
+from nereid.engine.runners.buckets import StepCapacity
 from nereid.engine.runners.dynamic import DynamicRunner
 from nereid.engine.runners.static import StaticRunner
 from nereid.errors import StartupError
@@ -28,7 +28,7 @@ def make_runner(
     state_count = pool.states if decoder.spec.cache.state_values else 0
     if not (device.is_static and isinstance(decoder, Decoder)):
         return DynamicRunner(decoder, pool.pages, taps, state_count, lora)
-    capacity = Capacity.of(device.settings, decoder.spec.context_length, pool.pages)
+    capacity = StepCapacity.of(device.settings, decoder.spec.context_length, pool.pages)
     capacity = replace(capacity, prompt_tokens=prompt_tokens or capacity.prompt_tokens)
     make = partial(StaticRunner, device, decoder, capacity, taps, state_count, lora)
     runner = make()

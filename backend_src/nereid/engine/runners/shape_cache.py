@@ -12,7 +12,7 @@ Key = TypeVar("Key", bound=Hashable)
 Ready = TypeVar("Ready")
 
 
-class Shapes(Generic[Key, Ready]):
+class ShapeCache(Generic[Key, Ready]):
     def __init__(
         self, what: str, keys: list[Key], prepare: Callable[[Key], Ready], shape_stats: ShapeStats
     ) -> None:

@@ -10,7 +10,7 @@ from nereid.engine.search.generation import Generation
 from nereid.errors import NereidError
 
 
-class Embedding(Generation):
+class Pooling(Generation):
     def __init__(self, root: Branch, scheduler: Scheduler[Branch]) -> None:
         super().__init__(root, scheduler)
         assert self.request.embedding
