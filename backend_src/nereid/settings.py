@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -12,7 +13,7 @@ from nereid.errors import StartupError
 from nereid.options import MAX_DRAFT_LENGTH, MAX_LORA_NAME, Speculation
 
 MAX_LORAS = 1024  # that requests may name
-_LISTS = ("lora", "model_alias")
+LIST_SETTINGS = ("lora", "model_alias")  # whose flags may be repeated
 # The headings in --help and the reference, each keyed by the first setting under it.
 _SECTIONS = {
     "model": "The model",
@@ -405,12 +406,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def from_environment(cls, **overrides: Any) -> "Settings":
         """An empty variable counts as unset, because compose files pass unset ones that way."""
         values: dict[str, Any] = {n: os.environ.get(variable_for(n)) for n in cls.__struct_fields__}
-        values |= {name: _listed(variable_for(name)) for name in _LISTS}
+        values |= {name: _listed(variable_for(name)) for name in LIST_SETTINGS}
         return build(cls, {k: v for k, v in values.items() if v} | overrides, StartupError)
 
     def as_environment(self) -> dict[str, str]:
         values = {name: getattr(self, name) for name in self.__struct_fields__}
-        values |= {name: json.dumps(values[name]) if values[name] else None for name in _LISTS}
+        values |= {n: json.dumps(values[n]) if values[n] else None for n in LIST_SETTINGS}
         return {variable_for(k): "" if v is None else str(v) for k, v in values.items()}
 
 
@@ -440,6 +441,11 @@ def _listed(variable: str) -> Any:
         return json.loads(text) if text.startswith("[") else re.findall(r"[^,\s][^,]*(?<!\s)", text)
     except ValueError as cause:
         raise StartupError(f"{variable} is not valid JSON: {cause}") from None
+
+
+def user_path(text: str) -> Path:
+    """Expands a leading ~. Path.expanduser would raise for ~draft.png, or a user with no home."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def variable_for(setting: str) -> str:

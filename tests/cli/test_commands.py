@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from nereid.cli.main import main, make_parser
+from nereid.errors import InvalidRequest
+from nereid.serving.update_folder import UpdateFolder
 from nereid.settings import Settings
 from support.server import ROOT
 
@@ -57,3 +59,12 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, failure)
 @pytest.mark.parametrize("words", [("serve", "--config"), ("generate", "Hi", "--image")])
 def test_a_tilde_that_names_no_user_is_part_of_the_files_name(failure, words):
     assert "cannot read ~no such user: No such file" in failure(*words, "~no such user")
+
+
+def test_an_update_folder_may_begin_with_such_a_tilde_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = UpdateFolder("~no such user")
+    with pytest.raises(InvalidRequest, match="--update-dir is not a folder"):
+        folder.find("new")
+    (tmp_path / "~no such user" / "new").mkdir(parents=True)
+    assert folder.find("new").path == str(tmp_path.resolve() / "~no such user" / "new")

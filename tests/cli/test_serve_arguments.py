@@ -89,6 +89,10 @@ def refusal(capsys):
             "m --served-model-name a b",
             {"model": "m", "served_model_name": "a", "model_alias": ("b",)},
         ),
+        (
+            "m --model-alias b --served-model-name a c --model-alias d",
+            {"model": "m", "served_model_name": "a", "model_alias": ("b", "c", "d")},
+        ),
         ("--port 8080", {"api_port": 8080}),
         ("--port 8000", {"api_port": 8000, "http_port": 9000}),
         ("--port 8001", {"api_port": 8001, "grpc_port": 9000}),
@@ -192,6 +196,15 @@ def test_a_file_gives_flags(tmp_path, encoding, newline):
     assert changed("--config c.yaml") == FROM_CONFIG
 
 
+def test_a_null_inside_a_value_is_unset(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "speculative-config: {method: ngram, model: null, prompt_lookup_max: ~}\n"
+        "served-model-name: ['null', null]\nmodel: m"
+    )
+    expected = {"model": "m", "speculation": "ngram", "served_model_name": "null"}
+    assert changed("--config c.yaml") == expected
+
+
 def test_a_flag_wins_over_the_file_and_that_over_a_variable(tmp_path, monkeypatch):
     (tmp_path / "c.yaml").write_text(CONFIG + "check-kernels: true\n")
     for name, value in {"API_PORT": "1", "THREADS": "3", "CHECK_KERNELS": "0"}.items():
@@ -213,6 +226,7 @@ def test_a_flag_wins_over_the_file_and_that_over_a_variable(tmp_path, monkeypatc
         ("api-key: [secret, secret]", "--api-key: expected one value"),
         ("api-key: secret: x", "line 1: not valid YAML"),
         ("model: &a [*a]", "not valid YAML"),
+        ("served-model-name: [a, --trust-remote-code]", "a value cannot begin with -"),
         ("config: c.yaml", "for the command line"),
         ("--port 1", "expected lines such as"),
         ("", "expected lines such as"),

@@ -13,9 +13,16 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 
 class ConfigEntry(NamedTuple):
-    place: str
+    place: str  # the file and the line, for errors
     flag: str
     values: list[str]  # a mapping is one value, in JSON
+
+
+class _TextLoader(yaml.BaseLoader):  # type: ignore[misc]
+    """Keeps every value but a null as text. Others make `off` false, and a revision a number."""
+
+    def construct_scalar(self, node: yaml.ScalarNode) -> str | None:
+        return None if not node.style and node.value in _NULLS else str(node.value)
 
 
 def read_entries(path: Path) -> list[ConfigEntry]:
@@ -33,8 +40,7 @@ def read_entries(path: Path) -> list[ConfigEntry]:
 
 
 def _entries(path: Path) -> Iterator[ConfigEntry]:
-    # This loader keeps every value as text. Others make `off` false, and a revision a number.
-    loader, seen = yaml.BaseLoader(path.read_bytes()), set()
+    loader, seen = _TextLoader(path.read_bytes()), set()
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         raise StartupError(f"{path}: expected lines such as `max-model-len: 8192`")
@@ -46,10 +52,7 @@ def _entries(path: Path) -> Iterator[ConfigEntry]:
         if flag in seen:
             raise StartupError(f"{place}: {key.value} is given twice")
         seen.add(flag)
-        if isinstance(node, yaml.ScalarNode) and not node.style and node.value in _NULLS:
-            continue
         value = loader.construct_document(node)
-        if items := value if isinstance(value, list) else [value]:
-            yield ConfigEntry(
-                place, flag, [x if isinstance(x, str) else json.dumps(x) for x in items]
-            )
+        items = value if isinstance(value, list) else [value]
+        if values := [x if isinstance(x, str) else json.dumps(x) for x in items if x is not None]:
+            yield ConfigEntry(place, flag, values)

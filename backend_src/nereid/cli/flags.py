@@ -2,9 +2,7 @@
 
 import argparse
 import math
-import os
 from collections.abc import Callable, Container, Iterable
-from pathlib import Path
 from typing import Any
 
 from msgspec import inspect
@@ -66,11 +64,6 @@ def connection(arguments: argparse.Namespace) -> dict[str, Any]:
         "api_key": arguments.api_key,
         "tls": Tls(**tls) if any(tls.values()) else None,
     }
-
-
-def user_path(text: str) -> Path:
-    """Expands a leading ~. Path.expanduser would raise for a file called ~draft.png."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def positive(text: str) -> float:

@@ -34,7 +34,7 @@ def gateway(arguments: argparse.Namespace) -> int:
     from nereid.gateway.server import serve
 
     settings = Settings.from_environment(**flags.given(arguments, ("triton_url", *SETTINGS)))
-    if settings.api_key:
-        hide_from_ps(os.getpid(), settings.api_key)
+    if arguments.api_key:
+        hide_from_ps(os.getpid(), arguments.api_key)
     serve(settings)
     return 0

@@ -13,8 +13,8 @@ from typing import Any
 
 from nereid.cli import flags
 from nereid.cli.batch import run
-from nereid.cli.batch.rows import OPTION_FIELDS, as_prompt
-from nereid.settings import flag_for
+from nereid.cli.batch.rows import OPTION_FIELDS, OPTION_NAMES, as_prompt
+from nereid.settings import flag_for, user_path
 from nereid_client import Client, Completion, NereidError, UnknownConversation
 
 CHAT_HELP = (
@@ -32,7 +32,7 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
         "--image",
         action="append",
         default=[],
-        type=flags.user_path,
+        type=user_path,
         metavar="FILE",
         help="An image for the first message. It may be repeated.",
     )
@@ -86,9 +86,7 @@ def chat(arguments: argparse.Namespace) -> int:
                 starts_again = line.strip() == "/new"
                 try:
                     if line.startswith("/image "):
-                        images += _read_images(
-                            [flags.user_path(line.removeprefix("/image ").strip())]
-                        )
+                        images += _read_images([user_path(line.removeprefix("/image ").strip())])
                     else:
                         options, images = _options(arguments, images), []
                         if not starts_again:
@@ -132,7 +130,7 @@ def _read_images(paths: list[Path]) -> list[bytes]:
 
 
 def _options(arguments: argparse.Namespace, images: list[bytes]) -> dict[str, Any]:
-    given = flags.given(arguments, [*(field.name for field in OPTION_FIELDS), "timeout"])
+    given = flags.given(arguments, [*OPTION_NAMES, "timeout"])
     return given | {"images": images}
 
 

@@ -13,7 +13,7 @@ from nereid.cli.parser import Parser
 from nereid.cli.vllm_flags import Alias, Meaning, Refusal
 from nereid.declared import Field
 from nereid.serving.tritonserver import tritonserver_flags
-from nereid.settings import flag_for, sections
+from nereid.settings import LIST_SETTINGS, flag_for, sections, user_path
 
 COMMON = (
     *("model", "served_model_name", "host", "api_port", "api_key", "device", "dtype", "quantize"),
@@ -33,8 +33,11 @@ class _Translated(argparse.Action):
             meaning = self.const.read(*values)
         except ValueError as cause:
             parser.error(f"{flag}: {cause}")
-        adapters = vars(namespace).get("lora", []) + meaning.settings.get("lora", [])
-        vars(namespace).update(meaning.settings | ({"lora": adapters} if adapters else {}))
+        for name, value in meaning.settings.items():
+            if name not in LIST_SETTINGS:
+                setattr(namespace, name, value)
+            elif value:
+                setattr(namespace, name, [*getattr(namespace, name, []), *value])
         if meaning.remark:
             namespace.remarks = [*namespace.remarks, f"{flag}: {meaning.remark}"]
 
@@ -74,13 +77,16 @@ class ServeParser(Parser):
     def _read(self, path: Path) -> dict[str, Any]:
         found: dict[str, Any] = {}
         command = self.prog
-        for entry in read_entries(path):
-            self.prog = f"{command}: {entry.place}"  # with which an error begins
-            found = self._parse(self._words(entry), found)
-        self.prog = command
+        try:
+            for entry in read_entries(path):
+                self.prog = f"{command}: {entry.place}"  # every error begins with this
+                found = self._parse(self._words(entry), found)
+        finally:
+            self.prog = command
         return found
 
     def _words(self, entry: ConfigEntry) -> list[str]:
+        """The command-line words that a line of the file stands for."""
         _, flag, values = entry
         action = self.flags.get(flag)
         truth = _TRUTHS.get(values[0].lower()) if len(values) == 1 else None
@@ -97,6 +103,8 @@ class ServeParser(Parser):
             is_known = opposite in self.flags or opposite in _REFUSALS
             return [flag] if truth else [opposite] * is_known
         if action.nargs == "+":
+            if any(value.startswith("-") for value in values):  # it would be read as a flag
+                self.error(f"{flag}: a value cannot begin with -")
             return [flag, *values]
         if flag == "--allowed-origins":
             return [f"{flag}={','.join(values)}"]
@@ -127,7 +135,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         _add_setting(common, declared[name])
     about = "A YAML file of flags and their values, with lines such as `api-port: 8080`."
     unset = argparse.SUPPRESS
-    common.add_argument("--config", type=flags.user_path, default=unset, metavar="FILE", help=about)
+    common.add_argument("--config", type=user_path, default=unset, metavar="FILE", help=about)
     about = "Once ready, stream a reply to this."
     common.add_argument("--ask", default=unset, metavar="TEXT", help=about)
     _add_vllm_flags(parser)
@@ -153,7 +161,7 @@ def _add_setting(group: argparse._ActionsContainer, field: Field) -> None:
 
 
 def _names(first: str, *others: str) -> Meaning:
-    return Meaning({"served_model_name": first} | ({"model_alias": others} if others else {}))
+    return Meaning({"served_model_name": first, "model_alias": others})
 
 
 def _add_vllm_flags(parser: argparse.ArgumentParser) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from nereid.errors import InvalidRequest
+from nereid.settings import user_path
 
 INDEX_FILES = "*.index.json"
 # The files that must stay unchanged. A trainer may well delete its optimizer's state later.
@@ -36,7 +37,7 @@ class UpdateFolder:
         self, path: str, flag: str = "--update-dir", input_name: str = "checkpoint"
     ) -> None:
         """Errors call the folder by its `flag`, and begin with the tensor's `input_name`."""
-        self._given, self._flag, self._input_name = Path(path).expanduser(), flag, input_name
+        self._given, self._flag, self._input_name = user_path(path), flag, input_name
 
     def find(self, name: str) -> PinnedCheckpoint:
         if not self._given.is_dir():

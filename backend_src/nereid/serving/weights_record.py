@@ -16,7 +16,7 @@ from msgspec import Struct, structs
 from nereid.errors import NereidError, StartupError
 from nereid.processes import pid_namespace, stat_field
 from nereid.serving.update_folder import PinnedCheckpoint
-from nereid.settings import Settings
+from nereid.settings import Settings, user_path
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,7 @@ class RecordedWeights(Struct):
 
 class WeightsRecord:
     def __init__(self, owner_pid: int) -> None:
-        # Unlike Path.expanduser, this does not raise for a user who has no home.
-        default = os.path.expanduser("~/.local/state")  # noqa: PTH111
-        state = Path(os.getenv("XDG_STATE_HOME") or default)
+        state = Path(os.getenv("XDG_STATE_HOME") or user_path("~/.local/state"))
         self.path = Path(os.getenv(RECORD_VARIABLE) or state / "nereid" / _name_for(owner_pid))
         self.lora_path = self.path.with_suffix(".loras")  # see `LoraRecord`
 
