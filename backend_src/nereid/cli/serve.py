@@ -72,7 +72,7 @@ def _check_gateway_settings(settings: Settings) -> None:
 
     parse_origins(settings.allowed_origins)
     if settings.image_hosts:  # or else the supervisor need not import aiohttp
-        from nereid.gateway.pictures import parse_hosts
+        from nereid.gateway.images import parse_hosts
 
         parse_hosts(settings.image_hosts)
 
