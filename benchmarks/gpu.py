@@ -76,9 +76,9 @@ class Benchmark:
         return self._throughput(generate)
 
     def continuous_batching(self) -> tuple[float, str]:
-        """With the attention that it chose. Its start-up is not timed, as the engine's is not."""
+        """transformers' tokens a second, and its choice of attention. Start-up is not timed."""
         config = transformers.ContinuousBatchingConfig()
-        # Otherwise it may download a kernel.
+        # Unless flash attention is installed, switching to it would download a kernel.
         config.auto_switch_to_flash = any(map(find_spec, ["flash_attn", "flash_attn_interface"]))
         if self.device.type == "cpu":  # or it takes most of the host's memory
             config.num_blocks, config.max_batch_tokens = 16, 64
@@ -107,7 +107,7 @@ class Benchmark:
         return made[0] / median(times[1:])
 
     def _prompts(self, count: int) -> Prompts:
-        """New each time, so that no prefix cache helps."""
+        """Random prompts, which are new each time so that no prefix cache helps."""
         return torch.randint(self.config.vocab_size, (count, self.workload.tokens_in)).tolist()
 
 

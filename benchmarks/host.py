@@ -54,15 +54,15 @@ def engine_alone(folder: Path, streams: int, steps: int = 600) -> float:
     settings = Settings(model=str(folder), max_batch_size=streams, kv_cache_tokens=1024 * streams)
     engine = start_engine(settings, open_model(settings))
     collect_garbage_seldom()
-    unsent, free_seats, tokens, seconds = enumerate(requests("alone")), streams, 0, 0.0
+    unsent, free_streams, tokens, seconds = enumerate(requests("alone")), streams, 0, 0.0
     for _ in range(steps):
-        arrivals = [next(unsent) for _ in range(free_seats)]
+        arrivals = [next(unsent) for _ in range(free_streams)]
         started = time.thread_time()
         for number, (prompt, length) in arrivals:
             engine.submit(str(number), prompt, Options(max_tokens=length, **GREEDY))
         outputs = engine.step()
         seconds += time.thread_time() - started
-        free_seats = sum(output.is_last for output in outputs)
+        free_streams = sum(output.is_last for output in outputs)
         tokens += sum(len(output.ids) for output in outputs)
     return 1e6 * seconds / tokens
 

@@ -48,7 +48,7 @@ PAGES = list(range(TOKENS // PAGE_SIZE))
 
 
 def load(model: str, dtype: str, **options: Any) -> tuple[Runner, int]:
-    """Also gives the bytes that the weights take."""
+    """A runner of the model, and the bytes that its weights take."""
     settings = Settings.from_environment(
         model=model, device="cpu", dtype=dtype, kv_cache_tokens=1024, weight_cache="off", **options
     )
@@ -68,7 +68,7 @@ def weights_in(part: object) -> Iterator[Tensor]:
 
 
 def log_probs(runner: Runner, ids: list[int]) -> Tensor:
-    """For each token but the first."""
+    """The log probabilities of the vocabulary at the place of each token but the first."""
     runner.submit([Segment(PAGES, 0, ids[:-1], len(ids) - 1)])
     return torch.from_numpy(runner.logits(range(len(ids) - 1))).log_softmax(-1)
 

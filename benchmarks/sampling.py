@@ -43,14 +43,14 @@ def cases(vocab_size: int) -> dict[str, tuple[Cutoffs, Edits | None]]:
 
 
 def make_logits(rows: int, vocab_size: int, device: torch.device) -> dict[str, Tensor]:
-    """Peaked as a trained model's are, by Zipf's law, and flat as random weights give them."""
+    """Logits that are peaked as a trained model's are, and flat as random weights give them."""
     peaked = -1.2 * torch.rand(rows, vocab_size, device=device).mul_(vocab_size).log1p_()
     flat = torch.randn(rows, vocab_size, device=device)
     return {"peaked": peaked.add_(16).bfloat16(), "flat": flat.bfloat16()}
 
 
 def microseconds(work: Callable[[], object], blocker: Tensor) -> tuple[float, float]:
-    """The device's and the host's."""
+    """The median time of `work` on the device, and the median time to queue it on the host."""
     on_device, on_host = [], []
     cuda: Any = torch.cuda
     for _ in range(ROUNDS):

@@ -45,7 +45,7 @@ def idle_engine(model: str, scale: int) -> Engine:
 
 
 def run(engine: Engine, scale: int) -> int:
-    """Gives the tokens made."""
+    """Runs a full batch and a full queue to the end, and returns how many tokens were made."""
     longest = min(scale * USUAL_PROMPT, engine.validator.context_length - REPLY)
     lengths = [longest] + [128] * (scale * (USUAL_STREAMS + USUAL_QUEUE) - 1)
     options, made = Options(max_tokens=REPLY, ignore_eos=True, speculation="off"), 0

@@ -86,7 +86,7 @@ async def in_process(model: str, workload: Workload, seed: object) -> float:
 
 
 async def turn(runner: Runner, workload: Workload, seed: object) -> float:
-    """The last server may still spin a core, and this one's pages may have gone cold."""
+    """Times a workload after a pause and a warm-up, as the last server may still spin a core."""
     await asyncio.sleep(SETTLE_SECONDS)
     await runner(replace(workload, requests=1, prompt=(32, 32), reply=(8, 8), shared=0), "warm")
     return await runner(workload, seed)

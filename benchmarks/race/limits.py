@@ -21,7 +21,7 @@ ROUNDS = 5_000_000
 
 @dataclass(frozen=True)
 class Limits:
-    """Each is a second's worth on all cores, at the best of some tries."""
+    """What all cores together can read and multiply in a second, at the best of some tries."""
 
     streamed_bytes: dict[float, float]  # by a weight's bits, since caches hold part of a model
     products: dict[float, float]  # by bits, in whichever type is the fastest
@@ -57,7 +57,7 @@ class Limits:
         return cls(streamed, products, multiplying("multiply_floats"))
 
     def rate(self, spec: DecoderSpec, workload: Workload, bits: float) -> float:
-        """If only the slower of reading and multiplying took time. Attention is in floats."""
+        """Tokens a second, if only the slower of reading and multiplying took time."""
         shapes = workload.shapes()
         new = sum(made for _, made in shapes)
         ends = [workload.shared + own + made - 1 for own, made in shapes]

@@ -53,7 +53,7 @@ class OwnServer:
         raise SystemExit(f"the server did not start:\n{self._log.read_text()}")
 
     def cpu_seconds(self) -> dict[str, float]:
-        """So far, by part."""
+        """The CPU time that each part of the server has used so far."""
         family = {each: " ".join(each.cmdline()) for each in self.process.children(recursive=True)}
         return {
             part: _cpu_seconds([each for each, command in family.items() if mark in command])
@@ -61,7 +61,7 @@ class OwnServer:
         }
 
     def footprint(self) -> dict[str, float]:
-        """Its memory has the KV pool in it, so that should be a small one."""
+        """Start-up time, memory and idle CPU. Memory includes the KV pool, so keep that small."""
         time.sleep(2)
         family = [self.process, *self.process.children(recursive=True)]
         before = _cpu_seconds(family)

@@ -28,18 +28,18 @@ class Workload:
     shared: int = 0  # further tokens, with which every prompt starts
 
     def within(self, context: int) -> "Workload":
-        """A model with a short context gets shorter prompts."""
+        """The workload with its prompts shortened to fit a context of that length."""
         room = context - self.reply[1] - 8
         prompt = min(self.prompt[0], room), min(self.prompt[1], room)
         return replace(self, prompt=prompt, shared=min(self.shared, room - prompt[1]))
 
     def shapes(self) -> list[tuple[int, int]]:
-        """The same in every round."""
+        """The lengths of each request's prompt and reply, which are the same in every round."""
         pick = random.Random(0).randint
         return [(pick(*self.prompt), pick(*self.reply)) for _ in range(self.requests)]
 
     def counted(self) -> int:
-        """New tokens, or the prompts' if there is only a first."""
+        """The tokens that a rate counts: the replies', or the prompts' in a test of prefill."""
         return sum(own if self.reply == (1, 1) else made for own, made in self.shapes())
 
     def requests_for(self, seed: object) -> Requests:

@@ -165,6 +165,8 @@ class AsyncClient:
 
 
 class AsyncConversation:
+    """`Conversation` for asyncio."""
+
     def __init__(self, client: AsyncClient, system: str | None) -> None:
         self._client = client
         self._state = ConversationState(system)

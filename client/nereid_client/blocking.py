@@ -50,6 +50,7 @@ class Client:
         return self._send(wire.make_request(prompt, options, stream=True), options)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """Waits for the whole reply. Any further sequences are in its `others`."""
         (reply,) = self._send(wire.make_request(prompt, options, stream=False), options)
         return reply
 
@@ -96,13 +97,15 @@ class Client:
         self._infer(wire.lora_request(name, path, replace), timeout)
 
     def unload_lora(self, name: str, timeout: float | None = None) -> None:
-        """Requests that the server has already taken still finish on it."""
+        """Removes a LoRA adapter. Requests that the server has already taken still finish on it."""
         self._infer(wire.lora_request(name, None), timeout)
 
     def conversation(self, system: str | None = None) -> "Conversation":
+        """Starts a chat whose history the server keeps."""
         return Conversation(self, system)
 
     def describe(self, timeout: float | None = None) -> ModelCard:
+        """The served model's name, limits and chat format."""
         return wire.read_card(self._infer(wire.metadata_request("model_card"), timeout))
 
     def vocabulary(self, timeout: float | None = None) -> list[Token]:

@@ -18,7 +18,7 @@ Image = bytes | str | os.PathLike[str] | Saveable
 
 
 def image_bytes(image: Image) -> bytes:
-    """Raises OSError for a file that cannot be read, and TypeError for what is no image."""
+    """The bytes to send. Raises OSError for an unreadable file, and TypeError for another type."""
     if isinstance(image, bytes):
         return image
     if isinstance(image, str) and image.lower().startswith(("data:", "http://", "https://")):
@@ -65,7 +65,7 @@ def take_images(prompt: Any, images: Sequence[Image] | None) -> tuple[Any, list[
 
 
 def _as_png(image: Any) -> bytes:
-    """Without loss, and with its rotation tag."""
+    """Encodes a Pillow image without loss, and keeps its rotation tag."""
     if image.mode not in ("1", "L", "LA", "P", "I;16", "RGB", "RGBA"):
         image = image.convert("RGB")
     image.save(file := io.BytesIO(), "PNG", exif=image.getexif(), compress_level=1)

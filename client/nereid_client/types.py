@@ -131,7 +131,7 @@ class ModelCard:
     chat_format: ChatFormat = ChatFormat()
     tool_use_format: ChatFormat | None = None  # of a template that is only for requests with tools
     has_thought_options: bool = False  # false if the model repository is older than they are
-    # In a request. Both are 0 if the model reads only text.
+    # The limits for one request. Both are 0 if the model reads only text.
     max_images: int = 0
     max_image_bytes: int = 0
     loras: tuple[str, ...] = ()  # the adapters that `lora_name` may choose

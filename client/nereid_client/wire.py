@@ -171,7 +171,7 @@ def _alternatives(ids: list[list[int]], log_probs: list[list[float]]) -> list[di
 
 
 def _prompt_scores(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Takes them out of the arrays. Every row repeats them, so the sequences share one copy."""
+    """Takes the prompt's scores out of the arrays. Each row repeats them, so one copy is kept."""
     names = ("prompt_ids", "prompt_log_probs", "prompt_top_ids", "prompt_top_log_probs")
     found: list[Any] = [arrays.pop(x)[0].tolist() if x in arrays else [] for x in names]
     ids, log_probs, *top = found

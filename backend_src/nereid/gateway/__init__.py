@@ -1,1 +1,1 @@
-"""OpenAI's and TGI's HTTP APIs. It is only a client of Triton, so it can run on another host."""
+"""OpenAI's, Anthropic's and TGI's HTTP APIs, served by a client of Triton that can run anywhere."""

@@ -8,6 +8,6 @@ from nereid.gateway.server import serve
 from nereid.settings import Settings
 
 try:
-    serve(Settings.from_environment(), announces=False)  # `nereid serve` does, when ready
+    serve(Settings.from_environment(), announces=False)  # `nereid serve` prints the address
 except (NereidError, nereid_client.NereidError) as error:
     sys.exit(f"nereid: {error}")

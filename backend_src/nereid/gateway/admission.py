@@ -14,7 +14,7 @@ MAX_HELD_BYTES = 256 << 20
 
 
 class QueueLimit:
-    """Counts this gateway's requests in the server, which would refuse a further one itself."""
+    """Counts the requests that are open in Triton, and refuses one that its queue would refuse."""
 
     def __init__(self, workers: Workers) -> None:
         self._taken = SharedCounts(workers, 2 * MAX_PRIORITY + 1)  # the most urgent first

@@ -29,7 +29,7 @@ class ApiError(Exception):
     def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
         super().__init__(message)
         self.message, self.status, self.code = message, status, code
-        self.is_recorded = False  # by the server, in its log and metrics
+        self.is_recorded = False  # True if Triton's side has already logged and counted it
         self.context_length = 0  # the model's, if the request got as far as finding it
 
     def renamed(self, fields: dict[str, str]) -> str:
@@ -40,7 +40,7 @@ class ApiError(Exception):
         return self.message
 
     def context_overflow(self) -> ContextOverflow | None:
-        """The counts, if the server has refused a prompt for its length."""
+        """The prompt's length and the limit, if the server has refused it as too long."""
         if self.context_length and re.match(r"(messages|input): \d+ bytes is over", self.message):
             return ContextOverflow(None, self.context_length, is_in_bytes=True)
         found = re.match(

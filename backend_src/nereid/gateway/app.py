@@ -17,6 +17,7 @@ from nereid.gateway.admission import BodyBudget, QueueLimit
 from nereid.gateway.anthropic import errors as anthropic_errors
 from nereid.gateway.anthropic import routes as messages
 from nereid.gateway.api_error import ApiError
+from nereid.gateway.endpoint import Endpoint
 from nereid.gateway.images import ImageLoader, new_session, parse_hosts
 from nereid.gateway.inboxes import UnreadParts
 from nereid.gateway.model import ServedModel, tls_of
@@ -34,7 +35,7 @@ from nereid.gateway.openai.responses import routes as responses
 from nereid.gateway.openai.responses.store import ResponseStore
 from nereid.gateway.origins import parse_origins
 from nereid.gateway.refusals import Refusals
-from nereid.gateway.request_context import Endpoint, request_id_of
+from nereid.gateway.request_context import request_id_of
 from nereid.gateway.triton_client import TritonClient
 from nereid.gateway.workers import Workers
 from nereid.settings import Settings
@@ -72,10 +73,11 @@ TGI = {
 
 
 def make_app(settings: Settings, workers: Workers) -> Starlette:
+    # These are checked before any worker starts, so that a bad one gives a single clear line.
     if tls := tls_of(settings):
-        tls.credentials()  # so that a missing file is one clear line at the start
-    parse_hosts(settings.image_hosts)  # likewise
-    places, bodies = QueueLimit(workers), BodyBudget(settings.max_body_bytes, workers)
+        tls.credentials()
+    parse_hosts(settings.image_hosts)
+    queue_limit, bodies = QueueLimit(workers), BodyBudget(settings.max_body_bytes, workers)
     stored, unread = ResponseStore(settings.max_stored_bytes), UnreadParts(workers)
 
     @asynccontextmanager
@@ -87,7 +89,7 @@ def make_app(settings: Settings, workers: Workers) -> Starlette:
         ):
             refusals = Refusals(client, is_logged=settings.log_requests != "off")
             reporting = asyncio.create_task(refusals.keep_reporting())
-            model = ServedModel(client, places)
+            model = ServedModel(client, queue_limit)
             state = {"model": model, "refusals": refusals, "bodies": bodies, "responses": stored}
             yield state | {"images": ImageLoader(settings, session), "unread": unread}
             reporting.cancel()

@@ -76,7 +76,8 @@ class AssistantRequest:
         self.messages, self.options = messages, options
         self.is_guided = bool(options.get("guided_decoding_guide_type"))
         self.shows_special_tokens = options.get("skip_special_tokens") is False
-        # Guided text must be just what the guide allows, and no client looks for other marks.
+        # Reasoning cannot stay inline if a guide holds the text, or if its marks are not <think>,
+        # since clients look for no others.
         is_held = self.is_guided or conversation.tools.is_forced
         is_apart = self.format.thought_marks and (is_held or self.marks != THINK)
         self.is_inline = inline_reasoning and not is_apart
@@ -91,12 +92,12 @@ class AssistantRequest:
         options: dict[str, Any],
         inline_reasoning: bool = False,
     ) -> "AssistantRequest":
-        """`options` are those of Triton that the API has set, with any guide for the text."""
+        """Builds the request. `options` are Triton's, from the API's fields, with any guide."""
         messages, rendering = await chat_prompt(context, card, conversation)
         request = cls(card, conversation, messages, options | rendering, inline_reasoning)
         if request.has_marks or options.get("stop_words") or options.get("return_log_probs"):
             request.vocabulary = await context.model.vocabulary()
-        if request.has_marks:  # many are special tokens
+        if request.has_marks:  # many marks are special tokens
             request.options["skip_special_tokens"] = False
         request._set_grammar(context)
         return request
@@ -110,7 +111,7 @@ class AssistantRequest:
     async def events(
         self, context: RequestContext, stream: bool
     ) -> AsyncGenerator[list[AssistantEvent], None]:
-        """Those of a reply of one sequence. Unless it is streamed, they come all at once."""
+        """Runs the request for one sequence. Unless it is streamed, its events come together."""
         options, reader, ids = self.options | context.common_options, ReplyReader(self), list[int]()
         parts = await context.model.run([self.messages], options, context.arrived, stream)
         async with aclosing(parts):
@@ -154,7 +155,7 @@ class AssistantRequest:
 
 
 class ReplyReader:
-    """Reads the parts of one sequence."""
+    """Turns the parts of one sequence into events of reasoning, text and tool calls."""
 
     def __init__(self, request: AssistantRequest) -> None:
         self._request, selection = request, request.conversation.tools
@@ -199,7 +200,7 @@ class ReplyReader:
         return "calls" if is_done and self._has_closed_call else part.finish_reason
 
     def _continues_thought(self) -> bool:
-        """Whether the request's own last message has opened one. A guide would not wait for it."""
+        """Whether the reply continues a last message that ends within a thought."""
         request = self._request
         if self._thought or request.is_guided or not request.conversation.continues_last_turn:
             return False
@@ -207,7 +208,7 @@ class ReplyReader:
         return text.rfind(request.marks.opening) > text.rfind(request.marks.closing)
 
     def _shown_text(self, part: Completion) -> str:
-        """The part's text without the special tokens that are no mark for the parser."""
+        """The part's text without special tokens, except those that the parser looks for."""
         text = part.text
         if not self._request.shows_special_tokens:
             # Their names are kept between parts, because a stop word can hold a token's text back.

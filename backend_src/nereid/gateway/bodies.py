@@ -17,7 +17,7 @@ NoOpValues = Mapping[str, tuple[Any, ...]]
 
 MAX_DEPTH = 64
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-# Some encoders escape slashes and break lines.
+# A run may hold backslashes, since some encoders escape slashes and break lines.
 _BASE64_RUN = re.compile(rb"(?<![\w+/\\])[\w+/\\]{256,}+")
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
@@ -36,7 +36,7 @@ def parse_json(text: bytes, name: str = "the body") -> Any:
 
 
 def parse_json_with_files(text: bytes, limit: int) -> Any:
-    """For a body that is over `limit` only by its long runs of base64, which parse quickly."""
+    """Parses a body that may pass `limit` only by long runs of base64, which parse quickly."""
     in_files = sum(found.end() - found.start() for found in _BASE64_RUN.finditer(text))
     if len(text) - in_files > limit:
         message = f"the body is over the limit of {limit} bytes, even without its images"

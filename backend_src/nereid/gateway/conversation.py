@@ -11,7 +11,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 class ImagePart(NamedTuple):
     url: str  # a data: URL if the request holds the image itself
-    path: str  # where the request has it, for a refusal
+    path: str  # its place in the request's JSON, for errors
     data: bytes = b""  # what Triton gets, once `ImageLoader` has run
 
 

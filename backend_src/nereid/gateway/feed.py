@@ -16,7 +16,8 @@ from nereid_client.tensors import add_input
 
 _MESSAGE = msgspec.msgpack.Decoder(list[FeedPart])
 _OUTPUTS = msgspec.msgpack.Decoder(Outputs)
-# The last part is sent before its call ends. Other replies may keep the feed open for ever.
+# A reply's last part is sent before its call ends, so it is lost if it takes longer than this.
+# The feed's own end would not show that, since other replies may keep it open for ever.
 LAST_PART_SECONDS = 30
 
 Call = Callable[[Any], AsyncGenerator[Any, None]]  # from a request to Triton's responses
@@ -91,7 +92,10 @@ class FeedReader:
             self._cancelling = asyncio.create_task(self._cancel_unwanted())
 
     async def _cancel_unwanted(self) -> None:
-        """Triton tells `generator` of no cancellation. If this fails, the next part asks again."""
+        """Tells `generator` which replies were cancelled, as Triton does not.
+
+        If the call fails, each reply's next part brings it back here.
+        """
         while self._unwanted:
             ids, self._unwanted = " ".join(self._unwanted), set()
             with suppress(NereidError):

@@ -36,7 +36,7 @@ def parse_hosts(listed: str | None) -> set[Host]:
 
 
 def new_session() -> aiohttp.ClientSession:
-    """It keeps no cookies, which would pass from one user's request to another's."""
+    """A session that keeps no cookies, which would pass from one user's request to another's."""
     jar = aiohttp.DummyCookieJar()
     return aiohttp.ClientSession(headers=HEADERS, cookie_jar=jar, auto_decompress=False)
 
@@ -85,7 +85,7 @@ class ImageLoader:
             ]
 
     def _allowed(self, image: ImagePart, given: str, base: URL | None = None) -> URL:
-        """Parsed by the library that will connect, so that the two cannot read it differently."""
+        """Checks a URL's scheme and host, as parsed by the library that will connect to it."""
         what = f"{image.path}: {'it redirects to a URL that' if base else 'its URL'}"
         try:
             url = _as_written(urljoin(str(base), given) if base else given)
@@ -126,7 +126,7 @@ class ImageLoader:
 
 
 def _as_written(given: str) -> URL:
-    """yarl would rewrite the escapes of a path or a query, and so spoil a signed URL."""
+    """Parses a URL and keeps its escapes. yarl would rewrite them, and spoil a signed URL."""
     url, written = URL(given), urlsplit(given)
     return URL.build(
         scheme=url.scheme,

@@ -1,4 +1,4 @@
-"""Where the parts of each reply wait for its client, within one bound for all of them."""
+"""Where the parts of each reply wait for its client, within a bound for each worker."""
 
 import asyncio
 from collections import Counter
@@ -14,6 +14,8 @@ PART_BYTES = 256  # what holding a part costs, beside its outputs
 
 
 class StreamEnd(Enum):
+    """Which of the two gRPC streams that can bring a reply has ended."""
+
     CALL = auto()
     FEED = auto()
 
@@ -27,7 +29,7 @@ class UnreadParts:
 
     def __init__(self, workers: Workers) -> None:
         self._bytes: Counter[Inbox] = Counter()
-        self._total, self._gauge = 0, SharedCounts(workers, 1)
+        self._bytes_in_worker, self._gauge = 0, SharedCounts(workers, 1)
 
     def bytes_in_all_workers(self) -> int:
         return self._gauge.total()
@@ -36,11 +38,11 @@ class UnreadParts:
         self._bytes[inbox] = 0
 
     def put(self, inbox: Inbox, part: FeedPart) -> bool:
-        """False if its reply has been given up."""
+        """Queues a part, and returns False if its reply has been dropped for being unread."""
         if inbox in self._bytes:
             inbox.put_nowait(part)
             self._count(inbox, PART_BYTES + len(part.outputs))
-        while self._total > MAX_UNREAD_BYTES:
+        while self._bytes_in_worker > MAX_UNREAD_BYTES:
             ((fullest, _),) = self._bytes.most_common(1)
             self.discard(fullest)
             message = f"the client reads too slowly: {MAX_UNREAD_BYTES} bytes wait, the limit"
@@ -59,5 +61,5 @@ class UnreadParts:
 
     def _count(self, inbox: Inbox, size: int) -> None:
         self._bytes[inbox] += size
-        self._total += size
+        self._bytes_in_worker += size
         self._gauge.add(0, size)

@@ -10,7 +10,7 @@ from nereid_client import Completion
 
 T = TypeVar("T")
 
-LARGE_VALUES = 4096  # some milliseconds' work
+LARGE_VALUES = 4096  # this many numbers take some milliseconds to format
 # The loop waits this long for the GIL after every system call, and the usual 5 ms add up.
 SWITCH_SECONDS = 0.0002
 _THREAD = ThreadPoolExecutor(1)  # a second would only take more of the GIL from the loop
@@ -26,7 +26,7 @@ def count_log_probs(replies: Iterable[Completion]) -> int:
 
 
 async def build(values: int, work: Callable[[], T]) -> T:
-    """Runs work whose result holds about that many numbers."""
+    """Runs `work`, whose result holds about `values` numbers, on the thread if they are many."""
     if values <= LARGE_VALUES:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_THREAD, _yielding, work)

@@ -19,7 +19,8 @@ from nereid_client import Completion, Embedding, ModelCard, NereidError, Prompt,
 CARD_CACHE_SECONDS = 2
 METADATA_TIMEOUT_SECONDS = 60
 HEALTH_SECONDS = 5
-LEAST_WAIT_MS = 50  # a shorter wait is not taken off a deadline, whose error then has its number
+# A shorter wait is not taken off a deadline, so that Triton's error quotes the caller's number.
+LEAST_WAIT_MS = 50
 
 IndexedParts = AsyncGenerator[tuple[int, Completion], None]  # each with its prompt's index
 
@@ -30,6 +31,7 @@ def tls_of(settings: Settings) -> Tls | None:
 
 
 def guide(kind: str, value: str | dict[str, Any] | None) -> dict[str, Any]:
+    """Triton's options for guided decoding."""
     return {"guided_decoding_guide_type": kind, "guided_decoding_guide": value}
 
 
@@ -39,17 +41,17 @@ def likeliest_first(replies: list[Completion]) -> list[Completion]:
 
 
 class ServedModel:
-    def __init__(self, client: TritonClient, places: QueueLimit) -> None:
+    def __init__(self, client: TritonClient, queue_limit: QueueLimit) -> None:
         self.client = client
         self._card_time, self._digest = -math.inf, ""
         self._fetching = asyncio.Lock()
         self._describing: asyncio.Task[None] | None = None
         self._vocabulary = Vocabulary([])
-        self._places = places
+        self._queue_limit = queue_limit
 
     async def card(self, max_age: float = CARD_CACHE_SECONDS) -> ModelCard:
         if time.monotonic() - self._card_time > max_age:
-            # A burst of requests asks once. A lock would then let them go only one a loop's turn.
+            # A burst of requests shares one task. A lock would release only one per loop turn.
             if not self._describing or self._describing.done():
                 self._describing = asyncio.create_task(self._describe())
                 # Its error counts as seen even if all who waited for it have left.
@@ -87,7 +89,7 @@ class ServedModel:
     async def embed(
         self, prompts: Sequence[Prompt], options: Any, arrived: float
     ) -> list[Embedding]:
-        with self._place(await self.card(), options):
+        with self._admitted(await self.card(), options):
             return await self.client.embed(prompts, **_with_time_left(options, arrived))
 
     async def run(
@@ -111,7 +113,7 @@ class ServedModel:
         stream: bool,
     ) -> IndexedParts:
         options = _with_time_left(options, arrived)
-        with self._place(card, options):
+        with self._admitted(card, options):
             if stream:
                 # A part is read only when the last was taken, so a slow reader piles nothing up.
                 async with aclosing(self.client.stream(prompt, **options)) as parts:
@@ -139,8 +141,8 @@ class ServedModel:
                 await ready.put(error)
             await ready.put(None)
 
-        seats = options.get("beam_width") or 1, options.get("num_return_sequences") or 1
-        width = min(card.max_sequences // max(seats) + 1, card.max_requests, len(prompts))
+        sequences = max(options.get("beam_width") or 1, options.get("num_return_sequences") or 1)
+        width = min(card.max_sequences // sequences + 1, card.max_requests, len(prompts))
         tasks = [asyncio.create_task(forward()) for _ in range(width)]
         try:
             for _ in tasks:
@@ -152,8 +154,8 @@ class ServedModel:
             for task in tasks:
                 task.cancel()
 
-    def _place(self, card: ModelCard, options: Any) -> AbstractContextManager[None]:
-        return self._places.admitting(options.get("priority") or 0, card.max_requests)
+    def _admitted(self, card: ModelCard, options: Any) -> AbstractContextManager[None]:
+        return self._queue_limit.admitting(options.get("priority") or 0, card.max_requests)
 
     async def _check_prompt_scores(
         self, card: ModelCard, prompts: Sequence[Prompt], options: Any

@@ -14,9 +14,9 @@ from nereid.text.template import Message
 from nereid.text.thoughts import THINK
 from nereid_client import ChatFormat, ToolCall
 
-# Their templates render any JSON as arguments, and so the text of a call that was cut short.
+# These forms' templates render any JSON as arguments, even the text of a call that was cut short.
 JSON_FORMS = ("hermes", "llama", "mistral", "mistral_list", "harmony")
-# Their templates fail on a tool that lacks a description or parameters.
+# These forms' templates fail on a tool that lacks a description or parameters.
 FORMS_WITH_WHOLE_TOOLS = ("harmony", "atem", "gemma")
 
 
@@ -41,7 +41,7 @@ def for_template(
     if effort:
         variables["reasoning_effort"] = effort
     if is_on or (is_on is None and effort not in (None, "none")):
-        # Only a wish: agents ask it of every model, and one that cannot think should still answer.
+        # Triton's `thinking` would refuse a model that cannot think, and agents ask it of all.
         variables = {"enable_thinking": True, "thinking": True} | variables
     options = {
         "chat_template_kwargs": variables or None,

@@ -1,4 +1,4 @@
-"""Logs and counts the requests that fail in the gateway, and so never reach Triton's own books."""
+"""Logs and counts the requests that fail in the gateway, which Triton's side never sees."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ class Refusals:
         self._has_news.set()
 
     async def keep_reporting(self) -> None:
-        """Sends the counts to Triton's metrics. While Triton is away they wait."""
+        """Sends the counts to Triton's metrics, and keeps them while Triton is unreachable."""
         while await self._has_news.wait():
             self._has_news.clear()
             self._counts["log_lines_dropped"] += stderr_writer().take_dropped()

@@ -1,23 +1,20 @@
-"""One HTTP request, from its key to its last byte. A handler gives a value or a stream of them."""
+"""Reads one HTTP request's body, and sends its response whole or as server-sent events."""
 
 import asyncio
-import hashlib
-import hmac
 import re
 import time
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
+from starlette.types import Send
 
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import parse_json, parse_json_with_files
 from nereid.gateway.model import ServedModel
-from nereid.gateway.origins import check_origin, parse_origins
 from nereid.settings import Settings
 from nereid_client import NereidError
 
@@ -42,7 +39,6 @@ LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 
 
 # Each item is a list of events, which share a write. Bytes are sent as they are.
 Events = AsyncGenerator[list[Any], None]
-ErrorFormatter = Callable[[ApiError], tuple[int, Any]]
 
 
 class RawResponse(NamedTuple):
@@ -66,10 +62,10 @@ class RequestContext:
         self.id = request_id_of(request)
         self.arrived = time.monotonic()
         self.lora_name: str | None = None  # if the request chose an adapter
-        self.context_length = 0  # the model's, for a refusal
+        self.context_length = 0  # the model's, for the error of a prompt that is too long
         self.body: Any = None
         self.body_bytes = 0
-        self.field_names: dict[str, str] = {}  # this request's own names for tensors, for a refusal
+        self.field_names: dict[str, str] = {}  # the request's names for tensors, in errors
         self._is_streaming = self._names_events = False
         self._failure_events: Callable[[Any], list[Any]] = lambda body: [body]
         self._last_write = self.arrived
@@ -87,29 +83,17 @@ class RequestContext:
             "traceparent": parent if TRACEPARENT.fullmatch(parent) else None,
         }
 
-    def check_key(self, key: str) -> None:
-        scheme, _, given = self.request.headers.get("authorization", "").partition(" ")
-        bearer = given.strip() if scheme.lower() == "bearer" else ""
-        # Digests are compared, so that timing reveals neither the key nor its length.
-        ours, *theirs = (
-            hashlib.sha256(x.encode()).digest()
-            for x in (key, bearer, self.request.headers.get("x-api-key", ""))
-        )
-        if not any(hmac.compare_digest(ours, each) for each in theirs):
-            message = "send the API key as `Authorization: Bearer KEY`, or as `x-api-key`"
-            raise ApiError(message, 401, "invalid_api_key")
-
     def name_events(self, on_failure: Callable[[Any], list[Any]] | None = None) -> None:
         """Sends each event under its `type`. `on_failure` turns an error's body into events."""
         self._names_events, self._failure_events = True, on_failure or self._failure_events
 
     def reserve(self, size: int) -> None:
-        """Counts bytes against what all open requests may hold, until this one ends."""
+        """Counts bytes against the budget that all open requests share, until this one ends."""
         self.request.state.bodies.take(size)
         self.body_bytes += size
 
     async def read(self, limit: int, seconds: float) -> None:
-        """For a model that reads images, a body may also have that much more of base64."""
+        """Reads and parses the body. Only the base64 of images may take it past `limit` bytes."""
         declared = int(self.request.headers.get("content-length", 0))
         most = limit + (0 if 0 < declared <= limit else await self._room_for_images())
         too_large = ApiError(f"the body is over the limit of {most} bytes", 413, "body_too_large")
@@ -195,65 +179,3 @@ class RequestContext:
             self._is_streaming = True
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
-
-
-class Endpoint:
-    """A route's ASGI application. Starlette's own would not cancel a handler whose client left."""
-
-    def __init__(
-        self,
-        handler: Callable[[RequestContext], Awaitable[Any]],
-        format_error: ErrorFormatter,
-        settings: Settings,
-        is_probe: bool = False,
-    ) -> None:
-        """A health probe needs no key, and its failure is no failed request."""
-        self._handler, self._format_error, self._settings = handler, format_error, settings
-        self._key = None if is_probe else settings.api_key
-        self._is_probe, self._origins = is_probe, parse_origins(settings.allowed_origins)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        context = RequestContext(Request(scope, receive), send, self._settings)
-        state = context.request.state
-        try:
-            with suppress(ClientDisconnect):
-                await self._admit(context)
-                await self._serve_until_disconnect(context)
-            return
-        except asyncio.CancelledError:  # by uvicorn, when the time to drain is up
-            failure = ApiError("the gateway is shutting down", 503, "unavailable")
-        except Exception as error:
-            failure = ApiError.from_exception(error, context.id)
-            failure.message = failure.renamed(context.field_names)
-            failure.context_length = context.context_length
-        finally:
-            state.bodies.give_back(context.body_bytes)
-        if not self._is_probe:
-            state.refusals.record(context.id, failure)
-        await context.fail(*self._format_error(failure))
-
-    async def _admit(self, context: RequestContext) -> None:
-        settings = self._settings
-        check_origin(context.request.scope, self._origins, has_key=bool(settings.api_key))
-        if self._key:
-            context.check_key(self._key)
-        if context.request.method == "POST":
-            await context.read(settings.max_body_bytes, settings.client_timeout_seconds)
-
-    async def _serve_until_disconnect(self, context: RequestContext) -> None:
-        work = asyncio.create_task(self._serve(context))
-        watch = asyncio.create_task(context.until_client_leaves())
-        try:
-            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                work.result()
-        finally:
-            work.cancel()
-            watch.cancel()
-
-    async def _serve(self, context: RequestContext) -> None:
-        result = await self._handler(context)
-        if isinstance(result, AsyncGenerator):
-            await context.stream(result)
-        else:
-            await context.answer(result)

@@ -52,7 +52,7 @@ class HeaderTimeoutProtocol(H11Protocol):
         super().on_response_complete()  # which may begin the next request
 
     def _should_upgrade(self) -> bool:
-        return False  # without two warnings for each offer
+        return False  # uvicorn would log two warnings for each offer to upgrade
 
     def _await_request(self) -> None:
         # Any byte stops uvicorn's own timer, even one more of a body that was refused.

@@ -1,7 +1,6 @@
 """The API of Hugging Face's Text Generation Inference."""
 
 from contextlib import aclosing
-from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
@@ -12,6 +11,7 @@ from nereid.gateway.bodies import StrictBody, read_as
 from nereid.gateway.model import IndexedParts, guide, likeliest_first
 from nereid.gateway.openai.completions import MAX_PROMPTS
 from nereid.gateway.request_context import Events, RequestContext
+from nereid.gateway.status import VERSION
 from nereid.gateway.vocabulary import IncrementalDetokenizer, Vocabulary, finite
 from nereid.options import MAX_SEQUENCES, MAX_TOP_LOG_PROBS
 from nereid_client import Completion
@@ -19,6 +19,11 @@ from nereid_client import Completion
 MAX_STOPS = 32
 NO_OP_VALUES = {"watermark": (False,)}
 FINISH_REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
+# The parameters that Triton takes under the same names.
+SAME_NAMES = (
+    *("top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"),
+    *("seed", "truncate"),
+)
 # Triton names the tensor at fault. These are the parameters that the caller knows.
 FIELDS = {
     "text_input": "inputs",
@@ -73,20 +78,11 @@ class GenerateParameters(StrictBody):
         return self.do_sample or is_warped
 
     def options(self) -> dict[str, Any]:
-        """As Triton's options. TGI ignores the generation config, so all it could set is sent."""
+        """Triton's options. They override all of the generation config, which TGI ignores."""
         if self.best_of > 1 and not self.samples:
             raise ApiError("best_of: it needs sampling, or the sequences would be the same")
-        same = (
-            "top_k",
-            "top_p",
-            "typical_p",
-            "repetition_penalty",
-            "frequency_penalty",
-            "seed",
-            "truncate",
-        )
         return (
-            {name: getattr(self, name) for name in same}
+            {name: getattr(self, name) for name in SAME_NAMES}
             | dict.fromkeys(("min_tokens", "min_p", "epsilon_cutoff", "eta_cutoff"), 0)
             | (self.grammar.options() if self.grammar else {})
             | {
@@ -114,11 +110,8 @@ class SequenceFormatter:
     """Formats one sequence for TGI. The text is its tokens', so it includes a stop sequence."""
 
     def __init__(self, prompt: str, parameters: GenerateParameters, vocabulary: Vocabulary) -> None:
-        self._parameters, self._vocabulary, self._detokenizer = (
-            parameters,
-            vocabulary,
-            IncrementalDetokenizer(vocabulary),
-        )
+        self._parameters, self._vocabulary = parameters, vocabulary
+        self._detokenizer = IncrementalDetokenizer(vocabulary)
         self._texts = [prompt if parameters.return_full_text else ""]
         self._count = 0
 
@@ -165,7 +158,7 @@ class SequenceFormatter:
         )
 
     def _ending(self, part: Completion) -> dict[str, Any]:
-        # Only the first sequence reports the seed, since a request for one would repeat only that.
+        # Only the first sequence reports the seed, since without best_of it repeats only that one.
         details = part.details if self._parameters.samples and not part.index else None
         return {
             "finish_reason": FINISH_REASONS[part.finish_reason],
@@ -212,7 +205,7 @@ async def info(context: RequestContext) -> Any:
         "max_client_batch_size": MAX_PROMPTS,
         "validation_workers": 1,
         "router": "nereid",
-        "version": version("nereid-llm"),
+        "version": VERSION,
         "sha": None,
         "docker_label": None,
     }

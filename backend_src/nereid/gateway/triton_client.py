@@ -49,7 +49,7 @@ class TritonClient(AsyncClient):
         return (await self._ask(request, {"timeout": TIMEOUT_SECONDS})).text
 
     async def add_to_metrics(self, counts: dict[str, int]) -> None:
-        """They travel as the text of a request for the model's card, which needs none."""
+        """Sends counts of failed requests, as the unused text of a request for the model card."""
         request = wire.make_request(
             msgspec.json.encode(counts).decode(), {}, False, "preprocessing"
         )

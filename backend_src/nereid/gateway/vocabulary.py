@@ -46,7 +46,7 @@ class Vocabulary:
         return self.data(ids).decode(errors="replace")
 
     def stop_word(self, ids: list[int], words: Iterable[str]) -> str | None:
-        """The first of the words that the last token completed."""
+        """Which of the stop words the last token completed. Of several, the first to end."""
         text, known = self.data(ids), len(self.data(ids[:-1]))
         ends = [
             (at + len(word), at, word)

@@ -16,7 +16,7 @@ CHECK_SECONDS = 0.5
 
 
 class Workers:
-    """Make it, and all that is to be shared, before `run`. Each process then has its own copy."""
+    """Forks the workers and watches them. Any `SharedCounts` must be made before `run`."""
 
     def __init__(self, count: int = 1) -> None:
         self.count, self.own_index = count, 0
@@ -29,8 +29,8 @@ class Workers:
         return not self._stop_signals.total() and self._parent in (os.getpid(), os.getppid())
 
     def run(self, work: Callable[[], None], listener: socket.socket, stall_seconds: float) -> None:
-        """Returns when the workers have drained. One alone needs no further process."""
-        # It also keeps a clean stop clean: after draining, uvicorn raises the signal again.
+        """Runs `work` in each worker until they have drained. A single one is not forked."""
+        # A single worker needs the handler too, as uvicorn raises the signal again after draining.
         signal.signal(signal.SIGTERM, self._note_stop_signal)
         if self.count == 1:
             work()
@@ -80,5 +80,5 @@ class SharedCounts:
         self.rows[self._workers.own_index, column] += amount
 
     def total(self, last_column: int = 0) -> int:
-        """Over all workers, and the columns up to that one."""
+        """The sum over all workers of the columns from 0 through `last_column`."""
         return int(self.rows[:, : last_column + 1].sum())

@@ -8,8 +8,8 @@ from nereid.errors import InvalidRequest
 from nereid.text.template import Message, run_template
 from nereid.text.thoughts import marks_in
 
-# By the first pattern that the rendered call of `probe_tool` matches. Each name has a reader in
-# nereid_client.parsing, and a grammar in gateway/tools.
+# A template's form is the first whose pattern matches its rendered call of `probe_tool`. Each form
+# has a reader in nereid_client.parsing, and a grammar in gateway/tools.
 CALL_FORMS = {
     "qwen_xml": r"<tool_call>\s*<function=",
     "glm": r"<tool_call>probe_tool\n<arg_key>",

@@ -32,7 +32,7 @@ class Excerpt(Struct, array_like=True):
         return text + utf_8_decode(data[at:end], "replace", self.final)[0]
 
     def _special(self, tokenizer: Tokenizer, start: int, end: int) -> Iterator[tuple[int, str]]:
-        """The byte offset and name of each special token to show, once the text before it is."""
+        """The byte offset and name of each special token that no held text stands before."""
         offset = 0
         for place, token in enumerate(self.earlier_ids + self.ids):
             offset += (size := len(tokenizer.token_bytes(token)))

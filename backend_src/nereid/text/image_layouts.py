@@ -28,6 +28,8 @@ class ImageShape(NamedTuple):
 
 
 class Layout(Struct, frozen=True, kw_only=True, tag=True):
+    """How a family of models writes an image into a prompt."""
+
     marker: str  # what the chat template writes for an image
     token: str  # whose embedding a row of the image's features replaces
     token_id: int
@@ -108,7 +110,7 @@ class TiledLayout(Layout, frozen=True):
         return "\n".join([*lines, "", last])
 
     def _tiles(self, width: int, height: int) -> tuple[int, int]:
-        """Rows and columns. It is scaled twice, and each rounding can change the count."""
+        """The rows and columns of tiles. The image is scaled twice, and each rounding matters."""
         short = _shorter_side(width, height, self.longest)
         short = max(1, short + short % 2)
         width, height = (self.longest, short) if width >= height else (short, self.longest)
@@ -142,7 +144,7 @@ def with_image_parts(messages: list[Message], count: int) -> list[Message]:
 
 
 def with_content_for(messages: list[Message], template: str | None) -> list[Message]:
-    """Content is text where it can be, unless the template reads only parts."""
+    """Makes each message's content plain text where it can be, or parts if the template insists."""
     needs_parts = reads_only_parts(template)
 
     def converted(message: Message) -> Message:

@@ -30,13 +30,13 @@ QUARTER_TURNS = (5, 6, 7, 8)  # those that swap width and height
 class ImageFile(Struct, frozen=True, array_like=True):
     data: bytes
     digest: bytes
-    # As it is shown, after any rotation.
+    # The size is as the image is shown, after any rotation.
     width: int
     height: int
 
 
 def read_images(sent: Sequence[bytes], settings: Settings) -> tuple[ImageFile, ...]:
-    """Each is a file's bytes or a data URL. No pixel is decoded."""
+    """Checks images, each a file's bytes or a data URL, without decoding a pixel."""
     check_image_count(len(sent), settings)
     files = [_without_url(f"images[{index}]", data) for index, data in enumerate(sent)]
     check_image_bytes(sum(map(len, files)), settings)
@@ -62,7 +62,7 @@ def check_image_bytes(size: int, settings: Settings) -> None:
 
 
 def decode(file: ImageFile) -> Image.Image:
-    """Its first frame in RGB, upright, and on white where it is transparent."""
+    """The file's first frame in RGB, upright, and on white where it is transparent."""
     image: Image.Image = Image.open(io.BytesIO(file.data), formats=FORMATS)
     # Not `ImageOps.exif_transpose`, which writes the tags again and fails on odd ones.
     if (orientation := _orientation(image)) in UPRIGHTING:

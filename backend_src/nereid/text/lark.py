@@ -19,7 +19,7 @@ def quoted(value: Any) -> str:
 
 
 def literal(text: str, token_of: TokenFinder) -> str:
-    """Matches the text. A mark that is a token is named by its id, as no text matches that."""
+    """Matches the text. A mark that is one token is given by id, as no literal matches it."""
     pieces = [(piece, token_of(piece)) for piece in MARK.split(text) if piece]
     return " ".join(
         f"<[{token}]>" if token is not None and MARK.fullmatch(piece) else quoted(piece)

@@ -33,7 +33,10 @@ def _starting_with(inner: str) -> str:
 
 
 def _not_starting_with(inner: str) -> str | None:
-    """For a row of single characters or classes, maybe after `.*` or before `$`."""
+    """A pattern for the texts that do not start with `inner`, or None if that is too complex.
+
+    `inner` may be a row of single characters or classes, maybe after `.*` or before `$`.
+    """
     found = re.fullmatch(rf"(\.\*)?((?:{_ATOM}){{1,64}}+)(\$?)", inner)
     if not found:
         return None

@@ -16,7 +16,7 @@ _SURROGATE_ESCAPES = re.compile(
 
 
 def decode_json(text: bytes) -> Any:
-    """Half a surrogate pair, which a client leaves when it cuts a text, becomes U+FFFD."""
+    """Parses JSON. Half a surrogate pair, which a client leaves in a cut text, becomes U+FFFD."""
     try:
         return msgspec.json.decode(text)
     except msgspec.DecodeError:

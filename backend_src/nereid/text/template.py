@@ -53,7 +53,7 @@ def run_template(template: str, messages: list[Message], variables: dict[str, An
 
 @cache
 def reads_only_parts(template: str | None) -> bool:
-    """Whether it would leave out content that is plain text, as many that know of images do."""
+    """Whether a template drops content that is a plain string, as many vision templates do."""
 
     def shows(content: Any) -> bool:
         question = [{"role": "user", "content": content}]
@@ -77,7 +77,7 @@ def template_arguments(options: PromptOptions) -> dict[str, Any]:
 def _with_all_instructions(
     template: str, messages: list[Message], variables: dict[str, Any]
 ) -> str:
-    """Moves system messages only if the template refuses them where they are, or leaves one out."""
+    """Renders, moving system messages only if the template refuses them or leaves one out."""
     refusal, incomplete = None, None
     for arranged in _arrangements(messages):
         try:
@@ -94,7 +94,7 @@ def _with_all_instructions(
 
 
 def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """As given; with one system message, at the start; and with its text in the user's first."""
+    """The messages as given, then with one leading system message, then with it in the user's."""
     yield messages
     instructions = "\n\n".join(x["content"] for x in messages if _is_instruction(x))
     others = [x for x in messages if not _is_instruction(x)]

@@ -12,8 +12,8 @@ class ThoughtMarks(NamedTuple):
     closing: str
 
     def state_after(self, prompt: str) -> ThoughtState:
-        """Only the prompt's very end counts, as a user's text may hold the marks too."""
-        # Without white space, which templates and SentencePiece put around marks.
+        """How the prompt ends. Only its very end counts, as a user's text may hold marks too."""
+        # White space is ignored, since templates and SentencePiece put it around marks.
         ending, opening, closing = ("".join(text.split()) for text in (prompt, *self))
         if ending.endswith(opening):
             return "open"
@@ -23,7 +23,7 @@ class ThoughtMarks(NamedTuple):
 THINK = ThoughtMarks("<think>", "</think>")
 HARMONY = ThoughtMarks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
 MUSE = ThoughtMarks(" to=self<|message|>", "<|eom|><|start|>assistant")
-# By a text that a template holds if its model writes them.
+# Each key is a text that a chat template holds if its model writes those marks.
 MARKS = {
     "<|channel|>analysis": HARMONY,
     "to=self<|message|>": MUSE,
@@ -49,7 +49,7 @@ class ThoughtTracker:
 
     @property
     def tokens(self) -> int:
-        """With the marks' own."""
+        """How many tokens the thought has so far, its marks included."""
         return self._seen if self.is_open or self.is_over else 0
 
     @property

@@ -56,7 +56,7 @@ def retyped(value: Any, types: set[str]) -> Any:
 
 
 def as_json(value: Any) -> str:
-    """Half of a surrogate pair is escaped, as it has no UTF-8."""
+    """JSON with non-ASCII text as it is, except half a surrogate pair, which has no UTF-8."""
     text = json.dumps(value, ensure_ascii=False, allow_nan=False)
     return text.encode(errors="backslashreplace").decode()
 

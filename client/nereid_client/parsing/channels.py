@@ -19,7 +19,7 @@ RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]+)")
 
 
 def read_messages(calls: CallReader, starts_in_thought: bool) -> Reading[None]:
-    """`calls` reads a body that is for a tool. If it has no opening mark, such a body is JSON."""
+    """Reads a whole reply. A body for a tool goes to `calls`, or is JSON if that has no openers."""
     scanner, events = calls.scanner, calls.events
     is_thought, recipient = starts_in_thought, ""
     while True:

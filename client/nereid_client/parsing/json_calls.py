@@ -36,7 +36,7 @@ class JsonCalls(CallReader):
     other_marks = ("</tool_call>", "[CALL_ID]", "[ARGS]")
 
     def read(self) -> Reading[None]:
-        """It also reads calls that have no mark, at the start of a reply."""
+        """Reads the calls after a mark or, at the start of a reply, calls that have none."""
         scanner = self.scanner
         if (yield from scanner.take(*self.openers)) == "[TOOL_CALLS]":
             yield from scanner.take_space()
@@ -61,7 +61,7 @@ class JsonCalls(CallReader):
                 yield from self.stream_json_call(found[1])
 
     def _read_object(self) -> Reading[bool]:
-        """Returns whether the object is a call."""
+        """Reads a JSON object, and returns whether it was a call."""
         pieces: list[str] = []
         depth = yield from self.follow_json(pieces.append, 0, (0, 2))
         if (head := JSON_HEAD.fullmatch("".join(pieces))) and head[1] in self.tools:

@@ -14,7 +14,7 @@ from nereid_client.parsing.tagged_calls import TAGS, TaggedCalls
 from nereid_client.types import Completion, ModelCard
 
 THINK = ("<think>", "</think>")
-# By the name of a form. A tagged one is in TAGS, and any other is read as JSON.
+# The reader of each form of call. Tagged forms are in TAGS, and any other is read as JSON.
 READERS: dict[str, type[CallReader]] = {
     "deepseek_v3": DeepSeekCalls,
     "deepseek_v3_1": DeepSeekCalls,
@@ -70,7 +70,7 @@ class ReplyParser:
         return self._events.take()
 
     def parse(self, reply: Completion) -> AssistantTurn:
-        """Takes a whole reply."""
+        """Splits a whole reply, as `generate` returns it."""
         return AssistantTurn.from_events(self.feed(reply))
 
     def looks_for(self, token_name: str) -> bool:

@@ -25,7 +25,7 @@ class Scanner:
         self._text, self._at, self._is_last = self._text[self._at :] + text, 0, is_last
 
     def pass_until(self, marks: tuple[str, ...], sink: Sink) -> Reading[str]:
-        """Gives `sink` the text before the first mark. Returns that, unread, or "" at the end."""
+        """Gives `sink` the text before the first mark. Returns the mark, unread, or "" if none."""
         while True:
             found, undecided = _pattern(marks).search(self._text, self._at), self._undecided(marks)
             is_found = found is not None and found.start() < undecided

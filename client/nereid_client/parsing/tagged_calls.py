@@ -44,7 +44,7 @@ TAGS = {
 
 
 class TaggedCalls(CallReader):
-    """It is lenient about white space between tags, and exact about that within a value."""
+    """Reads tagged calls. White space between tags is ignored, and that within a value is kept."""
 
     def __init__(
         self, scanner: Scanner, events: EventWriter, tools: Mapping[str, Schema], tags: Tags
@@ -98,7 +98,10 @@ class TaggedCalls(CallReader):
             write(as_json(from_text("".join(pieces), types)))
 
     def _pass_value(self, sink: Sink) -> Reading[bool]:
-        """Returns whether it was closed. A closing tag that no other tag follows is part of it."""
+        """Gives `sink` a value's text, and returns whether the value was closed.
+
+        A closing tag that no other tag follows is part of the text.
+        """
         scanner, tags = self.scanner, self._tags
         closers = tags.after_value.rstrip(), tags.after_value.strip()
         while closer := (yield from scanner.pass_until(closers, sink)):

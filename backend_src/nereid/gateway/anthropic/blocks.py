@@ -64,7 +64,7 @@ def turns_of(system: str | list[ContentBlock], messages: list[MessageParam]) -> 
 
 
 def _add_block(turns: list[Turn], message: MessageParam, block: ContentBlock, path: str) -> None:
-    """As at Anthropic, messages of one role in a row are one turn."""
+    """Adds a block to the turns. As at Anthropic, messages of one role in a row are one turn."""
     if block.type == "tool_result" and message.role == "user":
         result = read_as(ToolResult, {"content": block.content}, at=f"{path}.")
         parts = _parts(result.content, f"{path}.content")

@@ -15,7 +15,7 @@ DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
     "tool_use": ("input_json_delta", "partial_json"),
 }
-# Nothing checks it, but clients send a thought back only if it has one.
+# Nothing checks a thought's signature, but clients send a thought back only if it has one.
 SIGNATURE = "dW5zaWduZWQ="
 
 
@@ -100,7 +100,7 @@ class MessageWriter:
 
 
 def _input(arguments: str) -> Any:
-    """It must be an object, and an empty one would have the tool run with its defaults."""
+    """A call's `input`. Bad JSON is wrapped, since {} would run the tool with its defaults."""
     try:
         return parse_json(arguments.encode())
     except ApiError:

@@ -56,7 +56,7 @@ class MessagesRequest(ReplyRequest, kw_only=True):
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
-    # Labels and hints.
+    # Labels and hints, which are accepted and ignored.
     cache_control: Any = None
     metadata: Any = None
     service_tier: Any = None

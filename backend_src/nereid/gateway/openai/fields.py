@@ -20,6 +20,7 @@ BOUNDED_LIST = Meta(max_length=4096)
 # SGLang's fields, which its router and vLLM's add to every request that they pass on.
 ROUTER_DEFAULTS = {"no_stop_trim": (False,), "return_hidden_states": (False,)}
 
+# The fields that Triton takes under the same names.
 SAME_NAMES = (
     *("temperature", "top_p", "min_p", "typical_p", "min_tokens", "ignore_eos", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "bad_words"),
@@ -55,7 +56,7 @@ class StreamOptions(StrictBody):
 
 
 class ReplyRequest(BaseRequest, kw_only=True):
-    """The fields that every API takes for how one reply is drawn."""
+    """The sampling and stopping fields that the completion, chat and agent APIs all take."""
 
     stream: bool = False
     max_tokens: int | None = None

@@ -32,6 +32,6 @@ async def unload(context: RequestContext) -> RawResponse:
 
 
 def _done(name: str, change: str) -> RawResponse:
-    """In vLLM's words, which scripts look for."""
+    """The answer has vLLM's wording, which scripts look for."""
     text = f"Success: LoRA adapter '{name}' {change} successfully."
     return RawResponse(text.encode(), "text/plain; charset=utf-8")

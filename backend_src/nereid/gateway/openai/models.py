@@ -14,7 +14,7 @@ STARTED = int(time.time())
 
 
 async def find(context: RequestContext, name: str) -> ModelCard:
-    """The card, under the name that the reply is to have. An adapter is noted in the context."""
+    """Checks a request's `model`, and returns the card. An adapter is noted in the context."""
     card = await context.model.card()
     if name not in (*_names(card), *PLACEHOLDERS):
         card = await context.model.card(max_age=0)  # it may just have been loaded

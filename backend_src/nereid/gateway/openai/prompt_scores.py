@@ -9,7 +9,7 @@ from nereid_client import Completion
 
 
 def prompt_log_probs(first: Completion, count: int, vocabulary: Vocabulary) -> list[Any]:
-    """For each token but the first: itself and the likeliest, by id.
+    """For each prompt token but the first, its score and those of the `count` likeliest, by id.
 
     A token's rank is null if it is not among those that the server returned.
     """
@@ -34,7 +34,7 @@ def prompt_log_probs(first: Completion, count: int, vocabulary: Vocabulary) -> l
 
 
 def with_fewer_alternatives(part: Completion, count: int) -> Completion:
-    """The server has one count for the prompt and the reply, and was asked for the larger."""
+    """Keeps `count` top log probabilities a token. `prompt_logprobs` may have asked for more."""
 
     def cut(tops: list[dict[int, float]]) -> list[dict[int, float]]:
         return [dict(islice(top.items(), count)) for top in tops]

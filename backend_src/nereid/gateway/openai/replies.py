@@ -44,7 +44,7 @@ class ResponseNames(NamedTuple):
     prefix: str
     whole: str
     chunk: str
-    has_prompt_in_choices: bool = False  # or what is told of it stands beside them
+    has_prompt_in_choices: bool = False  # whether fields about the prompt go in each choice
 
 
 class UsageCounter:
@@ -83,7 +83,7 @@ class ResponseBuilder:
         self._usage = UsageCounter()
         self._ids: dict[tuple[int, int], list[int]] = {}
         self._vocabulary, self._top_count = Vocabulary([]), top_count or 0
-        self._prompt_fields: list[dict[str, Any]] = []  # the fields that tell of each prompt
+        self._prompt_fields: list[dict[str, Any]] = []  # each prompt's ids and scores, if asked
         self._head = {
             "id": f"{names.prefix}-{context.id}",
             "object": names.chunk if request.stream else names.whole,

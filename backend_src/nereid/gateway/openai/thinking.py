@@ -11,18 +11,18 @@ Budget = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 
 class ThinkingObject(StrictBody):
-    """Anthropic's, which other makers have taken up."""
+    """Anthropic's `thinking` field, which other APIs have adopted."""
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Budget | None = None
     display: str | None = None  # a thought is always shown whole
 
-    def as_thinking(self, effort: str | None = None) -> Thinking:
-        return Thinking(self.type != "disabled", effort, self.budget_tokens)
+    def as_thinking(self) -> Thinking:
+        return Thinking(self.type != "disabled", budget=self.budget_tokens)
 
 
 class ReasoningObject(StrictBody):
-    """That of the Responses API, with OpenRouter's further fields."""
+    """The `reasoning` field of the Responses API, with OpenRouter's further fields."""
 
     effort: str | None = None
     enabled: bool | None = None
@@ -36,12 +36,16 @@ class ReasoningObject(StrictBody):
         return Thinking(self.enabled, self.effort, self.max_tokens)
 
 
-def merged(*given: Thinking | ThinkingObject | ReasoningObject | bool | None) -> Thinking:
-    """Takes each value from the first that has it."""
-    wishes = [
-        x.as_thinking() if isinstance(x, StrictBody) else x if isinstance(x, tuple) else Thinking(x)
-        for x in given
-    ]
-    return Thinking._make(
-        next((x for x in values if x is not None), None) for values in zip(*wishes, strict=True)
-    )
+ThinkingField = Thinking | ThinkingObject | ReasoningObject | bool | None
+
+
+def merged(*given: ThinkingField) -> Thinking:
+    """Combines a request's fields about reasoning. For each value, the first that sets it wins."""
+    candidates = zip(*map(_as_thinking, given), strict=True)
+    return Thinking._make(next((x for x in each if x is not None), None) for each in candidates)
+
+
+def _as_thinking(given: ThinkingField) -> Thinking:
+    if isinstance(given, ThinkingObject | ReasoningObject):
+        return given.as_thinking()
+    return given if isinstance(given, Thinking) else Thinking(is_on=given)

@@ -40,8 +40,10 @@ def json_rule(rules: GrammarRules, schema: Schema) -> str:
 
 
 class ArgumentSyntax:
+    """One way to write a call's arguments, as a grammar and as text."""
+
     def rule(self, rules: GrammarRules, schema: Schema) -> str:
-        """What matches the arguments that fit the schema."""
+        """A grammar expression that matches the arguments that fit the schema."""
         raise NotImplementedError
 
     def write(self, arguments: Any) -> str:
@@ -110,14 +112,14 @@ class ValueRules:
         raise NotImplementedError
 
     def other(self, kind: str, node: Schema) -> str:
-        """A value that is no string. `kind` is its type, or "" if it may have several."""
+        """Matches a value other than a string. `kind` is its type, or "" if it may have several."""
         return self.json(node)
 
     def order(self, names: list[str]) -> list[str]:
         return names
 
     def members(self, node: Schema) -> str:
-        """An object's keys and values. Those that the schema lists come in one order."""
+        """Matches an object's keys and values. Those that the schema lists come in one order."""
         rules, separator = self.rules, self.rules.literal(self.separator)
         if "$ref" in node:
             return self.members(self._target(node))

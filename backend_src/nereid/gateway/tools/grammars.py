@@ -21,7 +21,7 @@ OWN_TOKENS = '%llguidance {"no_forcing": true}\n'
 def reply_grammar(
     selection: ToolSelection, syntax: CallSyntax, token_of: TokenFinder, answer_schema: str | None
 ) -> str:
-    """Calls if they are forced. Otherwise calls, or text that fits `answer_schema` if given."""
+    """A grammar that allows calls and, unless they are forced, text that fits `answer_schema`."""
     try:
         writer = _GrammarWriter(selection, syntax, GrammarRules(token_of), answer_schema)
         grammar = writer.grammar()
@@ -70,7 +70,7 @@ class _GrammarWriter:
         return rules.grammar(f"{header} {text} | {calls}")
 
     def _calls(self) -> str:
-        """All that follows the opening mark."""
+        """Matches a turn's calls, from just after their opening mark."""
         rules, syntax, selection = self._rules, self._syntax, self._selection
         holds_all = selection.is_forced or self._answer_schema is not None
         schemas = [quoted(_schema(x) if holds_all or x.strict else {}) for x in selection.tools]

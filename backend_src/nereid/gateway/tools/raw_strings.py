@@ -36,7 +36,7 @@ _RESPELLED = {"/": r"\/", "\n": r"\n", "\r": r"\r", r"\d": "[0-9]", r"\w": "[0-9
 
 
 def raw_string(node: dict[str, Any]) -> str:
-    """`allOf` may hold only further patterns."""
+    """A Lark terminal for the strings that fit `node`, whose `allOf` may hold only patterns."""
     patterns = [x["pattern"] for x in (node, *node.get("allOf", ())) if "pattern" in x]
     expressions = list(map(_whole_match, patterns))
     if "format" in node:

@@ -49,7 +49,7 @@ class GrammarRules:
         return self.spelled_text_then(terminal, closer)
 
     def spelled_text_then(self, terminal: str, closer: str) -> str:
-        """The same, where the closer is written with ordinary tokens."""
+        """As `text_then`, for a closer that is spelled with ordinary tokens."""
         body = f"{terminal} {quoted(closer)}"
         return self._define(("lazy", body), "r", lambda: body, "[lazy]")
 

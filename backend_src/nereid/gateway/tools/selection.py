@@ -50,14 +50,14 @@ class ToolSelection:
     tools: list[FunctionDefinition] = field(default_factory=list)
     is_forced: bool = False
     max_calls: int | None = None
-    # All that were sent, with their keys in order, as the model reads the text.
+    # Every tool that was sent, for the prompt. Its keys keep their order, which the model sees.
     shown: list[Any] = field(default_factory=list)
 
     @classmethod
     def from_request(
         cls, sent: list[Any], choice: str | dict[str, Any], is_parallel: bool
     ) -> "ToolSelection":
-        """Takes them in the form of Chat Completions."""
+        """Takes `tools` and `tool_choice` in the form of Chat Completions."""
         tools = read_as(ToolList, {"tools": sent}).tools
         by_name = {tool.function.name: tool.function for tool in tools}
         if len(by_name) < len(tools):

@@ -21,7 +21,7 @@ EXAMPLE = ToolCall("", "the_function", '{"an_argument": "its value"}')
 
 
 def with_tools_as_text(turns: list[Turn], tools: list[Any], form: str) -> list[Turn]:
-    """It uses only the roles that the conversation has anyway."""
+    """Describes the tools within the first turn, as a template may refuse a system turn."""
     listed = "\n".join(map(as_json, tools))
     instructions = INSTRUCTIONS.format(tools=listed, example=written_calls([EXAMPLE], form))
     first, *others = turns
@@ -32,7 +32,7 @@ def with_tools_as_text(turns: list[Turn], tools: list[Any], form: str) -> list[T
 
 
 def with_calls_as_text(turns: list[Turn], form: str) -> list[Turn]:
-    """A template that knows nothing of tools gets their results as a user's text."""
+    """Writes calls as text. If the template has no form of call, results become a user's text."""
     written: list[Turn] = []
     for at, turn in enumerate(turns):
         if turn.calls:

@@ -43,7 +43,7 @@ class CallOutputItem(Struct):
 
 
 def add_items(turns: list[Turn], items: list[dict[str, Any]], path: str) -> None:
-    """The items that one reply had, such as reasoning, text and calls, become one turn."""
+    """Adds items to the turns. One reply's reasoning, text and calls become one turn."""
     for at, item in enumerate(items):
         _add_item(turns, item, f"{path}[{at}]")
 

@@ -70,7 +70,7 @@ class ResponsesRequest(ReplyRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     include: list[str] = field(default_factory=list)
 
-    # Labels, hints, and a limit on hosted tools.
+    # Labels, hints and a limit on hosted tools, which are accepted and ignored.
     stream_options: StreamOptions | None = None
     metadata: Any = None
     client_metadata: Any = None
@@ -113,7 +113,7 @@ async def create(context: RequestContext) -> Any:
         async with aclosing(assistant.events(context, request.stream)) as batches:
             async for events in batches:
                 written = writer.write(events)
-                # Before the client hears of the end, since it may go on from there at once.
+                # It is stored before the last event is sent, as the client may refer to it at once.
                 if request.store and writer.response["usage"]:
                     store.add(writer.response, items)
                 if written:
@@ -140,7 +140,7 @@ async def delete(context: RequestContext) -> Any:
 def _conversation(
     request: ResponsesRequest, store: ResponseStore, reserve: Reserve
 ) -> tuple[Conversation, list[dict[str, Any]]]:
-    """Also returns all its items. As at OpenAI, earlier `instructions` are not among them."""
+    """The conversation, and its items to store. As at OpenAI, those lack `instructions`."""
     earlier: list[dict[str, Any]] = []
     if request.previous_response_id:
         earlier = store.history(request.previous_response_id, reserve)

@@ -15,7 +15,7 @@ from nereid.gateway.api_error import ApiError
 from nereid.memory_file import open_memory_file
 
 BYTES_PER_SLOT = 1024  # few entries are smaller
-# Is told a size before that much is read, and may refuse: a small request can name a large entry.
+# Called with a size before that much is read. It may refuse, as a small request can name a lot.
 Reserve = Callable[[int], None]
 
 
@@ -52,7 +52,7 @@ class ResponseStore:
             self._added += 1
 
     def response(self, response_id: str, field: str, reserve: Reserve) -> dict[str, Any]:
-        """`field` names the id in a refusal."""
+        """A stored response. `field` is where the request gave its id, for the error."""
         with self._locked():
             start = self._span(self._slot_of(response_id, field)).start
             end = self._ring.find(b"\n", start)
@@ -97,5 +97,5 @@ class ResponseStore:
 
 
 def _key(response_id: str) -> int:
-    """Never 0, which marks a free slot."""
+    """A hash of the id that is never 0, which marks a free slot."""
     return int.from_bytes(hashlib.sha256(response_id.encode()).digest()[:8], signed=True) | 1
