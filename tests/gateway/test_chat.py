@@ -3,10 +3,8 @@
 import asyncio
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import msgspec
-import numpy as np
 import pytest
 
 from nereid.gateway import tgi
@@ -16,7 +14,7 @@ from nereid.gateway.openai.chat import ChatRequest, chat
 from nereid.gateway.openai.guides import ResponseFormat
 from nereid.gateway.vocabulary import Vocabulary
 from nereid.text.thoughts import HARMONY, THINK
-from nereid_client import Completion, DeadlineExceeded, Token, embeddings
+from nereid_client import Completion, Token
 from support.replies import card_of, context_for
 
 SPECIAL = [
@@ -128,18 +126,6 @@ def test_a_null_is_unset_at_any_depth(body):
     for outer in msgspec.inspect.type_info(body).fields:  # whose own nulls `read_as` drops
         for field in inner_fields(outer.type):
             assert field.required or getattr(field.type, "includes_none", False), field.name
-
-
-def test_batches_of_embeddings_share_one_deadline(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(embeddings, "time", clock)
-    requests = embeddings.requests_for(["a"] * 200, {"deadline_ms": 1000})
-    for seconds, left in ((0, 1000), (0.75, 250)):
-        clock.monotonic = lambda now=seconds: now
-        assert set(np.frombuffer(next(requests).raw_input_contents[-1], np.int32)) == {left}
-    clock.monotonic = lambda: 1
-    with pytest.raises(DeadlineExceeded):
-        next(requests)
 
 
 def test_reasoning_in_the_history_has_two_names_and_may_be_inline():

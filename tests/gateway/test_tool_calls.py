@@ -21,8 +21,8 @@ def parser(max_calls=None):
     return ReplyParser(card_of(), [{"name": "run"}, {"name": "now"}], max_calls=max_calls)
 
 
-def parse(pieces, most_calls=None):
-    turn = parsed(parser(most_calls), pieces)
+def parse(pieces, max_calls=None):
+    turn = parsed(parser(max_calls), pieces)
     return turn.text, [[call.name, call.arguments] for call in turn.calls]
 
 
@@ -73,7 +73,7 @@ def test_text_and_arguments_are_passed_on_as_they_come():
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
-    assert parse([f"[{NOW}, {RUN}]"], most_calls=1) == ("", [["now", "{}"]])
+    assert parse([f"[{NOW}, {RUN}]"], max_calls=1) == ("", [["now", "{}"]])
 
 
 @given(

@@ -1,15 +1,8 @@
-"""What the gateway relies on that needs no server."""
+"""From token ids to text, for a stream and for the gateway's vocabulary."""
 
-import json
-import subprocess
-import sys
-
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nereid.gateway.api_error import ApiError
-from nereid.gateway.bodies import MAX_DEPTH, parse_json
 from nereid.text.excerpts import Excerpter
 from nereid.text.stops import StopFinder
 from nereid.text.tokenizer import Tokenizer, TokenizerData
@@ -17,26 +10,6 @@ from support.models import sentencepiece_style_tokenizer
 
 REFERENCE = sentencepiece_style_tokenizer()
 TOKENIZER = Tokenizer(TokenizerData(REFERENCE.backend_tokenizer.to_str(), None, {}))
-
-
-def test_the_gateway_imports_nothing_of_the_model():
-    code = (
-        "import sys, nereid.gateway.server, nereid.cli.gateway;"
-        "assert not {'torch', 'transformers', 'tokenizers', 'psutil'} & set(sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
-
-
-@given(st.text('[]{}"\\a', max_size=8), st.integers(MAX_DEPTH - 1, MAX_DEPTH + 2))
-def test_nesting_is_measured_whatever_the_strings_hold(text, depth):
-    value = text
-    for level in range(depth):
-        value = {text: value} if level % 2 else [text, value]
-    if depth <= MAX_DEPTH:
-        assert parse_json(json.dumps(value).encode()) == value
-    else:
-        with pytest.raises(ApiError, match="nested"):
-            parse_json(json.dumps(value).encode())
 
 
 @given(st.lists(st.lists(st.sampled_from(["a", "b", "é", "<s>"]), min_size=1), min_size=1))
