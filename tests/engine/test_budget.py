@@ -11,7 +11,7 @@ from nereid.engine.sequence import Sequence
 from support.logits import make_engine
 from support.models import random_ids
 
-DOUBLING = 3000
+ATTENTION_COST_POSITION = 3000
 
 
 class Machine:
@@ -19,7 +19,9 @@ class Machine:
 
     def __init__(self, row_seconds):
         self.row_seconds, self.noise = row_seconds, random.Random(0)
-        self.scheduler = Scheduler(PagePool(9000), 16, 64, attention_cost_position=DOUBLING)
+        self.scheduler = Scheduler(
+            PagePool(9000), 16, 64, attention_cost_position=ATTENTION_COST_POSITION
+        )
         self.budget = PrefillBudget(1024, lambda rows: row_seconds * (8 + rows), LEAST_WORK)
 
     def step(self):

@@ -238,7 +238,7 @@ def test_cancelled_requests_do_not_pile_up_decoded_images(tiny, monkeypatch):
     assert llm.generate(ONE, images=[WIDE], max_tokens=1).token_ids
 
 
-def test_requests_that_wait_for_images_keep_their_seats(tiny):
+def test_requests_that_wait_for_images_are_not_preempted(tiny):
     llm = LLM(tiny("gemma3")[0], **SMALL, max_batch_size=2)
     llm.generate_many([(ONE, {"images": [noise(9, 9, seed)]}) for seed in range(5)], max_tokens=2)
     assert (encoded(llm), llm._engine.stats().preemptions_total) == (5, 0)

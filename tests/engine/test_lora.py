@@ -195,7 +195,6 @@ def run_to_end(engine, before_step=lambda step: None, least=0):
 
 
 def submit(engine, request_id, name, **options):
-
     options = {"max_tokens": 4, "ignore_eos": True, "speculation": "off"} | options
     engine.submit(request_id, [5, 6], Options(lora_name=name, **options))
 

@@ -306,9 +306,9 @@ def test_the_newest_is_preempted_and_keeps_its_place_in_the_queue():
     assert list(simulation.scheduler.waiting) == [new, later]
 
 
-@pytest.mark.parametrize(("pages", "seats"), [(9, 8), (40, 3)], ids=["pages", "seats"])
-def test_an_urgent_sequence_takes_the_place_of_the_least_urgent(pages, seats):
-    simulation = Simulation(pages, seats)
+@pytest.mark.parametrize(("pages", "max_running"), [(9, 8), (40, 3)], ids=["pages", "batch"])
+def test_an_urgent_sequence_takes_the_place_of_the_least_urgent(pages, max_running):
+    simulation = Simulation(pages, max_running)
     least, old, new = (simulation.add([n] * 9, 3, rank) for n, rank in enumerate([2, 1, 1]))
     assert list(simulation.step(budget=100)) == [old, new, least]
     equal, urgent = simulation.add([5] * 9, 3, priority=2), simulation.add([6] * 9, 3)

@@ -188,7 +188,6 @@ class TestRunningAhead:
         assert len(steps) < 30
 
     def test_a_large_batch_does_not_stop_for_one_sequences_drafts(self, tiny, tmp_path):
-
         engine = make_engine(tiny[0], step_trace=str(tmp_path / "t"), **SMALL)
         repeats = {"logit_bias_ids": (7,), "logit_bias_weights": (99,)}
         engine.submit("repeats", [7, 7, 7], Options(max_tokens=6, **repeats))

@@ -17,7 +17,7 @@ from nereid.settings import Settings
 
 SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
-# Between them they call every kind of kernel.
+# Together, these families call every kind of kernel.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
@@ -33,7 +33,7 @@ TOLERANCE = 0.3
 
 
 def check_family(settings: Settings, family: str) -> list[Finding]:
-    """The engine's own findings as it started, and one for its replies."""
+    """Starts a random model. Gives the start-up checks' findings, and one for its replies."""
     torch.manual_seed(0)
     # Weights of the usual size would make all tokens about equally likely.
     sizes = SIZES | FAMILIES[family] | {"initializer_range": 0.08, "eos_token_id": None}

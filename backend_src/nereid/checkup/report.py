@@ -73,7 +73,7 @@ class Checkup:
         free, is_cpu = device.free_bytes(), device.kind == "cpu"
         large, small, least = speed.SHAPES
         shape = least if is_cpu or free < 6 * GIB else small if free < 24 * GIB else large
-        # Far more than any cache holds.
+        # The probe reads far more than any cache holds.
         probe = partial(speed.bandwidth, device.torch, min(free // 4, GIB if is_cpu else 4 * GIB))
         bandwidth = probe()
         settings = structs.replace(settings, model=shape, max_batch_size=1, kv_cache_tokens=1024)

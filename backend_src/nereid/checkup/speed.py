@@ -50,7 +50,7 @@ class RandomLlama:
 
     def __init__(self, settings: Settings, config: Any, device: torch.device) -> None:
         self._spec, self._settings = llama(config), settings
-        self.weight_bytes = 0  # that a token reads, which leaves out the embedding
+        self.weight_bytes = 0  # what one token reads, which leaves out the embedding
         weights = Weights(_random_tensors(config, device), self._spec.names.prefix)
         checkpoint = Checkpoint(
             Path(), self._spec, torch.bfloat16, weights, None, {}, frozenset(), build=self._build

@@ -25,7 +25,7 @@ class Accelerator(Protocol):
     def __call__(self, settings: Settings, index: int) -> Device: ...
 
     def count(self) -> int:
-        """How many there are. Raises ImportError if the vendor's package is not installed."""
+        """Counts such devices. Raises ImportError if the vendor's package is not installed."""
 
 
 # In the order in which `auto` prefers them.
@@ -41,7 +41,7 @@ ACCELERATORS: dict[str, Accelerator] = {
 def open_device(
     settings: Settings, group: int = 0, groups: int = 1, rank: int = 0, ranks: int = 1
 ) -> Device:
-    """For one rank of one of this host's groups. The ranks take consecutive devices."""
+    """Opens the device of one rank in one of this host's groups. Ranks take consecutive ones."""
     name = settings.device
     if name == "auto":
         name = next((kind for kind in ACCELERATORS if _is_present(kind)), "cpu")
@@ -77,5 +77,5 @@ def _is_present(kind: str) -> bool:
     try:
         return ACCELERATORS[kind].count() > 0
     except ImportError as cause:
-        # A package that is there but broken is to be named, not passed over for the CPU.
+        # A package that is installed but broken must be reported, not passed over for the CPU.
         return not isinstance(cause, ModuleNotFoundError)

@@ -37,19 +37,19 @@ class Device(ABC):
     collectives = "gloo"  # torch.distributed's backend
     graphs_hold_collectives = False
     compile_backend = "inductor"
-    graph_modes: tuple[str, ...] = ("off", "compile")  # those that it has; auto is the first
+    graph_modes: tuple[str, ...] = ("off", "compile")  # `--graphs auto` takes the first
     prefers_static_shapes = True
     splits_model_itself = False  # tensor parallelism needs no further processes
     has_fp8 = False
     prefers_bfloat16 = False  # even for a float16 checkpoint
     compiles_every_shape = False  # so work outside the buckets stalls whenever its shape is new
     converts_weights = False  # `prepare` gives them a form that only the vendor knows
-    # From this many GiB of free memory on, the default sequences and prompt tokens of a step.
+    # Each entry is GiB of free memory, and a step's default sequences and prompt tokens from there.
     batch_limits: tuple[tuple[int, int, int], ...] = ()
 
     def __init__(self, settings: Settings, torch_device: torch.device) -> None:
         self.settings, self.torch = self._with_batch_limits(settings), torch_device
-        self.findings: list[Finding] = []  # of the start-up checks
+        self.findings: list[Finding] = []  # the results of the start-up checks
         self.replaced: set[str] = set()  # the ops, instruction sets or graphs that failed them
         self.replaced_by_other_ranks = 0
         self.graph_count = 0
@@ -111,7 +111,7 @@ class Device(ABC):
         return kind(self.torch, self.dtype(checkpoint_dtype))
 
     def accepts(self, ops: Ops, findings: list[Finding]) -> bool:
-        """If not, `ops` and `record` do without what is at fault from now on."""
+        """Whether all checks passed. From now on, `ops` and `record` avoid whatever failed."""
         self.findings += findings
         faults = {finding.op: finding for finding in findings if finding.fault}
         for op, sizes, _, fault in faults.values():
@@ -140,20 +140,20 @@ class Device(ABC):
         raise StartupError(f"a process can use only one {self.kind}")
 
     def prepare(self, network: Network) -> Network:
-        """A last change to the model, once it has loaded."""
+        """Makes any last change to the model, once it has loaded."""
         return network
 
     def finish(self) -> None:  # noqa: B027
         """Saves whatever the device has been gathering. Called whenever the engine falls idle."""
 
     def make_current(self) -> None:  # noqa: B027
-        """Kernels and events go to the calling thread's device, and any thread may take a step."""
+        """Makes this the calling thread's device, since any thread may take a step."""
 
     def drop_graphs(self) -> None:  # noqa: B027
-        """After this, nothing that `record` gave may be called."""
+        """Frees the captured graphs. After this, nothing that `record` gave may be called."""
 
     def compile(self, function: Function) -> Function:
-        """For a function of tensors that a step calls, such as one layer."""
+        """With `--graphs compile`, compiles a function that a step calls, such as one layer."""
         if self.graphs != "compile":
             return function
         # The default limits would run all but the first few buckets uncompiled.
@@ -177,16 +177,16 @@ class Device(ABC):
         return work
 
     def upload(self, target: Tensor, values: NDArray[Any]) -> None:
-        """Follows the work that is already queued, without waiting for it."""
+        """Queues a copy to the device after the earlier work, without waiting for that work."""
         target.copy_(torch.from_numpy(values))
 
     def download(self, source: Tensor) -> Callable[[], NDArray[Any]]:
-        """Takes the values that queued work will leave there. The result waits for them alone."""
+        """Queues a copy to the host. Calling the result waits for it, but not for later work."""
         copy = source.clone()
         return lambda: copy.cpu().numpy()
 
     def profiler(self, name: str) -> Profiler:
-        """One that counts steps, and writes the window of the settings under this name."""
+        """A profiler that records the steps which the settings choose, in a file of this name."""
         return self._profiler_from(torch.profiler, name)
 
     def _profiler_from(self, module: Any, name: str) -> Profiler:

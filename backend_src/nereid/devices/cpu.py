@@ -52,7 +52,7 @@ class Cpu(Device):
         return super().ops(checkpoint_dtype)
 
     def name_of_fault(self, ops: Ops, op: str) -> str:
-        # An instruction set's ops share their layouts of weights, so they go together.
+        # An instruction set's ops share their layouts of weights, so they are replaced together.
         return ops.instruction_set if isinstance(ops, cpu.CpuOps) else op
 
 

@@ -12,7 +12,7 @@ class Finding(NamedTuple):
 
     @classmethod
     def of(cls, op: str, sizes: str, compare: Callable[[], float], tolerance: float) -> "Finding":
-        """Runs a comparison, which gives its error."""
+        """Runs a comparison, and judges the error that it gives. An exception is a fault too."""
         try:
             error = compare()
         except Exception as cause:  # a compiler and a driver raise many types

@@ -16,7 +16,7 @@ def driver_version() -> str | None:
 
 
 def unusable_gpu() -> str | None:
-    """For a torch that sees no GPU: why not, if this machine or container has one."""
+    """Explains why torch sees no GPU. Gives None if this machine or container has none."""
     if not any(CARDS.glob("nvidia[0-9]*")):
         return None
     if torch.version.cuda is None:

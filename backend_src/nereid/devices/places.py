@@ -25,7 +25,7 @@ class Places:
         return self._named[name]
 
     def joined(self) -> Ops:
-        """What the model runs on, once every device is named."""
+        """The ops that the whole model runs on. Call it once the rules have named every device."""
         others = [ops for ops in self.devices if ops is not self.main]
         return PlacedOps(self.main, others) if others else self.main
 

@@ -36,7 +36,7 @@ class Streamed(Device):
         super().__init__(settings, self.locate(index))
         self._captured: list[Any] = []
         self._capturing = self._vendor.Stream()
-        # Shared, because graphs run one at a time and leave their results in lasting buffers.
+        # Graphs share memory, since they run one at a time and leave results in lasting buffers.
         self._pool = self._vendor.graph_pool_handle() if self.graphs == "replay" else None
 
     @classmethod
@@ -62,7 +62,7 @@ class Streamed(Device):
             raise StartupError(f"{self.count()} of that kind can be seen")
         if index == self._index:
             return self
-        # Plain torch, because the kernels would launch on the current device.
+        # The other device gets plain torch, because our kernels launch on the current one.
         other = type(self)(structs.replace(self.settings, **PLAIN), index)
         self.make_current()
         return other
@@ -85,7 +85,7 @@ class Streamed(Device):
         return bool(self._vendor.is_bf16_supported(including_emulation=False))
 
     def record(self, work: Work, ops: Ops) -> Work:
-        # For real first: kernels compile and libraries set up, which a capture does not allow.
+        # A first run compiles kernels and sets up libraries, which a capture does not allow.
         work()
         if self.graphs != "replay":
             return work

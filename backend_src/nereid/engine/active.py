@@ -19,7 +19,7 @@ from nereid.engine.speculation.speculator import Speculator
 from nereid.engine.tree import DraftTree
 from nereid.errors import NereidError
 
-# A prompt's logits are made this many rows at a time.
+# To bound their memory, the logits for a prompt's log probabilities are made in blocks of rows.
 SCORED_AT_ONCE = 48
 
 
@@ -32,8 +32,8 @@ class BranchRows:
     draft: DraftTree
     rows: range  # its known tokens' rows in the step's states; the draft's follow them
     logit_rows: range  # empty if the branch has not caught up
-    first_draw: int | None = None  # its place in the step's draws, if the device samples
-    logits: list[Row] = field(default_factory=list)  # if the host samples
+    first_draw: int | None = None  # the index of its first draw in the step, if the device samples
+    logits: list[Row] = field(default_factory=list)  # filled only if the host samples
 
     def outcome(self, states: list[Tensor], path: list[int]) -> StepOutcome:
         kept_rows = [*self.rows, *(self.rows.stop + node for node in path)]
@@ -56,6 +56,7 @@ class ActiveRequests(dict[str, Generation]):
     def advance(
         self, shares: list[BranchRows], states: list[Tensor], drawn: list[Drawn]
     ) -> list[Output]:
+        """Gives each branch its results. An error in one ends only that branch's request."""
         outputs = []
         self._moves.clear()
         for share in shares:
@@ -135,7 +136,7 @@ class ActiveRequests(dict[str, Generation]):
         return path
 
     def _slide_window(self, generation: Generation) -> None:
-        """Cuts branches that outgrew the attention window, and has what they keep recomputed."""
+        """Shortens branches that outgrew the attention window, and requeues them to recompute."""
         for branch in generation.branches:
             if branch.room < 0:
                 self._scheduler.restart(branch)

@@ -11,7 +11,8 @@ from nereid.text.tokenizer import Tokenizer
 # A biased word costs the square of its length, in time that all requests wait for.
 MAX_WORD_TOKENS = 16
 
-# After these tokens, each of those gets its weight added. The empty prefix always applies.
+# Maps a prefix to the weights that are added to tokens' logits when the text ends with that prefix.
+# The empty prefix always applies.
 Biases = dict[tuple[int, ...], dict[int, float]]
 
 

@@ -6,25 +6,29 @@ Work is counted in tokens at a prompt's start. Later ones cost more, as they att
 
 from collections.abc import Callable
 
-ALONE_SECONDS = 0.25
+ALONE_SECONDS = 0.25  # the length of a step that has only prompts
 # Beside running streams a step may be this many times as long as it is without prompts. Then the
 # streams go at half their pace, and so does the prompt.
 STRETCH = 2
 UNNOTICED_SECONDS = 0.05  # about as long as tokens wait to share a response
 LEAST_ALONE = 64  # smaller chunks would spend their time reading weights, not multiplying
-LEAST_WORK = 8
+LEAST_WORK = 8  # what prompts get beside running streams, however slow the machine is
 LEARNING_RATE = 0.25
 
 
 class PrefillBudget:
     def __init__(self, tokens: int, decoding_seconds: Callable[[int], float], least: int) -> None:
-        """`decoding_seconds` is by rows, as timed at start-up. `least` is work, beside streams."""
+        """`tokens` is the fixed limit, and `least` the work that prompts get even beside streams.
+
+        `decoding_seconds` gives a step's time from its number of rows, as measured at start-up.
+        """
         self.tokens = tokens
         self._decoding_seconds, self._least = decoding_seconds, least
-        self._slowdown = 1.0  # since start-up: by longer contexts, or a busier machine
+        self._slowdown = 1.0  # against start-up, from longer contexts or a busier machine
         self._work_seconds = decoding_seconds(LEAST_ALONE) / LEAST_ALONE
 
     def work(self, streams: int) -> float:
+        """The work that prompts may add to a step in which that many sequences are decoding."""
         if not streams:
             return max(LEAST_ALONE, ALONE_SECONDS / self._work_seconds)
         usual = self._usual_seconds(streams)
@@ -32,7 +36,7 @@ class PrefillBudget:
         return max(self._least, spare / self._work_seconds)
 
     def record(self, rows: int, work: float, seconds: float) -> None:
-        """`rows` are those of decoding and drafts."""
+        """Learns from a finished step. `rows` counts its decoding and draft tokens."""
         if not work:
             slowdown = seconds / self._decoding_seconds(rows)
             self._slowdown = _nudged(self._slowdown, slowdown)
@@ -45,5 +49,5 @@ class PrefillBudget:
 
 
 def _nudged(estimate: float, seen: float) -> float:
-    """One step that was held up, or oddly quick, moves it only so far."""
+    """A moving average, clamped so that one unusually slow or quick step changes it little."""
     return estimate + LEARNING_RATE * (min(max(seen, estimate / 2), estimate * 4) - estimate)

@@ -32,7 +32,7 @@ from nereid.text.images import ImageFile
 
 
 class Engine:
-    """For one thread at a time. A `request_id` must differ from every unfinished request's."""
+    """Only one thread may use it at a time. No two unfinished requests may share an id."""
 
     def __init__(
         self,
@@ -52,9 +52,10 @@ class Engine:
         self._scheduler, self._images = scheduler, images
         self.batch_size, self.findings = settings.batch_size, monitor.device.findings
         self._capacity = settings.batch_size + settings.max_queue
-        self._guided: dict[Generation, None] = {}  # whose grammar may be at work, or slot is new
+        # An ordered set of the requests that may be paused for a grammar or a LoRA slot.
+        self._to_wake: dict[Generation, None] = {}
         self._deadlines = Deadlines()
-        self._displaced: dict[str, Output] = {}  # for the next step to report
+        self._displaced: dict[str, Output] = {}  # failures that the next step reports
         self._stepper = Stepper(runner, scheduler, speculator, budget, monitor)
         self._active = self._stepper.active
         self._updates = WeightUpdater(settings, scheduler, plan_update)
@@ -67,7 +68,7 @@ class Engine:
 
     @property
     def has_begun_any(self) -> bool:
-        """Whether a request has run, and not ended."""
+        """Whether any unfinished request has been part of a step."""
         return self._scheduler.has_begun_any()
 
     @property
@@ -90,7 +91,7 @@ class Engine:
         group: str = "",
         images: tuple[ImageFile, ...] = (),
     ) -> None:
-        """The requests and samples of a `group` share one turn at the batch's seats."""
+        """Checks a request and queues it. For fairness, the requests of a `group` count as one."""
         self.accept(request_id, self.validator.apply(prompt, options, images), group)
 
     def embed(
@@ -107,11 +108,10 @@ class Engine:
         if displaced:
             error = Overloaded("the queue is full, and a more urgent request took this one's place")
             self._displaced[displaced.request_id] = self._active.fail(displaced, error)
-            self._deadlines.discard(displaced.request_id)
-            self.lora_slots.release(displaced.request_id)
+            self._release(displaced.request_id)
         root = Branch(request_id, request, self.tokenizer, constraint)
         search = Pooling if request.embedding else Beams if request.beam_width > 1 else Samples
-        if group and search is not Beams:  # a search cannot go on without one of its beams
+        if group and search is not Beams:  # fairness could preempt a beam, stalling its search
             self._scheduler.waiting.groups[root] = group
         generation = self._active[request_id] = search(root, self._scheduler)
         self._speculator.admit(root)
@@ -119,10 +119,10 @@ class Engine:
         if request.lora:
             self.lora_slots.admit(generation)
         if constraint:
-            self._guided[generation] = None
+            self._to_wake[generation] = None
 
     def update(self, request_id: str, weights: NewWeights) -> None:
-        """Refuses at once, or else ends with an output that has the new version.
+        """Begins to replace the weights, or raises. A later step's output has the new version.
 
         Requests that have begun finish first, and the others wait for the new weights.
         """
@@ -131,8 +131,7 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         """Frees the request's pages, unless it has already ended."""
         self._updates.cancel(request_id)
-        self._deadlines.discard(request_id)
-        self.lora_slots.release(request_id)
+        self._release(request_id)
         self._displaced.pop(request_id, None)
         if generation := self._active.get(request_id):
             self._active.end(generation)
@@ -145,24 +144,23 @@ class Engine:
         for request_id, error in self._deadlines.take_passed(time.monotonic()):
             if late := self._active.get(request_id):
                 outputs.append(self._active.fail(late, error))
-                self.lora_slots.release(request_id)
+                self._release(request_id)
         if self.lora_slots:
             outputs += self._advance_loras()
-        outputs += self._updates.advance() + self._wake_guided() + self._encode_images()
-        if (made := self._stepper.step()) is not None:
+        outputs += self._updates.advance() + self._wake_paused() + self._encode_images()
+        if (results := self._stepper.step()) is not None:
             self._grammars.renew_patience(self._stepper.seconds)
-            outputs += made
+            outputs += results
         elif self.busy and not outputs:
             time.sleep(0.001)  # all are waiting for their grammars, images or adapters
         self._stepper.note_if_idle()
         for generation in self._stepper.begun:
             if any(branch.constraint for branch in generation.branches):
-                self._guided[generation] = None
+                self._to_wake[generation] = None
         for output in outputs:
             output.weights_version = self._updates.version
             if output.is_last:
-                self._deadlines.discard(output.request_id)
-                self.lora_slots.release(output.request_id)
+                self._release(output.request_id)
         return outputs
 
     def stats(self) -> Stats:
@@ -196,13 +194,18 @@ class Engine:
             len(self.lora_slots),
         )
 
+    def _release(self, request_id: str) -> None:
+        """Drops the deadline and the LoRA slot of a request that has ended."""
+        self._deadlines.discard(request_id)
+        self.lora_slots.release(request_id)
+
     def _advance_loras(self) -> list[Output]:
         ready, failed = self.lora_slots.advance()
-        self._guided |= dict.fromkeys(ready)  # to be woken, once any grammar is ready too
+        self._to_wake |= dict.fromkeys(ready)  # to be woken, once any grammar is ready too
         return [self._active.fail(generation, error) for generation, error in failed.items()]
 
     def _least_urgent(self, newcomer: Request) -> Generation:
-        """Whose place in a full queue the newcomer may take. One that has begun keeps its own."""
+        """The request that a newcomer displaces from a full queue. It has not begun to run."""
         last = self._scheduler.waiting.last_new()
         if last is None or last.priority <= newcomer.options.priority:
             raise Overloaded(f"the queue is full: {self._capacity} requests are running or waiting")
@@ -214,14 +217,14 @@ class Engine:
         failures = self._images.advance(self._updates.version, self._stepper.seconds)
         return [self._active.fail(self._active[key], error) for key, error in failures.items()]
 
-    def _wake_guided(self) -> list[Output]:
+    def _wake_paused(self) -> list[Output]:
         failures = []
-        for generation in list(self._guided):
+        for generation in list(self._to_wake):
             try:
                 generation.wake()
             except NereidError as error:
                 failures.append(self._active.fail(generation, error))
             # Once compiled, a grammar has nothing to do until its request leaves the queue.
             if all(branch.is_new and not branch.paused for branch in generation.branches):
-                del self._guided[generation]
+                del self._to_wake[generation]
         return failures

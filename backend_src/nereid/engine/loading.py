@@ -54,10 +54,11 @@ class LoadedModel:
             gc.collect()
 
     def _load(self, device: Device, checkpoint: Checkpoint, drafter: DrafterFootprint) -> bool:
+        """Gives False if a kernel failed its check. The device then avoids it in the next load."""
         spec, files, shard = checkpoint.spec, FileStamps(checkpoint.weights.paths), self._shard
         places = Places(device, checkpoint.dtype)
         plan = _plan_load(device, places, checkpoint, shard)
-        # Before the pool is sized from the memory that is left.
+        # The tower is loaded first, because the pool is sized from the memory that is left.
         self.tower = None if shard.rank else load_tower(device, checkpoint, places.main.dtype)
         self._policy = plan.policy  # so that an update stacks the same modules
         weight_bytes = _check_room(places, plan)
@@ -83,9 +84,9 @@ class LoadedModel:
         return True
 
     def plan_update(self, weights: str | dict[str, Tensor]) -> Iterator[None]:
-        """Checks a checkpoint's or a dict's tensors at once, and raises InvalidRequest if it must.
+        """Checks a checkpoint's or a dict's tensors, and raises InvalidRequest if they do not fit.
 
-        Iterating replaces the weights in place, a little at a time.
+        Iterating over the result replaces the weights in place, a little at a time.
         """
         if not self._buffers:
             raise InvalidRequest("weights that QUANT_CONFIG has converted cannot be replaced")
@@ -118,7 +119,7 @@ def _replace(buffers: WeightBuffers, plan: LoadPlan, files: FileStamps) -> Itera
 def _plan_load(device: Device, places: Places, checkpoint: Checkpoint, shard: Shard) -> LoadPlan:
     policy = _policy(device, places, checkpoint.spec.names.prefix)
     plan = checkpoint.plan(places.main, policy, shard)
-    if not shard.rank:  # the others lack some modules
+    if not shard.rank:  # the other ranks lack some modules
         policy.check_all_used([m for item in plan.matrices.values() for m in item.modules])
     _check_formats(device, plan)
     if not shard.rank:
@@ -173,7 +174,7 @@ def _kept_as_stored(plan: LoadPlan) -> list[str]:
 
 
 def _check_room(places: Places, plan: LoadPlan) -> int:
-    """Gives the bytes on the main device, which are checked with the KV pool."""
+    """Checks that the other devices have room. Gives the bytes that go on the main device."""
     sizes = plan.sizes()
     for ops, size in sizes.items():
         log.info("the weights take %.1f MiB on %s", size / 2**20, ops.device)
@@ -207,7 +208,7 @@ def _write_matrices(buffers: WeightBuffers, plan: LoadPlan) -> None:
 
 @contextmanager
 def _half_the_threads() -> Iterator[None]:
-    """Torch's threads meet after each small op, so one that has lost its core would hold up all."""
+    """Leaves cores free: torch's threads wait for each other, so one without a core stalls all."""
     torch.set_num_threads(max(1, (threads := torch.get_num_threads()) // 2))
     try:
         yield

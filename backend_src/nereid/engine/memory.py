@@ -21,8 +21,8 @@ CPU_POOL_BYTES = 2 * GIB
 GATHERED_LAYERS = 3
 SCORE_BYTES = 12  # an attention score in plain torch, with its temporary copies
 INT8_KV_BYTES = 1.07  # one int8 value, and its share of its head's scale
-STATES_SHARE = 0.5  # the most that states take of the memory for pages and states
-STATES_A_SEQUENCE = 4  # its own, and room for snapshots and drafts
+STATES_SHARE = 0.5  # recurrent states take at most this share of the caches' memory
+STATES_A_SEQUENCE = 4  # a sequence's own state, and room for snapshots and drafts
 
 
 class PoolSize(NamedTuple):
@@ -109,6 +109,7 @@ def _token_bytes(layout: CacheLayout, ops: Ops) -> int:
 
 
 def _working_bytes(device: Device, ops: Ops, spec: DecoderSpec, shard: Shard) -> int:
+    """Estimates the memory that the largest step needs for activations and sampling."""
     capacity, hidden = StepCapacity.of(device.settings, spec.context_length, 1), spec.hidden_size
     # A row's values inside a sublayer are about as many as its matrices have rows.
     widest = max(each.products(hidden) for each in spec.sublayers) // hidden // shard.count

@@ -18,7 +18,7 @@ class StepMonitor:
         self._trace = self._profiler = None
         try:
             if settings.step_trace:
-                # Whole lines, appended, so that replicas and ranks can share the file.
+                # Each line is appended whole, so that replicas and ranks can share the file.
                 self._trace = Path(settings.step_trace).open("ab", buffering=0)  # noqa: SIM115
             if settings.profile_steps and str(rank) in settings.profile_ranks.split(","):
                 Path(settings.profile_dir).mkdir(parents=True, exist_ok=True)
@@ -36,7 +36,7 @@ class StepMonitor:
         self.device.finish()
 
     def after_step(self, segments: list[Segment], shape_stats: ShapeStats) -> None:
-        """The step has been launched, and may still be running."""
+        """Called once a step has been launched. The device may still be running it."""
         self._steps += 1
         if self._profiler:
             self._profiler.step()

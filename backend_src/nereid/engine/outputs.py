@@ -24,7 +24,7 @@ class Details(Struct, array_like=True):
 
 
 class Output(Struct, array_like=True):
-    """Progress in one of a request's sequences. The request's last has details or an error."""
+    """Progress in one of a request's sequences. Its last output has details or an error."""
 
     request_id: str
     index: int = 0
@@ -35,8 +35,8 @@ class Output(Struct, array_like=True):
     finish_reason: FinishReason = ""
     beam_score: float | None = None
     cached_tokens: int = 0
-    prompt_log_probs: list[float] | None = None  # in the request's first output
-    prompt_alternatives: list[Alternatives] = []  # with them
+    prompt_log_probs: list[float] | None = None  # only in the request's first output
+    prompt_alternatives: list[Alternatives] = []  # sent with `prompt_log_probs`
     details: Details | None = None
     embedding: bytes = b""  # float32
     weights_version: int = 0

@@ -8,7 +8,7 @@ GONE = -1  # in a page table, a page that is not held
 
 
 def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
-    """Names a full page by its tokens and all before them. A collision would mix up two users."""
+    """Hashes a full page's tokens and all before them. A collision would leak between users."""
     return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
@@ -38,7 +38,7 @@ class PagePool:
         return [self._page_by_key.get(key, GONE) for key in keys]
 
     def acquire(self, shared: list[int], new: int) -> list[int] | None:
-        """Takes the shared pages and `new` more, or nothing if there are too few."""
+        """Takes the shared pages and `new` more. If too few are free, takes none and gives None."""
         if new + sum(page in self._idle for page in shared) > self.available:
             return None
         for page in shared:
@@ -52,6 +52,7 @@ class PagePool:
         return self._users[page] > 1
 
     def publish(self, page: int, key: bytes) -> None:
+        """Puts a full page in the prefix cache, unless another already has its key."""
         if self._caches_prefixes and key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key

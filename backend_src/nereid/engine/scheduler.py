@@ -38,25 +38,27 @@ class Scheduler(Generic[S]):
         self.waiting = WaitingQueue[S]()
         self.preemptions = 0
         self.prompt_tokens = self.cached_tokens = 0
-        self.admits_new = True  # or only those that have run before
+        self.admits_new = True  # if False, only sequences that have run before are admitted
         self._page_tables = PageTables(pool, page_size, windows)
         self.states = RecurrentStates(state_count, page_size) if state_count else None
         self._page_size = page_size
         self._max_sequences = max_sequences
-        # A search that had few beams for a while can grow beyond the batch's size.
+        # A beam search that narrowed for a while can grow back beyond the batch's size.
         self._max_in_step = max(max_sequences, MAX_SEQUENCES)
         self._chunks = chunks
         self._attention_cost_position = attention_cost_position
 
     @property
     def streams(self) -> int:
+        """How many running sequences are decoding."""
         return sum([len(each.tokens) - each.computed <= 1 for each in self.running])
 
     def work_of(self, position: int) -> float:
+        """What a token at this position costs, as a multiple of the first token's cost."""
         return 1 + position / self._attention_cost_position
 
     def add(self, sequence: S) -> None:
-        """The sequence must never outgrow the whole pool, or it would block the queue."""
+        """Queues a sequence. It must never outgrow the whole pool, or it would block the queue."""
         self.waiting.add(sequence)
 
     def fork(self, parent: S, child: S) -> None:
@@ -87,7 +89,7 @@ class Scheduler(Generic[S]):
         sequence.tables, sequence.computed = [], 0
 
     def restart(self, sequence: S) -> None:
-        """To be called before its tokens are rewritten. It goes to the front of the queue."""
+        """Frees a sequence's pages and requeues it first, so that its tokens can be rewritten."""
         self.remove(sequence)
         self.waiting.add(sequence, first=True)
         sequence.page_keys = []
@@ -96,8 +98,8 @@ class Scheduler(Generic[S]):
         return bool(self.running) or self.waiting.has_begun_any
 
     def schedule(self, budget: int, work: float = math.inf) -> dict[S, Segment]:
-        """As `plan`, for when no step is under way."""
-        # Paused sequences may be waiting for the very one that they keep out.
+        """Plans a step while none is under way, and preempts if nothing could run otherwise."""
+        # Paused beams may be waiting for a sibling that their own pages keep out of the batch.
         while not (step := self.plan(budget, work)) and self.running and self._next_waiting():
             if any(each.awaits_image for each in self.running):  # it will soon go on by itself
                 break
@@ -105,7 +107,7 @@ class Scheduler(Generic[S]):
         return step
 
     def reserve(self, sequence: S, slots: int) -> bool:
-        """Makes room past a scheduled sequence's known tokens, if that costs nobody their pages."""
+        """Makes room past a scheduled sequence's known tokens, if that needs no preemption."""
         end = len(sequence.tokens) + slots
         return self._page_tables.extend(sequence.tables, end, end)
 
@@ -116,7 +118,7 @@ class Scheduler(Generic[S]):
         return self.states.draft_room() if len(segment.tokens) == 1 else 0
 
     def add_draft(self, sequence: S, segment: Segment, draft: DraftTree) -> bool:
-        """Appends it to the sequence's segment, if there is room."""
+        """Appends a draft to the sequence's segment, if there is room."""
         if len(draft) > self.draft_room(segment) or not self.reserve(sequence, len(draft)):
             return False
         if self.states:
@@ -127,7 +129,7 @@ class Scheduler(Generic[S]):
         return True
 
     def settle(self, sequence: S, path: list[int]) -> None:
-        """Counts the accepted nodes of its draft as computed, and frees the others' room."""
+        """Counts a draft's accepted nodes as computed, and frees the room of the rejected ones."""
         if self.states:
             self.states.keep_path(sequence, path)
         self._mark_computed(sequence, sequence.computed + len(path))
@@ -141,7 +143,7 @@ class Scheduler(Generic[S]):
             sequence.computed -= 1
 
     def start_over(self) -> None:
-        """Stops trusting every page. Sequences keep their tokens and their order."""
+        """Preempts all and empties the prefix cache. Sequences keep their tokens and order."""
         while self.running:
             self._preempt_newest()
         self.pool.forget()
@@ -149,8 +151,9 @@ class Scheduler(Generic[S]):
             self.states.forget()
 
     def plan(self, budget: int, work: float = math.inf) -> dict[S, Segment]:
-        """Gives each running sequence a token, and the first ones more, within both limits.
+        """Gives each running sequence a token, and prompts more, the most urgent first.
 
+        `budget` limits those further tokens, and `work` their cost by `work_of`.
         The step counts as computed from here on. If it then fails, call `start_over`.
         """
         if self.states:
@@ -185,7 +188,7 @@ class Scheduler(Generic[S]):
             if sequence.paused or not max_chunk or len(step) >= self._max_in_step:
                 index += 1
             elif sequence.is_tentative and self.states and not self.states.pool.available:
-                index += 1  # it needs a second slot, which is not worth a preemption
+                index += 1  # it needs a second state slot, which is not worth a preemption
             elif segment := self._advance(sequence, max_chunk):
                 step[sequence] = segment
                 spent = len(segment.tokens) - 1
@@ -219,7 +222,7 @@ class Scheduler(Generic[S]):
         return len(step) - before
 
     def _next_waiting(self) -> S | None:
-        """Within a priority, a group that has no seat goes before one that has."""
+        """The next to admit. Within a priority, a group with nothing running goes first."""
         first = self.waiting.first_ready(self.admits_new)
         if first is None or first not in self.waiting.groups:
             return first
@@ -231,21 +234,21 @@ class Scheduler(Generic[S]):
         return 1 + budget if self._chunks else sys.maxsize
 
     def _admit_urgent(self, index: int, max_chunk: int) -> bool:
-        """Lets one in ahead of the less urgent ones from `index` on, which make room for it.
+        """Admits a sequence that outranks those running from `index` on, preempting as needed.
 
-        False if one waits for which even all of them would not make enough.
+        Gives False if there is one, and preempting all of them would not make room for it.
         """
         if not self.waiting.outranks(priority := self.running[index].priority):
             return True
         if (sequence := self._next_waiting()) is None or sequence.priority >= priority:
             return True
-        if not self._admit_in_place_of(self.running[index:][::-1], sequence, max_chunk):
+        if not self._admit_by_preempting(self.running[index:][::-1], sequence, max_chunk):
             return False
         self.running.insert(index, self.running.pop())
         return True
 
     def _admit_fairly(self, max_chunk: int) -> None:
-        """Lets in one whose group has no seat, at the cost of the groups that have the most."""
+        """Admits a sequence whose group has nothing running, by preempting the largest groups."""
         groups = self.waiting.groups
         if not (groups and self.running):
             return
@@ -260,14 +263,14 @@ class Scheduler(Generic[S]):
         sequence = self._next_waiting()
         if not sequence or sequence.priority != priority or groups.get(sequence) in batch_slots:
             return
-        # A group keeps as many seats as the newcomer would get.
+        # A group keeps as many batch slots as the newcomer would get.
         held.sort(key=lambda pair: pair[0])
         spare = [each for earlier, each in reversed(held) if earlier >= sequence.batch_slots]
         if spare and not self._would_fit(sequence, max_chunk, without=[]):
-            self._admit_in_place_of(spare, sequence, max_chunk)
+            self._admit_by_preempting(spare, sequence, max_chunk)
 
     def _admit_short(self, limit: int) -> S | None:
-        """Lets in a prompt of at most that many tokens, beside one that would fill the step."""
+        """Admits a prompt of up to `limit` tokens, if another group's would fill the step."""
         groups, sequence = self.waiting.groups, self._next_waiting()
         if not (self._chunks and sequence and sequence in groups and len(sequence.tokens) <= limit):
             return None
@@ -278,8 +281,8 @@ class Scheduler(Generic[S]):
         is_equal = is_held_up and self.running[-1].priority == sequence.priority
         return sequence if is_equal and self._admit(sequence, limit) else None
 
-    def _admit_in_place_of(self, victims: list[S], sequence: S, max_chunk: int) -> bool:
-        """Preempts victims in order until the sequence is in, and none if all would be too few."""
+    def _admit_by_preempting(self, victims: list[S], sequence: S, max_chunk: int) -> bool:
+        """Preempts victims in order until the sequence fits, or none if it never would."""
         if self._admit(sequence, max_chunk, is_urgent=True):
             return True
         if victims and self._would_fit(sequence, max_chunk, without=victims):
@@ -290,7 +293,7 @@ class Scheduler(Generic[S]):
         return False
 
     def _would_fit(self, sequence: S, max_chunk: int, without: list[S]) -> bool:
-        """Whether it would find seats and pages, if those running sequences were preempted."""
+        """Whether the batch and the pool would have room, if `without` were preempted."""
         gone = set(without)
         kept = [each for each in self.running if each not in gone]
         if not self._fits_in_batch(sequence, kept):
@@ -299,7 +302,7 @@ class Scheduler(Generic[S]):
         known = len(sequence.tokens)
         end = min(known, len(tables[0]) * self._page_size + max_chunk)
         new = sum(self._page_tables.missing_pages(tables, known, end))
-        # A bound first, which spares counting every page in each step that the sequence waits.
+        # This cheap bound spares counting every page in each step that the sequence waits.
         if new > self.pool.available + sum(len(x) for each in without for x in each.tables):
             return False
         used = set[int]().union(*tables, *(table for each in kept for table in each.tables))
@@ -310,7 +313,7 @@ class Scheduler(Generic[S]):
         return not beside or taken + sequence.batch_slots <= self._max_sequences
 
     def _cached_prefix(self, sequence: S) -> tuple[list[bytes], int, Tables]:
-        """Its keys, how many have cached pages, and the tables that it can go on from."""
+        """A sequence's page keys, how many of them are cached, and the tables to resume from."""
         skippable = (
             sequence.first_output if sequence.needs_all_outputs else len(sequence.tokens) - 1
         )
@@ -352,7 +355,7 @@ class Scheduler(Generic[S]):
         return tables
 
     def _advance(self, sequence: S, max_chunk: int) -> Segment | None:
-        """None if there are too few pages, or no slot for its state."""
+        """Makes a sequence's next segment. Gives None if it lacks pages or a state slot."""
         if self.states and not self.states.can_advance(sequence):
             return None
         tables, start = sequence.tables, sequence.computed
@@ -372,12 +375,12 @@ class Scheduler(Generic[S]):
         if self.states:
             follower = self._next_waiting() if len(tokens) > 1 else None
             segment.state_slots = self.states.advance(sequence, end, follower)
-        # Marked before they are computed, so that requests which arrive together share pages.
+        # Pages are cached before the step runs, so that requests which arrive together share them.
         self._mark_computed(sequence, end)
         return segment
 
     def _mark_computed(self, sequence: S, end: int) -> None:
-        # A page that ends in a token still being chosen is named at the next call.
+        # A page whose last token is still being chosen gets its key at the next call.
         size, tokens = self._page_size, sequence.tokens
         index = (sequence.computed - 1) // size if sequence.computed else 0
         while (index + 1) * size <= end and (index + 1) * size <= len(tokens) - (tokens[-1] < 0):

@@ -15,17 +15,18 @@ class Sequence:
         self.tokens = tokens  # the last is negative while a device is still choosing it
         self.priority = priority  # lower is more urgent
         self.salt = salt  # only sequences with the same salt share pages
-        self.lora_version = b""  # likewise: it names the adapter's weights, if there is one
-        self.lora_slot = NO_SLOT  # where on the device those are
+        self.lora_version = b""  # only sequences with the same LoRA weights share pages
+        self.lora_slot = NO_SLOT  # where the device holds those weights
         self.images: PromptImages | None = None
         self.paused = False  # it keeps its place, and is not computed
-        self.is_tentative = False  # the step that is being planned may be taken back from it
+        # Set while a step is planned ahead of its grammar's mask. A late mask undoes that step.
+        self.is_tentative = False
         self.batch_slots = 1  # its share of the batch: more if it is going to fork
         # The first position whose hidden state is wanted. The last token's always is.
         self.outputs_from = sys.maxsize
         self.needs_all_outputs = False  # wanted states are computed even if their pages are cached
         self.outputs_every_row = False  # the state of every token that is computed is wanted
-        self.computed = 0
+        self.computed = 0  # how many of its tokens are in the KV cache
         self.tables: Tables = []
         self.page_keys: list[bytes] = []
         self.cached_tokens: int | None = None  # its prefix cache hit, when it first ran
@@ -73,14 +74,14 @@ class Segment:
     output_rows: int  # how many of the last tokens need their hidden states
     # The last slots may be a tree. This is each node's parent, or -1 for the slot before them.
     parents: list[int] = field(default_factory=list)
-    copies: list[PageCopy] = field(default_factory=list)  # of shared pages, before it writes
+    copies: list[PageCopy] = field(default_factory=list)  # shared pages to copy before it writes
     more_pages: Tables = field(default_factory=list)  # its page tables after the first
     sequence: Sequence | None = None  # for runners and drafters that follow sequences
     # With recurrent layers, two for each token: the slot that it reads, and the one that it writes.
     state_slots: list[int] = field(default_factory=list)
-    image_runs: Collection[ImageRun] = ()  # those that it overlaps
-    shift: int = 0  # of its first token's rotary position, by earlier images
-    lora_slot: int = NO_SLOT  # of its LoRA adapter
+    image_runs: Collection[ImageRun] = ()  # the images' runs that its tokens overlap
+    shift: int = 0  # what earlier images add to its first token's rotary position
+    lora_slot: int = NO_SLOT
 
     @property
     def tables(self) -> Tables:

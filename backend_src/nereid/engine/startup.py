@@ -61,8 +61,8 @@ def start_engine(
 ) -> Engine:
     """Loads the model, sizes its pools and warms it up.
 
-    `drafter` is a ready one, in place of `--draft-model`. `on_broken` is called on another thread,
-    with the cause, if a rank dies.
+    A `drafter` that is given takes the place of `--draft-model`. If a rank dies, `on_broken` is
+    called with the cause, on another thread.
     """
     defaults = Defaults.read(checkpoint.generation_config, settings)
     device = own_device(settings, replica, rank=0)

@@ -37,7 +37,7 @@ class InFlightStep:
     states: list[Tensor]
 
 
-def _is_self_contained(flight: InFlightStep) -> bool:
+def _allows_running_ahead(flight: InFlightStep) -> bool:
     """Whether the next step can start before the host has read this one's results."""
     for share in flight.shares:
         if share.first_draw is None or len(share.rows) != 1 or share.draft.tokens:
@@ -111,9 +111,9 @@ class Stepper:
         """Starts the next step on tokens that are still on the device, if nothing needs them."""
         branches = [share.branch for share in flight.shares]
         if not (
-            _is_self_contained(flight)
+            _allows_running_ahead(flight)
             and self.runner.can_draw
-            and self._speculator.can_spare(branches)
+            and self._speculator.can_skip_drafts(branches)
         ):
             return None
         was_paused = [branch.paused for branch in branches]

@@ -117,9 +117,10 @@ class PageTables:
         return -(-slots // self._size)
 
     def _behind(self, window: int | None, computed: int) -> int:
-        """How many pages no later token can see."""
+        """How many of a table's first pages have left the sliding window for good."""
         return max(0, computed + 1 - window) // self._size if window else 0
 
 
 def _own(keys: list[bytes], table: int) -> list[bytes]:
+    """One table's keys. They must differ from the other tables', as all share one pool."""
     return [key + bytes([table]) for key in keys] if table else keys

@@ -12,7 +12,7 @@ from nereid.errors import NereidError, Overloaded
 from nereid.settings import Settings
 
 NewWeights = str | dict[str, Tensor]
-# Checks them at once. Iterating writes them, a little at a time.
+# Calling it checks new weights. Iterating over the result writes them, a little at a time.
 UpdatePlanner = Callable[[NewWeights], Iterator[None]]
 
 # Between these stretches of writing, the engine's process shows that it is alive.
@@ -24,10 +24,10 @@ class WeightUpdater:
         self, settings: Settings, scheduler: Scheduler[Branch], plan: UpdatePlanner
     ) -> None:
         self.version = settings.weights_version
-        self.request_id: str | None = None  # of the one under way
+        self.request_id: str | None = None  # of the update that is under way
         self._patience, self._scheduler, self._plan = settings.update_wait_seconds, scheduler, plan
         self._writes: Iterator[None] = iter(())
-        self._deadline = 0.0  # for running requests to end
+        self._deadline = 0.0  # by when the running requests must have ended
         self._is_writing = False
         self._is_spoiled = False  # a write raised, and left a mix of two versions
 
@@ -39,7 +39,7 @@ class WeightUpdater:
         self._scheduler.admits_new = False
 
     def cancel(self, request_id: str) -> None:
-        """Once writing has begun, it is too late."""
+        """Gives up the update, unless writing has begun."""
         if request_id == self.request_id and not self._is_writing:
             self._end()
 

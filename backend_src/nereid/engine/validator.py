@@ -32,7 +32,7 @@ class RequestValidator:
     pool_tokens: int
     eos_ids: frozenset[int]
     defaults: Defaults
-    speculations: list[str]  # those that a request may name
+    speculations: list[str]  # the values of `speculation` that a request may give
     tokenizer: Tokenizer | None
     loras: LoraCatalog
     lacking: tuple[str, ...] = ()  # options that the device can serve only at their defaults
@@ -107,7 +107,7 @@ class RequestValidator:
         return sys.maxsize
 
     def _check_prompt(self, prompt: list[int], replies: int | None) -> int:
-        """Gives the limit. `replies` more tokens must fit in it, unless that is None."""
+        """Gives the length limit, under which `replies` more tokens must fit, if it is not None."""
         if not prompt:
             raise InvalidRequest("the prompt is empty: it needs at least 1 token")
         limit, what = min((self.context_length, "context"), (self.pool_tokens, "KV pool"))
@@ -177,6 +177,7 @@ class RequestValidator:
 
 
 def _json_depth(text: str) -> int:
-    """Without parsing it, which would recurse. A string may be unclosed, to keep this linear."""
+    """How deeply JSON is nested, found without parsing it, because a parser would recurse."""
+    # The pattern accepts an unclosed string, which keeps the search linear.
     marks = re.findall(r'"(?:[^"\\]|\\.)*+"?|([][{}])', text)
     return max(itertools.accumulate(1 if x in "[{" else -1 for x in marks if x), default=0)

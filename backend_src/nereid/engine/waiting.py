@@ -20,9 +20,10 @@ Rank = tuple[int, bool]
 
 
 class WaitingQueue(Generic[W]):
-    """By priority, then those that have run before, then by arrival.
+    """Orders sequences by priority, then preempted ones before new ones, then by arrival.
 
-    A group, such as the prompts of one list, has one place in a line, and takes its turns.
+    A group, such as the prompts of one list, has a single place in line, and goes to the back
+    whenever its first member leaves the queue.
     """
 
     def __init__(self) -> None:
@@ -45,6 +46,7 @@ class WaitingQueue(Generic[W]):
         return not all(is_new for _, is_new in self._ranks)
 
     def outranks(self, priority: int) -> bool:
+        """Whether any waiting sequence is more urgent than this priority."""
         return bool(self._ranks) and self._ranks[0][0] < priority
 
     def add(self, waiter: W, first: bool = False) -> None:
@@ -69,12 +71,13 @@ class WaitingQueue(Generic[W]):
             self._ranks.remove(rank)
 
     def first_ready(self, may_be_new: bool, but_for: Container[object] = ()) -> W | None:
-        """`but_for` holds groups to pass over."""
+        """The first sequence that is not paused, and not in one of the groups `but_for`."""
         lines = (self._lines[rank] for rank in self._ranks if may_be_new or not rank[1])
         places = (place for line in lines for key, place in line.items() if key not in but_for)
         return next((waiter for place in places for waiter in place if not waiter.paused), None)
 
     def last_new(self) -> W | None:
+        """The last sequence in the queue that has never run."""
         lines = (self._lines[rank] for rank in reversed(self._ranks) if rank[1])
         return next((next(reversed(next(reversed(line.values())))) for line in lines), None)
 

@@ -28,5 +28,5 @@ class Bigram(LevelDrafter):
 
 def _guesses(counts: Counter[int]) -> Guesses:
     best = counts.most_common(GUESSES)
-    # One more than the total, so that a pair seen once is not taken for certain.
+    # The total is raised by one, so that a pair seen once is not taken for certain.
     return [token for token, _ in best], [count / (counts.total() + 1) for _, count in best]

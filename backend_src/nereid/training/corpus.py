@@ -19,12 +19,14 @@ from nereid.options import Options
 
 REPLY_TOKENS = 160
 AT_ONCE = 48
-# Random enough that a prompt which comes round again gets a new reply.
+# This is random enough that a prompt which comes round again gets a new reply.
 TEMPERATURE = 0.5
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """A prompt and its reply."""
+
     tokens: list[int]
     prompt_length: int
     states: Tensor  # for each token but the last: the final state, then the taps', side by side

@@ -18,6 +18,8 @@ USUAL_HEAD_DIM = 64
 
 @dataclass(frozen=True)
 class Teacher:
+    """What a student needs of the model that it will draft for."""
+
     spec: DecoderSpec
     embedding: Tensor
     head: Tensor
@@ -75,7 +77,7 @@ class Student(nn.Module):
     depth = 3
 
     def guesses(self, batch: TrainingBatch) -> Iterator[Prediction]:
-        """A guess for each depth. The d-th is for the state d + 1 places after each start."""
+        """Predicts each depth in turn. The d-th is for the state d + 1 places after each start."""
         raise NotImplementedError
 
     def config(self) -> dict[str, Any]:
@@ -85,7 +87,7 @@ class Student(nn.Module):
         return {}
 
     def tensors(self) -> dict[str, Tensor]:
-        """The checkpoint. Modules are named as the published formats name them."""
+        """The tensors to save. Modules are named as the published formats name them."""
         tensors = dict(self.state_dict())
         for name, module in self.named_modules():
             if isinstance(module, RescaledLinear):

@@ -73,7 +73,7 @@ class Gaudi(Device):
 
     @property
     def graph_count(self) -> int:
-        """The vendor's count, which also has what single operators compile."""
+        """The vendor's count, which includes the graphs that single operators compile."""
         return int(dict(self._compilations.stats())["TotalNumber"])
 
     @graph_count.setter
@@ -112,7 +112,7 @@ class Gaudi(Device):
         return super().compile(function)
 
     def _compiler(self) -> str:
-        # By name: on a Gaudi host, transformers patches torch.compile to overrule anything else.
+        # It must be a name: on Gaudi, transformers patches torch.compile to overrule anything else.
         return self.compile_backend
 
     def record(self, work: Work, ops: Ops) -> Work:

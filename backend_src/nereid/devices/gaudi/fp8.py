@@ -35,13 +35,13 @@ class Fp8:
         self._layers = nn.ModuleList()
         self._model = nn.ModuleDict({"layers": self._layers})
         self._is_padding = torch.tensor(False)
-        # Before any weight is placed. The second name is that of older releases.
+        # This must come before any weight is placed. Older releases have the second name.
         (getattr(self._core, "hpu_inference_set_env", None) or self._core.hpu_set_inference_env)()
 
     def apply(self, decoder: Decoder) -> Decoder:
         if decoder.spec.cache.state_values:
             raise StartupError("QUANT_CONFIG is not for a model with recurrent layers")
-        # In place, so that each weight is freed as it is converted.
+        # The layers are replaced in place, so that each weight is freed as it is converted.
         decoder.layers[:] = map(self._with_modules, decoder.layers)
         shard = decoder.shard
         # With no process group yet, only these give each rank a file of measurements of its own.
@@ -84,7 +84,7 @@ class Fp8:
         return result
 
     def _without_padding(self, decoder: Decoder) -> Decoder:
-        """Padding and the warm-up's rows may hold anything, and must not set a scale."""
+        """Zeroes padding and the warm-up's rows, whose arbitrary values must not set a scale."""
 
         def run_layer(
             layer: Layer, ops: Ops, x: Tensor, rest: Tensor, context: LayerContext, is_last: bool

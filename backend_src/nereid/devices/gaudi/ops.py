@@ -12,7 +12,7 @@ from nereid.ops.interface import Matrix, Norm
 
 @dataclass(frozen=True)
 class ModuleMatrix(Matrix):
-    """Its weights are in `parent[name]`, a module that Neural Compressor may replace."""
+    """A matrix whose weights are in `parent[name]`, a module that Neural Compressor may replace."""
 
     parent: nn.ModuleDict
     name: str
@@ -47,7 +47,7 @@ class GaudiOps(InPlaceCacheOps):
         self, queries: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor, scale: float
     ) -> Tensor:
         bias = torch.zeros_like(is_seen, dtype=queries.dtype).masked_fill(~is_seen, -torch.inf)
-        # By position only. The recomputing mode does not keep the whole matrix of scores.
+        # It takes no keyword arguments. Recomputing avoids keeping the whole matrix of scores.
         dropout, is_causal, softmax_mode, recomputes = 0.0, False, "None", True
         attended: Tensor = self._sdpa.apply(
             queries, keys, values, bias, dropout, is_causal, scale, softmax_mode, recomputes

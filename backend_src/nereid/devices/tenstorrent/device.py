@@ -36,7 +36,7 @@ class Tenstorrent(Device):
 
     @classmethod
     def count(cls) -> int:
-        """Cards, not chips: asking ttnn would claim them all before a replica chose its own."""
+        """Counts cards. Asking ttnn for chips would claim them all before replicas chose theirs."""
         if find_spec("ttnn") is None:
             raise ModuleNotFoundError("No module named 'ttnn'")
         return len(_cards())
@@ -69,7 +69,7 @@ class Tenstorrent(Device):
         return mesh
 
     def free_bytes(self) -> int:
-        """On each chip."""
+        """The free memory of each chip."""
         dram = self._dram()
         return int(dram.num_banks * dram.total_bytes_free_per_bank)
 

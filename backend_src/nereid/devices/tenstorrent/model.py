@@ -94,7 +94,7 @@ class WholeModel:
             self._cache = [[[half_of(n), half_of(n)] for n in range(self._args.n_layers)]]
 
     def warm(self, step: int, table_width: int) -> None:
-        """Both calls untraced and then both traced, since compiling would disturb a trace."""
+        """Runs prefill and decode untraced, then both traced: compiling would disturb a trace."""
         is_traced, decodes = step >= 2, step % 2
         common = {"kv_cache": self._cache, "enable_trace": is_traced, "can_sample_on_device": False}
         with blame(self._model_name):

@@ -18,11 +18,13 @@ from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
 Arguments = dict[str, Any]
 Results = Iterator[tuple[Tensor, Tensor]]  # the kernel's and the reference's, for each step
 
-# The new tokens of two sequences in four steps. Their sums meet each size of tile, and one row.
+# How many new tokens two sequences have in four steps. The totals exercise each size of tile that
+# the kernels use, and the path for a single row.
 STEPS = [(131, 5), (1, 1), (36, 4), (1,)]
-TREE = [-1, 0, 0, 2]  # the second sequence's last step
+TREE = [-1, 0, 0, 2]  # the draft's parents, in the second sequence's last step
 PAGES_EACH = 1 + sum(step[0] for step in STEPS) // PAGE_SIZE
-SAMPLED_OUTPUTS = 256  # of a product; decoding a whole head to float32 would take gigabytes
+# Only this many outputs of a product are compared: a whole head in float32 would take gigabytes.
+SAMPLED_OUTPUTS = 256
 ACTIVATIONS = ("x", "gates", "qkv", "latents", "steps")  # the arguments that have the batch's rows
 
 
@@ -38,7 +40,7 @@ class Float32Reference(ReferenceOps):
         return self._holder.read(matrix, every[rows]).float()
 
     def some_outputs(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """Those of `linear` that `sampled` picks."""
+        """Computes only the outputs of `linear` that `sampled` picks."""
         if matrix.parts:
             return torch.cat([self.some_outputs(x, part) for part in matrix.parts], 1)
         rows = sampled(matrix).to(self.device)
@@ -55,11 +57,11 @@ class KernelComparison:
         self.dtype = ops.constant(torch.zeros(1)).dtype  # of activations
 
     def error(self, op: str, arguments: Arguments) -> float:
-        """`arguments` are a real call's. Their activations and caches give only the sizes."""
+        """The op's relative error, on random inputs with the sizes of a real call's arguments."""
         return _worst_row(self._results(op, arguments))
 
     def low_rank_error(self, inputs: int, widths: tuple[int, ...]) -> float:
-        """Of rows that take one of two random adapters, or none."""
+        """The error of `add_low_rank`, on rows that take one of two random adapters, or none."""
         both = self._ops, self._reference
         held = [ops.blank_low_rank(inputs, widths, 2, 2 * RANK_UNIT) for ops in both]
         for slot, (part, width) in itertools.product(range(2), enumerate(widths)):
@@ -80,7 +82,7 @@ class KernelComparison:
 
     def _results(self, op: str, arguments: Arguments) -> Results:
         if "attention" in arguments:
-            arguments = arguments | {"attention": _gentle(arguments["attention"])}
+            arguments = arguments | {"attention": _with_soft_scores(arguments["attention"])}
         own = arguments | self._caches(self._ops, arguments)
         plain = {name: _in_float32(value) for name, value in arguments.items()}
         plain |= self._caches(self._reference, arguments)
@@ -108,7 +110,7 @@ class KernelComparison:
             for name in ACTIVATIONS
             if arguments.get(name) is not None
         }
-        if "logits" in arguments:  # few experts are then chosen, and so decoded
+        if "logits" in arguments:  # with two routings, the reference dequantizes few experts
             inputs["logits"] = self._two_routings(rows, arguments["logits"].shape[1])
         return inputs | ({"batch": batch} if "batch" in arguments else {})
 
@@ -144,7 +146,7 @@ def named(op: str, *args: Any, **kwargs: Any) -> Arguments:
 
 
 def sampled(matrix: Matrix) -> Tensor:
-    """Some of its outputs, from the first to the last."""
+    """The indices of evenly spaced outputs of a matrix, including its first and last."""
     if matrix.parts:
         starts = torch.tensor([0, *(part.outputs for part in matrix.parts)]).cumsum(0)
         return torch.cat([sampled(part) + starts[n] for n, part in enumerate(matrix.parts)])
@@ -153,7 +155,7 @@ def sampled(matrix: Matrix) -> Tensor:
 
 
 def _worst_row(results: Results) -> float:
-    """Its distance from the reference's, as a share of its length or of the mean one."""
+    """The largest error of a row, relative to its own norm or the mean norm if that is larger."""
     actual, expected = (torch.cat(each).float().cpu() for each in zip(*results, strict=True))
     lengths = expected.norm(dim=1)
     errors = (actual - expected).norm(dim=1) / lengths.clamp(min=float(lengths.mean()) + 1e-20)
@@ -176,8 +178,11 @@ def _batches(device: torch.device, context_length: int) -> Iterator[Batch]:
         yield batch._replace(positions=batch.positions % context_length)
 
 
-def _gentle(attention: Attention) -> Attention:
-    """With scores near 1. On random inputs a model's own may be so sharp that rounding decides."""
+def _with_soft_scores(attention: Attention) -> Attention:
+    """Rescales attention so that its scores are near 1.
+
+    On random inputs a model's own scale may make the softmax so sharp that rounding decides it.
+    """
 
     def bounded(norm: Norm | None) -> Norm | None:
         return norm and replace(norm, gain=norm.gain.clamp(-1, 1))
@@ -188,7 +193,7 @@ def _gentle(attention: Attention) -> Attention:
 
 
 def _in_float32(value: Any) -> Any:
-    """A copy, since a kernel may overwrite its inputs. Weights stay as they are."""
+    """Copies an argument to float32, as a kernel may overwrite it. Weights stay as they are."""
     if isinstance(value, Tensor):
         return value.to(torch.float32, copy=True) if value.is_floating_point() else value
     if isinstance(value, Matrix):

@@ -15,7 +15,7 @@ TOLERANCES = {"replay": 0.02, "compile": 0.25}
 
 
 def check_graphs(runner: StaticRunner, spec: DecoderSpec, mode: str) -> Iterator[Finding]:
-    """A prompt and then a decoding step. They overwrite pages, so no request may have begun."""
+    """Checks a prompt and a decoding step. They overwrite pages, so no request may have begun."""
     length = min(PROMPT_TOKENS, spec.context_length - 1)
     first, *more = [[table] for table in range(len(runner.windows))]
     tokens = [(7 * place + 5) % spec.vocab_size for place in range(length + 1)]

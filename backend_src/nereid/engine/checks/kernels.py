@@ -20,16 +20,16 @@ from nereid.model.spec import DecoderSpec
 from nereid.ops.interface import ARITHMETIC_OPS, Batch, ClampedSwiglu, Ops
 from nereid.ops.state_slots import ZERO_STATE
 
-# A row's error, as a share of its length. Rounding to fp8, the coarsest, costs about 0.03.
+# The limits on a row's relative error. Rounding to fp8, the coarsest, costs about 0.03.
 TOLERANCE, FLOAT32_TOLERANCE = 0.08, 0.002
 
 
 def check_kernels(network: Network, all_ops: Iterable[Ops]) -> dict[Ops, list[Finding]]:
     """The findings for each of the ops that the network runs on, if they have kernels."""
-    surveys = [KernelCallRecorder(ops) for ops in all_ops if ops.kernels]
-    if surveys:
-        _trace(network, surveys)
-    return {survey.ops: list(survey.findings(network.spec)) for survey in surveys}
+    recorders = [KernelCallRecorder(ops) for ops in all_ops if ops.kernels]
+    if recorders:
+        _trace(network, recorders)
+    return {recorder.ops: list(recorder.findings(network.spec)) for recorder in recorders}
 
 
 class KernelCallRecorder:
@@ -74,12 +74,12 @@ class KernelCallRecorder:
         return x.new_zeros(len(x), _width(op, arguments))
 
 
-def _trace(network: Network, surveys: list[KernelCallRecorder]) -> None:
-    """A prompt and a decoding step, since rules may put a matrix elsewhere for either."""
+def _trace(network: Network, recorders: list[KernelCallRecorder]) -> None:
+    """Runs a prompt and a decoding step, since rules may put a matrix elsewhere for either."""
     cache, tables = network.make_cache(1, 1), len(network.spec.cache.windows)
     with ExitStack() as stack:
-        for survey in surveys:
-            stack.enter_context(survey.listening())
+        for recorder in recorders:
+            stack.enter_context(recorder.listening())
         for rows in (2, 1):
             segment = Segment([0], 0, [0] * rows, rows, more_pages=[[0]] * (tables - 1))
             segment.state_slots = chain_state_slots(rows, ZERO_STATE)
@@ -104,7 +104,7 @@ def _input(arguments: Arguments) -> Tensor:
 
 
 def _width(op: str, arguments: Arguments) -> int:
-    """Of the result."""
+    """The number of columns in the op's result."""
     width = _input(arguments).shape[1]
     match op:
         case "linear":

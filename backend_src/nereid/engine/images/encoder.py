@@ -25,7 +25,7 @@ from nereid.options import MAX_HELD_IMAGE_BYTES
 log = logging.getLogger(__name__)
 
 MAX_ENCODINGS = 4  # each holds a decoded image
-PER_REQUEST = 2  # so that one with many images leaves room for others
+PER_REQUEST = 2  # encodings at once, so that a request with many images leaves room for others
 
 Key = tuple[bytes, str]  # an image's digest, and the request's cache salt
 Waiters = list[tuple[Branch, PlacedImage]]
@@ -36,10 +36,10 @@ class ImageEncoder:
         self.encoded = 0
         self._device, self._tower, self._scheduler = device, tower, scheduler
         self._encodings: dict[Key, Encoding] = {}  # oldest first
-        self._abandoned: list[Encoding] = []  # which count until they end: decoding cannot stop
+        self._abandoned: list[Encoding] = []  # decoding cannot stop, so these still take room
         self._cache: OrderedDict[Key, Tensor] = OrderedDict()
         self._cache_bytes = 0
-        self._weights_version = device.settings.weights_version  # that made the cached features
+        self._weights_version = device.settings.weights_version  # of the cached features
 
     def check_room(self, newcomer: Request, others: Iterable[Request]) -> None:
         held = sum(each.images.file_bytes for each in (newcomer, *others) if each.images)

@@ -17,13 +17,13 @@ from nereid.text.images import ImageFile, decode
 
 
 class Undecodable(Exception):
-    """The file's header was sound, and its pixels are not."""
+    """The file's header is valid, but its pixels cannot be read."""
 
 
 class Encoding(threading.Thread):
     def __init__(self, device: Device, tower: VisionTower, file: ImageFile) -> None:
         super().__init__(daemon=True)
-        self.is_prepared = False  # decoding and scaling need no turn
+        self.is_prepared = False  # it is decoded and scaled, which the thread does unasked
         self.result: Tensor | Exception | None = None
         self._device, self._tower, self._file = device, tower, file
         self._turns: SimpleQueue[float | None] = SimpleQueue()
@@ -32,6 +32,7 @@ class Encoding(threading.Thread):
         self.start()
 
     def take_turn(self, seconds: float) -> None:
+        """Lets the tower run for about that long, and waits for it."""
         if self._is_resting.is_set() and self.result is None:
             self._is_resting.clear()
             self._turns.put(seconds)
@@ -52,7 +53,7 @@ class Encoding(threading.Thread):
             self._device.make_current()
             self.result = self._tower.encode(inputs, self._pause_if_due)
         except Exception as error:
-            self.result = error.with_traceback(None)  # whose frames would hold the activations
+            self.result = error.with_traceback(None)  # the frames would hold the activations
         self._is_resting.set()
 
     def _pause_if_due(self, latest: Tensor) -> None:

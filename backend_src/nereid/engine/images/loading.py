@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def with_images(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    """The checkpoint with its `vision`, if it has all that images need. Text needs none of it."""
+    """Adds the checkpoint's `vision`. If anything that images need is missing, text still works."""
     config = _read_if_present(checkpoint.folder / "config.json") if settings.max_images else {}
     if config.get("model_type") not in VISION:
         return checkpoint

@@ -12,15 +12,15 @@ from nereid.text.images import ImageFile
 
 
 class ImageRun(NamedTuple):
-    """Neighbouring tokens of one image."""
+    """A stretch of consecutive tokens that belong to one image."""
 
     start: int
     stop: int
     image: int  # its number in the request
     first_feature: int
-    # For rotary on three axes. A grid takes up only as many positions as its longer side has.
+    # The rest is for M-RoPE, where a grid takes only as many positions as its longer side has.
     columns: int
-    position: int  # of its corner
+    position: int  # of the grid's first token
     shift: int  # what is added to the positions of the text after it
 
 
@@ -34,7 +34,7 @@ class PlacedImage:
 
 
 class PromptImages:
-    """All of a request's branches share one."""
+    """The images of one request, which all of its branches share."""
 
     def __init__(
         self, prompt: list[int], files: tuple[ImageFile, ...], layout: ImageLayout, two_way: bool
@@ -66,17 +66,18 @@ class PromptImages:
         return sum(len(image.file.data) for image in self.placed)
 
     def digests(self, start: int, stop: int) -> bytes:
-        """Of the images that begin among these tokens. A page's key carries on to later pages."""
+        """The digests of the images that begin among these tokens, for their page's cache key."""
         return b"".join(each.file.digest for each in self.placed if start <= each.start < stop)
 
     def unencoded(self, computed: int) -> Iterator[PlacedImage]:
-        """Those whose features are needed to go on from there, and are missing."""
+        """The images that end after the computed tokens, and have no features yet."""
         return (each for each in self.placed if each.stop > computed and each.features is None)
 
     def chunk(self, computed: int, wanted: int, most: int) -> int:
-        """How many tokens a step should take, if it wants so many. 0 while an image is awaited.
+        """Adjusts a chunk of `wanted` tokens to the images. Gives 0 while an image is awaited.
 
-        Tokens that see each other are taken together, if that makes no more than `most`.
+        Tokens that attend to each other both ways are never split: the chunk takes them all if that
+        makes no more than `most` tokens, and stops before them if not.
         """
         if computed >= self._runs[-1].stop:
             return wanted

@@ -19,7 +19,7 @@ class LoraAdapter(Struct, frozen=True):
 
     @classmethod
     def of(cls, name: str, folder: Path) -> "LoraAdapter":
-        """Of the files as they are now."""
+        """The adapter in this folder, with the version that its files have now."""
         path = folder.resolve()
         return cls(name, str(path), _version(name, path))
 

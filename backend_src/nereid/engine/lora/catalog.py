@@ -11,7 +11,7 @@ from nereid.settings import MAX_LORAS, Settings, lora_name_fault
 
 class LoraCatalog:
     def __init__(self, settings: Settings) -> None:
-        """Finds or downloads those of `--lora`."""
+        """Finds or downloads the adapters of `--lora`."""
         self._settings = settings
         self.adapters: dict[str, LoraAdapter] = {}  # a change makes a new dict
         for name, source in settings.lora_sources.items():
@@ -27,7 +27,7 @@ class LoraCatalog:
         self.adapters = {adapter.name: adapter for adapter in adapters}
 
     def with_added(self, adapter: LoraAdapter, replaces: bool) -> list[LoraAdapter]:
-        """What it would hold then. As `without` does, this checks and changes nothing."""
+        """Checks that the adapter may be added, and gives the new list. Nothing is changed."""
         if fault := lora_name_fault(adapter.name, self._settings):
             raise InvalidRequest(f"lora_name: {fault}")
         if adapter.name in self.adapters and not replaces:

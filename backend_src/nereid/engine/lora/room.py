@@ -9,11 +9,11 @@ from nereid.model.lora.buffers import LoraCapacity, refusing_bad_files
 from nereid.model.lora.peft_folder import read_adapter
 from nereid.settings import Settings
 
-LATER_RANK = 64  # of adapters that are loaded while serving, unless --max-lora-rank says
+LATER_RANK = 64  # the default of --max-lora-rank, if adapters may be loaded while serving
 
 
 def lora_room(settings: Settings, checkpoint: Checkpoint) -> LoraCapacity | None:
-    """Unless adapters may come later, only what those of `--lora` need."""
+    """Gives room for any adapter if some may be loaded later, and else only for `--lora`'s."""
     if not settings.has_lora:
         return None
     checkpoint.require_family("LoRA")

@@ -36,7 +36,7 @@ class LoraSlots:
         self._slots = [
             LoraSlot(index) for index in range(runner.lora.room.slots if runner.lora else 0)
         ]
-        self._waiting: dict[str, Generation] = {}  # for a slot
+        self._waiting: dict[str, Generation] = {}  # the requests that have no slot yet
         self._held: dict[str, LoraSlot] = {}
         self._has_news = False  # a waiting request may now get a slot
 
@@ -44,14 +44,14 @@ class LoraSlots:
         return len(self._slots)
 
     def check(self, adapter: LoraAdapter) -> None:
-        """Raises InvalidRequest if it does not fit the model. No weight of a projection is read."""
+        """Raises InvalidRequest if the adapter does not fit the model, without reading weights."""
         assert self._runner.lora
         with blaming_adapter(adapter.name):
             self._runner.lora.check(adapter.path)
             _check_unchanged(adapter)
 
     def preload(self, adapters: list[LoraAdapter]) -> None:
-        """Checks them all, and fills the slots with the first."""
+        """Checks every adapter, and loads as many as there are slots."""
         try:
             for adapter in adapters:
                 self.check(adapter)
@@ -68,7 +68,7 @@ class LoraSlots:
         self._waiting[generation.request_id], self._has_news = generation, True
 
     def release(self, request_id: str) -> None:
-        """For any request that has ended."""
+        """Frees an ended request's claim on a slot, if it has one."""
         if slot := self._held.pop(request_id, None):
             del slot.users[request_id]
             slot.last_used = time.monotonic()
@@ -76,7 +76,7 @@ class LoraSlots:
             self._has_news = True
 
     def advance(self) -> tuple[list[Generation], dict[Generation, InvalidRequest]]:
-        """The requests that can now run, and those whose adapter could not be read."""
+        """Gives the requests that can now run, and those whose adapter could not be read."""
         ready = self._assign() if self._has_news else []
         failed = {}
         if slot := next((slot for slot in self._slots if slot.writes and slot.users), None):
@@ -106,7 +106,7 @@ class LoraSlots:
         return ready
 
     def _slot_for(self, adapter: LoraAdapter) -> LoraSlot | None:
-        """The one that has it, or else the one that has been idle longest. None if all are busy."""
+        """Finds the adapter's slot, or gives it the one idle for longest. None if all are busy."""
         for slot in self._slots:
             if slot.version == adapter.version:
                 return slot
@@ -120,7 +120,7 @@ class LoraSlots:
         assert slot.writes
         pause = None
         for _ in slot.writes:
-            # From the first write on, since that one waits for the device's step.
+            # The time counts from after the first write, which waits for the device's step.
             pause = pause or time.monotonic() + WRITING_SECONDS
             if time.monotonic() >= pause:
                 return []

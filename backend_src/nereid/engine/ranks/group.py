@@ -55,7 +55,8 @@ class RankGroup(ABC):
 
         shard = Shard(self.rank, device.settings.tensor_parallel, add_up)
         loaded = LoadedModel(device, checkpoint, shard, drafter)
-        # Before the process group, which would wait in silence for a rank that could not load.
+        # The ranks agree over their wires first, because making the process group would wait in
+        # silence for a rank that could not load.
         loaded.pool = PoolSize(*map(self.least, loaded.pool))
         is_grid = int(loaded.network.ops.layout == "grid")
         if self.least(is_grid) != -self.least(-is_grid):
@@ -69,7 +70,7 @@ class RankGroup(ABC):
                 world_size=shard.count,
                 timeout=COLLECTIVE_TIMEOUT,
             )
-            # Within the variables, since some libraries connect only at their first collective.
+            # The variables must still be set: some libraries connect at their first collective.
             replaced = torch.full((1,), float(len(device.replaced)), device=device.torch)
             _all_reduce(replaced)
         device.replaced_by_other_ranks = int(replaced) - len(device.replaced)

@@ -142,7 +142,7 @@ class Leader(RankGroup):
 
 
 def _close(wires: dict[int, Wire], device: Device) -> None:
-    device.drop_graphs()  # NCCL would wait for those that hold its collectives
+    device.drop_graphs()  # NCCL's shutdown would wait for graphs that hold its collectives
     for follower in wires.values():
         follower.close()
     if dist.is_initialized():
@@ -150,6 +150,8 @@ def _close(wires: dict[int, Wire], device: Device) -> None:
 
 
 class LeadingRunner(Runner):
+    """Wraps rank 0's runner, and tells the other ranks each thing that they must do too."""
+
     def __init__(self, own: Runner, leader: Leader) -> None:
         super().__init__(own.page_count, own.state_count)
         self._own, self._leader = own, leader

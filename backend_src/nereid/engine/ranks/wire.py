@@ -27,7 +27,7 @@ class RankMessage(Struct, tag=True, array_like=True):
 
 
 class Hello(RankMessage):
-    """Every rank runs on rank 0's settings."""
+    """Rank 0's first message. Every rank runs on the settings in it."""
 
     settings: Settings
     replica: int
@@ -75,17 +75,17 @@ class DummyStep(RankMessage):
 
 
 class PlanUpdate(RankMessage):
-    """Check these new weights, and answer."""
+    """Asks a rank to check new weights, and to answer."""
 
     path: str
 
 
 class WriteUpdate(RankMessage):
-    """Write the weights that were last checked."""
+    """Tells a rank to write the weights that it last checked."""
 
 
 class WriteLora(RankMessage):
-    """Write this matrix's part of the adapter, which follows the one before, and answer."""
+    """Asks a rank to write an adapter's next matrix, and to answer. Matrix 0 begins an adapter."""
 
     slot: int
     path: str

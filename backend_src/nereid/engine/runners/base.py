@@ -28,12 +28,12 @@ class ShapeStats:
 
 class Runner(ABC):
     page_size = PAGE_SIZE
-    windows: tuple[int | None, ...] = (None,)  # of each page table
+    windows: tuple[int | None, ...] = (None,)  # each page table's sliding window
     can_draw = False  # it has `draw`, and takes tokens that are still on the device
-    # What the runner can do. One for a vendor's whole model may lack any of the four.
+    # A runner for a vendor's whole model may lack any of these four abilities.
     can_move = True  # it copies KV slots, as forks need
     gives_hidden_states = True  # it gives every token's state, as drafts and scoring need
-    can_chunk = True
+    can_chunk = True  # it can compute a prompt over several steps
     can_reuse_prefixes = True
 
     shape_count = 0  # how many shapes `warm` can prepare
@@ -77,7 +77,7 @@ class Runner(ABC):
 
     @property
     def cache_tokens(self) -> int:
-        """What the pool holds, where a token takes a slot in each page table."""
+        """How many tokens the pool holds, if each takes a slot in every page table."""
         return self.page_count // len(self.windows) * self.page_size
 
     def longest(self, chunk: int) -> int:
@@ -90,14 +90,14 @@ class Runner(ABC):
         """Called when the engine has no request left."""
 
     def dummy_step(self, rows: int) -> None:
-        """A decoding step to be timed. It overwrites recurrent states, so none may be in use."""
+        """Runs a decoding step to be timed. It overwrites recurrent states: none may be in use."""
         self.submit(self._dummy_segments(rows, 1))
         self.logits(range(rows))
 
     def _dummy_segments(self, count: int, tokens: int) -> list[Segment]:
         first, *more = [[self.page_count]] * len(self.windows)
         segments = [Segment(first, 0, [0] * tokens, tokens, more_pages=more) for _ in range(count)]
-        # Each has its own state, since reading and writing those is much of a row's cost.
+        # Each segment gets its own state, since reading and writing it is much of a row's cost.
         for index, segment in enumerate(segments if self.state_count else []):
             slot = index % self.state_count
             segment.state_slots = chain_state_slots(tokens, slot, slot)

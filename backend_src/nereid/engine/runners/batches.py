@@ -16,7 +16,7 @@ from nereid.ops.interface import PAGE_SIZE, Batch
 from nereid.ops.state_slots import NO_SLOT
 
 SPAN_FIELDS = 6
-ALIGNMENT = 4  # values; kernels are compiled anew for an address that is no multiple of 16
+ALIGNMENT = 4  # in int32 values; a kernel is compiled anew if an address is no multiple of 16
 NO_ANCESTORS = bytes(8)
 
 Buffer = TypeVar("Buffer", Tensor, NDArray[np.int32])
@@ -24,7 +24,7 @@ Buffer = TypeVar("Buffer", Tensor, NDArray[np.int32])
 
 @dataclass(slots=True)
 class BatchBuilder:
-    """The fields of a Batch, as they are built."""
+    """Collects the fields of a Batch for one page table, as lists, a segment at a time."""
 
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
@@ -55,7 +55,7 @@ class BatchBuilder:
         if self.has_lora:
             self.lora_slots += [segment.lora_slot] * rows
         self.ancestors += NO_ANCESTORS * (trunk - cached)
-        if rows == segment.output_rows == trunk - cached == 1:  # as most are, and ranges are slow
+        if rows == segment.output_rows == trunk - cached == 1:  # the usual case; ranges are slow
             self.positions.append(cached)
             self.slots.append(slot_of(pages, cached))
             self.output_rows.append(first_row)
@@ -122,7 +122,7 @@ class BatchBuilder:
         )
 
     def _lists(self) -> list[list[int]]:
-        """The pages come last, so that how many there are moves no other field."""
+        """The fields in the buffer's order. Pages come last, so their count moves no other."""
         by_row = self.tokens, self.positions, self.slots, self.state_slots, self.lora_slots
         return [
             *by_row,

@@ -27,7 +27,7 @@ class Bucket(NamedTuple):
 
 @dataclass(frozen=True)
 class StepCapacity:
-    """The most that a step can hold."""
+    """The most sequences, prompt tokens and pages that a step can have."""
 
     sequences: int
     prompt_tokens: int
@@ -52,16 +52,16 @@ class StepCapacity:
 
 @dataclass
 class Pass:
-    """One run of the decoder."""
+    """One forward pass of the decoder, for some or all of a step's segments."""
 
     bucket: Bucket
     members: list[int] = field(default_factory=list)  # its segments' places in the step
-    longest: int = 0  # in pages
-    blocks: int = 0
+    longest: int = 0  # the pages of its longest context
+    blocks: int = 0  # its contexts' total, each rounded up to blocks of BLOCK_PAGES
 
 
 def ladder(unit: int, top: int, growth: float) -> list[int]:
-    """Multiples of `unit`, each about `growth` times the last, ending at the first to hold top."""
+    """Multiples of `unit`, each about `growth` times the last, up to the first to reach `top`."""
     rungs, last = [], -(-top // unit)
     rung = 1
     while rung * min(growth, 1.25) <= last:
@@ -71,7 +71,7 @@ def ladder(unit: int, top: int, growth: float) -> list[int]:
 
 
 def round_ladder(top: int, growth: float) -> list[int]:
-    """Multiples of 8 at even steps between powers of two, which tiles and full chunks fill."""
+    """Multiples of 8, evenly spaced between powers of two, so that full chunks need no padding."""
     if growth >= 2:
         return ladder(8, top, growth)
     rungs, steps = [8], 2 ** round(-math.log2(growth - 1))
@@ -81,6 +81,7 @@ def round_ladder(top: int, growth: float) -> list[int]:
 
 
 def fit(rungs: list[int], size: int) -> int | None:
+    """The smallest rung that holds `size`, if any does."""
     index = bisect_left(rungs, size)
     return rungs[index] if index < len(rungs) else None
 
@@ -132,7 +133,7 @@ class PackedBuckets(Buckets):
 
 
 class GridBuckets(Buckets):
-    """Sequences by queries by pages. Decoding, drafts and prompts may each need a pass."""
+    """Pads sequences, queries and pages. Decoding, drafts and prompts may each need a pass."""
 
     def __init__(self, settings: Settings, capacity: StepCapacity) -> None:
         super().__init__(settings, capacity, growth=2)

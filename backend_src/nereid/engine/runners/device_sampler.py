@@ -21,7 +21,7 @@ ENTRIES_A_ROW, SPARE_ENTRY_ROWS = 1024, 8
 
 
 class DeviceSampler:
-    """For batches of one size. Building it overwrites the scores and the chosen tokens."""
+    """Samples batches of one size. Building it overwrites the scores and the chosen tokens."""
 
     def __init__(self, device: Device, ops: Ops, scores: Tensor, chosen: Tensor) -> None:
         """`scores` has a row for each of `chosen`, and a spare one."""
@@ -49,7 +49,7 @@ class DeviceSampler:
         }
 
     def choose(self, draws: Sequence[Draw]) -> None:
-        """Follows the work that is queued, and uses the scores up."""
+        """Queues the sampling after the device's earlier work. It overwrites the scores."""
         if any(draw.edits for draw in draws):
             self._edit([draw.edits or NO_EDITS for draw in draws])
         sampled = {draw.cutoffs for draw in draws if draw.cutoffs.temperature}

@@ -15,8 +15,8 @@ from nereid.model.lora.buffers import LoraBuffers
 from nereid.model.network import Network
 from nereid.ops.interface import Batch
 
-# A short step takes in the head. Weights push the interpreter out of a CPU's caches, so another
-# return to it costs more than copying this many rows of logits.
+# A step of up to this many rows computes its logits in the same call. The weights push Python out
+# of a CPU's caches, so a second call would cost more than copying these rows of logits does.
 FEW_ROWS = 8
 
 

@@ -62,7 +62,7 @@ class StaticHead:
 
     def draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
         self._device.make_current()  # another thread may have launched the forward pass
-        if not draws:  # still something to wait for, or the host would queue steps without end
+        if not draws:  # the host must still wait, or it would queue steps without end
             wait = self._device.download(self.tokens)
             return lambda: _read(wait()[:0].tolist())
         most = self._sizes[-1]

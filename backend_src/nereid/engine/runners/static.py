@@ -24,7 +24,7 @@ from nereid.model.decoder import Decoder
 from nereid.model.lora.buffers import LoraBuffers
 from nereid.ops.interface import BLOCK_PAGES, PAGE_SIZE, Batch
 
-MOVES = [16, 256]
+MOVES = [16, 256]  # the sizes to which lists of slot moves are padded
 
 
 class StaticRunner(Runner):
@@ -120,7 +120,7 @@ class StaticRunner(Runner):
             self._moves[fit(MOVES, len(some)) or MOVES[-1]](table, some)
 
     def dummy_step(self, rows: int) -> None:
-        """A step to be timed, with sampling on the device. Rows past a full batch are drafts."""
+        """Runs a step to be timed, and samples on the device. Rows past a full batch are drafts."""
         count = min(rows, self.capacity.sequences)
         length = min(rows // count, self.capacity.queries, PAGE_SIZE)
         self.submit(self._dummy_segments(count, length))

@@ -73,12 +73,12 @@ class TenstorrentRunner(Runner):
             row, (token,) = rows[sequence], segment.tokens
             tokens[row], positions[row], tables[row] = token, segment.cached, self._table(segment)
         self.shape_stats = ShapeStats([(count, 1, self._width)], padding=count - len(step))
-        # A copy, because a trace may use its output's buffer again.
+        # The logits are copied, because a trace may use its output's buffer again.
         logits = self._model.decode(tokens, positions, tables).clone()
         return {sequence: logits[row] for sequence, row in rows.items()}
 
     def _prefill(self, sequence: scheduled.Sequence, segment: Segment) -> Tensor:
-        """One prompt a call, because the model may batch several and then ignore their prefixes."""
+        """Takes one prompt, because the model ignores cached prefixes if it batches several."""
         row = min(set(range(self._model.rows)) - {row for row, _ in self._rows.values()})
         self._rows[sequence] = (row, sequence.pages)
         return self._model.prefill(row, sequence.tokens, segment.cached, self._table(segment))

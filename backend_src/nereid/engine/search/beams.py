@@ -39,7 +39,7 @@ class Beams(Generation):
         request, penalty = self.request, self.request.options.length_penalty
         self._width = request.beam_width
         self._length_penalty = 1.0 if penalty is None else penalty
-        # Enough that `width` remain even if every beam offers every token that ends it.
+        # With this many candidates, `width` go on even if every beam offers every ending token.
         self._considered = self._width * max(2, 1 + len(request.eos_ids | request.stop_ids))
         self._live = {root: Hypothesis([], 0, 0)}  # best first
         self._finished: list[Hypothesis] = []  # best first
@@ -69,7 +69,7 @@ class Beams(Generation):
         return self._results()
 
     def _select(self) -> list[tuple[Branch, Hypothesis]]:
-        """Files the candidates that finish, and gives those that go on, with their parents."""
+        """Keeps the candidates that finish, and gives those that go on, with their parents."""
         candidates = [
             (total, token, parent)
             for parent in self._live

@@ -22,6 +22,8 @@ from nereid.text.tokenizer import Tokenizer
 
 
 class TokenChoice(Struct, frozen=True, gc=False):
+    """A candidate for the next token, and what taking it would do to the reply."""
+
     token: int
     finish_reason: FinishReason
     held: int  # bytes at the end of the text that may not be shown
@@ -64,11 +66,12 @@ class Branch(Sequence):
 
     @property
     def room(self) -> int:
-        """How many more tokens may be computed on top of these. Negative if not even these."""
+        """How many tokens may be computed after the known ones. Negative if those are too many."""
         room, window = self.request.max_tokens - self.generated - 1, self.request.window
         return min(room, window.size - len(self.tokens)) if window else room
 
     def forget_excess(self) -> None:
+        """Drops the tokens that no longer fit in the attention window."""
         if window := self.request.window:
             excess = window.excess(len(self.tokens))
             self.forgotten += excess.stop - excess.start
@@ -105,7 +108,7 @@ class Branch(Sequence):
         return scores
 
     def edits(self) -> Edits | None:
-        """What changes the next token's logits."""
+        """The biases, penalties and mask for the next token's logits, if there are any."""
         if not (self.constraint or self._penalties.active or self.request.min_tokens):
             return None
         if not self.constraint:
@@ -136,7 +139,7 @@ class Branch(Sequence):
         return own.edits(tokens) if own.active else None
 
     def consider(self, token: int) -> TokenChoice:
-        """What would follow from this token. Nothing changes until `take`."""
+        """Works out whether this token would end the reply. Nothing changes until `take`."""
         request, generated = self.request, self.generated + 1
         if token in request.eos_ids or self.must_end:
             return TokenChoice(token, "eos", len(self._text_of(token)), None)
@@ -157,7 +160,7 @@ class Branch(Sequence):
             self.constraint = self.constraint.after(choice.token, is_forked)
 
     def take_if_uneventful(self, token: int) -> bool:
-        """`consider` and `take` at once, if nothing reads the text and the token ends nothing."""
+        """A fast path for `consider` and `take`. Declines if the token could end the reply."""
         is_last = self.generated + 1 == self.request.max_tokens
         if self._stops or self.constraint or is_last or token in self._end_ids:
             return False

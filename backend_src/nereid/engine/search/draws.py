@@ -11,7 +11,7 @@ from nereid.engine.outputs import Alternatives
 from nereid.engine.search.token_masks import TokenMask
 from nereid.ops.cutoffs import Cutoffs
 
-# [any number, 2]: a token and an amount. A float32 holds any token's id exactly.
+# Each row is a token and an amount. A float32 holds any token's id exactly.
 Entries = NDArray[np.float32]
 
 NO_ENTRIES: Entries = np.empty((0, 2), np.float32)
@@ -26,13 +26,13 @@ class Edits(NamedTuple):
     allowed: TokenMask | None = None
 
 
-# There is one of each for every token, and a Struct is made several times as fast as a NamedTuple.
+# Every token needs a Draw and a Drawn, and a Struct is made several times as fast as a NamedTuple.
 class Draw(Struct, gc=False):
     row: int  # of the step's states
     cutoffs: Cutoffs = Cutoffs()
-    chance: float = 0  # from [0, 1)
+    chance: float = 0  # the uniform random number, from [0, 1), that picks the token
     edits: Edits | None = None
-    wants_log_probs: bool = False  # log probabilities are wanted
+    wants_log_probs: bool = False
 
 
 class Drawn(Struct, gc=False):

@@ -33,19 +33,19 @@ class Generation:
         scheduler.add(root)
 
     def advance(self, branch: Branch, logits: Sequence[Row], draft: DraftTree) -> list[Output]:
-        """`logits` has a row for the branch's last token, then one for each node of the draft."""
+        """Chooses tokens from a row of logits for the last token, and one for each draft node."""
         raise NotImplementedError
 
     def pool(self, branch: Branch, states: NDArray[np.float32], is_last: bool) -> list[Output]:
-        """In place of `advance`, for an embedding."""
+        """Takes a chunk's hidden states. An embedding gets this call in place of `advance`."""
         raise NotImplementedError
 
     def draws(self, branch: Branch, first_row: int, draft: DraftTree) -> list[Draw] | None:
-        """How a device can choose from those rows itself, or None if the logits must come back."""
+        """What a device needs to sample the branch's rows, or None if the host must do it."""
         return None
 
     def take(self, branch: Branch, drawn: Sequence[Drawn], draft: DraftTree) -> list[Output]:
-        """As `advance`, with the results of `draws`."""
+        """Like `advance`, but takes the tokens that a device chose for `draws`."""
         raise NotImplementedError
 
     def wake(self) -> None:
@@ -54,7 +54,7 @@ class Generation:
             branch.paused = not branch.is_ready
 
     def note_scheduled(self, branch: Branch) -> bool:
-        """Whether this is its first step."""
+        """Notes that a branch is in a step. Gives True if it is the request's first step."""
         if is_first := not self.details.queue_ms:
             self.details.queue_ms = self._elapsed_ms()
             self._cached_tokens = branch.cached_tokens or 0
@@ -78,7 +78,7 @@ class Generation:
                 self._prompt_alternatives.append(self._likeliest(log_probs))
 
     def report(self, outputs: list[Output]) -> None:
-        """Adds what belongs to the whole request."""
+        """Adds the whole request's figures to its first and last outputs."""
         for output in outputs:
             output.cached_tokens = self._cached_tokens
         if outputs and not self.details.first_token_ms:
@@ -130,7 +130,7 @@ class Generation:
 
 
 def dead_end(logits: Row | Drawn) -> NereidError:
-    """Why no token could be chosen."""
+    """The error for a row from which no token could be chosen."""
     if logits.token == NOT_FINITE if isinstance(logits, Drawn) else not np.isfinite(logits).all():
         return NereidError("the model's logits are not finite")
     return InvalidRequest("no token is left: bad_words, min_tokens and the guide rule out all")

@@ -44,7 +44,7 @@ class Grammars:
     ) -> None:
         self.eos_ids, self.mask_words = eos_ids, -(-vocab_size // 32)
         self.patience = PATIENCE_SECONDS
-        # Apart, so that a flood of new grammars does not delay the masks of running ones.
+        # The pools are separate, so that a flood of new grammars does not delay running ones.
         self.compiling, self.masking = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
         self.compiling_slowly = ThreadPoolExecutor(1)
         self._obstacle = "" if tokenizer and eos_ids else "it has no tokenizer or no EOS token"
@@ -52,7 +52,7 @@ class Grammars:
             trials = GuideTrials(tokenizer.definition, vocab_size, eos_ids)
             self._trial = lru_cache(REMEMBERED_GUIDES)(trials.run)
             try:
-                # Not on first use: it holds the GIL, and would pause every stream.
+                # Building this holds the GIL, so doing it on first use would pause every stream.
                 self._tokenizer = llguidance.LLTokenizer(tokenizer.definition, vocab_size, eos_ids)
             except ValueError as cause:
                 self._obstacle = str(cause)
@@ -92,7 +92,10 @@ class Constraint:
         reach: Callable[[], LLMatcher],
         screen: Callable[[bool], bool] | None = None,
     ) -> None:
-        """A reply's first place has a `screen`, since reaching it is compiling the guide."""
+        """Starts making the mask on another thread. `reach` gives the matcher for this place.
+
+        At a reply's start that compiles the guide, so `screen` first tries it in another process.
+        """
         self.eos_ids = grammars.eos_ids
         self._grammars, self._reach, self._screen = grammars, reach, screen
         self._started: float | None = None
@@ -100,7 +103,7 @@ class Constraint:
         self._submit(grammars.compiling if screen else grammars.masking)
 
     def is_ready(self) -> bool:
-        """Raises if the grammar has failed."""
+        """Whether the mask is made, after at most one short wait. Raises if the grammar failed."""
         if self._is_worth_waiting and not self._mask.done():
             started, self._is_worth_waiting = time.monotonic(), False
             wait([self._mask], max(0, self._grammars.patience))
@@ -120,7 +123,7 @@ class Constraint:
         return mask
 
     def after(self, token: int, is_forked: bool) -> "Constraint":
-        """Uses this one up, unless it is forked."""
+        """The constraint after a token. It takes over this one's matcher, or a copy if forked."""
         earlier = self._matcher
 
         def reach() -> LLMatcher:
@@ -153,5 +156,5 @@ class Constraint:
         self._matcher = matcher = reach()
         # llguidance has a spare bit, and so a word more if the vocabulary fills the last.
         bits = np.frombuffer(allowed_tokens(matcher), np.int32, self._grammars.mask_words)
-        allowed = excluding(bits, self.eos_ids)  # the request has its own say in which end it
+        allowed = excluding(bits, self.eos_ids)  # the request decides which tokens may end it
         return GrammarMask(allowed, matcher.is_accepting(), must_end=not allowed.any())

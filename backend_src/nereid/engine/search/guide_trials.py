@@ -24,12 +24,12 @@ from nereid.processes import start_module
 MAX_MEMORY_BYTES = 128 << 20
 # llguidance recurses once for each rule in a chain of them, and overflows an ordinary stack.
 STACK_BYTES = 256 << 20
-WAIT_SECONDS = 120  # for a helper that was stopped: a trial's own limit is in CPU time
+WAIT_SECONDS = 120  # in case the helper is suspended; a trial's own limit is in CPU time
 BEGUN, ENDED = b"b", b"e"
 
 
 class GuideTrials:
-    """For any thread. The helper starts at the first trial, and ends with this object."""
+    """Any thread may use it. The helper starts at the first trial, and ends with this object."""
 
     def __init__(self, definition: str, vocab_size: int, eos_ids: list[int]) -> None:
         self._tokenizer = definition, vocab_size, eos_ids
@@ -68,7 +68,7 @@ class GuideTrials:
 
 
 def _hand_over(helper: socket.socket, message: object) -> socket.socket:
-    """Sends the message on a connection of its own, and gives that."""
+    """Sends the message to the helper on a new connection, and gives that connection."""
     ours, theirs = socket.socketpair()
     ours.settimeout(WAIT_SECONDS)
     with theirs:

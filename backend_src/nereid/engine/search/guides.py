@@ -33,7 +33,8 @@ def compile_guide(tokenizer: LLTokenizer, kind: str, guide: str, around: str = "
 
 
 def _within(around: str, grammar: str) -> str:
-    """llguidance takes a Lark text, or JSON that lists grammars, of which the first is the root."""
+    """Nests a grammar in the Lark grammar `around`, which refers to it as GUIDE_RULE."""
+    # llguidance takes a Lark text, or JSON that lists grammars, of which the first is the root.
     is_list = grammar.lstrip().startswith("{")
     first, *others = (
         msgspec.json.decode(grammar)["grammars"] if is_list else [{"lark_grammar": grammar}]
@@ -51,7 +52,7 @@ def allowed_tokens(matcher: LLMatcher) -> bytes:
 
 
 def refusal(reason: str) -> InvalidRequest:
-    # Where a schema lies in a grammar says nothing, and the gateway wrote that grammar.
+    # The position of a schema in a grammar is dropped, since the gateway wrote that grammar.
     if found := re.search(r"failed to compile JSON schema: (.*)", reason):
         reason = found[1]
     reason = " ".join(reason.replace("<non-verbose/>", "").split())

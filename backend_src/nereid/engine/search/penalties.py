@@ -29,7 +29,7 @@ class Penalties:
         self._seen[:, 0] = from_prompt
 
     def edits(self, tokens: list[int]) -> Edits:
-        """They hold until the next `keep`. Only the last few tokens are read."""
+        """The edits for the token after `tokens`. They are valid only until the next `keep`."""
         biases = []
         for length in self._prefix_lengths:
             if length <= len(tokens):
@@ -39,6 +39,7 @@ class Penalties:
         return Edits(biases, self._seen[: len(self._places)], self._strengths)
 
     def keep(self, token: int) -> None:
+        """Counts a token of the reply."""
         if not self._penalizes:
             return
         if (place := self._places.get(token)) is not None:

@@ -20,7 +20,7 @@ class Pooling(Generation):
             root.outputs_from, root.needs_all_outputs = 0, True
 
     def pool(self, branch: Branch, states: NDArray[np.float32], is_last: bool) -> list[Output]:
-        # In float64, so that where the prompt was cut into chunks does not show.
+        # The sum is in float64, so that it does not show where the prompt was cut into chunks.
         self._total = self._total + states.sum(0, dtype=np.float64)
         self._count += len(states)
         if not is_last:

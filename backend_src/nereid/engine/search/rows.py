@@ -14,7 +14,7 @@ def log_softmax(logits: Row) -> Row:
 
 
 def top_k(scores: Row, k: int) -> Ids:
-    """The k best and any that tie with them, in order of id."""
+    """The ids of the k best scores and of any that tie with them, in rising order."""
     if k >= len(scores):
         return np.arange(len(scores))
     # The k-th best of a sample is no better than the k-th best of all, and is cheaper to find.
@@ -27,7 +27,7 @@ def top_k(scores: Row, k: int) -> Ids:
 
 
 def ranked(scores: Row, k: int) -> Ids:
-    """At most k that are not banned, best first."""
+    """The ids of at most k tokens that are not banned, best first."""
     ids = top_k(scores, k)
     ids = ids[scores[ids] > -np.inf]
     best: Ids = ids[np.argsort(-scores[ids], kind="stable")[:k]]

@@ -35,9 +35,9 @@ class Sampler:
     def choose(
         self, scores: Row, sequence: int, position: int, proposal: tuple[int, Row] | None = None
     ) -> int:
-        """A proposal is a token and the logits that it was drawn from.
+        """Chooses a token. A proposal is a draft token and the logits that it was drawn from.
 
-        It is taken as often as can be done without changing the distribution.
+        Rejection sampling accepts it as often as can be done without changing the distribution.
         """
         best = int(scores.argmax())
         if self._greedy or not math.isfinite(scores[best]):
@@ -71,7 +71,7 @@ class Sampler:
 
 
 def uniform(seed: int, sequence: int, position: int) -> float:
-    """A draw from [0, 1) with no generator state, so that nothing but its arguments can move it."""
+    """A random number in [0, 1) that depends only on the arguments, and so not on the batch."""
     digest = hashlib.blake2b(b"%d %d %d" % (seed, sequence, position), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 

@@ -12,14 +12,14 @@ from nereid.text.lark import ANY_TEXT, MARK, literal, quoted
 from nereid.text.thoughts import ThoughtTracker
 from nereid.text.tokenizer import Tokenizer
 
-# Before a thought and after it. Free white space would let a model write it for ever.
+# The white space allowed around a thought. With no limit, a model could write it for ever.
 SPACE = r"/[ \n]{1,2}/?"
 
 
 def start_constraint(
     request: Request, grammars: Grammars, tokenizer: Tokenizer | None
 ) -> "Constraint | ThinkingBudget | None":
-    """What holds the request's first token, if anything does."""
+    """The constraint on a reply's first token, if the request has a guide or a thinking budget."""
     options, budget = request.options, request.options.thinking_budget
     is_asked = options.guide_after_thought or budget is not None
     state = tokenizer.thought_state(request.prompt) if tokenizer and is_asked else "closed"
@@ -39,7 +39,7 @@ def _thought_then_guide(tokenizer: Tokenizer, is_open: bool) -> str:
     opening, closing = (literal(mark, tokenizer.token_named) for mark in tokenizer.thought_marks)
     first_mark = MARK.match(tokenizer.thought_marks.closing)
     if first_mark and (token := tokenizer.token_named(first_mark[0])) is not None:
-        # By tokens, since a thought may hold special ones, which are no text.
+        # The thought is matched by tokens, since it may hold special ones that have no text.
         thought = f"thought: <[^{token}]>* {closing}"
     else:
         thought = f"thought[lazy]: {ANY_TEXT} {quoted(tokenizer.thought_marks.closing)}"

@@ -11,7 +11,7 @@ from nereid.engine.speculation.cost import StepCost
 from nereid.engine.speculation.drafter import Drafter, DraftRequest, LevelDrafter
 from nereid.engine.tree import ROOT, DraftTree
 
-NODES = 23
+NODES = 23  # the default limit on a draft's size
 # If one more row costs this share of a whole token, the machine is busy and nothing is drafted.
 BUSY = 0.8
 # A look-up that is this likely to be right saves asking the network.
@@ -20,8 +20,8 @@ GOOD_LOOK_UP = 0.6
 TRIAL_SHARE = 0.02
 # The time, in steps, that a network may lose for a request before it rests: at first, and at most.
 FIRST_CREDIT, MOST_CREDIT = 2, 8
-# Drafts must promise this many tokens for each sequence before the device waits for the host.
-TEMPTING = 0.5
+# Drafting stops a device from running ahead, so it must promise this many tokens a sequence.
+LEAST_GAIN = 0.5
 SAMPLED = 8  # branches whose look-ups stand for a whole batch's
 
 
@@ -53,6 +53,8 @@ class Acceptance:
 
 @dataclass
 class DraftRecord:
+    """How the n-gram look-up and the network have done for one branch."""
+
     look_up: Acceptance = field(default_factory=Acceptance)
     network: Acceptance = field(default_factory=Acceptance)
     credit: float = FIRST_CREDIT  # steps that the network has saved, less what it has cost
@@ -65,7 +67,7 @@ class AutoSpeculation:
     def __init__(self, cost: StepCost, ngram: Drafter, network: LevelDrafter | None) -> None:
         self.cost, self._ngram, self._network = cost, ngram, network
         self._records: dict[Branch, DraftRecord] = defaultdict(DraftRecord)
-        self.unscored: set[Branch] = set()  # whose proposals await the tokens that follow
+        self.unscored: set[Branch] = set()  # branches whose last drafts are yet to be scored
 
     def propose(self, asks: list[DraftRequest], rows: int) -> dict[Branch, DraftTree]:
         """Gives each branch the draft that pays. The step has `rows` rows without them."""
@@ -96,7 +98,7 @@ class AutoSpeculation:
             self._records[branch].credit -= self.cost.of(rows + count) / plain - 1
         return trees
 
-    def is_tempted(self, branches: list[Branch], rows: int) -> bool:
+    def should_draft(self, branches: list[Branch], rows: int) -> bool:
         """Whether look-ups promise more than running ahead does, going by the tokens known."""
         if not branches or self._is_busy(rows):
             return False
@@ -105,7 +107,7 @@ class AutoSpeculation:
         self._ngram.propose(asks)
         trees = [self._records[a.branch].look_up.calibrated(a.tree) for a in asks]
         gain = sum(sum(tree.chances) for tree in trees) / len(asks) * len(branches)
-        return gain > TEMPTING * rows
+        return gain > LEAST_GAIN * rows
 
     def observe(self, branch: Branch) -> None:
         self.unscored.discard(branch)

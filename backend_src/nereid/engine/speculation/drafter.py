@@ -22,7 +22,7 @@ GUESSES = 10  # children that a network offers for a node
 
 @dataclass(eq=False)
 class DraftRequest:
-    """A branch's draft, for a drafter to fill in. Beyond `nodes`, the least likely are dropped."""
+    """A branch's draft, for a drafter to fill in. Only the likeliest `nodes` are kept."""
 
     branch: Branch
     nodes: int
@@ -55,19 +55,20 @@ class Drafter(ABC):
     reads_logits = False  # it needs logits, which must then come to the host
 
     @abstractmethod
-    def propose(self, asks: list[DraftRequest]) -> None: ...
+    def propose(self, asks: list[DraftRequest]) -> None:
+        """Adds guesses to each request's tree."""
 
     def before_step(self, segments: list[Segment]) -> None:  # noqa: B027
         """Called with every step's segments, before any draft is asked for."""
 
     def observe(self, branch: Branch, outcome: StepOutcome) -> None:  # noqa: B027
-        pass
+        """Called after each step, for every branch in it that this drafter serves."""
 
     def after_step(self) -> None:  # noqa: B027
         """Called once a step's branches have all been observed, before any page is reused."""
 
     def forget(self, branch: Branch) -> None:  # noqa: B027
-        pass
+        """Called when a branch has ended, or its tokens are about to be rewritten."""
 
     def start_over(self) -> None:  # noqa: B027
         """Called when a step was interrupted, after which no cache can be trusted."""
@@ -81,13 +82,14 @@ class LevelDrafter(Drafter):
     """A network that grows all its trees together, one level for each pass."""
 
     width = 4  # nodes of a tree that one pass expands
-    levels = 6
-    level_seconds = 0.0
+    levels = 6  # the most passes for one draft
+    level_seconds = 0.0  # what a pass takes, as `grow` has measured it
     runner: Runner | None = None  # set if its network runs through a runner of its own
 
     def grow(
         self, asks: list[DraftRequest], expand: Callable[[int, list[Pick]], list[Guesses]]
     ) -> None:
+        """Grows the trees. `expand` takes a level and its picks, and guesses their children."""
         picks = [(ask, ROOT) for ask in asks]
         for level in range(self.levels):
             if not picks:

@@ -23,7 +23,7 @@ from nereid.engine.speculation.features import FeatureDrafter
 from nereid.model.decoder import Decoder
 from nereid.ops.interface import PAGE_SIZE, Attention
 
-# One for each request that it drafts for in a step, for the nodes past that one's last page.
+# Each request that is drafted for in a step takes a spare page, for nodes past its own last page.
 SPARE_PAGES = 64
 
 

@@ -46,12 +46,12 @@ def with_mtp_if_used(checkpoint: Checkpoint, device: Device, has_drafter: bool) 
 
 
 def without_mtp(checkpoint: Checkpoint) -> Checkpoint:
-    """Loading then ignores that layer's tensors, as every rank but 0 does."""
+    """Makes loading ignore the MTP layer's tensors. Only rank 0 ever loads them."""
     return replace(checkpoint, spec=replace(checkpoint.spec, mtp=None))
 
 
 def _with_models_mtp(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    """Takes the layer from `--model` if `--weights` has none, as a live update need not."""
+    """Takes the layer from `--model` if `--weights` lacks it, as a live update's weights may."""
     names, mtp, given = checkpoint.spec.names, checkpoint.spec.mtp, checkpoint.weights
     if not (settings.weights and mtp) or any(name.startswith(mtp.at) for name in given):
         return checkpoint

@@ -25,7 +25,7 @@ class Speculator:
         self._runner = network.runner if network else None
         given = [network] if network else []
         self._drafters = {each.name: each for each in [Ngram(), Jacobi(), Lookahead(), *given]}
-        # Who watches the steps of a request, by its `speculation`.
+        # For each value of a request's `speculation`, the drafters that observe its steps.
         self._observers: dict[str, list[Drafter]] = {"off": [], "auto": [*given]}
         self._observers |= {name: [drafter] for name, drafter in self._drafters.items()}
         self._reading_logits = {
@@ -83,8 +83,8 @@ class Speculator:
             drafts |= {ask.branch: ask.tree.best(ask.nodes) for ask in own}
         # A large batch nearly always has some draft, and then would never run ahead again.
         if self._device_draws and len(step) > auto.SAMPLED and not (drafts or self._network):
-            is_tempted = self.auto.is_tempted([ask.branch for ask in adaptive], len(step))
-            adaptive = adaptive if is_tempted else []
+            should_draft = self.auto.should_draft([ask.branch for ask in adaptive], len(step))
+            adaptive = adaptive if should_draft else []
         if adaptive:
             rows = sum(len(segment.tokens) for segment in step.values())
             drafts |= self.auto.propose(adaptive, rows + sum(map(len, drafts.values())))
@@ -93,7 +93,7 @@ class Speculator:
     def reads_logits(self, branch: Branch) -> bool:
         return branch.request.speculation in self._reading_logits
 
-    def can_spare(self, branches: list[Branch]) -> bool:
+    def can_skip_drafts(self, branches: list[Branch]) -> bool:
         """Whether the next step may start without drafts, before these branches' new tokens."""
         for branch in branches:
             request = branch.request
@@ -104,7 +104,7 @@ class Speculator:
         adaptive = [branch for branch in branches if branch.request.speculation == "auto"]
         if len(branches) > GUIDED_DRAFTS_BATCH:
             adaptive = [branch for branch in adaptive if not branch.constraint]
-        return not self.auto.is_tempted(adaptive, len(branches))
+        return not self.auto.should_draft(adaptive, len(branches))
 
     def is_watching(self, branch: Branch) -> bool:
         """Whether `observe` has any use for the branch's last step."""

@@ -19,7 +19,7 @@ class StateHeads(LevelDrafter):
 
     @abstractmethod
     def propose_from(self, asks: list[DraftRequest], states: Tensor) -> None:
-        """Each state is the one from which its branch's last token was chosen."""
+        """Grows each tree from the state from which its branch's last token was chosen."""
 
     def propose(self, asks: list[DraftRequest]) -> None:
         states = {}
