@@ -43,8 +43,8 @@ def _vllm_flags() -> str:
         return ", ".join(f"`{flag}`" for flag in flags)
 
     rows = [[quoted(alias.flags.split()), alias.about] for alias in vllm_flags.ALIASES]
-    needless = quoted(vllm_flags.NEEDLESS_SWITCHES + vllm_flags.NEEDLESS_CHOICES)
-    rows.append([needless, "accepted, and not needed"])
+    ignored = quoted(vllm_flags.IGNORED_SWITCHES + vllm_flags.IGNORED_OPTIONS)
+    rows.append([ignored, "accepted, and not needed"])
     refused = "Any other is refused. For those that people often use, the error says what to do."
     return f"{_table(['in vLLM', 'here'], rows)}\n{refused}\n"
 

@@ -22,7 +22,7 @@ class Field:
 
     @property
     def item_type(self) -> inspect.Type:
-        """A list's items' type, or else the field's own."""
+        """The type of a list's items, or the field's own type if it is no list."""
         return self.type.item_type if isinstance(self.type, inspect.VarTupleType) else self.type
 
 

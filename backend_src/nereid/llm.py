@@ -147,7 +147,7 @@ class LLM:
         if images and embeds:
             raise InvalidRequest("images: they cannot be embedded")
         if isinstance(prompt, list) and all(isinstance(token, int) for token in prompt):
-            for name in of_prompt:
+            if name := next(iter(of_prompt), None):
                 raise InvalidRequest(f"{name}: it does not apply to a prompt of token ids")
             ids = prompt
         elif tokenizer := self._engine.tokenizer:

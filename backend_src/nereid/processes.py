@@ -28,7 +28,7 @@ def torchrun_place() -> TorchrunPlace | None:
 
 
 def pid_namespace() -> int:
-    """Tells this container's pids from another's."""
+    """The id of this process's pid namespace, which differs from container to container."""
     return Path("/proc/self/ns/pid").stat().st_ino
 
 

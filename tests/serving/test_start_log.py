@@ -7,7 +7,7 @@ import pytest
 from nereid import progress
 from nereid.logs import LogWriter
 from nereid.serving import triton_noise
-from nereid.serving.greeting import greeting
+from nereid.serving.banner import banner
 from nereid.serving.log_relay import LogRelay
 from nereid.serving.triton_flags import TritonFlags
 from nereid.settings import Settings
@@ -50,7 +50,7 @@ def test_a_log_file_gets_lines_and_no_bar(capsys, caplog, monkeypatch):
 
 
 def test_the_command_to_try_reaches_the_server_and_hides_the_key():
-    lines = greeting(Settings(host="::", api_key="secret", api_cert="c.pem", triton_ca="ca.pem"))
+    lines = banner(Settings(host="::", api_key="secret", api_cert="c.pem", triton_ca="ca.pem"))
     (command,) = [shlex.split(line)[1:] for line in lines if "try:" in line]
     assert command[:2] == ["curl", "https://[::1]:9000/v1/completions"]
     assert "Authorization: Bearer $NEREID_API_KEY" in command

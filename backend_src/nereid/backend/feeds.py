@@ -28,6 +28,8 @@ def feed_parameters(request: Any) -> FeedParameters:
 
 
 class OpenFeed:
+    """A gateway's open request, whose responses each carry parts of many replies."""
+
     def __init__(self, sender: Any) -> None:
         self.replies, self.last_used = 0, time.monotonic()
         self._sender = sender

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from nereid.backend import tensors
-from nereid.backend.arrival import take_wait
 from nereid.backend.async_model import AsyncTritonModel
 from nereid.backend.feeds import feed_parameters
 from nereid.backend.inputs import EMPTY_IDS, RequestInputs
+from nereid.backend.preprocessing_wait import take_wait
 from nereid.backend.reply import Reply
 from nereid.backend.responses import FINAL
 from nereid.errors import InvalidRequest

@@ -1,6 +1,6 @@
 """`nereid_lora_requests_info`, by which a router sends requests to where their adapter is.
 
-It has the form that the Kubernetes Gateway API inference extension reads: the news is in the
+It has the form that the Kubernetes Gateway API inference extension reads: the adapters are in the
 labels, and the value is the time of the last change.
 """
 

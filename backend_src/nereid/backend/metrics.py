@@ -62,7 +62,7 @@ class Metrics:
     """Declares the Prometheus metrics, and updates them. For one thread at a time."""
 
     def __init__(self) -> None:
-        self._families: list[object] = []  # a metric dies with its family
+        self._families: list[object] = []  # Triton drops the metrics of a family that is freed
         self._metrics: dict[tuple[str, str], pb_utils.Metric] = {}
         self.lora_gauge = LoraGauge()
         self._gauges: dict[str, float] = {}

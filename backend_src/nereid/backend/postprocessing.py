@@ -58,7 +58,7 @@ class Postprocessing(BaseTritonModel):
             raise InvalidRequest("chunk: it did not come from a generator") from None
         self._report_backpressure(chunk)
         is_large = chunk.is_last and chunk.is_large_reply(len(packed))
-        if chunk.is_probe and request.is_cancelled():
+        if chunk.checks_cancel and request.is_cancelled():
             self.link.cancel(chunk.request_id)
             chunk.payload = None
         try:

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import msgspec
 
 from nereid.backend import tensors
-from nereid.backend.arrival import note_wait
 from nereid.backend.async_model import AsyncTritonModel
 from nereid.backend.inputs import EMPTY_TEXT, RequestInputs
+from nereid.backend.preprocessing_wait import note_wait
 from nereid.backend.unary_reply import UnaryReply
 from nereid.errors import InvalidRequest
 from nereid.logs import as_request_error
@@ -46,7 +46,7 @@ class Preprocessing(AsyncTritonModel):
         wanted = list(request.requested_output_names())
         inputs = RequestInputs(request, self.settings.max_prompt_bytes)
         if wanted == [tensors.MODEL_CARD.name]:
-            with suppress(InvalidRequest, msgspec.DecodeError):  # others may send any text
+            with suppress(InvalidRequest, msgspec.DecodeError):  # other callers send any text
                 text = inputs.get(tensors.TEXT_INPUT) or "{}"
                 if counts := msgspec.json.decode(text, type=GatewayCounts):
                     self.loop.post(partial(self._count_for_gateway, counts))
@@ -74,7 +74,8 @@ class Preprocessing(AsyncTritonModel):
 
     def _card(self) -> bytes:
         settings, data = self.settings, self.tokenizer.data
-        takes_images = data.images and '"images"' in self.config_json  # an older copy has none
+        # An older copy of the model repository declares neither this input nor the one below.
+        takes_images = data.images and '"images"' in self.config_json
         return msgspec.json.encode(
             {
                 "name": settings.model_names[0],

@@ -11,7 +11,7 @@ import msgspec
 from nereid.backend import tensors
 from nereid.backend.feeds import FeedWriter
 from nereid.backend.request_trace import RequestTrace
-from nereid.backend.response_loop import PROBE_SECONDS
+from nereid.backend.response_loop import CANCEL_CHECK_SECONDS
 from nereid.backend.responses import (
     FINAL,
     Chunk,
@@ -110,11 +110,11 @@ class Reply:
         if self.feed:
             self.feed.send(None)
         elif self.in_ensemble:
-            self._send_chunk(None, is_probe=True, final=False)
+            self._send_chunk(None, checks_cancel=True, final=False)
         return not self.in_ensemble and bool(self._sender.is_cancelled())
 
     def _respond(self, outputs: list[Output]) -> None:
-        rows = [self._row(output) for output in outputs]
+        rows = [self._next_delta(output) for output in outputs]
         has_prompt = any(row.echoes or row.output.prompt_log_probs is not None for row in rows)
         prompt = self.prompt if has_prompt else []
         payload = ResponsePayload(
@@ -136,16 +136,18 @@ class Reply:
         # A cancellation check costs postprocessing a call into Triton, so a chunk asks for one only
         # when that saves a heartbeat.
         now = time.monotonic()
-        if is_probe := now - self.last_cancel_check > PROBE_SECONDS / 2:
+        if checks_cancel := now - self.last_cancel_check > CANCEL_CHECK_SECONDS / 2:
             self.last_cancel_check = now
-        self._send_chunk(payload, is_probe, final)
+        self._send_chunk(payload, checks_cancel, final)
 
     def _may_be_large(self) -> bool:
         options, echoes = self.options, not self.delivery.exclude_input_in_output
         return echoes or options.return_prompt_log_probs or (options.beam_width or 1) > 1
 
-    def _send_chunk(self, payload: ResponsePayload | None, is_probe: bool, final: bool) -> None:
-        chunk = Chunk(self.id, self._chunks_sent, final, payload, is_probe)
+    def _send_chunk(
+        self, payload: ResponsePayload | None, checks_cancel: bool, final: bool
+    ) -> None:
+        chunk = Chunk(self.id, self._chunks_sent, final, payload, checks_cancel)
         packed = msgspec.msgpack.encode(chunk)
         self._chunks_sent += 1
         self.needs_receipt = final and chunk.is_large_reply(len(packed))
@@ -160,7 +162,7 @@ class Reply:
         if on_end:
             on_end(text)
 
-    def _row(self, output: Output) -> SequenceDelta:
+    def _next_delta(self, output: Output) -> SequenceDelta:
         sent = self._sequences[output.index]
         echoes = not (sent.ids or self.delivery.exclude_input_in_output)
         sent.ids += output.ids

@@ -33,10 +33,10 @@ from nereid.settings import Settings
 log = logging.getLogger(__name__)
 
 # A request that sends nothing is checked for cancellation this often, to stop within a second.
-PROBE_SECONDS = 0.3
+CANCEL_CHECK_SECONDS = 0.3
 # Checks cost CPU time, so beyond the front of the queue only a few requests get one, in turn.
-PROBED_IN_QUEUE = 64
-PROBED_IN_TURN = 16
+CHECKED_IN_QUEUE = 64
+CHECKED_IN_TURN = 16
 TELEMETRY_FLUSH_SECONDS = 0.5
 IDLE_SECONDS = 1
 WAITING_SECONDS = 0.1  # a request that is not with the engine by then counts as waiting
@@ -106,7 +106,7 @@ class ResponseLoop:
 
     def open(self, reply: PendingReply) -> None:
         self._open[reply.id] = reply
-        self._tick_due = min(self._tick_due, time.monotonic() + PROBE_SECONDS / 3)
+        self._tick_due = min(self._tick_due, time.monotonic() + CANCEL_CHECK_SECONDS / 3)
 
     def is_open(self, reply: PendingReply) -> bool:
         return reply.id in self._open
@@ -217,7 +217,7 @@ class ResponseLoop:
                 self._flushing, self._unflushed = self._unflushed, {}
                 self._pacer.note_sent(sum(each.flush_cost for each in self._flushing.values()))
         if now >= self._tick_due:
-            self._tick_due = now + (PROBE_SECONDS / 3 if self._open else IDLE_SECONDS)
+            self._tick_due = now + (CANCEL_CHECK_SECONDS / 3 if self._open else IDLE_SECONDS)
             self._tick(now)
         self.feeds.flush()
 
@@ -234,17 +234,17 @@ class ResponseLoop:
             self.telemetry.flush()
 
     def _look_for_cancellations(self, now: float) -> None:
-        front = itertools.islice(self._in_engine.values(), len(self._running) + PROBED_IN_QUEUE)
+        front = itertools.islice(self._in_engine.values(), len(self._running) + CHECKED_IN_QUEUE)
         self._poll_cancellations([*self._running.values(), *front], now)
         # Clients tend to give up together, so each cancellation means checking more of the rest.
-        count, self._just_cancelled = PROBED_IN_TURN + 2 * self._just_cancelled, 0
+        count, self._just_cancelled = CHECKED_IN_TURN + 2 * self._just_cancelled, 0
         self._poll_cancellations(
             heapq.nsmallest(count, self._open.values(), lambda r: r.last_cancel_check), now
         )
 
     def _poll_cancellations(self, replies: list[PendingReply], now: float) -> None:
         for reply in replies:
-            is_due = now - reply.last_cancel_check > PROBE_SECONDS and self.is_open(reply)
+            is_due = now - reply.last_cancel_check > CANCEL_CHECK_SECONDS and self.is_open(reply)
             if is_due and not (reply.in_ensemble and self._has_unsent(reply)):
                 self.attempt(reply, partial(self._poll_cancellation, reply))
 
@@ -278,6 +278,7 @@ class ResponseLoop:
         self.post(partial(self._on_message, message, time.monotonic()))
 
     def _on_message(self, message: protocol.EngineMessage | None, received_at: float) -> None:
+        """Acts on a message from the engine. None means that the engine has died."""
         metrics = self.telemetry.metrics
         match message:
             case protocol.StepOutputs(outputs):

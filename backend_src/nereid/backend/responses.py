@@ -62,7 +62,7 @@ class ResponsePayload(Struct, array_like=True):
 
     rows: list[SequenceDelta]
     delivery: DeliveryOptions
-    alternatives: int  # the top log probabilities to return for each token
+    num_top_log_probs: int  # to return for each token
     input_tokens: int
     prompt: list[int]  # empty unless it is echoed or scored
     starts_in_thought: bool = False
@@ -95,7 +95,7 @@ class ResponsePayload(Struct, array_like=True):
         if self.rows[0].total_log_prob is not None:
             values["output_log_probs"] = _padded([output.log_probs for output in outputs], 0)
             values["cum_log_probs"] = [row.total_log_prob for row in self.rows]
-        if self.alternatives:
+        if self.num_top_log_probs:
             top = np.stack([self._table(output.alternatives, max(lengths)) for output in outputs])
             values |= {"top_ids": top[..., 0].astype(np.int32), "top_log_probs": top[..., 1]}
         if delivery.return_num_output_tokens:
@@ -103,7 +103,7 @@ class ResponsePayload(Struct, array_like=True):
         return values | {name: [x] * len(outputs) for name, x in self._request_outputs().items()}
 
     def _table(self, alternatives: list[Alternatives], length: int) -> NDArray[np.float64]:
-        table = np.full((length, self.alternatives, 2), [-1.0, 0])
+        table = np.full((length, self.num_top_log_probs, 2), [-1.0, 0])
         for place, pairs in enumerate(alternatives):
             if pairs:
                 table[place, : len(pairs)] = pairs
@@ -122,7 +122,7 @@ class ResponsePayload(Struct, array_like=True):
             if output.prompt_log_probs is not None:
                 values["prompt_ids"] = self.prompt
                 values["prompt_log_probs"] = [0, *output.prompt_log_probs]
-                if self.alternatives:
+                if self.num_top_log_probs:
                     top = self._table([[], *output.prompt_alternatives], len(self.prompt))
                     values |= {"prompt_top_ids": top[..., 0], "prompt_top_log_probs": top[..., 1]}
             if details:
@@ -137,7 +137,7 @@ class Chunk(Struct, array_like=True):
     number: Annotated[int, Meta(ge=0, lt=1 << 62)]  # from 0 in each request, so that a gap shows
     is_last: bool
     payload: ResponsePayload | None
-    is_probe: bool  # postprocessing is to look for a cancellation
+    checks_cancel: bool  # whether postprocessing is to ask Triton if the client has left
     sent_at: float = field(default_factory=time.monotonic)
 
     def is_large_reply(self, packed_bytes: int) -> bool:
@@ -148,10 +148,13 @@ class Chunk(Struct, array_like=True):
 
 
 def response(values: dict[str, Any]) -> Any:
-    return response_of({name: np.array(v, _OUTPUT_TYPES[name]) for name, v in values.items()})
+    """Makes a response from plain values, which get the types of the outputs that they name."""
+    return response_from_arrays(
+        {name: np.array(v, _OUTPUT_TYPES[name]) for name, v in values.items()}
+    )
 
 
-def response_of(arrays: dict[str, NDArray[Any]]) -> Any:
+def response_from_arrays(arrays: dict[str, NDArray[Any]]) -> Any:
     size, outputs = 0, []
     for name, array in arrays.items():
         size += sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes

@@ -33,6 +33,8 @@ MAX_WAITING_TURNS = 64
 
 @dataclass
 class PendingTurn:
+    """A request of a conversation, which is running or waits behind an earlier one."""
+
     reply: Reply
     starts: bool
     ends: bool
@@ -44,7 +46,7 @@ class PendingTurn:
 
 
 class PastTurn(NamedTuple):
-    messages: list[Message]  # with the reply
+    messages: list[Message]  # the turn's own, and then the reply
     images: tuple[ImageFile, ...]
 
 

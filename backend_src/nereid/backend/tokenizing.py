@@ -21,6 +21,8 @@ MAX_WAITING_BYTES = 128 << 20  # in each lane
 
 
 class Lane:
+    """The threads and the backlog for prompts of up to `largest` bytes."""
+
     def __init__(self, largest: float, threads: int) -> None:
         self.largest = largest
         # The largest prompts go one at a time, since each may take hundreds of megabytes.

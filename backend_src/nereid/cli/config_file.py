@@ -30,7 +30,7 @@ def read_entries(path: Path) -> list[ConfigEntry]:
         return list(_entries(path))
     except OSError as cause:
         raise StartupError(f"cannot read {path}: {cause.strerror}") from None
-    except yaml.MarkedYAMLError as cause:  # whose own text would quote a line, maybe the key's
+    except yaml.MarkedYAMLError as cause:  # its own text quotes a line, maybe the API key's
         line = f", line {cause.problem_mark.line + 1}" if cause.problem_mark else ""
         raise StartupError(f"{path}{line}: not valid YAML: {cause.problem}") from None
     except yaml.reader.ReaderError as cause:

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from nereid.cli import extras, flags
-from nereid.serving.command_lines import hide_from_ps
+from nereid.serving.key_masking import hide_from_ps
 from nereid.settings import Settings
 from nereid_client.wire import DEFAULT_URL
 

@@ -57,8 +57,8 @@ def generate(arguments: argparse.Namespace) -> int:
         if arguments.image:
             raise NereidError("--image is for one prompt; put a batch's images in its messages")
         return run.run_batch(arguments)
-    for name in flags.given(arguments, run.BATCH_ONLY):
-        raise NereidError(f"{flag_for(name)} is for a batch, and needs --input")
+    if misplaced := list(flags.given(arguments, run.BATCH_ONLY)):
+        raise NereidError(f"{flag_for(misplaced[0])} is for a batch, and needs --input")
     text = "".join(_piped_lines()) if arguments.prompt == "-" else arguments.prompt
     prompt = as_prompt(text, arguments.system, arguments.raw)
     options = _options(arguments, _read_images(arguments.image))

@@ -23,7 +23,7 @@ class Parser(argparse.ArgumentParser):
         """Refuses unknown arguments here, as only a command's own parser can suggest its flags."""
         arguments, unknown = super().parse_known_args(args, namespace)
         if unknown:
-            self.error(self._objection(unknown))
+            self.error(self._complaint_about(unknown))
         return arguments, []
 
     def about_unknown(self, flag: str) -> str:
@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
             f"Did you mean {' or '.join(map(bare.__getitem__, close))}?" if close else "See --help."
         )
 
-    def _objection(self, unknown: Sequence[str]) -> str:
+    def _complaint_about(self, unknown: Sequence[str]) -> str:
         # An unknown flag is named first, as the other words may be its values, and secret.
         for word in unknown:
             if flag := re.match(r"-[\w.-]+(?==|$)", word):

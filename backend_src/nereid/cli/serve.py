@@ -32,7 +32,7 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
             "no model is given, only names for one. Put it first, as in: "
             "nereid serve MODEL --served-model-name NAME"
         )
-    # vLLM's usual port is Triton's too.
+    # vLLM's usual --port, 8000, is Triton's too. Triton then takes the gateway's default.
     for name in ("http_port", "grpc_port", "metrics_port"):
         if settings.gateway and name in unset and getattr(settings, name) == settings.api_port:
             return structs.replace(settings, **{name: Settings().api_port})

@@ -10,7 +10,7 @@ from typing import Any
 from nereid.cli import flags, vllm_flags
 from nereid.cli.config_file import ConfigEntry, read_entries
 from nereid.cli.parser import Parser
-from nereid.cli.vllm_flags import Alias, Meaning, Refusal
+from nereid.cli.vllm_flags import Alias, Refusal, Translation
 from nereid.declared import Field
 from nereid.serving.tritonserver import tritonserver_flags
 from nereid.settings import LIST_SETTINGS, flag_for, sections, user_path
@@ -25,21 +25,21 @@ _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 )
 
 
-class _Translated(argparse.Action):
+class _AliasAction(argparse.Action):
     """A flag that stands for any number of settings. Its `const` is the `Alias`."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
         try:
-            meaning = self.const.read(*values)
+            translation = self.const.read(*values)
         except ValueError as cause:
             parser.error(f"{flag}: {cause}")
-        for name, value in meaning.settings.items():
+        for name, value in translation.settings.items():
             if name not in LIST_SETTINGS:
                 setattr(namespace, name, value)
             elif value:
                 setattr(namespace, name, [*getattr(namespace, name, []), *value])
-        if meaning.remark:
-            namespace.remarks = [*namespace.remarks, f"{flag}: {meaning.remark}"]
+        if translation.remark:
+            namespace.remarks = [*namespace.remarks, f"{flag}: {translation.remark}"]
 
 
 class ServeParser(Parser):
@@ -157,11 +157,11 @@ def _add_setting(group: argparse._ActionsContainer, field: Field) -> None:
         action.type = lambda name: vllm_flags.DTYPES.get(name, name)
     if field.default is False:
         off = "--no-" + flag_for(field.name)[2:]
-        _add_alias(group, Alias(off, "", lambda: Meaning({field.name: False}), 0))
+        _add_alias(group, Alias(off, "", lambda: Translation({field.name: False}), 0))
 
 
-def _names(first: str, *others: str) -> Meaning:
-    return Meaning({"served_model_name": first, "model_alias": others})
+def _names(first: str, *others: str) -> Translation:
+    return Translation({"served_model_name": first, "model_alias": others})
 
 
 def _add_vllm_flags(parser: argparse.ArgumentParser) -> None:
@@ -169,20 +169,20 @@ def _add_vllm_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("vLLM's flags", about)
     for alias in vllm_flags.ALIASES:
         _add_alias(group, alias)
-    for flag in vllm_flags.NEEDLESS_SWITCHES:
-        _add_alias(group, Alias(flag, "", lambda: Meaning({}), 0))
-    for flag in vllm_flags.NEEDLESS_CHOICES:
-        _add_alias(group, Alias(flag, "", lambda _: Meaning({})))
+    for flag in vllm_flags.IGNORED_SWITCHES:
+        _add_alias(group, Alias(flag, "", lambda: Translation({}), 0))
+    for flag in vllm_flags.IGNORED_OPTIONS:
+        _add_alias(group, Alias(flag, "", lambda _: Translation({})))
     for refusal in vllm_flags.REFUSALS:
         if refusal.accepted:
             _add_alias(group, _partly_accepted(refusal))
 
 
 def _partly_accepted(refusal: Refusal) -> Alias:
-    def read(value: str) -> Meaning:
+    def read(value: str) -> Translation:
         if value not in refusal.accepted:
             raise ValueError(f"{value!r:.60} is not supported: {refusal.advice}")
-        return Meaning({})
+        return Translation({})
 
     return Alias(refusal.flags, "", read)
 
@@ -190,7 +190,7 @@ def _partly_accepted(refusal: Refusal) -> Alias:
 def _add_alias(group: argparse._ActionsContainer, alias: Alias, metavar: str = "VALUE") -> None:
     group.add_argument(
         *alias.flags.split(),
-        action=_Translated,
+        action=_AliasAction,
         const=alias,
         nargs=alias.nargs,
         default=argparse.SUPPRESS,

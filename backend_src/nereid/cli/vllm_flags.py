@@ -12,7 +12,7 @@ import msgspec
 from nereid.settings import flag_for
 
 
-class Meaning(NamedTuple):
+class Translation(NamedTuple):
     """The settings that one use of a flag comes to."""
 
     settings: dict[str, Any]
@@ -25,7 +25,7 @@ class Alias:
 
     flags: str  # with spaces between them
     about: str
-    read: Callable[..., Meaning]
+    read: Callable[..., Translation]
     nargs: int | str = 1
 
 
@@ -69,32 +69,32 @@ def _context_length(text: str) -> int | None:
 
 def _same(flags: str, setting: str, parse: Callable[[str], Any] = str, about: str = "") -> Alias:
     return Alias(
-        flags, f"`{flag_for(setting)}`{about}", lambda text: Meaning({setting: parse(text)})
+        flags, f"`{flag_for(setting)}`{about}", lambda text: Translation({setting: parse(text)})
     )
 
 
 def _switch(flags: str, setting: str, value: str | int) -> Alias:
     return Alias(
-        flags, f"`{flag_for(setting)} {value}`", lambda: Meaning({setting: value}), nargs=0
+        flags, f"`{flag_for(setting)} {value}`", lambda: Translation({setting: value}), nargs=0
     )
 
 
-def _quantization(name: str) -> Meaning:
+def _quantization(name: str) -> Translation:
     if name in ("fp8", "int8", "int4", "None"):
-        return Meaning({"quantize": None if name == "None" else name})
+        return Translation({"quantize": None if name == "None" else name})
     if re.fullmatch(_STORED_FORMATS, name.lower()):
-        return Meaning({}, "the checkpoint's own files say whether it is quantized, and how")
+        return Translation({}, "the checkpoint's own files say whether it is quantized, and how")
     raise ValueError(
         f"{name!r:.60} is not supported. Use --quantize int8, int4 or fp8, or a checkpoint in "
         "AWQ, GPTQ, FP8, MXFP4, compressed-tensors or GGUF"
     )
 
 
-def _kv_cache_dtype(name: str) -> Meaning:
+def _kv_cache_dtype(name: str) -> Translation:
     if name in ("auto", "int8"):
-        return Meaning({"kv_precision": name})
+        return Translation({"kv_precision": name})
     if name in ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc"):
-        return Meaning({"kv_precision": "int8"}, "the cache's 8 bits are int8, not fp8")
+        return Translation({"kv_precision": "int8"}, "the cache's 8 bits are int8, not fp8")
     raise ValueError("expected auto, which is the model's --dtype, or fp8 or int8")
 
 
@@ -121,7 +121,7 @@ def _decode(text: str, kind: Any) -> Any:
         raise ValueError(str(cause).replace("`", "")) from None
 
 
-def _lora_modules(*items: str) -> Meaning:
+def _lora_modules(*items: str) -> Translation:
     adapters = []
     for item in filter(None, map(str.strip, items)):
         if item.startswith(("{", "[")):
@@ -129,10 +129,10 @@ def _lora_modules(*items: str) -> Meaning:
             adapters += [f"{module.name}={module.path}" for module in modules]
         else:
             adapters.append(item)
-    return Meaning({"lora": adapters})
+    return Translation({"lora": adapters})
 
 
-def _speculative_config(text: str) -> Meaning:
+def _speculative_config(text: str) -> Translation:
     config = _decode(text, _SpeculativeConfig)
     method, model = config.method, config.model
     if model in ("ngram", "[ngram]"):
@@ -143,18 +143,18 @@ def _speculative_config(text: str) -> Meaning:
     if not drafter:
         raise ValueError(f"the method is one of {', '.join(_DRAFTERS)}, or see --speculation")
     length = config.num_speculative_tokens
-    model = None if drafter == "mtp" else model  # which is then the served one
-    return Meaning({"speculation": drafter, "draft_model": model, "draft_length": length})
+    model = None if drafter == "mtp" else model  # vLLM's MTP names the served model
+    return Translation({"speculation": drafter, "draft_model": model, "draft_length": length})
 
 
-def _media_limits(text: str) -> Meaning:
+def _media_limits(text: str) -> Translation:
     if not text.lstrip().startswith("{"):  # the older form: image=4,video=0
         text = json.dumps({k: v for k, _, v in (pair.partition("=") for pair in text.split(","))})
     limits = _decode(text, dict[str, int])
     images = limits.pop("image", None)
     others = " and ".join(kind for kind, most in limits.items() if most)
     remark = f"requests may have images, but no {others}" if others else ""
-    return Meaning({} if images is None else {"max_images": images}, remark)
+    return Translation({} if images is None else {"max_images": images}, remark)
 
 
 ALIASES = [
@@ -178,13 +178,13 @@ ALIASES = [
     Alias(
         "--allowed-media-domains",
         "`--image-hosts`",
-        lambda *hosts: Meaning({"image_hosts": ",".join(hosts)}),
+        lambda *hosts: Translation({"image_hosts": ",".join(hosts)}),
         "+",
     ),
     Alias(
         "--reasoning-parser",
         "`--reasoning separate`, whichever it names",
-        lambda name: Meaning({"reasoning": "separate" if name else "inline"}),
+        lambda name: Translation({"reasoning": "separate" if name else "inline"}),
     ),
     _switch("--enforce-eager", "graphs", "off"),
     _switch("--no-enforce-eager", "graphs", "auto"),
@@ -195,8 +195,8 @@ ALIASES = [
     _same("--ssl-keyfile", "api_cert_key"),
 ]
 
-# What Nereid does unasked. The switches take no value, and the others any.
-NEEDLESS_SWITCHES = (
+# These ask for what Nereid does anyway. A switch takes no value, and an option takes any.
+IGNORED_SWITCHES = (
     "--enable-prefix-caching",
     "--enable-chunked-prefill",
     "--enable-auto-tool-choice",
@@ -209,7 +209,7 @@ NEEDLESS_SWITCHES = (
     "--disable-uvicorn-access-log",
     "--disable-fastapi-docs",
 )
-NEEDLESS_CHOICES = ("--tool-call-parser", "--guided-decoding-backend", "--swap-space")
+IGNORED_OPTIONS = ("--tool-call-parser", "--guided-decoding-backend", "--swap-space")
 
 
 class Refusal(NamedTuple):

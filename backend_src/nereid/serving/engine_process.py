@@ -36,7 +36,7 @@ class EngineWorker(Worker):
         self._record = record
         self.loras = self._engine.validator.loras
         self._lora_record = LoraRecord(record, self.loras)
-        self._answers: list[Output] = []  # for the next step to give
+        self._answers: list[Output] = []  # to adapter changes, which the next step returns
         self._is_replica = settings.replicas > 1
         self._update: protocol.Update | None = None  # the latest that was submitted
         self._uncommitted: str | None = None  # an update's id, until the router lets it write

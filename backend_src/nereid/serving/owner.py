@@ -1,4 +1,4 @@
-"""Ends the engine's process with the server that it belongs to, even if that is killed outright."""
+"""Ends processes along with their owner or parent, even if that is killed outright."""
 
 import ctypes
 import os

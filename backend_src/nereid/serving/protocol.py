@@ -58,7 +58,7 @@ class ChangeLora(EngineMessage):
     request_id: str
     name: str
     adapter: LoraAdapter | None = None
-    replaces: bool = False  # the name may be taken
+    replaces: bool = False  # whether it may replace a loaded adapter of that name
 
 
 class Loras(EngineMessage):

@@ -33,6 +33,8 @@ log = logging.getLogger("nereid.serving.router")  # __name__ is __main__
 
 
 class Replica:
+    """The router's link to one engine, and what it knows of that engine's state."""
+
     def __init__(
         self,
         settings: Settings,
@@ -107,6 +109,7 @@ class ReplicaRouter(Worker):
             chosen = [min(loads, key=loads.__getitem__)]
         else:
             conversation = request.conversation if isinstance(request, protocol.Submit) else ""
+            # The router tells prefixes apart as a replica's cache does.
             salt = f"{request.options.lora_name},{request.options.cache_salt}"
             if isinstance(request, protocol.Submit) and request.images:
                 salt += request.images[0].digest.hex()  # images of one size have the same tokens

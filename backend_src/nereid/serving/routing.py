@@ -75,9 +75,9 @@ class RoutingPolicy:
     def _rank(self, replica: int, load: float, keys: list[bytes]) -> tuple[float, int, int]:
         matched = self._matched(replica, keys)
         is_common = matched and self._spans[replica][matched[-1]] >= COMMON_AFTER
-        worth = 0 if is_common else len(matched)
-        # Equals take turns, or conversations that begin on an idle server would share one replica.
-        return load - min(worth, MAX_LEAD), -worth, self._last_chosen[replica]
+        reused = 0 if is_common else len(matched)
+        # Tied replicas take turns, or conversations that begin on an idle server would share one.
+        return load - min(reused, MAX_LEAD), -reused, self._last_chosen[replica]
 
     def _matched(self, replica: int, keys: list[bytes]) -> list[bytes]:
         return list(itertools.takewhile(self._spans[replica].__contains__, keys))

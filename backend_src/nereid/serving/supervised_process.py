@@ -80,7 +80,7 @@ class SupervisedProcess(ABC):
             with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
                 process.wait(grace_seconds)
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with Triton go its stubs
+            os.killpg(process.pid, signal.SIGKILL)  # the group includes Triton's stubs
         process.wait()
         self.process, self.is_up = None, False
 

@@ -17,9 +17,9 @@ import psutil
 from nereid.errors import StartupError, Unavailable
 from nereid.processes import interrupt_on_stop_signals
 from nereid.serving import protocol
-from nereid.serving.command_lines import hide_from_ps
+from nereid.serving.banner import banner
 from nereid.serving.gateway_process import GatewayProcess
-from nereid.serving.greeting import greeting
+from nereid.serving.key_masking import hide_from_ps
 from nereid.serving.link import EngineLink
 from nereid.serving.owner import kill_with_descendants
 from nereid.serving.process_monitor import ProcessMonitor
@@ -62,7 +62,8 @@ def serve(
         engine = parts.enter_context(closing(_SupervisedEngine(settings)))
         parts.callback(triton.stop, EXIT_SECONDS)
         log.info("starting Triton")
-        while gateway and gateway.ensure_running():  # Triton's readiness speaks for both
+        # Triton reports ready as soon as it has loaded, so the gateway must be up by then.
+        while gateway and gateway.ensure_running():
             time.sleep(TICK_SECONDS / 4)
         try:
             _supervise(engine, triton, gateway, lambda: on_ready(triton.client_settings))
@@ -94,7 +95,7 @@ def _supervise(
             log.warning("not ready: %s", trouble)
         elif not trouble and not was_ready and triton.is_ready():
             was_ready = True
-            first, *details = greeting(triton.client_settings)
+            first, *details = banner(triton.client_settings)
             log.info("%s", first)
             if greeter.ident is None:
                 for line in details:
@@ -117,7 +118,7 @@ def _drain(
     while not drained.wait(TICK_SECONDS) and time.monotonic() < deadline:
         triton.set_ready(False)
     time.sleep(0.5)  # the last responses are still on their way through Triton
-    # The gateway stayed up to refuse new requests in words. Its slow readers get the time left.
+    # The gateway stayed up to answer new requests with an error. Slow readers get the time left.
     if gateway:
         gateway.stop(max(deadline - time.monotonic(), 1))
 

@@ -17,8 +17,8 @@ from tritonclient.grpc import service_pb2_grpc
 
 from nereid.cgroups import one_for_every
 from nereid.logs import LogWriter, stderr_writer
-from nereid.serving.command_lines import hide_from_ps
 from nereid.serving.janitor import Janitor
+from nereid.serving.key_masking import hide_from_ps
 from nereid.serving.log_relay import LogRelay
 from nereid.serving.readiness import SENTINEL, ModelRepository
 from nereid.serving.supervised_process import SupervisedProcess
@@ -85,6 +85,7 @@ class TritonProcess(SupervisedProcess):
         return [*command, *self._flags.all, shm], self._environment | restarts
 
     def responds(self) -> bool:
+        """Asks if Triton is live. During a start it also notes calls that fail at an open port."""
         try:
             request, timeout = messages.ServerLiveRequest(), self.settings.stall_seconds
             return bool(self._stub.ServerLive(request, timeout, self._flags.metadata).live)

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from nereid.backend.reply import Reply
-from nereid.backend.responses import response_of
+from nereid.backend.responses import response_from_arrays
 from nereid.backend.tensors import TensorSpec
 from nereid.backend.vllm import config
 from nereid.backend.vllm.sampling import in_vllm_terms
@@ -50,11 +50,11 @@ class VllmReply(Reply):
         for tensor in (config.TEXT_OUTPUT, *self.additional_outputs):
             column = [values[tensor.name] for values in sequences[: None if tensor.rank else 1]]
             arrays[tensor.name] = np.array(column, tensor.dtype)
-        self._send(response_of(arrays), any(output.is_last for output in outputs))
+        self._send(response_from_arrays(arrays), any(output.is_last for output in outputs))
 
     def _values(self, output: Output) -> dict[str, Any]:
         skips_special = self.delivery.skip_special_tokens
-        text = self._row(output).text(self._tokenizer, skips_special) if output.ids else ""
+        text = self._next_delta(output).text(self._tokenizer, skips_special) if output.ids else ""
         if output.finish_reason:
             self._reasons[output.index] = FINISH_REASONS[output.finish_reason]
         return {

@@ -54,7 +54,7 @@ def read_sampling(text: str, stream: bool) -> tuple[Options, PromptOptions, Deli
     given = _object("sampling_parameters", text.removeprefix("\ufeff") or "{}")
     values: dict[str, Any] = dict(DEFAULTS)
     for name, value in given.items():
-        if value is not None or name == "max_tokens":  # whose null lifts the limit
+        if value is not None or name == "max_tokens":  # a null max_tokens lifts the limit
             values |= _translated(name, value, given)
     truncation = {"truncate": values.pop("truncate", None)}
     delivery = {"stream": stream, "skip_special_tokens": values.pop("skip_special_tokens", True)}

@@ -10,7 +10,7 @@ from nereid_client.wire import DEFAULT_URL
 _SAMPLE = {"prompt": "The sea is salty because", "max_tokens": 30}
 
 
-def greeting(settings: Settings) -> list[str]:
+def banner(settings: Settings) -> list[str]:
     """The lines to log, none of which has the key. `settings` must say how to reach Triton."""
     host = LOOPBACK_OF.get(settings.url_host, settings.url_host)
     api = f"{'https' if settings.api_cert else 'http'}://{host}:{settings.api_port}"
