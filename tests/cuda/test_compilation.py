@@ -11,7 +11,6 @@ from nereid.devices.cpu import Cpu
 from nereid.engine.runners.batches import make_batch
 from nereid.engine.runners.device_sampler import DeviceSampler
 from nereid.engine.sequence import Segment
-from nereid.model.gguf.blocks import DOUBLED_FP4
 from nereid.ops.interface import (
     Attention,
     ClampedSwiglu,
@@ -22,7 +21,7 @@ from nereid.ops.interface import (
     Routing,
 )
 from nereid.ops.quantize import format_for
-from nereid.ops.quantized import Format
+from nereid.ops.quantized import DOUBLED_FP4, Format
 from nereid.settings import Settings
 
 triton = pytest.importorskip("triton")

@@ -61,9 +61,9 @@ def test_any_part_of_an_expert_stays_packed_and_exact(packed, tmp_path):
     ("part", "change", "message"),
     [
         ("scales", None, "gate_up_proj_blocks without .*gate_up_proj_scales"),
-        ("scales", lambda values: values.float(), "scales .* is torch.float32, not bytes"),
+        ("scales", lambda values: values.float(), "scales .* is torch.float32, not torch.uint8"),
         ("blocks", lambda values: values.flatten(2), "not that of experts' MXFP4 blocks"),
-        ("bias", lambda values: values[:3], r"has shape \[3, 192\], but its blocks imply \[4, 192"),
+        ("bias", lambda values: values[:3], r"shape \[3, 192\], but .*_blocks implies \[4, 192"),
     ],
 )
 def test_stacks_that_do_not_fit_together_are_named(part, change, message, packed, tmp_path):

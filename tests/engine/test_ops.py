@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 from nereid.engine.runners.batches import make_batch, slot_of
 from nereid.engine.sequence import Segment
-from nereid.model.gguf.blocks import DOUBLED_FP4, QUANTIZED
+from nereid.model.gguf.blocks import QUANTIZED
 from nereid.ops.cpu import CpuOps
 from nereid.ops.interface import Attention, Experts, Matrix, Norm, Routing
-from nereid.ops.quantized import Format, as_floats, pick_rows
+from nereid.ops.quantized import DOUBLED_FP4, Format, as_floats, pick_rows
 from nereid.ops.reference import ReferenceOps
 from support.kernels import IN_BFLOAT16, IN_SHORTS, INSTRUCTION_SETS, WITHOUT_FULL_BYTES
 from support.quantized import random_codes

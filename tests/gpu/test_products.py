@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nereid.model.gguf.blocks import DOUBLED_FP4, IQ4_LEVELS
+from nereid.model.gguf.blocks import IQ4_LEVELS
 from nereid.ops.interface import ClampedSwiglu, Experts, Routing
-from nereid.ops.quantized import Format, Quantized
+from nereid.ops.quantized import DOUBLED_FP4, Format, Quantized
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.routing import route
 from support.quantized import random_codes

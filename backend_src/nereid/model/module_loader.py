@@ -22,9 +22,7 @@ from nereid.ops.interface import Convolution, Matrix, Norm
 
 def keep_decoder_tensors(weights: Weights, spec: DecoderSpec) -> None:
     """Drops other models' tensors, and gives the decoder's their usual names."""
-    names, renamed = spec.names, {name: name for name in weights}
-    for pattern, replacement in names.renames:
-        renamed = {old: re.sub(pattern, replacement, new) for old, new in renamed.items()}
+    names, renamed = spec.names, {name: spec.names.renamed(name) for name in weights}
     matches = (re.match(names.foreign, name) for name in renamed.values() if names.foreign)
     foreign = tuple({m[0] for m in matches if m} - {spec.mtp and spec.mtp.at})
     weights.keep_as({old: new for old, new in renamed.items() if not new.startswith(foreign)})

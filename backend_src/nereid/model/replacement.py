@@ -33,9 +33,7 @@ class ReplacementWeights:
             weights = Weights(tensors, names.prefix, names.ignored)
         for stored in weights.unclaimed():
             if stored.dtype not in FLOATS.values() and stored.key not in self._others:
-                raise StartupError(
-                    f"{stored.key} in {stored.path.name} is {stored.dtype}, not a plain float type"
-                )
+                raise StartupError(f"{stored.title} is {stored.dtype}, not a plain float type")
         return replace(self._served, weights=weights)
 
 

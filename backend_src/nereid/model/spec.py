@@ -1,6 +1,7 @@
 """A model's description: its sizes, its layers and the names of its tensors. A family makes one."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -27,6 +28,12 @@ class TensorNames:
     ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of old checkpoints' buffers
     foreign: str | None = None  # a regular expression for modules that are no part of the decoder
     renames: tuple[tuple[str, str], ...] = ()  # regular expressions, and what replaces them
+
+    def renamed(self, name: str) -> str:
+        """The decoder's name for a checkpoint's tensor, which is given without the prefix."""
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name
 
 
 @dataclass(frozen=True)

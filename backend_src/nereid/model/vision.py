@@ -77,11 +77,7 @@ class VisionTower:
         for name, target in self._tensors.items() if stored else ():
             if name not in stored:
                 raise StartupError(f"the vision tower has no tensor {name}")
-            if stored[name].shape != target.shape:
-                raise StartupError(
-                    f"{stored[name].key} has shape {list(stored[name].shape)}, but the config "
-                    f"implies {list(target.shape)}"
-                )
+            stored[name].require_shape(tuple(target.shape), "the config")
         return self._write(stored) if stored else iter(())
 
     def prepare(self, image: Image.Image) -> Inputs:

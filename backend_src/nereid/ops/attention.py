@@ -55,6 +55,12 @@ def distances_of(cached: int, trunk: int, parents: list[int]) -> Tensor:
     return torch.where(sees, positions[cached:, None] - positions, -1)
 
 
+def is_ancestor(ancestors: Tensor, nodes: Tensor) -> Tensor:
+    """Whether each node's bit is set in rows of `Batch.ancestors`, whose two words come last."""
+    low, high = ancestors.unbind(-1)
+    return (torch.where(nodes < 32, low, high) >> (nodes & 31)) & 1 == 1
+
+
 def seeing_ahead(distances: Tensor, own_slots: Tensor, ahead: Tensor) -> Tensor:
     """Also shows each row the `ahead` slots after its own. Both have a last axis of 1."""
     leads = torch.arange(distances.shape[-1], device=distances.device) - own_slots

@@ -41,6 +41,11 @@ class Format(NamedTuple):
         )
 
 
+# E2M1 floats, doubled to make them integers.
+DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+MXFP4 = Format(4, 32, scale_type="bfloat16", levels=DOUBLED_FP4)
+
+
 @dataclass(frozen=True)
 class Quantized:
     """A weight is its code's value, times its group's scale.
@@ -151,10 +156,8 @@ def common_format(formats: list[Format | None]) -> Format | None:
     kinds = {(each.is_float, each.group == 0) for each in known}
     if len(known) < len(formats) or len(kinds) > 1 or any(each.reordered for each in known):
         return None
-    scale_types, has_offsets = (
-        {each.scale_type for each in known},
-        any(f.has_offsets for f in known),
-    )
+    scale_types = {each.scale_type for each in known}
+    has_offsets = any(each.has_offsets for each in known)
     return Format(
         max(8 if each.levels else each.bits for each in known),
         gcd(*(each.group for each in known)),

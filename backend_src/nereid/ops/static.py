@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nereid.ops import static_recurrence
-from nereid.ops.attention import joined, scores, seeing_ahead, weighted
+from nereid.ops.attention import is_ancestor, joined, scores, seeing_ahead, weighted
 from nereid.ops.interface import (
     BLOCK_PAGES,
     PAGE_SIZE,
@@ -132,10 +132,10 @@ class StaticOps(ReferenceOps):
         def attend(
             queries: Tensor, own_slots: Tensor, ancestors: Tensor, ahead: Tensor | None = None
         ) -> Tensor:
-            low, high = ancestors.unbind(-1)
-            is_ancestor = (torch.where(nodes < 32, low, high) >> (nodes & 31)) & 1 == 1
             # A padding row sees the first slot at least, which keeps its softmax finite.
-            sees = (slots <= own_slots) & ((nodes < 0) | is_ancestor | (slots == 0))
+            sees = (slots <= own_slots) & (
+                (nodes < 0) | is_ancestor(ancestors, nodes) | (slots == 0)
+            )
             # What a row sees is a chain, so a key's distance is the count of those seen after it.
             seen = sees.cumsum(-1, dtype=torch.int32)
             distances = torch.where(sees, seen[..., -1:] - seen, -1)

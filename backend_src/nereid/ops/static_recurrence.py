@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nereid.ops.attention import is_ancestor
 from nereid.ops.interface import Batch, Convolution, Recurrence
 from nereid.ops.recurrence import RecurrenceTerms, convolved, recur_once, terms_of, with_skip
 from nereid.ops.state_slots import MAX_STATE_WRITES
@@ -46,9 +47,9 @@ class GridStates:
         rows = self.range(min(self.length, CHUNK))
         _, _, cached, _, trunk, _ = self._batch.spans[:, None, None].unbind(-1)
         nodes = rows - (trunk - cached)
-        low, high = self._batch.ancestors.view(self.count, -1, 1, 2)[:, : len(rows)].unbind(-1)
-        is_ancestor = (torch.where(nodes < 32, low, high) >> (nodes & 31)) & 1 == 1
-        return (rows <= rows[:, None]) & ((nodes < 0) | is_ancestor | (rows == rows[:, None]))
+        ancestors = self._batch.ancestors.view(self.count, -1, 1, 2)[:, : len(rows)]
+        is_on_path = (nodes < 0) | is_ancestor(ancestors, nodes) | (rows == rows[:, None])
+        return (rows <= rows[:, None]) & is_on_path
 
     def in_chunks(self, x: Tensor) -> Tensor:
         """From [rows, heads, width] to [sequences, chunks, heads, rows, width].

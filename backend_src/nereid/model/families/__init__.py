@@ -1,6 +1,5 @@
 """The model families, each a function from transformers' config to a DecoderSpec."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from transformers import PretrainedConfig
@@ -22,7 +21,7 @@ from nereid.model.families import (
 from nereid.model.spec import DecoderSpec
 
 # By the `model_type` in config.json.
-FAMILIES: dict[str, Callable[[PretrainedConfig], DecoderSpec]] = {
+FAMILIES: dict[str, parts.Family] = {
     "llama": llama.llama,
     "idefics3": llama.idefics3,
     "smolvlm": llama.idefics3,

@@ -67,10 +67,8 @@ def _in_groups(routing: Routing, config: PretrainedConfig) -> Routing:
 
 def _latent_attention(config: PretrainedConfig) -> LatentAttentionSpec:
     parts.require(config, num_key_value_heads=config.num_attention_heads)
-    scale, rope = (
-        (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
-        config.rope_parameters,
-    )
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    rope = config.rope_parameters
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
         scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
     return LatentAttentionSpec(

@@ -6,6 +6,7 @@ from transformers import PretrainedConfig
 
 from nereid.errors import StartupError
 from nereid.model.families import parts
+from nereid.model.families.configs import ORIGINAL_LENGTH
 from nereid.model.layers.attention import QueryScaling
 from nereid.model.layers.experts import ExpertsSpec
 from nereid.model.spec import DecoderSpec
@@ -36,7 +37,7 @@ def mixtral(config: PretrainedConfig) -> DecoderSpec:
 
 def ministral3(config: PretrainedConfig) -> DecoderSpec:
     rope = config.rope_parameters
-    scaling = QueryScaling(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
+    scaling = QueryScaling(rope["llama_4_scaling_beta"], rope[ORIGINAL_LENGTH])
     attention = replace(parts.attention(config), query_scaling=scaling)
     layer = parts.layer(parts.sliding(config, attention), parts.mlp(config))
     return parts.decoder(config, [layer] * config.num_hidden_layers)

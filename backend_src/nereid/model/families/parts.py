@@ -8,7 +8,7 @@ import torch
 from transformers import PretrainedConfig
 
 from nereid.errors import StartupError
-from nereid.model.families.configs import scaled_rope
+from nereid.model.families.configs import ORIGINAL_LENGTH, scaled_rope
 from nereid.model.layers.attention import AttentionSpec
 from nereid.model.layers.base import SublayerSpec
 from nereid.model.layers.block import BlockSpec, LayerSpec
@@ -163,9 +163,9 @@ def rope(
     if kind not in ("linear", "llama3", "yarn", "dynamic", "longrope", "proportional"):
         raise StartupError(f"rope type {kind!r} is not supported")
     if kind == "longrope":
-        length = parameters["original_max_position_embeddings"]
+        length = parameters[ORIGINAL_LENGTH]
     elif kind == "yarn" and parameters.get("factor"):
         # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
-        scaled = parameters["factor"] * parameters["original_max_position_embeddings"]
+        scaled = parameters["factor"] * parameters[ORIGINAL_LENGTH]
         length = max(length, int(scaled))
     return Rope(*scaled_rope(config, layer_type), length)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from transformers import PretrainedConfig
 
 from nereid.model.families import parts
+from nereid.model.layers.attention import AttentionSpec
 from nereid.model.layers.base import SublayerSpec
 from nereid.model.layers.delta_net import DeltaNetSpec
 from nereid.model.layers.experts import ExpertsSpec
@@ -21,14 +22,12 @@ def qwen2(config: PretrainedConfig) -> DecoderSpec:
 
 
 def qwen3(config: PretrainedConfig) -> DecoderSpec:
-    attention = replace(parts.attention(config), query_key_norms=parts.QUERY_KEY_NORMS)
-    mixers, mlp = parts.some_sliding(config, attention), parts.mlp(config)
+    mixers, mlp = parts.some_sliding(config, _normed_attention(config)), parts.mlp(config)
     return parts.decoder(config, [parts.layer(mixer, mlp) for mixer in mixers])
 
 
 def qwen3_moe(config: PretrainedConfig) -> DecoderSpec:
-    attention = replace(parts.attention(config), query_key_norms=parts.QUERY_KEY_NORMS)
-    mixer = parts.sliding(config, attention)
+    mixer = parts.sliding(config, _normed_attention(config))
     return parts.decoder(config, [parts.layer(mixer, each) for each in _some_sparse(config, 0)])
 
 
@@ -44,8 +43,12 @@ def qwen3_vl_moe(config: PretrainedConfig) -> DecoderSpec:
     return _all_attending(config, feed_forwards)
 
 
+def _normed_attention(config: PretrainedConfig) -> AttentionSpec:
+    return replace(parts.attention(config), query_key_norms=parts.QUERY_KEY_NORMS)
+
+
 def _all_attending(config: PretrainedConfig, feed_forwards: Sequence[SublayerSpec]) -> DecoderSpec:
-    mixer = replace(parts.attention(config), query_key_norms=parts.QUERY_KEY_NORMS)
+    mixer = _normed_attention(config)
     return parts.decoder(config, [parts.layer(mixer, each) for each in feed_forwards])
 
 

@@ -119,9 +119,8 @@ class Qwen3(Vision):
 def _module(config: Any, name: str) -> nn.Module:
     """One that transformers does not export."""
     kind = config.model_type
-    module: nn.Module = getattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), name)(
-        config
-    )
+    modeling = import_module(f"transformers.models.{kind}.modeling_{kind}")
+    module: nn.Module = getattr(modeling, name)(config)
     return module
 
 

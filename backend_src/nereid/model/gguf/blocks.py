@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 
 from nereid.model.gguf import lattices
 from nereid.model.gguf.fields import Bytes, Floats, UnpackedBlocks, fields, half, stepped
-from nereid.ops.quantized import STEP_BLOCK, Format, Quantized
+from nereid.ops.quantized import DOUBLED_FP4, MXFP4, STEP_BLOCK, Format, Quantized
 
-# E2M1 floats, doubled to make them integers.
-DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 IQ4_LEVELS = tuple(gguf.quants.IQ4_NL.kvalues)
 
 
@@ -129,7 +127,7 @@ QUANTIZED: dict[str, tuple[Format, Callable[[Bytes], UnpackedBlocks]]] = {
     "Q4_0": (Format(4, 32), _q4_0),
     "Q4_1": (Format(4, 32, has_offsets=True), _q4_1),
     "IQ4_NL": (Format(4, 32, levels=IQ4_LEVELS), _q4_0),
-    "MXFP4": (Format(4, 32, scale_type="bfloat16", levels=DOUBLED_FP4), _mxfp4),
+    "MXFP4": (MXFP4, _mxfp4),
     "Q2_K": (Format(2, 16, has_offsets=True, steps="int8"), _q2_k),
     "Q3_K": (Format(3, 16, steps="int8"), _q3_k),
     "Q4_K": (Format(4, 32, has_offsets=True, steps="int8"), _q4_k),

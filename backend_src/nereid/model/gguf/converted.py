@@ -59,7 +59,7 @@ class ConvertedTensor(StoredTensor):
     def unsqueezed(self, axis: int) -> "ConvertedTensor":
         assert self.extent
         if self.format:
-            raise StartupError(f"{self.key} in {self.path.name} is {self.kind}, and must be floats")
+            raise StartupError(f"{self.title} is {self.kind}, and must be floats")
         shape = (*self.shape[:axis], 1, *self.shape[axis:])
         extent = replace(self.extent, row_bytes=math.prod(shape[1:]) * self.dtype.itemsize)
         return replace(self, shape=shape, extent=extent)
@@ -77,7 +77,7 @@ class ConvertedTensor(StoredTensor):
         (rows, columns), group = self.ranges(part), self.format.group
         if columns.start % group or columns.stop % group:
             raise StartupError(
-                f"{self.key} in {self.path.name} cannot be cut inside its groups of {group} "
+                f"{self.title} cannot be cut inside its groups of {group} "
                 "values; choose another --tensor-parallel"
             )
         whole = self._read_rows(rows)
@@ -123,6 +123,6 @@ class ConvertedTensor(StoredTensor):
     def _require_size(self, axis: int, size: int) -> None:
         if self.shape[axis : axis + 1] != (size,):
             raise StartupError(
-                f"{self.key} in {self.path.name} has shape {list(self.shape)}, "
+                f"{self.title} has shape {list(self.shape)}, "
                 f"but the metadata implies {size} {('rows', 'columns')[axis]}"
             )

@@ -101,7 +101,4 @@ def _setting_for(module: str, patterns: dict[str, Any] | None, default: Any) -> 
 
 
 def _own_name(module: str, names: TensorNames) -> str:
-    name = f"{module.removeprefix(names.prefix)}.weight"
-    for pattern, replacement in names.renames:
-        name = re.sub(pattern, replacement, name)
-    return name.removesuffix(".weight")
+    return names.renamed(f"{module.removeprefix(names.prefix)}.weight").removesuffix(".weight")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nereid.errors import StartupError
 from nereid.model.quantized.bit_fields import signed, unpack_fields, word_count, words_of
-from nereid.model.quantized.matrix import ScaledMatrix, require_shape, require_type, span_of
+from nereid.model.quantized.matrix import ScaledMatrix, span_of
 from nereid.model.quantized.rows import SCALE_TYPES
 from nereid.model.quantized.scheme import Scheme
 from nereid.model.weights.stored import StoredTensor
@@ -67,19 +67,19 @@ def _cut(rows: range) -> slice:
 
 def column_matrix(key: str, parts: Mapping[str, StoredTensor], scheme: Scheme) -> ScaledMatrix:
     qweight, qzeros, scales = parts["qweight"], parts["qzeros"], parts["scales"]
-    require_type(scales, *SCALE_TYPES)
+    scales.require_type(*SCALE_TYPES)
     for stored in (qweight, qzeros):
-        require_type(stored, torch.int32)
+        stored.require_type(torch.int32)
     for stored in (qweight, qzeros, scales):
         if len(stored.shape) != 2 or not all(stored.shape):
-            raise StartupError(f"{stored.key} in {stored.path.name} is not a matrix")
+            raise StartupError(f"{stored.title} is not a matrix")
     (groups, outputs), ids, is_awq = scales.shape, parts.get("g_idx"), scheme.packing == "awq"
     widths = [4] if is_awq else [bits for bits in scheme.bits if 2 <= bits <= 8]
     fitting = (bits for bits in widths if word_count(outputs, bits) == qzeros.shape[1])
     bits = next(fitting, widths[0])
-    require_shape(qzeros, (groups, word_count(outputs, bits)), scales)
+    qzeros.require_shape((groups, word_count(outputs, bits)), scales.key)
     inputs = qweight.shape[0] if is_awq else qweight.shape[0] * 32 // bits
-    require_shape(qweight, (qweight.shape[0], qzeros.shape[1] if is_awq else outputs), scales)
+    qweight.require_shape((qweight.shape[0], qzeros.shape[1] if is_awq else outputs), scales.key)
     group = span_of(scales, groups, inputs, scheme.spans)
     matrix = (AwqMatrix if is_awq else GptqMatrix)(
         qweight.path,

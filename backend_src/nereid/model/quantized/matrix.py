@@ -38,7 +38,7 @@ class ScaledMatrix(StoredTensor, ABC):
         own, is_whole = self.encoding, len(columns) == self.shape[1]
         if self.order is not None and not is_whole:
             raise StartupError(
-                f"{self.key} in {self.path.name} is quantized with act-order, which scatters its "
+                f"{self.title} is quantized with act-order, which scatters its "
                 "groups over the inputs, so --tensor-parallel cannot split it"
             )
         if own.bits <= 4 and len(columns) % 2:
@@ -53,7 +53,7 @@ class ScaledMatrix(StoredTensor, ABC):
         if is_whole or own.group % 16:
             return None
         raise StartupError(
-            f"{self.key} in {self.path.name} cannot be cut at input {columns.start or columns.stop}"
+            f"{self.title} cannot be cut at input {columns.start or columns.stop}"
             f", inside its groups of {own.group} values; choose another --tensor-parallel"
         )
 
@@ -102,15 +102,14 @@ class ScaledMatrix(StoredTensor, ABC):
         """`ids` has each input's group. With act-order, those are not in order."""
         if ids is None:
             return self
-        require_shape(ids, self.shape[1:], self)
+        ids.require_shape(self.shape[1:], self.key)
         given, usual = ids.read().long(), torch.arange(self.shape[1]) // self.encoding.group
         if given.equal(usual) or (given == -1).all():  # which marks ids that were never set
             return self
         ascending, order = given.sort(stable=True)
         if not ascending.equal(usual):
             raise StartupError(
-                f"{ids.key} in {ids.path.name} does not put {self.encoding.group} inputs "
-                "in each group"
+                f"{ids.title} does not put {self.encoding.group} inputs in each group"
             )
         return replace(self, order=order.int())
 
@@ -129,28 +128,12 @@ class MatrixStack(StoredTensor):
         return torch.stack([matrix.read(*part[1:]) for matrix in chosen])
 
 
-def require_shape(stored: StoredTensor, shape: tuple[int, ...], implier: StoredTensor) -> None:
-    if stored.shape != shape:
-        raise StartupError(
-            f"{stored.key} in {stored.path.name} has shape {list(stored.shape)}, "
-            f"but {implier.key} implies {list(shape)}"
-        )
-
-
-def require_type(stored: StoredTensor, *allowed: torch.dtype) -> None:
-    if stored.dtype not in allowed:
-        raise StartupError(
-            f"{stored.key} in {stored.path.name} is {stored.dtype}, "
-            f"not {' or '.join(map(str, allowed))}"
-        )
-
-
 def span_of(scales: StoredTensor, count: int, size: int, declared: tuple[int, ...]) -> int:
     """How many of `size` rows or inputs share each of `count` scales. The last may have fewer."""
     fitting = [span for span in (size, 1, *declared) if -(-size // span) == count]
     if not fitting:
         raise StartupError(
-            f"{scales.key} in {scales.path.name} has {count} scales for {size} values, "
+            f"{scales.title} has {count} scales for {size} values, "
             "which fits no group or block in the quantization_config"
         )
     return min(fitting, key=lambda span: size % span != 0)

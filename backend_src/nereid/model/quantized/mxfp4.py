@@ -14,8 +14,9 @@ from torch import Tensor
 from nereid.errors import StartupError
 from nereid.model.quantized.bit_fields import signed, unpack_fields
 from nereid.model.quantized.matrix import ScaledMatrix
-from nereid.model.quantized.rows import MXFP4, scale_values
+from nereid.model.quantized.rows import scale_values
 from nereid.model.weights.stored import StoredTensor
+from nereid.ops.quantized import MXFP4
 
 BLOCKS = re.compile(r"(.*\.experts\.)(gate_up_proj|down_proj)_blocks")
 # The matrices whose rows alternate in each stack.
@@ -110,16 +111,11 @@ def _check_stacks(
     matrices: int, blocks: StoredTensor, scales: StoredTensor, biases: StoredTensor
 ) -> None:
     for stack in (blocks, scales):
-        if stack.dtype != torch.uint8:
-            raise StartupError(f"{stack.key} in {stack.path.name} is {stack.dtype}, not bytes")
+        stack.require_type(torch.uint8)
     if blocks.shape[3:] != (MXFP4.group // 2,) or blocks.shape[1] % matrices:
         raise StartupError(
-            f"{blocks.key} in {blocks.path.name} has shape {list(blocks.shape)}, "
+            f"{blocks.title} has shape {list(blocks.shape)}, "
             "which is not that of experts' MXFP4 blocks"
         )
-    for stack, shape in ((scales, blocks.shape[:3]), (biases, blocks.shape[:2])):
-        if stack.shape != shape:
-            raise StartupError(
-                f"{stack.key} in {stack.path.name} has shape {list(stack.shape)}, "
-                f"but its blocks imply {list(shape)}"
-            )
+    scales.require_shape(blocks.shape[:3], blocks.key)
+    biases.require_shape(blocks.shape[:2], blocks.key)

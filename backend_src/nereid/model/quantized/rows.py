@@ -13,18 +13,11 @@ import torch
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.gguf.blocks import DOUBLED_FP4
 from nereid.model.quantized.bit_fields import signed, unpack_fields, word_count, words_of
-from nereid.model.quantized.matrix import (
-    MatrixStack,
-    ScaledMatrix,
-    require_shape,
-    require_type,
-    span_of,
-)
+from nereid.model.quantized.matrix import MatrixStack, ScaledMatrix, span_of
 from nereid.model.quantized.scheme import Scheme
 from nereid.model.weights.stored import StoredTensor
-from nereid.ops.quantized import Format
+from nereid.ops.quantized import DOUBLED_FP4, MXFP4, Format
 
 SCALE_TYPES: dict[torch.dtype, Literal["float16", "bfloat16", "float32"]] = {
     torch.float16: "float16",
@@ -33,7 +26,6 @@ SCALE_TYPES: dict[torch.dtype, Literal["float16", "bfloat16", "float32"]] = {
 }
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)  # such a scale is 2 ** (byte - 127)
 NVFP4 = Format(4, 16, scale_type="float32", levels=DOUBLED_FP4, steps="e4m3")
-MXFP4 = Format(4, 32, scale_type="bfloat16", levels=DOUBLED_FP4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,22 +70,22 @@ def row_matrix(key: str, parts: Mapping[str, StoredTensor], scheme: Scheme) -> S
     """The parts are named by what follows the weight's name."""
     packed = parts.get("_packed") or parts[""]
     scales = parts.get("_scale_inv") or parts["_scale"]  # both multiply, whatever their names
-    require_type(packed, torch.int8, torch.float8_e4m3fn, torch.int32, torch.uint8)
+    packed.require_type(torch.int8, torch.float8_e4m3fn, torch.int32, torch.uint8)
     if len(packed.shape) == 3:
         return _stack(key, packed, parts, scheme)
     for stored in (packed, scales):
         if len(stored.shape) > 2 or not all(stored.shape) or len(packed.shape) < 2:
-            raise StartupError(f"{stored.key} in {stored.path.name} is not a matrix")
+            raise StartupError(f"{stored.title} is not a matrix")
     if packed.dtype == torch.uint8:
         inputs, (encoding, factor) = 2 * packed.shape[1], _fp4_encoding(scales, parts)
     else:
-        require_type(scales, *SCALE_TYPES, *EXPONENTS)
+        scales.require_type(*SCALE_TYPES, *EXPONENTS)
         (inputs, bits), factor = _width(packed, parts, scheme), 1.0
         scale_type, is_float = SCALE_TYPES.get(scales.dtype), packed.dtype.is_floating_point
         encoding = Format(bits, 0, scale_type=scale_type or "bfloat16", is_float=is_float)
     down, across = (*scales.shape, 1, 1)[:2]
     if encoding.group:
-        require_shape(scales, (packed.shape[0], -(-inputs // encoding.group)), packed)
+        scales.require_shape((packed.shape[0], -(-inputs // encoding.group)), packed.key)
     matrix = RowMatrix(
         packed.path,
         key,
@@ -116,7 +108,7 @@ def _stack(
     count = packed.shape[0]
     shared = {name for name, part in parts.items() if name == "_shape" or prod(part.shape) == 1}
     for name in parts.keys() - shared:
-        require_shape(parts[name], (count, *parts[name].shape[1:]), packed)
+        parts[name].require_shape((count, *parts[name].shape[1:]), packed.key)
     each = (
         {name: part if name in shared else part.sliced(index) for name, part in parts.items()}
         for index in range(count)
@@ -128,12 +120,12 @@ def _stack(
 
 def _fp4_encoding(scales: StoredTensor, parts: Mapping[str, StoredTensor]) -> tuple[Format, float]:
     """And the factor of every scale, which is halved since the codebook is doubled."""
-    require_type(scales, torch.float8_e4m3fn, *EXPONENTS)
+    scales.require_type(torch.float8_e4m3fn, *EXPONENTS)
     if scales.dtype in EXPONENTS:
         return MXFP4, 0.5
     divisor = parts["_global_scale"]
     if prod(divisor.shape) != 1:
-        require_shape(divisor, (1,), scales)
+        divisor.require_shape((1,), scales.key)
     return NVFP4, float(0.5 / divisor.read().float())
 
 
@@ -148,7 +140,7 @@ def _width(
         if 2 <= bits <= 8 and word_count(inputs, bits) == packed.shape[1]:
             return inputs, bits
     raise StartupError(
-        f"{packed.key} in {packed.path.name} has {packed.shape[1]} words for {inputs} inputs, "
+        f"{packed.title} has {packed.shape[1]} words for {inputs} inputs, "
         "which fits no num_bits in the quantization_config"
     )
 
@@ -159,10 +151,10 @@ def _with_zero_points(matrix: RowMatrix, zeros: StoredTensor | None) -> ScaledMa
     encoding, scales = matrix.encoding, matrix.block_scales
     if encoding.is_float or encoding.levels:
         if zeros.read().float().any():
-            raise StartupError(f"{zeros.key} in {zeros.path.name} is not 0, as float codes need")
+            raise StartupError(f"{zeros.title} is not 0, as float codes need")
         return matrix
     packed_shape = word_count(matrix.shape[0], encoding.bits), *scales.shape[1:]
-    require_shape(zeros, packed_shape if _are_packed(zeros, scales) else scales.shape, scales)
+    zeros.require_shape(packed_shape if _are_packed(zeros, scales) else scales.shape, scales.key)
     return replace(matrix, zero_points=zeros).with_zeros_if_needed()
 
 

@@ -33,7 +33,7 @@ def join_quantized(tensors: list[StoredTensor], scheme: Scheme | None) -> list[S
         is_weight = stored.key.endswith(("weight", "weight_packed")) or len(stored.shape) == 3
         if is_weight and stored.dtype not in FLOATS.values():
             raise StartupError(
-                f"{stored.key} in {stored.path.name} is quantized ({stored.dtype}), "
+                f"{stored.title} is quantized ({stored.dtype}), "
                 "but no quantization_config describes that"
             )
     return tensors

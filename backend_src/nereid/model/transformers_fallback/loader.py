@@ -103,7 +103,7 @@ class SkeletonLoader:
             )
         stored = self._weights.claim(self._keys.get(name, name), *tensor.shape)
         if not tensor.dtype.is_floating_point:
-            raise StartupError(f"{stored.key} in {stored.path.name} is not of floats")
+            raise StartupError(f"{stored.title} is not of floats")
         return self._placer.constant(name, stored.read, exact=True)
 
     def _sources(self, tensor: TensorSpec, name: str) -> list[MatrixSource]:

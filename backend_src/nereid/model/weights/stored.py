@@ -40,6 +40,23 @@ class StoredTensor:
     is_upright: ClassVar[bool] = False
     block_multiple: ClassVar[int] = 1  # of the usual size of a block of rows
 
+    @property
+    def title(self) -> str:
+        """How an error names it."""
+        return f"{self.key} in {self.path.name}"
+
+    def require_shape(self, shape: tuple[int, ...], implied_by: str) -> None:
+        if self.shape != shape:
+            raise StartupError(
+                f"{self.title} has shape {list(self.shape)}, but {implied_by} implies {list(shape)}"
+            )
+
+    def require_type(self, *allowed: torch.dtype) -> None:
+        if self.dtype not in allowed:
+            raise StartupError(
+                f"{self.title} is {self.dtype}, not {' or '.join(map(str, allowed))}"
+            )
+
     def read_packed(self, *part: slice) -> Weight:
         """As `read`, but a quantized matrix stays so."""
         return self.read(*part)
@@ -155,12 +172,7 @@ class Weights:
 
     def claim(self, name: str, *shape: int) -> StoredTensor:
         """As `take`, for a tensor of which only parts will be read."""
-        if self.shape(name) != shape:
-            stored = self._unread[name]
-            raise StartupError(
-                f"{stored.key} in {stored.path.name} has shape {list(stored.shape)}, "
-                f"but the config implies {list(shape)}"
-            )
+        self.peek(name).require_shape(shape, "the config")
         return self._unread.pop(name)
 
     def take_ids(

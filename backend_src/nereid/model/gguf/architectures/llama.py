@@ -44,7 +44,7 @@ def _separate_rotary_pairs(stored: ConvertedTensor, config: Values) -> Converted
         return stored
     rows, heads = stored.shape[0], config[ROTATED_HEADS[module]]
     if rows % (2 * heads):
-        raise StartupError(f"{stored.key} in {stored.path.name} has no {heads} heads")
+        raise StartupError(f"{stored.title} has no {heads} heads")
     return stored.with_rows(np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
 
 
