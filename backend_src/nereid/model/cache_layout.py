@@ -24,13 +24,13 @@ class Pages(NamedTuple):
 
 
 class SharedPages(NamedTuple):
-    """Nothing of its own: the layer reads an earlier layer's pages."""
+    """The cache of a layer that has none of its own, and reads an earlier layer's pages."""
 
     layer: int
 
 
 class FixedState(NamedTuple):
-    """This many float32 values for a sequence, whatever its length."""
+    """A recurrent state, of this many float32 values for a sequence of any length."""
 
     values: int
 
@@ -39,6 +39,8 @@ LayerCache = Pages | SharedPages | FixedState | None
 
 
 class LayerGroup(NamedTuple):
+    """The layers that share one page table."""
+
     window: int | None
     layers: list[int]
 
@@ -68,7 +70,7 @@ class CacheLayout:
 
 
 def _group(caches: Sequence[LayerCache]) -> list[LayerGroup]:
-    """Layers with the same window and shape share tables of about equal size. Widest first."""
+    """Groups layers of one window and shape into tables of like size, widest window first."""
     alike: dict[Pages, list[int]] = defaultdict(list)
     for layer, cache in enumerate(caches):
         if isinstance(cache, Pages):

@@ -11,7 +11,7 @@ from nereid.text.tokenizer import TokenizerData
 
 
 def with_chat_template(data: TokenizerData, name: str) -> TokenizerData:
-    """`name` is that of one of the checkpoint's templates, or else a file."""
+    """Uses the checkpoint's template of that name or, if it has none, the file at that path."""
     own = {"default": data.chat_template} | data.named_templates
     template = own.get(name) or _read(name, [x for x in own if own[x]])
     return structs.replace(data, chat_template=template, named_templates={})
@@ -30,7 +30,8 @@ def _read(name: str, own_names: list[str]) -> str:
         raise StartupError(f"chat_template: {name} is empty")
     try:
         run_template(template, [{"role": "user", "content": "?"}], {})
-    except InvalidRequest as refusal:  # which says nothing of other messages, unless it is this
+    except InvalidRequest as refusal:
+        # A sound template may refuse this one message, so only a syntax error counts.
         if isinstance(fault := refusal.__cause__, jinja2.TemplateSyntaxError):
             raise StartupError(f"chat_template: {name}, line {fault.lineno}: {fault}") from None
     return template

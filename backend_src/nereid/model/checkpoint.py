@@ -46,6 +46,8 @@ Build = Callable[[DecoderSpec, Weights, Placer, Shard], Network]
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An opened model, whose weights have been listed and not yet read."""
+
     folder: Path  # or the GGUF file
     spec: DecoderSpec
     dtype: torch.dtype
@@ -54,13 +56,13 @@ class Checkpoint:
     generation_config: dict[str, Any]
     eos_ids: frozenset[int]
     build: Build = build_decoder
-    # Its config.json, if it is of no family. The spec then gives only its sizes.
+    # The config.json of a model that runs as transformers' modules. Its spec gives only sizes.
     fallback_config: dict[str, Any] | None = None
     scheme: Scheme | None = None  # of a folder that comes quantized
     vision: Vision | None = None  # set if images are served
 
     def plan(self, ops: Ops, policy: PlacementPolicy, shard: Shard) -> LoadPlan:
-        """Checks every tensor, and leaves them all unclaimed."""
+        """Checks every tensor's name and shape, and leaves them all unclaimed."""
         plan = LoadPlan(ops, policy)
         self.build(self.spec, copy(self.weights), plan, shard)
         return plan
@@ -70,6 +72,7 @@ class Checkpoint:
             raise StartupError(f"{asker} needs a model of one of the built-in families")
 
     def within_context(self, settings: Settings) -> "Checkpoint":
+        """Applies `--context-length` to the spec and the tokenizer."""
         length, most = settings.context_length, self.spec.context_length
         if length and length > most:
             raise StartupError(f"--context-length {length} is over the model's, {most}")
@@ -80,7 +83,7 @@ class Checkpoint:
         return replace(self, spec=spec, tokenizer=tokenizer)
 
     def has_tokens_of(self, other: "Checkpoint") -> bool:
-        """Added tokens aside, in which a base model and its chat version may differ."""
+        """Compares vocabularies without added tokens, in which a chat model may differ."""
         if not (self.tokenizer and other.tokenizer):
             return self.spec.vocab_size == other.spec.vocab_size
         first, second = (
@@ -111,7 +114,7 @@ def open_checkpoint(
 
 
 def open_weights(path: str, like: Checkpoint) -> Weights:
-    """Other tensors for the same model, from a folder or a single file."""
+    """Opens other tensors for the same model, from a folder or a single file."""
     local = Path(path).expanduser()
     with blame(path, "weights"):
         if is_gguf(path):
@@ -187,7 +190,7 @@ def open_gguf(header: Header) -> Checkpoint:
 
 
 def _plain_config(path: Path) -> dict[str, Any]:
-    """Without its quantization, which is no part of the architecture."""
+    """Reads a config.json without its quantization, which is no part of the architecture."""
     values = read_json(path)
     take_scheme(values, path.parent)
     return values

@@ -10,7 +10,7 @@ IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
 def load_tokenizer(copies: Path, config: Any) -> Any:
-    """May change the files in `copies`."""
+    """Loads a tokenizer from copies of its files, which it may rewrite."""
     path = copies / "tokenizer_config.json"
     values = json.loads(path.read_bytes()) if IS_TRANSFORMERS_4 and path.exists() else {}
     if values.get("backend") == "tokenizers":
@@ -25,5 +25,5 @@ def load_tokenizer(copies: Path, config: Any) -> Any:
 
 
 def special_tokens(tokenizer: Any) -> dict[str, str]:
-    """Those with a name. 4.55 adds a list of the others."""
+    """Gives the special tokens that have a name. Version 4.55 also lists the others."""
     return {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}

@@ -7,7 +7,7 @@ from nereid.model.shard import scaled
 
 
 class Cut(NamedTuple):
-    """An axis of a weight, and the parts of it that are kept, in order. Inputs have one part."""
+    """An axis of a weight, and the ranges of it that are kept, in order. Inputs keep one."""
 
     size: int
     kept: list[range]
@@ -22,7 +22,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def interleaved(cls, count: int, kept: range, widths: list[int]) -> "list[Cut]":
-        """For an axis on which each of `count` heads has parts of these widths: a cut for each."""
+        """Gives a cut for each part, where each of `count` heads has parts of these widths."""
         *starts, step = accumulate(widths, initial=0)
         return [
             cls(count * step, [range(n * step + start, n * step + start + width) for n in kept])
@@ -31,7 +31,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def side_by_side(cls, cuts: "list[Cut]") -> "list[Cut]":
-        """Each one as a cut of the axis that they make together."""
+        """Lays the cuts' axes end to end, and gives each cut as one of the joined axis."""
         *starts, size = accumulate((cut.size for cut in cuts), initial=0)
         return [
             cls(size, [range(start + part.start, start + part.stop) for part in cut.kept])
@@ -40,7 +40,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def union(cls, cuts: "list[Cut]") -> "Cut":
-        """Of cuts of one axis."""
+        """Joins cuts of one axis into one, which keeps their ranges in this order."""
         return cls(cuts[0].size, [part for cut in cuts for part in cut.kept])
 
     @classmethod
@@ -53,5 +53,5 @@ class Cut(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Of what is kept."""
+        """How many rows or columns are kept."""
         return sum(map(len, self.kept))

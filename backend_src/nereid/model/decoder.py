@@ -1,4 +1,4 @@
-"""The decoder: packed tokens in, hidden states out. `head` turns a state into logits."""
+"""The decoder of every built-in family, and how it is built from a checkpoint's tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -119,7 +119,7 @@ def build_decoder(spec: DecoderSpec, weights: Weights, placer: Placer, shard: Sh
 
 
 def load_mtp(loader: ModuleLoader) -> MtpLayer | None:
-    """None if the checkpoint lacks the layer. Rank 0 holds it whole, as it does any drafter."""
+    """Gives the MTP layer, if the checkpoint has one. Only rank 0 holds it, and whole."""
     spec = loader.spec.mtp
     if not spec or f"{spec.at}{spec.projection}.weight" not in loader:
         return None

@@ -49,7 +49,7 @@ class EagleNetwork:
         self.taps: tuple[int, ...] = ()
         self.token_map: NDArray[np.int64] | None = None
         if "draft_vocab_size" in config:
-            self._load_third(config, loader, target)
+            self._load_eagle3(config, loader, target)
             return
         hidden = spec.hidden_size
         self._fc = loader.linear("", ("fc",), [hidden], 2 * hidden, config.get("bias", True))
@@ -84,7 +84,7 @@ class EagleNetwork:
         x = self._ops.norm(features, self._final_norm) if self.taps else features
         return self._ops.linear(x, self._head)
 
-    def _load_third(self, config: dict[str, Any], loader: ModuleLoader, target: Decoder) -> None:
+    def _load_eagle3(self, config: dict[str, Any], loader: ModuleLoader, target: Decoder) -> None:
         hidden, weights, vocab = self.spec.hidden_size, loader.weights, target.spec.vocab_size
         self.taps = _taps(config, len(target.layers))
         if not all(0 <= tap < len(target.layers) for tap in self.taps):
@@ -116,7 +116,7 @@ def _table(loader: ModuleLoader, module: str, rows: int) -> Matrix:
 
 
 def _taps(config: dict[str, Any], layers: int) -> tuple[int, ...]:
-    """The layers whose inputs it reads. SpecForge's `eagle_config` counts them by their outputs."""
+    """Gives the layers whose inputs EAGLE 3 reads. SpecForge counts them by their outputs."""
     key = "eagle_aux_hidden_state_layer_ids"
     outputs = (config.get("eagle_config") or {}).get(key) or ()
     return tuple(config.get(key) or [layer + 1 for layer in outputs] or usual_taps(layers))

@@ -19,15 +19,15 @@ def stamp_of(status: os.stat_result) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Extent:
-    """Where a tensor's rows lie."""
+    """Where a tensor's rows lie in a file."""
 
     path: Path
-    stamp: tuple[int, int]  # from before the header was read; the offset holds for no other
+    stamp: tuple[int, int]  # the file's size and mtime, from before its header was read
     offset: int
     row_bytes: int
 
     def read(self, rows: range, columns: range | None = None) -> NDArray[np.uint8]:
-        """[rows, bytes]"""
+        """Gives [rows, bytes]. `columns` picks bytes of each row."""
         columns = range(self.row_bytes) if columns is None else columns
         data = np.empty((len(rows), len(columns)), np.uint8)
         start = self.offset + rows.start * self.row_bytes

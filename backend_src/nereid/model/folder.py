@@ -30,7 +30,7 @@ WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 
 class Folder:
-    """Weights are downloaded only when they are asked for."""
+    """A model's folder. From the hub, its weights are downloaded only when they are asked for."""
 
     def __init__(self, name: str, revision: str | None = None, trusts_code: bool = False) -> None:
         self._name, self._revision, self.trusts_code = name, revision, trusts_code
@@ -108,7 +108,7 @@ class Folder:
 
     @contextmanager
     def _clean_copy(self) -> Iterator[Path]:
-        """Because transformers fails on a BOM in JSON, and puts a template's in prompts."""
+        """Copies the small files without BOMs, which break JSON and would leak into prompts."""
         with TemporaryDirectory() as clean:
             for path in chain.from_iterable(map(self.path.glob, [*DESCRIPTION_FILES, "*.py"])):
                 copy = Path(clean, path.relative_to(self.path))
@@ -118,7 +118,7 @@ class Folder:
 
 
 def scheme_in(folder: Path) -> Scheme | None:
-    """How its config.json says that it is quantized."""
+    """Reads from the folder's config.json how it is quantized."""
     return take_scheme(read_json(folder / "config.json"), folder)
 
 

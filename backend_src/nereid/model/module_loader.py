@@ -29,7 +29,7 @@ def keep_decoder_tensors(weights: Weights, spec: DecoderSpec) -> None:
 
 
 class ModuleLoader:
-    """What sublayers are built with. It reads no matrix: the placer decides when that happens."""
+    """Claims tensors for the sublayers that are being built. The placer reads the matrices."""
 
     def __init__(
         self, spec: DecoderSpec, weights: Weights, placer: Placer, shard: Shard = WHOLE
@@ -50,7 +50,7 @@ class ModuleLoader:
         return whole
 
     def claim(self, name: str, *shape: int) -> StoredTensor:
-        """Several matrices may be cut from one tensor."""
+        """Claims a tensor. It may be claimed again, as several matrices may be cut from it."""
         if name not in self._claimed:
             self._claimed[name] = self.weights.claim(name, *shape)
         return self._claimed[name]
@@ -64,7 +64,7 @@ class ModuleLoader:
         return Cut(size, [self.shard.columns(size)])
 
     def constant(self, name: str, read: Read, exact: bool = True) -> Tensor:
-        """Placed once for each name. Unless `exact`, it has the type of the activations."""
+        """Places a constant, once for each name. Unless `exact`, it has the activations' type."""
         if name not in self._constants:
             self._constants[name] = self.placer.constant(name, read, exact)
         return self._constants[name]
@@ -162,7 +162,7 @@ class ModuleLoader:
         return self.placer.matrix(names, [source], bias if has_bias else None, key)
 
     def _runs_of_one_format(self, modules: tuple[str, ...], inputs: int | Cut) -> list[slice]:
-        """Modules that differ in format or order stay apart, as do those that rules tell apart."""
+        """Splits modules into runs that can be one matrix, by their format, order and rules."""
         found, columns = list(map(self._weight_of, modules)), Cut.of(inputs).kept[0]
         starts = [0] + [
             n
@@ -187,7 +187,7 @@ class ModuleLoader:
         inputs: int | Cut,
         biased: bool,
     ) -> tuple[MatrixSource, Read]:
-        """The weight and its bias."""
+        """Gives the modules' weights as one source, and a function that reads their biases."""
         width, (columns,) = Cut.of(inputs)
         weights: list[MatrixSource] = []
         biases: list[tuple[StoredTensor, Cut]] = []
@@ -204,7 +204,7 @@ class ModuleLoader:
 def _cuts_by_module(
     modules: tuple[str, ...], outputs: Sequence[int | Cut]
 ) -> list[tuple[str, Cut]]:
-    """A single module holds all the outputs already stacked."""
+    """Pairs each module with its outputs. A lone module holds all of them, already stacked."""
     cuts = list(map(Cut.of, outputs))
     return list(zip(modules, cuts if modules[1:] else [Cut.end_to_end(cuts)], strict=True))
 

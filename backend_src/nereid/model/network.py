@@ -18,11 +18,11 @@ class Network(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch, cache: Cache, taps: tuple[int, ...] = ()) -> list[Tensor]:
-        """For the batch's output rows: the final state, then the input of each tapped layer."""
+        """Gives the output rows' final states, and then their input to each tapped layer."""
 
     @abstractmethod
     def logits(self, states: Tensor) -> Tensor: ...
 
     def capture(self, forward: Forward) -> Forward:
-        """A faster equal of `forward`, if the network is made of nothing but ops."""
+        """Gives a faster equivalent of `forward`, if the network is made of nothing but ops."""
         return forward

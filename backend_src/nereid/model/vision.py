@@ -38,7 +38,7 @@ class Vision(ABC):
 
     @abstractmethod
     def layout(self, name_of: Callable[[int], str]) -> ImageLayout:
-        """`name_of` gives the text of a token."""
+        """Says which tokens an image becomes. `name_of` gives the text of a token."""
 
     def connectors(self) -> list[nn.Module]:
         """The modules that follow the tower, for the rest of `module_names`."""
@@ -46,7 +46,7 @@ class Vision(ABC):
 
     @abstractmethod
     def features(self, modules: list[nn.Module], inputs: Inputs) -> Tensor:
-        """[1 + deep layers, tokens, hidden size], from what the processor made of one image."""
+        """Computes one image's features, as [1 + deep layers, tokens, hidden size]."""
 
     def tensors_in(self, weights: Weights) -> dict[str, StoredTensor]:
         prefixes = tuple(f"{name}." for name in self.module_names)
@@ -54,6 +54,8 @@ class Vision(ABC):
 
 
 class VisionTower:
+    """The loaded modules that turn an image into features."""
+
     def __init__(
         self, vision: Vision, weights: Weights, device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -72,7 +74,7 @@ class VisionTower:
         list(self.plan_update(weights))
 
     def plan_update(self, weights: Weights) -> Iterator[None]:
-        """Checks the tensors at once. Iterating writes them. With none of its own, it stays."""
+        """Checks the tower's tensors, if there are any, and gives an iterator that writes them."""
         stored = self._vision.tensors_in(weights)
         for name, target in self._tensors.items() if stored else ():
             if name not in stored:
@@ -81,11 +83,11 @@ class VisionTower:
         return self._write(stored) if stored else iter(())
 
     def prepare(self, image: Image.Image) -> Inputs:
-        """The work on the host, which any number of threads may do at once."""
+        """Runs the image processor on the host. Any number of threads may do so at once."""
         return dict(self._vision.processor(images=[image], return_tensors="pt"))
 
     def encode(self, inputs: Inputs, pause: Callable[[Tensor], None]) -> Tensor:
-        """The features, on the host. `pause` is called with the input of each large product."""
+        """Gives the features on the host. `pause` is called with each large product's input."""
         self._caller.pause = pause
         pause(inputs["pixel_values"])
         placed = {
@@ -103,5 +105,5 @@ class VisionTower:
 
 
 def _plain(name: str) -> str:
-    """Versions of transformers differ in whether a tower has this level inside it."""
+    """Drops the level `vision_model`, which only some versions of transformers have."""
     return name.replace(".vision_model.", ".")

@@ -41,7 +41,7 @@ def visible(distances: Tensor, attention: Attention) -> Tensor:
 
 
 def distances_of(cached: int, trunk: int, parents: list[int]) -> Tensor:
-    """[new slots, all slots]"""
+    """Gives the `distances` of `scores` for a trunk and its tree, as [new slots, all slots]."""
     slots = torch.arange(trunk + len(parents))
     positions, sees = slots.clone(), slots[cached:, None] >= slots
     if parents:

@@ -9,13 +9,13 @@ ALIGNMENT = 64  # bytes
 
 
 class Exchange:
-    """One for all layers and graphs. Any tensor that the host's work named would stay allocated."""
+    """One buffer for all layers and graphs, as any tensor in the host's work stays allocated."""
 
     def __init__(self, device: torch.device) -> None:
         self._bytes = torch.empty(0, dtype=torch.uint8, device=device)
 
     def carve(self, *models: Tensor) -> list[Tensor]:
-        """Parts shaped like these. It never grows in a capture, since a real run comes first."""
+        """Gives views shaped like these. A real run precedes a capture, so no capture grows it."""
         *starts, end = accumulate((m.nbytes + -m.nbytes % ALIGNMENT for m in models), initial=0)
         if end > len(self._bytes):
             self._bytes = self._bytes.new_empty(2 * end)

@@ -104,6 +104,8 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Matrix:
+    """A weight, or a stack of weights of one shape, as some ops have placed it."""
+
     data: Tensor  # in the layout of the ops that made it
     bias: Tensor | None
     outputs: int
@@ -128,6 +130,8 @@ class Norm:
 
 @dataclass(frozen=True)
 class Attention:
+    """The sizes and constants of one layer's attention, on one rank."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -207,12 +211,14 @@ class Experts:
 
 
 class Ops(ABC):
+    """The operations that a model is made of, on one device and in one dtype."""
+
     layout: Layout | None = None  # set by ops that never read a tensor's values on the host
     kernels: tuple[str, ...] = ()  # its methods that are not plain torch, which start-up checks
-    is_faster_in_int8 = False  # so they round a quantized file's inputs, unless told not to
+    is_faster_in_int8 = False  # if so, a quantized file gets int8 activations by default
     page_axis = 2  # of a `kv_cache`
     sampling = Sampling()  # for a runner that chooses tokens on the device
-    # Both are set before any weight is placed.
+    # The next two are set before any weight is placed.
     int8_kv = False  # with a scale for each token's key or value in each head
     int8_activations = False  # for products with integer weights, with a scale for each 32 inputs
 
@@ -230,7 +236,7 @@ class Ops(ABC):
     def blank(
         self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
     ) -> Matrix:
-        """Room for weights, for both `linear` and `lookup`. The bias is a placed constant."""
+        """Allocates a matrix, for both `linear` and `lookup`. The bias is a placed constant."""
 
     @abstractmethod
     def fill(self, matrix: Matrix, index: int, first_row: int, block: Weight) -> None:
@@ -247,15 +253,18 @@ class Ops(ABC):
         return matrix
 
     def read(self, matrix: Matrix, rows: Tensor) -> Tensor:
-        """These rows of all its weights. Their columns follow its `order`."""
+        """Reads back these rows of a matrix's stacked weights. The columns follow its `order`."""
         return self.lookup(matrix, rows)
 
     def begin(self, batch: Batch) -> None:  # noqa: B027
-        """A forward pass starts."""
+        """Is called at the start of each forward pass."""
 
     @abstractmethod
     def kv_cache(self, layers: int, pages: int, attention: Attention) -> Tensor:
-        """[layers, 2 for keys and values or 1 if latent, ...]. Stale contents affect nothing."""
+        """Allocates [layers, 2 for keys and values or 1 if latent, ...].
+
+        Stale contents must affect no result.
+        """
 
     def kv_caches(self, tables: list[tuple[int, Attention]], pages: int) -> list[Tensor]:
         """A `kv_cache` for each page table, given its count of layers and their attention.
@@ -277,7 +286,7 @@ class Ops(ABC):
 
     @abstractmethod
     def state_cache(self, slots: int, owner: Convolution | Recurrence) -> Tensor:
-        """[slots, ...], in float32. Stale contents affect nothing."""
+        """Allocates recurrent states, float32 [slots, ...]. Stale ones must affect no result."""
 
     @abstractmethod
     def move(self, cache: Tensor, attention: Attention, moves: list[tuple[int, int]]) -> None:
@@ -287,14 +296,14 @@ class Ops(ABC):
     def lookup(
         self, table: Matrix, ids: Tensor, residual: Tensor | None = None, scale: float = 1
     ) -> Tensor:
-        """The rows, times `scale`, plus the residual."""
+        """Gives the table's rows for these ids, times `scale`, plus the residual."""
 
     @abstractmethod
     def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
     @abstractmethod
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
-        """Those that lie outside `x`, before or after, are zeros."""
+        """Gives a range of columns. Any that lie before or after those of `x` are zeros."""
 
     @abstractmethod
     def scale(self, x: Tensor, factor: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -306,7 +315,7 @@ class Ops(ABC):
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        """The residual is added afterwards."""
+        """Normalizes each row, and then adds the residual."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
@@ -315,7 +324,7 @@ class Ops(ABC):
     def blank_low_rank(
         self, inputs: int, widths: tuple[int, ...], slots: int, rank: int
     ) -> LowRank:
-        """Empty slots for adapters of up to that rank, which is a multiple of RANK_UNIT."""
+        """Allocates slots for adapters of up to that rank, which is a multiple of RANK_UNIT."""
 
     @abstractmethod
     def fill_low_rank(
@@ -340,7 +349,7 @@ class Ops(ABC):
 
     @abstractmethod
     def per_head(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """A row is `count` heads, each with a weight of its own.
+        """Multiplies each of a row's `count` heads by a weight of its own.
 
         A head's columns beyond the weight's inputs follow its outputs unchanged.
         """
@@ -353,7 +362,7 @@ class Ops(ABC):
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        """When gated, the activated first half of a row scales its second half."""
+        """Applies the activation. If gated, a row's activated first half scales its second half."""
 
     @abstractmethod
     def attend(
@@ -374,7 +383,7 @@ class Ops(ABC):
 
     @abstractmethod
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
-        """Reads and writes `states` as `batch.state_slots` says."""
+        """Convolves over time, reading and writing `states` as `batch.state_slots` says."""
 
     @abstractmethod
     def recur(
@@ -400,5 +409,5 @@ class Ops(ABC):
             self._interrupt = usual
 
     def capture(self, forward: Forward) -> Forward:
-        """Gives a faster equal of `forward`, whose results last until its next call."""
+        """Gives a faster equivalent of `forward`, whose results last until its next call."""
         return forward

@@ -19,6 +19,8 @@ from nereid.ops.interface import (
 
 @dataclass(frozen=True)
 class PlacedMatrix(Matrix):
+    """A matrix with a copy on each device that runs it, in prefill or in decoding."""
+
     copies: dict[Ops, Matrix]
     prefill: Ops
     decode: Ops
@@ -31,7 +33,10 @@ class PlacedMatrix(Matrix):
 
 
 class PlacedOps(DelegatingOps):
-    """Activations stay on the main device. What runs elsewhere interrupts its graphs."""
+    """Runs each matrix on its own device.
+
+    Activations stay on the main device, and what runs elsewhere interrupts its graphs.
+    """
 
     def __init__(self, main: Ops, others: list[Ops]) -> None:
         super().__init__(main)

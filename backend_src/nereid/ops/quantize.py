@@ -14,14 +14,14 @@ _REACHES = (1, 0.9, 0.95, 1.05)
 
 
 def format_for(precision: Precision, inputs: int) -> Format:
-    """int4 needs small groups, so a width that none divides gets int8."""
+    """Gives a precision's format. A width that int4's groups do not divide gets int8."""
     if precision == "int4" and inputs % 16 == 0:
         return Format(4, 16 if inputs % 32 else 32)
     return Format(8, 0, scale_type="float32", is_float=precision == "fp8")
 
 
 def quantize(weight: Tensor, to: Format) -> Quantized:
-    """Each row's result depends on that row alone, so a weight may be taken in blocks."""
+    """Rounds a weight. Each row's result depends on that row alone, so it may come in blocks."""
     groups = weight.float().reshape(len(weight), -1, to.group or weight.shape[1])
     top = torch.finfo(torch.float8_e4m3fn).max if to.is_float else 2 ** (to.bits - 1) - 1
     lowest = -top if to.bits == 8 else -top - 1
@@ -34,7 +34,7 @@ def quantize(weight: Tensor, to: Format) -> Quantized:
 
 
 def _fitted_scales(groups: Tensor, lowest: float, top: float) -> Tensor:
-    """Those with the least squared error, where a value counts by its own square.
+    """Finds the scales with the least squared error, where a value counts by its own square.
 
     Counting all alike clips the large ones, which matter most. A scale's sign puts the spare
     negative code on the side of the extreme.

@@ -15,6 +15,8 @@ STEP_BLOCK = 256  # inputs whose groups' steps share a factor
 
 
 class Format(NamedTuple):
+    """How a quantized matrix is encoded."""
+
     bits: int  # of a code, 2 to 8
     group: int  # inputs that share a scale: 16, a multiple of 32, or 0 for the whole row
     has_offsets: bool = False
@@ -29,7 +31,7 @@ class Format(NamedTuple):
 
     @property
     def bias(self) -> int:
-        """What makes a code unsigned."""
+        """The number that makes a code unsigned when it is added."""
         return 1 << self.bits - 1
 
     def with_float_scales(self) -> "Format":
@@ -101,7 +103,7 @@ class Quantized:
         return Quantized(self.format, codes, scales, offsets, factors, self.order)
 
     def pick_groups(self, groups: Tensor) -> "Quantized":
-        """The columns of these groups, in this order. See `picked_format`."""
+        """Keeps the columns of these groups, in this order, in the format of `picked_format`."""
         format = picked_format(self.format, groups)
         codes = self.codes.view(len(self), -1, format.group)[:, groups].flatten(1)
         offsets = None if self.offsets is None else self.offsets[:, groups]
@@ -112,7 +114,7 @@ class Quantized:
         return Quantized(format, codes, self.scales[:, groups], offsets, factors)
 
     def widened(self, to: Format) -> "Quantized":
-        """In a format that `common_format` gave for it."""
+        """Converts without loss to a format that `common_format` gave for it."""
         own = self.format
         if to == own:
             return self
@@ -139,7 +141,7 @@ def pick_rows(weight: Weight, rows: Tensor | slice) -> Weight:
 
 
 def picked_format(format: Format, groups: Tensor) -> Format:
-    """Of a choice of groups. Steps become floats unless their blocks stay whole."""
+    """Gives the format of chosen groups. Steps become floats unless their blocks stay whole."""
     if not format.steps:
         return format
     count = STEP_BLOCK // format.group
@@ -149,7 +151,7 @@ def picked_format(format: Format, groups: Tensor) -> Format:
 
 
 def common_format(formats: list[Format | None]) -> Format | None:
-    """One that holds all of these exactly. None is floats."""
+    """Gives a format that holds all of these exactly, where None stands for floats."""
     if len(set(formats)) == 1:
         return formats[0]
     known = [each.with_float_scales() for each in formats if each]
@@ -168,7 +170,7 @@ def common_format(formats: list[Format | None]) -> Format | None:
 
 
 def join_rows(parts: list[Weight], to: Format | None) -> Weight:
-    """`to` is their common format. Reordered parts must have the same order."""
+    """Stacks weights in `to`, their common format. Reordered ones must have the same order."""
     if to is None:
         return torch.cat(list(map(as_floats, parts))) if parts[1:] else as_floats(parts[0])
     wide = [part.widened(to) for part in parts if isinstance(part, Quantized)]

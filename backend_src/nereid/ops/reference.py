@@ -55,7 +55,7 @@ class ReferenceOps(Ops):
         super().__init__(self.name, device, dtype)
         is_gpu = device.type == "cuda" and torch.cuda.is_available()
         has_fp8 = is_gpu and torch.cuda.get_device_capability(device) >= (8, 9)
-        self.multiplies_fp8 = has_fp8 and dtype != torch.float32  # which asks for unrounded inputs
+        self.multiplies_fp8 = has_fp8 and dtype != torch.float32  # float32 is never rounded
         self._codebooks: dict[tuple[int, ...], Tensor] = {}
 
     def constant(self, values: Tensor, exact: bool = False) -> Tensor:
@@ -82,7 +82,7 @@ class ReferenceOps(Ops):
             matrix.data[rows] = block
 
     def unpack(self, matrix: Matrix, rows: Tensor | slice = slice(None)) -> Tensor:
-        """These rows of all its weights, in the ops' dtype. Their columns follow its `order`."""
+        """Decodes these rows of a matrix's stacked weights. The columns follow its `order`."""
 
         def pick(whole: Tensor) -> Tensor:
             return whole[rows] if isinstance(rows, slice) else whole.index_select(0, rows)
@@ -92,9 +92,9 @@ class ReferenceOps(Ops):
         return decode(matrix, pick, self._codebooks.get(matrix.format.levels)).to(self.dtype)
 
     def takes_int8(self, matrix: Matrix) -> bool:
-        """Whether a product with it rounds its inputs so.
+        """Whether a product with this matrix rounds its inputs to int8.
 
-        Not if each weight of a stack has its own order, since they share the rounded inputs.
+        It does not if each weight of a stack has its own order, since they share those inputs.
         """
         format = matrix.format
         if format is None or format.is_float or (format.reordered and matrix.count > 1):
@@ -102,7 +102,7 @@ class ReferenceOps(Ops):
         return self.int8_activations
 
     def takes_fp8(self, matrix: Matrix) -> bool:
-        """Likewise, but only for `linear`."""
+        """Whether `linear` rounds its inputs to fp8 for this matrix."""
         is_fp8 = matrix.format is not None and matrix.format.is_float and not matrix.format.group
         return is_fp8 and self.multiplies_fp8 and matrix.inputs % 16 == matrix.outputs % 16 == 0
 
@@ -139,7 +139,7 @@ class ReferenceOps(Ops):
         return torch.empty(slots, *shape, device=self.device, dtype=torch.float32)
 
     def keys_and_values(self, cached: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
-        """From a part of a layer's cache that has its first and last axes whole."""
+        """Decodes a part of a layer's cache, which has its first and last axes whole."""
         if self.int8_kv:
             cached = from_bytes(cached).to(self.dtype)
         return cached[0], cached[0, ..., : attention.latent] if attention.latent else cached[1]
@@ -191,7 +191,7 @@ class ReferenceOps(Ops):
     def blank_low_rank(
         self, inputs: int, widths: tuple[int, ...], slots: int, rank: int
     ) -> LowRank:
-        """What lies past an adapter's rank is kept at zero."""
+        """Allocates the slots as zeros, which is what must lie past an adapter's rank."""
         zeros = partial(torch.zeros, device=self.device, dtype=self.dtype)
         down, up = zeros(slots, len(widths), rank, inputs), zeros(slots, rank, sum(widths))
         return LowRank(down, up, zeros(len(widths), slots, dtype=torch.int32), widths)

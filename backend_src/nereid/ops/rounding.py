@@ -11,7 +11,7 @@ FP8_MOST = torch.finfo(torch.float8_e4m3fn).max
 
 
 def through_int8(x: Tensor) -> Tensor:
-    """What is left of the values after rounding, with a scale for each group."""
+    """Rounds to int8 and back, with a scale for each group of inputs."""
     width = x.shape[-1]
     groups = torch.unflatten(F.pad(x.float(), (0, -width % INPUT_GROUP)), -1, (-1, INPUT_GROUP))
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
@@ -35,7 +35,7 @@ def _byte_scales(bounds: Tensor) -> Tensor:
 
 
 def fp8_product(x: Tensor, matrix: Matrix) -> Tensor:
-    """The rows' scales are applied afterwards, as not every device with fp8 can take them."""
+    """Multiplies in fp8. Scales are applied afterwards, as not every device can take them."""
     assert matrix.scales is not None
     scales = x.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / FP8_MOST
     codes = (x / scales).clamp(-FP8_MOST, FP8_MOST).to(torch.float8_e4m3fn)

@@ -34,7 +34,7 @@ class Sampling:
     def penalize(
         self, flat_scores: Tensor, starts: Tensor, entries: Tensor, penalties: Tensor
     ) -> None:
-        """An amount is how often the reply has the token, which a row lists only once.
+        """Applies penalties. An amount is a token's count in the reply, and a row lists it once.
 
         `penalties` has each row's repetition, presence and frequency penalty, and a spare row.
         """
@@ -59,7 +59,7 @@ class Sampling:
         chosen.copy_(torch.where(peak.isfinite(), best, fault))
 
     def choice_stages(self, wanted: Collection[Cutoffs] | None = None) -> list[ChoiceStage]:
-        """What chooses for a batch whose sampled rows have these cut-offs. By default, all."""
+        """Gives the stages that a batch with these cut-offs needs, or by default all stages."""
         ranked = [each for each in wanted or () if each.top_k or each.top_p < 1]
         are_few = all(0 < each.top_k <= SMALL_TOP_K for each in ranked)
         is_needed: dict[ChoiceStage, bool] = {

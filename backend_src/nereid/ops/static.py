@@ -122,7 +122,7 @@ class StaticOps(ReferenceOps):
     def _by_sequences(
         self, queries: Tensor, attention: Attention, cache: Tensor, batch: Batch
     ) -> Tensor:
-        """Prompts and drafts: each sequence against a context as long as the longest."""
+        """Attends for prompts and drafts, with each context padded to the longest."""
         count = len(batch.spans)
         _, rows, cached, _, trunk, _ = batch.spans[:, None, None].unbind(-1)
         slots = self._range(len(batch.pages) // count * PAGE_SIZE)
@@ -158,7 +158,7 @@ class StaticOps(ReferenceOps):
     def _by_blocks(
         self, queries: Tensor, attention: Attention, cache: Tensor, batch: Batch
     ) -> Tensor:
-        """Decoding: one list of all sequences' blocks, so the cost follows the total context."""
+        """Attends for decoding, over a list of blocks, so the cost follows the total context."""
         _, rows, cached, first_page, _, _ = batch.spans.unbind(-1)
         starts = self._range(len(batch.pages) // BLOCK_PAGES) * BLOCK_PAGES
         # Padding blocks go to the last real sequence, which finds them past its end.

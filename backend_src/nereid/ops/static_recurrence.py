@@ -52,7 +52,7 @@ class GridStates:
         return (rows <= rows[:, None]) & is_on_path
 
     def in_chunks(self, x: Tensor) -> Tensor:
-        """From [rows, heads, width] to [sequences, chunks, heads, rows, width].
+        """Reshapes [rows, heads, width] to [sequences, chunks, heads, rows, width].
 
         Padding becomes zeros: it may be NaN, which a weight of 0 would not hide.
         """

@@ -31,7 +31,7 @@ ANY_TEXT_MODEL = ("mistral3", "idefics3", "smolvlm")
 
 
 def make_config(model_type: str, values: dict[str, Any]) -> Any:
-    """transformers' config of a config.json, with `dtype` and any `rope_parameters` set."""
+    """Makes transformers' config from a config.json, with `dtype` and `rope_parameters` set."""
     if model_type in WRAPPERS:
         return _with_text_config(model_type, values)
     if model_type == "gemma3_text" and "type" in (scaling := values.get("rope_scaling") or {}):
@@ -91,7 +91,7 @@ def _whole_rope(config: Any, theta: float, given: dict[str, Any]) -> dict[str, A
 
 
 def scaled_rope(config: Any, layer_type: str | None = None) -> tuple[Tensor, float]:
-    """The frequencies and the amplitude, for any `rope_type` but the default."""
+    """Gives the frequencies and the amplitude of any `rope_type` but the default."""
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     which = {} if IS_TRANSFORMERS_4 else {"layer_type": layer_type}
     if IS_TRANSFORMERS_4:

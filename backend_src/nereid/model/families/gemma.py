@@ -31,7 +31,7 @@ def gemma3(config: PretrainedConfig) -> DecoderSpec:
 
 
 def gemma4(config: PretrainedConfig) -> DecoderSpec:
-    if config.use_bidirectional_attention != "vision":  # which only an image's tokens notice
+    if config.use_bidirectional_attention != "vision":  # that affects only images
         parts.require(config, use_bidirectional_attention=False)
     if size := config.hidden_size_per_layer_input or 0:
         parts.require(config, vocab_size_per_layer_input=config.vocab_size)

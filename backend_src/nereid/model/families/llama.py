@@ -12,6 +12,6 @@ def llama(config: PretrainedConfig) -> DecoderSpec:
 
 
 def idefics3(config: PretrainedConfig) -> DecoderSpec:
-    """Also SmolVLM."""
+    """Idefics 3 and SmolVLM, whose text model is a Llama."""
     parts.require(config.text_config, model_type="llama")
     return parts.text_model(llama)(config)

@@ -55,7 +55,7 @@ def require_multiple(config: PretrainedConfig, name: str, divisor: str) -> None:
 
 
 def positive(config: PretrainedConfig, name: str) -> Any:
-    """A key's value, positive or None. The ops would take 0 for None, and transformers not."""
+    """Gives a key's value, which must be positive or None, as the ops would read 0 as None."""
     if (given := getattr(config, name)) is not None and given <= 0:
         raise StartupError(f"{name} = {given!r} in its config is not supported")
     return given
@@ -72,13 +72,13 @@ def decoder(
         context_length=min(lengths, default=config.max_position_embeddings),
         hidden_size=config.hidden_size,
         norm=norm or NormSpec(config.rms_norm_eps),
-        tied_head=getattr(config, "tie_word_embeddings", False),  # or only its wrapper says
+        tied_head=getattr(config, "tie_word_embeddings", False),  # see `text_model`
         names=NAMES,
     )
 
 
 def text_model(family: Family) -> Family:
-    """The family of a wrapper, whose text model is the decoder."""
+    """Makes the family of a multimodal wrapper from that of its text model."""
 
     def wrapped(config: PretrainedConfig) -> DecoderSpec:
         spec = family(config.text_config)

@@ -117,7 +117,7 @@ class Qwen3(Vision):
 
 
 def _module(config: Any, name: str) -> nn.Module:
-    """One that transformers does not export."""
+    """Builds a module whose class transformers does not export."""
     kind = config.model_type
     modeling = import_module(f"transformers.models.{kind}.modeling_{kind}")
     module: nn.Module = getattr(modeling, name)(config)

@@ -36,7 +36,7 @@ def unpack(rows: Bytes, kind: str) -> Quantized:
 
 
 def _with_minima(codes: Bytes, b: Bytes, at: int, steps: Bytes, minima: Bytes) -> UnpackedBlocks:
-    """The two factors are at byte `at`."""
+    """Unpacks a K-quant whose factors for steps and for minima are two float16 at byte `at`."""
     factor, minimum = half(b, at), -half(b, at + 2)
     return UnpackedBlocks(codes, factor * steps, minimum * minima, np.hstack([factor, minimum]))
 
@@ -148,7 +148,7 @@ QUANTIZED: dict[str, tuple[Format, Callable[[Bytes], UnpackedBlocks]]] = {
 
 
 def widening(kind: str) -> str | None:
-    """For the log, if a type takes clearly more room than its blocks do in the file."""
+    """Gives a note for the log, if a type takes clearly more memory than it does in the file."""
     if kind == "Q2_K":
         return "Q2_K's 4-bit scales are widened without loss to bytes"
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]

@@ -101,7 +101,7 @@ class ConvertedTensor(StoredTensor):
         return torch.from_numpy((firsts if order is None else order[firsts]) // group)
 
     def read_bytes(self, rows: range) -> Bytes:
-        """[rows, bytes], in ggml's encoding of `kind`."""
+        """Gives [rows, bytes], in ggml's encoding of `kind`."""
         assert self.extent
         if self.row_order is None:
             return self.extent.read(rows)

@@ -10,7 +10,7 @@ Floats = NDArray[Any]  # float32
 
 
 class UnpackedBlocks(NamedTuple):
-    """Of each block, as in `Quantized`."""
+    """The codes and scales of each block, with the meanings that they have in `Quantized`."""
 
     codes: Bytes  # unsigned
     scales: Floats

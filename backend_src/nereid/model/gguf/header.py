@@ -72,7 +72,7 @@ class Header(NamedTuple):
 
 
 def read_header(name: str, find: Callable[[str], Path]) -> Header:
-    """`name` may be any of the splits. `find` gives the file of a name."""
+    """Reads a model's header from any split's name. `find` gives the path of a split."""
     names = [name]
     if split := SPLIT.fullmatch(name):
         names = [f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf" for n in range(int(split[2]) or 1)]

@@ -37,7 +37,7 @@ _EVEN_SIGNS = _SIGNS[np.frombuffer(gguf.quants.IQ2_XXS.ksigns, np.uint8)]
 
 @cache
 def _grid(kind: str) -> NDArray[Any]:
-    """Each point as one number, whose bytes are the numbers of its magnitudes."""
+    """Gives each point of a type's grid as one integer, whose bytes index its magnitudes."""
     owner = getattr(gguf.quants, kind)
     owner.init_grid()
     points = np.searchsorted(owner.grid_map, owner.grid.reshape(owner.grid_shape))

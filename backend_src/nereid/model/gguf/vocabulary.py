@@ -29,7 +29,7 @@ HARMLESS_KEYS = r"\w+_token_id|token_type_count|clean_spaces|scores|merges|pre|s
 
 
 def read_vocabulary(header: Header, context_length: int) -> tuple[TokenizerData | None, set[int]]:
-    """The tokenizer, and the ids that end a reply."""
+    """Gives the file's tokenizer, if it has one, and the ids that end a reply."""
     keys = MetadataSection(header.metadata, "tokenizer.ggml.")
     name = keys.take("model", "none")
     if name in ("none", "no_vocab"):

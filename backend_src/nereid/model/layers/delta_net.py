@@ -56,7 +56,7 @@ class DeltaNetSpec(LinearAttentionSpec):
         )
 
     def _grouped_cuts(self, shard: Shard, shared: list[int], own: list[int]) -> list[Cut]:
-        """A key head's rows have the `shared` widths, then `own` for each of its heads."""
+        """Cuts a matrix in which each key head has `shared` widths, then `own` for each head."""
         (heads, key_heads), group = shard.heads(self.heads, self.key_heads), self.group
         cuts = Cut.interleaved(self.key_heads, key_heads, [*shared, *(group * n for n in own)])
         # Ranks that share a key head each keep only some of its heads.

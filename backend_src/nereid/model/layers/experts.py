@@ -50,7 +50,7 @@ class ExpertsSpec(SublayerSpec):
     size: int  # of each expert's MLP
     routing: Routing
     activation: Activation
-    shared: MlpSpec | None = None  # which every token takes too
+    shared: MlpSpec | None = None  # an expert that every token goes through
     biased: bool = False  # the router and the experts have biases
     latent_size: int | None = None  # of the experts' inputs and outputs, if not the hidden size
     latent_bias: bool = False

@@ -116,7 +116,7 @@ class LatentAttentionSpec(SublayerSpec):
         return LatentAttention(queries, projections, attention, out)
 
     def _order(self, heads: int, unrotated: int) -> list[int] | None:
-        """Rows that part each head's rotated pairs into halves. Scores stay the same."""
+        """Gives the row order that parts each head's rotary pairs into halves, if it has pairs."""
         width = unrotated + self.rope_dim
         one = [*range(unrotated), *range(unrotated, width, 2), *range(unrotated + 1, width, 2)]
         every = [head * width + row for head in range(heads) for row in one]

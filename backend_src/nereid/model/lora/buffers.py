@@ -16,11 +16,11 @@ from nereid.ops.interface import RANK_UNIT, Ops
 
 
 class LoraCapacity(NamedTuple):
-    """How many adapters fit at once, and which."""
+    """How many adapters fit at once, up to which rank, and on which modules."""
 
     slots: int
     rank: int
-    modules: frozenset[str] | None = None  # that they may adapt, if not all
+    modules: frozenset[str] | None = None  # None allows every module
 
     @property
     def padded_rank(self) -> int:
@@ -88,7 +88,7 @@ class LoraBuffers:
             )
 
     def _read(self, module: ModuleAdapter | None, part: Projection) -> tuple[Tensor, Tensor]:
-        """This rank's share. Where ranks split the inputs, the sum of their terms is the whole."""
+        """Reads this rank's share. Where ranks split the inputs, their terms sum to the whole."""
         if module is None:
             return torch.empty(0, len(part.columns)), torch.empty(part.width, 0)
         down = module.down.read()[:, part.columns.start : part.columns.stop]

@@ -31,7 +31,7 @@ CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 class ModuleAdapter(NamedTuple):
-    """The module's weight gains scale * up @ down."""
+    """One module's LoRA matrices, with which its weight gains scale * up @ down."""
 
     down: StoredTensor  # [rank, inputs]
     up: StoredTensor  # [outputs, rank]
@@ -43,7 +43,7 @@ class ModuleAdapter(NamedTuple):
 
 
 def read_adapter(folder: Path, names: TensorNames) -> dict[str, ModuleAdapter]:
-    """By the names that the decoder has for the modules."""
+    """Lists an adapter's modules, by the names that the decoder has for them."""
     config = _read_config(folder / "adapter_config.json")
     file = next((name for name in WEIGHT_FILES if (folder / name).exists()), WEIGHT_FILES[0])
     pairs: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
@@ -95,7 +95,7 @@ def _module(module: str, pair: dict[str, StoredTensor], config: dict[str, Any]) 
 
 
 def _setting_for(module: str, patterns: dict[str, Any] | None, default: Any) -> Any:
-    """That of the first pattern that matches the end of the module's name, from a dot on."""
+    """Gives the value of the first pattern that matches the end of the module's name."""
     matching = (v for k, v in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({k})", module))
     return next(matching, default)
 

@@ -9,8 +9,8 @@ class Projection(NamedTuple):
     module: str
     shape: tuple[int, int]  # the whole module's outputs and inputs
     rows: tuple[range, ...]  # the outputs that the matrix has
-    order: tuple[int, ...]  # in which it has them, if it reorders them
-    columns: range  # and the inputs
+    order: tuple[int, ...]  # the order of those outputs, or empty if it is unchanged
+    columns: range  # the inputs that the matrix has
 
     @property
     def width(self) -> int:

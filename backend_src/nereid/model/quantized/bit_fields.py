@@ -38,5 +38,5 @@ def word_count(codes: int, bits: int) -> int:
 
 
 def signed(codes: Tensor, bits: int) -> Tensor:
-    """Unsigned codes, less half of their range."""
+    """Makes unsigned codes signed, by subtracting half of their range."""
     return (codes - (1 << bits - 1)).view(torch.int8)

@@ -24,14 +24,14 @@ class ScaledMatrix(StoredTensor, ABC):
 
     @abstractmethod
     def codes(self, rows: range) -> Tensor:
-        """[rows, inputs], as in `Quantized`."""
+        """Reads these rows' codes, as the [rows, inputs] of `Quantized`."""
 
     @abstractmethod
     def scales(self, rows: range) -> Tensor:
-        """float32 [rows, groups]"""
+        """Reads these rows' scales, as float32 [rows, groups]."""
 
     def zeros(self, rows: range) -> Tensor:
-        """With zero points: the unsigned code that stands for 0, in each group."""
+        """Reads each group's zero point, which is the unsigned code that stands for 0."""
         return torch.full_like(self.scales(rows), self.encoding.bias)
 
     def format_of(self, columns: range) -> Format | None:
@@ -99,7 +99,7 @@ class ScaledMatrix(StoredTensor, ABC):
         return replace(self, encoding=self.encoding._replace(has_offsets=True, zero_points=True))
 
     def with_groups(self, ids: StoredTensor | None) -> "ScaledMatrix":
-        """`ids` has each input's group. With act-order, those are not in order."""
+        """Applies `g_idx`, which has each input's group. With act-order, those are scattered."""
         if ids is None:
             return self
         ids.require_shape(self.shape[1:], self.key)

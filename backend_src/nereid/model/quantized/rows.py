@@ -67,7 +67,7 @@ def scale_values(scales: Tensor) -> Tensor:
 
 
 def row_matrix(key: str, parts: Mapping[str, StoredTensor], scheme: Scheme) -> StoredTensor:
-    """The parts are named by what follows the weight's name."""
+    """Makes a matrix of a weight's tensors, which are keyed by the endings of their names."""
     packed = parts.get("_packed") or parts[""]
     scales = parts.get("_scale_inv") or parts["_scale"]  # both multiply, whatever their names
     packed.require_type(torch.int8, torch.float8_e4m3fn, torch.int32, torch.uint8)
@@ -119,7 +119,7 @@ def _stack(
 
 
 def _fp4_encoding(scales: StoredTensor, parts: Mapping[str, StoredTensor]) -> tuple[Format, float]:
-    """And the factor of every scale, which is halved since the codebook is doubled."""
+    """Gives the format, and every scale's factor, which is halved as the codebook is doubled."""
     scales.require_type(torch.float8_e4m3fn, *EXPONENTS)
     if scales.dtype in EXPONENTS:
         return MXFP4, 0.5
@@ -132,7 +132,7 @@ def _fp4_encoding(scales: StoredTensor, parts: Mapping[str, StoredTensor]) -> tu
 def _width(
     packed: StoredTensor, parts: Mapping[str, StoredTensor], scheme: Scheme
 ) -> tuple[int, int]:
-    """The count of inputs, and the bits of a code."""
+    """Gives the count of inputs, and the bits of a code."""
     if packed.dtype != torch.int32:
         return packed.shape[1], 8
     inputs = int(parts["_shape"].read().flatten()[-1])
@@ -159,5 +159,5 @@ def _with_zero_points(matrix: RowMatrix, zeros: StoredTensor | None) -> ScaledMa
 
 
 def _are_packed(zeros: StoredTensor, scales: StoredTensor) -> bool:
-    """Along the outputs. Older files have a number for each."""
+    """Whether zero points are packed along the outputs. Older files have a number for each."""
     return zeros.dtype == torch.int32 and zeros.shape != scales.shape

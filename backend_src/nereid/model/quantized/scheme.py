@@ -39,7 +39,7 @@ COMPRESSED_FORMATS = [
 
 
 def take_scheme(config: Values, folder: Path) -> Scheme | None:
-    """Removes it from the values of the folder's config.json."""
+    """Reads the quantization scheme, and removes it from the values of the folder's config.json."""
     holders = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
     keys = "quantization_config", "compression_config"
     given = next(filter(None, [each.pop(key, None) for each in holders for key in keys]), None)
@@ -142,7 +142,7 @@ def _forbid(values: Values, *keys: str) -> None:
 
 
 def _numbers(values: Values, keys: tuple[str, ...]) -> Iterator[int]:
-    """The positive ones under these keys, at any depth."""
+    """Finds the positive numbers under these keys, at any depth."""
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _numbers(value, keys)

@@ -16,7 +16,7 @@ COLUMN_PART = re.compile(r"(.*)\.(qweight|qzeros|scales|g_idx)")
 ROW_PART = re.compile(
     r"(.*?)(|_packed|_scale|_scale_inv|_global_scale|_zero_point|_g_idx|_shape)",
 )
-# For rounding activations, keys and values. They are rounded less here, and never by fixed scales.
+# Static scales of activations, keys and values are dropped, since ours are computed in each step.
 UNUSED = re.compile(
     r"\.(input|output|[qkv]|kv|prob)_(scale|global_scale|zero_point)$|[._]activation_scale$"
 )
@@ -40,9 +40,9 @@ def join_quantized(tensors: list[StoredTensor], scheme: Scheme | None) -> list[S
 
 
 class QuantizedTensors(dict[str, StoredTensor]):
-    """The tensors of one weight."""
+    """The codes, scales and other tensors of one weight, by the endings of their names."""
 
-    stem = ""  # which their names follow
+    stem = ""  # the start that their names share
 
     def __missing__(self, name: str) -> StoredTensor:
         first = next(iter(self.values()))

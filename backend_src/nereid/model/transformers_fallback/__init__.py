@@ -1,1 +1,1 @@
-"""Runs an architecture that is no family as transformers' own modules, on our pages."""
+"""Runs an architecture that is not built in, with transformers' modules and our KV cache."""

@@ -27,6 +27,7 @@ Chunk = tuple[int, range]  # a sequence, and positions in it
 
 
 def check_against_eager(packed: PackedModel, ops: Ops) -> None:
+    """Raises if packed steps give other results than transformers' own forward pass."""
     spec, pick = packed.probe.spec, random.Random(0)
     ids = [pick.choices(range(spec.vocab_size), k=min(n, spec.context_length)) for n in LENGTHS]
     is_rounded = ops.dtype != torch.float32 or ops.int8_activations

@@ -1,4 +1,4 @@
-"""Gives each of a skeleton's slots the checkpoint's tensor for it, through a placer."""
+"""Loads a checkpoint's tensors into a skeleton, through a placer."""
 
 import re
 from functools import partial
@@ -23,10 +23,11 @@ class SkeletonLoader:
     def __init__(self, skeleton: Skeleton, weights: Weights, placer: Placer) -> None:
         self._skeleton, self._weights, self._placer = skeleton, weights, placer
         self._keys: dict[str, str] = {}  # the checkpoint's name for a parameter
-        self._stacks: dict[str, list[str]] = {}  # or those of an expert's parts, with {} for it
+        self._stacks: dict[str, list[str]] = {}  # the names of an expert's parts, with {} for it
         self._match_names()
 
     def fill(self, placed: set[str]) -> LoadedMatrices:
+        """Tensors of the `placed` kinds become matrices, and the rest float32 constants."""
         matrices = LoadedMatrices(self._placer.ops)
         for tensor in self._skeleton.tensors:
             held = [name for name in tensor.names if name in self._keys or name in self._stacks]

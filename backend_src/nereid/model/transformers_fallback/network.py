@@ -1,4 +1,4 @@
-"""Transformers' modules as a Network."""
+"""The `Network` whose layers are transformers' own modules."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Runs a skeleton's modules on a packed step."""
+"""Runs transformers' modules on a packed step, as if its tokens were one sequence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class PackedModel:
     probe: ModelProbe
 
     def states(self, batch: Batch, attend: Callable[[int, Attention, Tensor], Tensor]) -> Tensor:
-        """For every row. `attend` takes a layer's number, its attention, and its packed qkv."""
+        """Gives every row's final state. `attend` takes a layer's number, attention and qkv."""
         layers = enumerate(self.probe.attentions.values())
 
         def hook(module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
@@ -40,7 +40,7 @@ class PackedModel:
         return states
 
     def logits(self, states: Tensor) -> Tensor:
-        """The whole model but its body, since each scales or caps logits in its own way."""
+        """Runs the model with its body bypassed, as each scales or caps logits in its own way."""
         body = self.skeleton.model.get_submodule(self.probe.body)
         body.forward = lambda *_, **__: self.probe.output_type(last_hidden_state=states[None])
         try:

@@ -34,12 +34,14 @@ OLD_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked
 
 @dataclass(frozen=True)
 class ModelProbe:
+    """What a run on zeros showed about an architecture."""
+
     config: Any
     trust_remote_code: bool
     spec: DecoderSpec
     attentions: dict[str, Attention]  # by module, in the order of their calls
     body: str  # the module that gives the final states
-    output_type: type  # in which it gives them
+    output_type: type  # the class of the body's output
     placed: set[str]  # the kinds of tensor that are only multiplied by, or looked up in
 
 
@@ -81,6 +83,8 @@ def probe_model(config: Any, trust_remote_code: bool) -> ModelProbe:
 
 @dataclass(frozen=True)
 class AttentionCall:
+    """The arguments that one layer gave to transformers' attention interface."""
+
     module: nn.Module
     queries: Tensor  # [1, heads, tokens, width], as are the next two
     keys: Tensor
@@ -157,7 +161,7 @@ def _run_on_zeros(
 
 
 def _context_length(config: Any) -> int:
-    """It ends where a rope would change the rotation of tokens that are already cached."""
+    """The context ends where a rope would change the rotation of tokens already cached."""
     length = getattr(config, "max_position_embeddings", None)
     if not length or length < TOKENS:
         raise StartupError("its config has no max_position_embeddings")

@@ -39,7 +39,7 @@ class MaskRule:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A parameter or a saved buffer. If it is tied, it has several names."""
+    """Describes a parameter or a saved buffer. If it is tied, it has several names."""
 
     names: list[str]
     shape: torch.Size
@@ -48,11 +48,13 @@ class TensorSpec:
 
     @property
     def kind(self) -> str:
-        """The same for every layer's."""
+        """Its name without numbers, which the like tensors of all layers share."""
         return re.sub(r"\d+", "", self.names[0])
 
 
 class Skeleton:
+    """A transformers model whose parameters have shapes and no values."""
+
     def __init__(self, config: Any, trust_remote_code: bool) -> None:
         # Not under torch.device("meta"), which would lose computed buffers such as a rope's.
         with nn.modules.module.register_module_parameter_registration_hook(_without_values):
@@ -76,7 +78,7 @@ class Skeleton:
         self.tensors = list(tensors.values())
 
     def put(self, name: str, value: object) -> None:
-        """As it is, so that a change in place reaches the module."""
+        """Sets a tensor without copying it, so that a live update reaches the module."""
         path, _, attribute = name.rpartition(".")
         module = self.model.get_submodule(path)
         for held in (module._parameters, module._buffers, vars(module)):
@@ -85,7 +87,7 @@ class Skeleton:
 
     @contextmanager
     def attending(self, attend: Attend, implementation: str = HOOKED) -> Iterator[None]:
-        """Outside this, the model is the eager one."""
+        """Sends the model's attention calls to `attend`. Outside this, attention is eager."""
         token = _attend.set(attend)
         self.model.config._attn_implementation = implementation
         try:

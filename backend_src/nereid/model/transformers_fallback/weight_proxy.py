@@ -18,7 +18,7 @@ class NeedsValues(Exception):
 
 
 class LoadedMatrices:
-    """The modules compute in float32, whatever the ops do."""
+    """The matrices behind a model's proxies, and the ops that multiply by them."""
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
@@ -26,7 +26,7 @@ class LoadedMatrices:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """Of the ops' activations."""
+        """The type of the ops' activations. The modules themselves compute in float32."""
         table = next(iter(self.by_name.values()))[0]
         return self.ops.lookup(
             table, torch.zeros(1, dtype=torch.int32, device=self.ops.device)
@@ -35,6 +35,8 @@ class LoadedMatrices:
 
 @dataclass(frozen=True, eq=False)
 class WeightProxy:
+    """Takes a parameter's place, and turns torch's products and lookups into the ops'."""
+
     name: str
     shape: tuple[int, ...]
     is_flipped: bool  # its last two axes are [inputs, outputs]

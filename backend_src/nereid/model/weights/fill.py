@@ -85,14 +85,14 @@ class WeightBuffers(Placer):
         return self._policy.treats_alike(one, other)
 
     def buffers(self) -> list[Tensor]:
-        """All that `write_matrices` fills."""
+        """Gives every tensor that `write_matrices` fills."""
         matrices = (matrix for copies in self._copies.values() for matrix in copies.values())
         return [buffer for matrix in matrices for buffer in buffers(matrix)]
 
     def layout(self) -> object:
         """The format, kernels and dtype of each matrix, which decide the bytes of `buffers`."""
         return [
-            (key, matrix.format, ops.description.partition(",")[0], ops.dtype)  # not its threads
+            (key, matrix.format, ops.description.partition(",")[0], ops.dtype)  # omits threads
             for key, copies in self._copies.items()
             for ops, matrix in copies.items()
         ]
@@ -108,7 +108,7 @@ class WeightBuffers(Placer):
                 raise StartupError(f"{key} shares the embedding's table, but now differs from it")
 
     def write_matrices(self, plan: LoadPlan) -> Iterator[int]:
-        """Yields the count of values in each block."""
+        """Writes the matrices a block at a time, and yields the count of values in each block."""
         for key, item in plan.matrices.items():
             for index, source in enumerate(item.stack if key in self._copies else []):
                 for start, block in source.blocks(self._placements[key].format):

@@ -22,10 +22,10 @@ Read = Callable[[], Tensor]
 
 
 class Placer:
-    """What a model is built against. This base places nothing, so building only checks shapes."""
+    """Decides where a model's tensors go. This base places none, so building only checks shapes."""
 
     def __init__(self, ops: Ops) -> None:
-        self.ops = ops  # those that the model is to run on
+        self.ops = ops  # the ops that the model is to run on
 
     def matrix(
         self,
@@ -132,7 +132,7 @@ class LoadPlan(Placer):
         return set(filter(self.is_shared, self.matrices))
 
     def sizes(self) -> Counter[Ops]:
-        """Bytes on each device."""
+        """Gives the bytes that the weights will take on each device."""
 
         @cache
         def unit(ops: Ops, inputs: int, format: Format | None) -> int:
@@ -157,5 +157,5 @@ def _constant_itemsize(ops: Ops, exact: bool = False) -> int:
 
 
 def buffers(matrix: Matrix) -> list[Tensor]:
-    """All that `Ops.fill` writes."""
+    """Gives every tensor of a matrix that `Ops.fill` writes."""
     return [v for name, v in vars(matrix).items() if isinstance(v, Tensor) and name != "bias"]

@@ -91,7 +91,7 @@ class PlacementPolicy:
         return rule.matches(module if module == "lm_head" else self._prefix + module)
 
     def _rules_for(self, module: str) -> tuple[PlacementRule | None, PlacementRule | None]:
-        """Those that decide its precision, and its devices."""
+        """Gives the rule that decides a module's precision, and the one for its devices."""
         rules = [rule for rule in self._rules if self._fits(rule, module)]
         rounding = next((rule for rule in rules if rule.precision), None)
         return rounding, next((rule for rule in rules if rule.devices), None)

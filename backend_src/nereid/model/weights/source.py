@@ -29,7 +29,7 @@ class MatrixSource:
     outputs: int
     inputs: int
     format: Format | None
-    rows: Callable[[int, int], Weight]  # from, up to
+    rows: Callable[[int, int], Weight]  # reads the rows from a start up to a stop
     is_one_block: bool = False  # a part costs as much to make as the whole
     order: Tensor | None = field(default=None, compare=False)  # of its blocks, if it is reordered
     widenings: frozenset[str] = frozenset()  # see `StoredTensor.widening_of`
@@ -44,7 +44,7 @@ class MatrixSource:
         transposed: bool = False,
         expert: int | None = None,
     ) -> "MatrixSource":
-        """A part of a checkpoint's matrix, or of one expert's in a stack of them.
+        """Describes a part of a checkpoint's matrix, or of one expert's in a stack of them.
 
         If transposed, that is stored [inputs, outputs].
         """
@@ -74,7 +74,7 @@ class MatrixSource:
 
     @classmethod
     def stack(cls, parts: list["MatrixSource"]) -> "MatrixSource":
-        """One below another."""
+        """Stacks matrices one below another, in a format that holds them all."""
         formats, first = [part.format for part in parts], parts[0]
         is_one_order = all(same_order(part.order, first.order) for part in parts)
         joined = common_format(formats) if is_one_order else None
@@ -96,7 +96,7 @@ class MatrixSource:
 
     @classmethod
     def alike(cls, stack: list["MatrixSource"]) -> list["MatrixSource"]:
-        """Experts' matrices in one format that holds them all. Each keeps its own order."""
+        """Converts experts' matrices to one format that holds them all. Each keeps its order."""
         if len({source.format for source in stack}) == 1:
             return stack
         formats = [source.format and source.format._replace(reordered=False) for source in stack]
@@ -125,14 +125,14 @@ class MatrixSource:
 
     @classmethod
     def computed(cls, outputs: int, inputs: int, make: Callable[[], Weight]) -> "MatrixSource":
-        """For a small matrix that is computed whole, not read from a file."""
+        """Describes a small matrix that is computed whole, not read from a file."""
         return cls(outputs, inputs, None, lambda start, stop: as_floats(make())[start:stop], True)
 
     @classmethod
     def of_columns(
         cls, stored: StoredTensor, expert: int, outputs: list[int], inputs: range
     ) -> "MatrixSource":
-        """Chosen outputs of one expert's matrix, in a stack stored [experts, inputs, outputs]."""
+        """Describes chosen outputs of one expert, in a stack stored [experts, inputs, outputs]."""
 
         def read() -> Tensor:
             part = slice(expert, expert + 1), slice(inputs.start, inputs.stop)
@@ -141,7 +141,7 @@ class MatrixSource:
         return cls.computed(len(outputs), len(inputs), read)
 
     def blocks(self, to: Format | None) -> Iterator[tuple[int, Weight]]:
-        """Each block's first row, and its rows in the format `to`."""
+        """Yields each block's first row, and its rows in the format `to`."""
         rows = max(1, BLOCK_VALUES * self.block_multiple // self.inputs // ROW_UNIT) * ROW_UNIT
         rows = self.outputs if self.is_one_block else rows
         for start in range(0, self.outputs, rows):

@@ -58,27 +58,27 @@ class StoredTensor:
             )
 
     def read_packed(self, *part: slice) -> Weight:
-        """As `read`, but a quantized matrix stays so."""
+        """Reads as `read` does, but leaves a quantized matrix quantized."""
         return self.read(*part)
 
     def format_of(self, columns: range) -> Format | None:
-        """What `read_packed` gives for these columns."""
+        """The format in which `read_packed` gives these columns."""
         return self.format
 
     def order_of(self, columns: range) -> Tensor | None:
-        """Likewise, the `order` of what it gives."""
+        """The `order` of inputs in which `read_packed` gives these columns."""
         return None
 
     def widening_of(self, columns: range) -> str | None:
-        """For the log, if that takes clearly more room than the file does."""
+        """Gives a note for the log, if these columns take clearly more memory than in the file."""
         return None
 
     def expert(self, index: int) -> "StoredTensor | None":
-        """One matrix of a quantized stack."""
+        """Gives one expert's matrix, if this is a quantized stack of them."""
         return None
 
     def sliced(self, index: int) -> "StoredTensor":
-        """At this index of its first axis. Only for a tensor that needs no decoding."""
+        """Gives the tensor at this index of the first axis. It must need no decoding."""
         shape, extent = self.shape[1:], self.extent
         if extent:
             row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
@@ -102,7 +102,7 @@ class StoredTensor:
         return values[(slice(None), slice(None), *part[2:])] if part[2:] else values
 
     def ranges(self, part: tuple[slice, ...]) -> tuple[range, range]:
-        """Along the first two axes. One that the tensor lacks has length 1."""
+        """Gives a part's ranges along the first two axes. An axis that is absent has length 1."""
         sizes, cuts = (*self.shape, 1, 1), (*part, slice(None), slice(None))
         rows, columns = range(sizes[0])[cuts[0]], range(sizes[1])[cuts[1]]
         assert rows.step == columns.step == 1
@@ -159,7 +159,7 @@ class Weights:
         self._unread = {new: self._unread[old] for old, new in new_names.items()}
 
     def peek(self, name: str) -> StoredTensor:
-        """Leaves it unclaimed."""
+        """Gives a tensor without claiming it."""
         if name not in self._unread:
             raise StartupError(f"{self._title} has no tensor {name}")
         return self._unread[name]
@@ -171,14 +171,14 @@ class Weights:
         return self.claim(name, *shape).read()
 
     def claim(self, name: str, *shape: int) -> StoredTensor:
-        """As `take`, for a tensor of which only parts will be read."""
+        """Checks a tensor's shape and marks it as used, without reading it."""
         self.peek(name).require_shape(shape, "the config")
         return self._unread.pop(name)
 
     def take_ids(
         self, name: str, count: int, below: int, relative: bool = False
     ) -> NDArray[np.int64]:
-        """Token ids. If relative, each is stored as its distance from its own index."""
+        """Reads token ids. If relative, each is stored as its distance from its own index."""
         ids: NDArray[np.int64] = self.take(name, count).long().numpy() + np.arange(count) * relative
         if not 0 <= ids.min() <= ids.max() < below:
             raise StartupError(f"{name} names a token that is not in 0 to {below - 1}")

@@ -50,6 +50,8 @@ def cache_folder(setting: str, plan: LoadPlan, weights: Weights) -> Path | None:
 
 
 class CacheEntry:
+    """The file that holds one rank's repacked weights, named by a hash of what made them."""
+
     def __init__(self, folder: Path, shaped_by: object, buffers: list[Tensor]) -> None:
         """The repr of `shaped_by` must have all, besides code, that the buffers depend on."""
         layout = [(buffer.dtype, buffer.shape) for buffer in buffers]
@@ -74,7 +76,7 @@ class CacheEntry:
         return cls(folder, shaped_by, buffers.buffers())
 
     def read(self) -> bool:
-        """Whether it has filled the buffers."""
+        """Fills the buffers from the entry's file, and says whether that succeeded."""
         if not os.path.isfile(self._path):  # noqa: PTH113 (it never raises)
             return False
         try:
@@ -148,7 +150,7 @@ class CacheEntry:
                 held -= size
 
     def _listed(self, pattern: str) -> list[tuple[float, int, Path]]:
-        """Each file's last use and size, oldest first."""
+        """Gives each matching file's last use and size, oldest first."""
         found = []
         for path in self._folder.glob(pattern):
             with suppress(FileNotFoundError):  # another process was quicker
@@ -163,7 +165,7 @@ def _bytes_of(values: Tensor) -> memoryview:
 
 @cache
 def _code() -> list[str]:
-    """All that reads, rounds or packs a weight, so that no version number can be forgotten."""
+    """Identifies all code that reads, rounds or packs a weight, for the key of an entry."""
     package, digest = Path(__file__).parents[2], hashlib.sha256()
     for path in sorted(path for name in ("model", "ops") for path in (package / name).rglob("*")):
         if path.suffix in (".py", ".so"):

@@ -42,7 +42,7 @@ Calls = NDArray[np.void]
 
 
 def make_call(arguments: dict[str, Argument]) -> bytes:
-    """Tensors become addresses, so the caller must keep them alive."""
+    """Packs one call. Tensors become addresses, so the caller must keep them alive."""
     call: dict[str, float] = dict(_ZEROS)
     for name, value in arguments.items():
         if isinstance(value, int | float):
@@ -54,5 +54,5 @@ def make_call(arguments: dict[str, Argument]) -> bytes:
 
 
 def join_calls(calls: list[bytes]) -> Calls:
-    """As an array whose fields can be changed."""
+    """Joins calls into an array whose fields can be changed."""
     return np.frombuffer(bytearray().join(calls), _RECORD)

@@ -33,7 +33,7 @@ def fill(
 
 
 def call_arguments(low_rank: LowRank) -> Iterator[dict[str, Argument]]:
-    """For each part's call."""
+    """Yields the kernel's arguments for each module that the matrix stacks."""
     down, up, widths = low_rank.down, low_rank.up, low_rank.widths
     for part, (width, start) in enumerate(zip(widths, accumulate(widths, initial=0), strict=False)):
         yield {

@@ -53,7 +53,7 @@ _FLOATS = Format(bits=0, group=0)
 
 
 def instruction_sets() -> list[str]:
-    """Those that can run here, best first."""
+    """Gives the instruction sets that this processor can run, best first."""
     return _kernels.instruction_sets() if _BUILT else []
 
 
@@ -81,7 +81,7 @@ class CpuOps(Ops):
         # Some sets cannot multiply bfloat16, and are faster at 16-bit integers than at float32.
         in_shorts = dtype == torch.bfloat16 and _kernels.has_shorts(instruction_set)
         self._full = SHORTS if in_shorts else None
-        self.is_faster_in_int8 = dtype != torch.float32  # which asks for unrounded inputs
+        self.is_faster_in_int8 = dtype != torch.float32  # float32 asks for unrounded inputs
         self._arena = Arena()
         self._recorder: Recorder | None = None
 
@@ -92,7 +92,7 @@ class CpuOps(Ops):
         self, outputs: int, inputs: int, format: Format | None, count: int, bias: Tensor | None
     ) -> Matrix:
         if format:
-            _about_format(format)  # now, as a recording may not make a tensor
+            _format_arguments(format)  # now, as a recording may not make a tensor
         lines = lines_of(inputs, format or self._full, self.dtype)
         shape = count, -(-outputs // STRIP), lines, STRIP
         data = self._arena.empty(shape, torch.int32)
@@ -141,19 +141,18 @@ class CpuOps(Ops):
             indices=sources,
             slots=targets,
             layer_stride=cache.stride(0) * cache.itemsize,
-            **self._about_cache(cache[0], attention),
+            **self._cache_arguments(cache[0], attention),
         )
 
     def lookup(
         self, table: Matrix, ids: Tensor, residual: Tensor | None = None, scale: float = 1
     ) -> Tensor:
         out = self._empty(len(ids), table.inputs)
-        return self._call(
-            Op.LOOKUP, None, out, indices=ids, residual=residual, scale=scale, **self._about(table)
-        )
+        own = self._matrix_arguments(table)
+        return self._call(Op.LOOKUP, None, out, indices=ids, residual=residual, scale=scale, **own)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
-        """It copies bits, so later kernels can read int32 rows from its result."""
+        """Copies rows bit for bit, so that later kernels can read int32 rows from the result."""
         return self._call(Op.SELECT, x, self._empty(len(rows), x.shape[1]), indices=rows)
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
@@ -163,7 +162,7 @@ class CpuOps(Ops):
         return self._call(Op.SCALE, x, self._empty(*x.shape), weight=factor, residual=residual)
 
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
-        out, how = self._empty(*x.shape), _about_activation(activation)
+        out, how = self._empty(*x.shape), _activation_arguments(activation)
         return self._call(Op.GATE, x, out, gates=gates, gate_width=gates.shape[1], **how)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -185,7 +184,7 @@ class CpuOps(Ops):
             # Each writes its own columns.
             starts = {"out": out, "residual": residual}
             own = {k: v.data_ptr() + first * v.itemsize for k, v in starts.items() if v is not None}
-            self._call(Op.LINEAR, x, out, **self._about_product(part, 1, 0) | own)
+            self._call(Op.LINEAR, x, out, **self._product_arguments(part, 1, 0) | own)
             first += part.outputs
         return out
 
@@ -231,7 +230,7 @@ class CpuOps(Ops):
         batch: Batch,
         latents: Tensor | None = None,
     ) -> Tensor:
-        layer = self._about_cache(cache, attention) | {
+        layer = self._cache_arguments(cache, attention) | {
             "latents": latents,
             "heads": attention.heads,
             "rotary": attention.rotary,
@@ -269,8 +268,8 @@ class CpuOps(Ops):
             weight=convolution.weight,
             bias=convolution.bias,
             taps=len(convolution.weight),
-            **_about_activation("silu" if convolution.silu else "identity"),
-            **_about_states(states, batch),
+            **_activation_arguments("silu" if convolution.silu else "identity"),
+            **_state_arguments(states, batch),
         )
 
     def recur(
@@ -289,7 +288,7 @@ class CpuOps(Ops):
             rates=recurrence.rates,
             bias=recurrence.step_bias,
             skip=recurrence.skip,
-            **_about_states(states, batch),
+            **_state_arguments(states, batch),
         )
 
     def on_host(self, change: Change, x: Tensor) -> Tensor:
@@ -322,8 +321,8 @@ class CpuOps(Ops):
         finally:
             self._recorder = None
 
-    def _about_cache(self, cache: Tensor, attention: Attention) -> dict[str, Argument]:
-        """For one layer's, which need not be contiguous."""
+    def _cache_arguments(self, cache: Tensor, attention: Attention) -> dict[str, Argument]:
+        """Gives the arguments that describe one layer's cache, which need not be contiguous."""
         return {
             "type": INT8 if self.int8_kv else TYPES[self.dtype],
             "keys": cache[0].data_ptr(),
@@ -335,8 +334,8 @@ class CpuOps(Ops):
             "latent": attention.latent,
         }
 
-    def _about(self, matrix: Matrix) -> dict[str, Argument]:
-        return _about_format(matrix.format or self._full or _FLOATS) | {
+    def _matrix_arguments(self, matrix: Matrix) -> dict[str, Argument]:
+        return _format_arguments(matrix.format or self._full or _FLOATS) | {
             "weight": matrix.data,
             "matrices": matrix.count,
             "outputs": matrix.outputs,
@@ -344,20 +343,21 @@ class CpuOps(Ops):
             "int8_activations": self.int8_activations and matrix.format is not None,
         }
 
-    def _about_product(self, matrix: Matrix, parts: int, step: int) -> dict[str, Argument]:
+    def _product_arguments(self, matrix: Matrix, parts: int, step: int) -> dict[str, Argument]:
         own = {"bias": matrix.bias, "indices": matrix.order, "parts": parts, "part_step": step}
-        return self._about(matrix) | own
+        return self._matrix_arguments(matrix) | own
 
     def _multiply(
         self, x: Tensor, matrix: Matrix, parts: int, step: int, **arguments: Argument
     ) -> Tensor:
-        """A row's parts begin `step` columns apart."""
+        """Multiplies each of a row's `parts`, which begin `step` columns apart."""
         out = self._empty(x.shape[0], parts * (matrix.outputs + max(0, step - matrix.inputs)))
-        return self._call(Op.LINEAR, x, out, **self._about_product(matrix, parts, step) | arguments)
+        own = self._product_arguments(matrix, parts, step)
+        return self._call(Op.LINEAR, x, out, **own | arguments)
 
     def _activate(self, x: Tensor, activation: Activation, width: int, parts: int) -> Tensor:
         out = self._empty(len(x), width)
-        return self._call(Op.ACTIVATE, x, out, parts=parts, **_about_activation(activation))
+        return self._call(Op.ACTIVATE, x, out, parts=parts, **_activation_arguments(activation))
 
     def _empty(self, rows: int, width: int) -> Tensor:
         if self._recorder:
@@ -386,8 +386,8 @@ class CpuOps(Ops):
 
 
 @cache
-def _about_format(format: Format) -> dict[str, Argument]:
-    """Cached for good, since calls hold the address of its levels."""
+def _format_arguments(format: Format) -> dict[str, Argument]:
+    """Gives a format's arguments. They are cached for good, as calls point to its levels."""
     widths = ((level if level >= 0 else ~level).bit_length() + 1 for level in format.levels)
     return {
         "levels": torch.tensor(format.levels, dtype=torch.int8) if format.levels else None,
@@ -402,12 +402,12 @@ def _about_format(format: Format) -> dict[str, Argument]:
     }
 
 
-def _about_activation(activation: Activation) -> dict[str, Argument]:
+def _activation_arguments(activation: Activation) -> dict[str, Argument]:
     if isinstance(activation, ClampedSwiglu):
         return {"activation": ACTIVATIONS.index("clamped_swiglu"), **activation._asdict()}
     return {"activation": ACTIVATIONS.index(activation)}
 
 
-def _about_states(states: Tensor, batch: Batch) -> dict[str, Argument]:
+def _state_arguments(states: Tensor, batch: Batch) -> dict[str, Argument]:
     spans, slots = batch.spans, batch.state_slots
     return {"rows": len(spans), "spans": spans, "states": states, "state_slots": slots}

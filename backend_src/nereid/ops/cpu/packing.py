@@ -37,7 +37,7 @@ def pack_floats(strips: Tensor, block: Tensor, dtype: torch.dtype) -> None:
 
 
 def as_shorts(block: Tensor) -> Quantized:
-    """A row's scale is a power of two, so a bfloat16 not far below its peers stays exact."""
+    """Converts to int16. Scales are powers of two, so all but small bfloat16 values stay exact."""
     segments = F.pad(block.float(), (0, -block.shape[1] % SHORT_SEGMENT))
     segments = segments.view(len(block), -1, SHORT_SEGMENT)
     # Each bound leaves room for rounding.

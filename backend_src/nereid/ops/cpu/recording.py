@@ -44,7 +44,7 @@ def _stand_in(others: int = 0, has_lora: bool = False) -> Batch:
 
 
 class Recorder(TorchFunctionMode):
-    """While it is entered, arithmetic in plain torch raises, since a replay would leave it out."""
+    """Collects kernel calls. Arithmetic in plain torch raises, as a replay would omit it."""
 
     def __init__(
         self, capacity: tuple[int, ...], other_tables: int, has_lora: bool = False
@@ -80,6 +80,8 @@ class Recorder(TorchFunctionMode):
 
 
 class Recording:
+    """A recorded pass, which replays for any batch within its capacity."""
+
     def __init__(self, recorder: Recorder, results: list[Tensor]) -> None:
         self.capacity = recorder.capacity
         self._other_tables = len(recorder.batch.others)

@@ -38,7 +38,7 @@ def summarize_chunks(
     scores: tl.tensor,
     parameters: tl.tensor,  # None if all rows are greedy
     peaks: tl.tensor,  # [rows, CHUNKS]
-    masses: tl.tensor,  # likewise: the sum of a chunk's weights, where its peak's is 1
+    masses: tl.tensor,  # [rows, CHUNKS]: the sum of a chunk's weights, where its peak's is 1
     VOCABULARY: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
@@ -215,7 +215,7 @@ def _ban_atypical(row: SampledRow, floor: tl.tensor, mass: tl.tensor) -> None:
 
 @triton.jit
 def _moments(row: SampledRow, floor: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Of the tokens that reach the floor: their weight, their expected score and their best."""
+    """Gives the total weight, mean score and best score of the tokens that reach the floor."""
     totals = tl.zeros((TILE, CHUNK), tl.float32)
     gaps, best = totals, totals - INF
     count = _list_chunks(row, floor)
@@ -243,7 +243,7 @@ def _weigh_chunks(row: SampledRow, floor: tl.tensor, masses: tl.tensor) -> tl.te
 
 @triton.jit
 def _list_chunks(row: SampledRow, floor: tl.tensor) -> tl.tensor:
-    """Lists those whose peaks reach the floor, for `_read_tile`, and gives their number."""
+    """Lists the chunks whose peaks reach the floor, for `_read_tile`, and gives their number."""
     reaches = (row.peaks >= floor).to(tl.int32)
     places = tl.cumsum(reaches, 0) - 1
     tl.debug_barrier()  # other threads may still be reading the last list

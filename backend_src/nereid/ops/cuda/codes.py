@@ -15,13 +15,13 @@ def from_int8(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_int8(x: tl.tensor) -> tl.tensor:
-    """Halves go to the even side, as in torch."""
+    """Rounds to int8. Halves go to the even side, as in torch."""
     x = tl.minimum(tl.maximum(x, -127.0), 127.0)
     return (x + PIVOT).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
 def from_fp8(codes: tl.tensor) -> tl.tensor:
-    """From the bytes of float8_e4m3fn, a type that sm_80 lacks."""
+    """Converts the bytes of float8_e4m3fn, a type that sm_80 lacks, to float32."""
     bits = (codes.to(tl.int16) << 7) & ~0x4000
     return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256

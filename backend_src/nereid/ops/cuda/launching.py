@@ -1,4 +1,4 @@
-"""Small things that launches share."""
+"""Helpers that the kernels' launches share."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -162,6 +162,6 @@ def _own_rows(
 
 @triton.jit
 def _part_start(part: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """As a product, which shows the compiler that loads may be wide."""
+    """Gives a part's first column as a product, which shows the compiler that loads may be wide."""
     start = tl.where(part > 1, SHAPE.third_start, part * SHAPE.second_start)
     return tl.where(part > 2, SHAPE.outputs, start) // SHAPE.alignment * SHAPE.alignment

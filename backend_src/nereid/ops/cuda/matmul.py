@@ -130,7 +130,7 @@ def _expert_tile(counts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
 def _load_weights(
     data: tl.tensor, lines: tl.tensor, step: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    """Floats, or a byte for each code: its value, if it has a codebook."""
+    """Loads a tile as floats, or as a byte for each code, looked up in any codebook."""
     packed: tl.constexpr = 2 if data.dtype.element_ty == tl.uint8 else 1
     width: tl.constexpr = SHAPE.inputs // packed
     columns = step * (SHAPE.step // packed) + tl.arange(0, SHAPE.step // packed)[None, :]
@@ -153,7 +153,7 @@ def _look_up(codes: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 def load_scales(
     operands: tl.tuple, lines: tl.tensor, depths: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """And offsets, as the weight of the code 0."""
+    """Loads the scales at these depths, and the offsets as the weight of the code 0."""
     each: tl.constexpr = 2 if SHAPE.has_offsets and not SHAPE.zero_points else 1
     depths = tl.minimum(depths, SHAPE.inputs - 1)
     at = (lines * (SHAPE.inputs // SHAPE.group) + depths // SHAPE.group) * each

@@ -68,7 +68,7 @@ class AttentionShape(NamedTuple):
     rest_block: int
     page_stride: int
     window: int  # 0 for none
-    softcap: float  # likewise
+    softcap: float  # 0 for none
     short_rows: int  # the most in a span whose context is split
     tile: int  # queries in a program
     step: int  # keys that it takes at once

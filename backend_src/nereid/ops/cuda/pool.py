@@ -26,7 +26,7 @@ def codes_and_bounds(cache: Tensor, attention: interface.Attention) -> list[Tens
 
 @triton.jit
 def write(pool: tl.tensor, slot: tl.tensor, x: tl.tensor, SHAPE: tl.constexpr) -> None:
-    """`x` is [1, block], with zeros past the head's end."""
+    """Stores a head in its slot. `x` is [1, block], with zeros past the head's end."""
     head, bound_at = _locate(pool, slot // PAGE_SIZE, slot, SHAPE.dim, SHAPE)
     if pool.dtype.element_ty == tl.int8:
         bound = tl.ceil(tl.log2(tl.maximum(tl.max(tl.abs(x)), 2.0**-16)) * 8)
@@ -47,7 +47,7 @@ def read(
     END: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """[slots, dims], with zeros from `END` on.
+    """Loads a kv head as [slots, dims], with zeros from `END` on.
 
     Zeros also stand for unfilled slots, which may hold NaN: a weight of 0 would not hide that.
     """
@@ -62,7 +62,7 @@ def read(
 def _locate(
     pool: tl.tensor, pages: tl.tensor, slots: tl.tensor, WIDTH: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """The kv head on the grid's second axis, and its bound."""
+    """Gives the addresses of the kv head on the grid's second axis, and of its bound."""
     heads = slots % PAGE_SIZE * SHAPE.kv_heads + tl.program_id(1)
     pool += pages.to(tl.int64) * SHAPE.page_stride
     return pool + heads * WIDTH, pool + PAGE_SIZE * SHAPE.kv_heads * WIDTH + heads

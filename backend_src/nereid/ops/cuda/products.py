@@ -84,12 +84,12 @@ class Tiling(NamedTuple):
     levels_4: int
     levels_8: int
     levels_12: int
-    x_group: int  # and of `x`
+    x_group: int  # inputs that share a scale of `x`
     x_width: int
     target_width: int
     readers: int  # choices that read the same row of `x`
     rows: int  # in a program
-    columns: int  # likewise
+    columns: int  # in a program
     step: int  # inputs that it takes at once
     unit: int  # of those, how many share all their scales
 

@@ -111,7 +111,7 @@ def gate(
 
 @triton.jit
 def normed(x: tl.tensor, norm: tl.tuple, first_gain: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """`x` is [rows, block], with zeros past `WIDTH`."""
+    """Applies a norm to `x`, which is [rows, block] with zeros past `WIDTH`."""
     columns = tl.arange(0, x.shape[1])[None, :]
     if norm.centered:
         x = tl.where(columns < WIDTH, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)

@@ -111,7 +111,7 @@ def attend_tile(
 
 @triton.jit
 def _bit_count(bits: tl.tensor) -> tl.tensor:
-    """Of uint64, by arithmetic, because the interpreter has no `popc`."""
+    """Counts the set bits of uint64 by arithmetic, because the interpreter has no `popc`."""
     bits -= (bits >> 1) & 0x5555555555555555
     bits = (bits & 0x3333333333333333) + ((bits >> 2) & 0x3333333333333333)
     bits = (bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F

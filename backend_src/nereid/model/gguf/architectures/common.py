@@ -22,6 +22,8 @@ def _unchanged(stored: ConvertedTensor, config: Values) -> ConvertedTensor:
 
 @dataclass(frozen=True)
 class Architecture:
+    """How to undo the conversion of one architecture, in its config and its tensors."""
+
     read_config: Callable[[MetadataSection, Header], Values]
     # From llama.cpp's name of a module or tensor, without its layer's number, to transformers'.
     names: dict[str, str]
@@ -67,7 +69,7 @@ def minus_one(gains: Tensor) -> Tensor:
 
 
 def read_sizes(keys: MetadataSection, header: Header) -> Values:
-    """Those that are one number for the whole model in every architecture."""
+    """Reads the sizes that are one number for the whole model in every architecture."""
     return {
         "num_hidden_layers": keys.number("block_count"),
         "max_position_embeddings": keys.number("context_length"),
