@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nereid.errors import StartupError
-from nereid.model.transformers_fallback.skeleton import Skeleton, TensorSpec
+from nereid.model.transformers_fallback.skeleton import Skeleton, SkeletonTensor
 from nereid.model.transformers_fallback.weight_proxy import LoadedMatrices, WeightProxy
 from nereid.model.weights.plan import Placer
 from nereid.model.weights.source import MatrixSource
@@ -75,7 +75,7 @@ class SkeletonLoader:
             parts[rule.source_patterns.index(pattern)] = EXPERT.sub(r"\1{}\2", key)
 
     def _proxies(
-        self, tensor: TensorSpec, first: str, others: list[str], matrices: LoadedMatrices
+        self, tensor: SkeletonTensor, first: str, others: list[str], matrices: LoadedMatrices
     ) -> dict[str, object]:
         sources = {name: self._sources(tensor, name) for name in [first, *others]}
         for name in tensor.names:
@@ -97,7 +97,7 @@ class SkeletonLoader:
             name: WeightProxy(name, tensor.shape, tensor.is_flipped, matrices) for name in sources
         }
 
-    def _constant(self, tensor: TensorSpec, name: str) -> object:
+    def _constant(self, tensor: SkeletonTensor, name: str) -> object:
         if name in self._stacks:
             return self._placer.constant(
                 name, partial(_whole, self._sources(tensor, name), tensor), True
@@ -107,7 +107,7 @@ class SkeletonLoader:
             raise StartupError(f"{stored.title} is not of floats")
         return self._placer.constant(name, stored.read, exact=True)
 
-    def _sources(self, tensor: TensorSpec, name: str) -> list[MatrixSource]:
+    def _sources(self, tensor: SkeletonTensor, name: str) -> list[MatrixSource]:
         if parts := self._stacks.get(name):
             count, rows, columns = tensor.shape
             if tensor.is_flipped and parts[1:]:
@@ -136,6 +136,6 @@ def _module(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def _whole(stack: list[MatrixSource], tensor: TensorSpec) -> Tensor:
+def _whole(stack: list[MatrixSource], tensor: SkeletonTensor) -> Tensor:
     values = torch.stack([as_floats(source.rows(0, source.outputs)) for source in stack])
     return values.mT if tensor.is_flipped else values

@@ -38,7 +38,7 @@ class MaskRule:
 
 
 @dataclass(frozen=True)
-class TensorSpec:
+class SkeletonTensor:
     """Describes a parameter or a saved buffer. If it is tied, it has several names."""
 
     names: list[str]
@@ -65,14 +65,14 @@ class Skeleton:
                 experts_implementation="eager",
                 trust_remote_code=trust_remote_code,
             ).eval()
-        tensors: dict[int, TensorSpec] = {}
+        tensors: dict[int, SkeletonTensor] = {}
         for name, values in self.model.state_dict(keep_vars=True).items():
             owner = self.model.get_submodule(name.rpartition(".")[0])
             is_flipped = isinstance(owner, transformers.Conv1D) or (
                 values.dim() == 3 and getattr(owner, "is_transposed", False)
             )
             tensor = tensors.setdefault(
-                id(values), TensorSpec([], values.shape, values.dtype, is_flipped)
+                id(values), SkeletonTensor([], values.shape, values.dtype, is_flipped)
             )
             tensor.names.append(name)
         self.tensors = list(tensors.values())
