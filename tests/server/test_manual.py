@@ -4,20 +4,51 @@ import ast
 
 import pytest
 
+from support.agent_model import OPENS_REPLY
 from support.guides import aimed_at, follow
 from support.manual import ROOT, matches
+from support.scripted import save_scripted
+from support.server import serving
+from support.templates import published_templates
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/first-server.md", "docs/migrating.md", "docs/measuring.md"]
+    "page",
+    [
+        "README.md",
+        "docs/first-server.md",
+        "docs/migrating.md",
+        "docs/measuring.md",
+        "docs/gateway.md",
+    ],
 )
 def test_a_guide_on_the_first_server(page, server, tmp_path):
     follow(page, tmp_path, server)
 
 
-@pytest.mark.parametrize("page", ["docs/production.md", "docs/your-triton.md"])
-def test_a_guide_that_starts_its_own_server(page, tmp_path):
-    follow(page, tmp_path)
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["migrating", "choosing", "adapters", "your-triton", "production"])
+def test_a_guide_that_starts_its_own_server(name, tmp_path):
+    follow(f"docs/{name}.md", tmp_path)
+
+
+@pytest.mark.long
+def test_the_tool_loops_with_a_scripted_model_for_the_real_one(tmp_path):
+    """The guide's model is 3 GB. A folder of its name holds one that recites what is shown."""
+    model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    calling = [
+        f"When is high tide at Dover?{OPENS_REPLY}",
+        "Ask.\n</think>\n\n<tool_call>\n<function=high_tide>\n<parameter=port>\nDo",
+        "ver\n</parameter>\n</function>\n</tool_call>",
+    ]
+    answering = [
+        f"12:05\n</tool_response>{OPENS_REPLY}",
+        "Tell.\n</think>\n\nThe high tide at Dover is currently at 12:05.",
+    ]
+    save_scripted(tmp_path / model, [calling, answering], published_templates()["qwen3_8"])
+    with serving(tmp_path, model) as server:
+        follow("docs/agents.md", tmp_path, server)
+        follow("docs/clients.md", tmp_path, server)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda x: x.name)

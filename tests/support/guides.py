@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from support.manual import ROOT, matches, transcript
+from support.manual import ROOT, matches, steps
 from support.server import NEREID, clean_environment, running, wait_until
 
 LOOPBACK = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
@@ -20,20 +20,24 @@ PATH = os.pathsep.join(
 
 
 def follow(page, folder, server=None):
-    """Runs the page's commands in `folder`. A `server` stands in for the one that it starts."""
+    """Runs the page's steps in `folder`. A `server` stands in for the one that it starts."""
     for name in ("benchmarks", "model_repository"):
-        (folder / name).symlink_to(ROOT / name)
-    variables, steps = {}, transcript(ROOT / page)
-    assert steps
+        if not (folder / name).exists():
+            (folder / name).symlink_to(ROOT / name)
+    variables, to_run = {}, list(steps(ROOT / page))
+    assert to_run
     with ExitStack() as servers:
-        for command, shown in steps:
+        for language, code, shown in to_run:
+            command = aimed_at(server, code) if server else code
+            if language == "python":
+                command = shlex.join(["python", "-c", command])
             if command.startswith("perf_analyzer") and not shutil.which("perf_analyzer", path=PATH):
                 pytest.skip("the rest of the page needs perf_analyzer: `make clients` installs it")
             if exported := re.match(r"export (\w+)=", command):
                 name = exported[1]
                 variables[name] = _run(f'{command}; printf %s "${name}"', folder, variables)
             elif re.match(r"nereid (serve|tritonserver) ", command):
-                words = shlex.split(command.removesuffix("&").replace("0.0.0.0", "127.0.0.1"))[1:]
+                words = shlex.split(command.replace("0.0.0.0", "127.0.0.1"))[1:]
                 words += LOOPBACK * (words[0] == "tritonserver")
                 if server:
                     model = next(word for word in words if "/" in word)
@@ -42,8 +46,8 @@ def follow(page, folder, server=None):
                     server = servers.enter_context(running(folder, [NEREID, *words], **variables))
                 _wait_for_log(server, aimed_at(server, shown))
             else:
-                printed = _run(aimed_at(server, command), folder, variables)
-                assert matches(shown, printed), f"{command}\n{printed}"
+                printed = _run(command, folder, variables)
+                assert matches(shown, printed), f"{code}\n{printed}"
 
 
 def aimed_at(server, text):
