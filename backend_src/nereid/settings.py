@@ -351,6 +351,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         # Not a declared pattern, whose refusal would quote the key.
         if self.api_key is not None and not re.fullmatch(r"[!-~]{1,512}", self.api_key):
             raise StartupError("api_key: expected 1 to 512 ASCII characters, with no white space")
+        if not self.host:  # a socket would take it for every address
+            raise StartupError("host: expected an address, such as 127.0.0.1 or 0.0.0.0")
         if self.api_cert_key and not self.api_cert:
             raise StartupError("api_cert_key: it needs api_cert")
         if bool(self.triton_cert) != bool(self.triton_cert_key):

@@ -24,7 +24,7 @@ def image_bytes(image: Image) -> bytes:
     if isinstance(image, str) and image.lower().startswith(("data:", "http://", "https://")):
         return image.encode()
     if isinstance(image, str | os.PathLike):
-        return Path(image).expanduser().read_bytes()
+        return Path(os.path.expanduser(image)).read_bytes()  # noqa: PTH111 (~a.png is a name too)
     if not hasattr(image, "save"):
         raise TypeError(f"expected bytes, a path, a data URL or a Pillow image, not {type(image)}")
     return _as_png(image)

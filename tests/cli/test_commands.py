@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
+from nereid import LLM
 from nereid.cli.main import main, make_parser
-from nereid.errors import InvalidRequest
+from nereid.errors import InvalidRequest, StartupError
 from nereid.serving.update_folder import UpdateFolder
 from nereid.settings import Settings
 from support.server import ROOT
@@ -49,6 +50,11 @@ def test_a_bad_image_host_is_refused_before_the_model_loads(monkeypatch, failure
     assert "expected HOST or HOST:PORT, not 'org/model'" in line
 
 
+def test_an_empty_host_is_refused_since_it_would_mean_every_address():
+    with pytest.raises(StartupError, match=r"host: expected an address, such as 127\.0\.0\.1"):
+        Settings(host="")
+
+
 def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, failure):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
@@ -59,6 +65,13 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, failure)
 @pytest.mark.parametrize("words", [("serve", "--config"), ("generate", "Hi", "--image")])
 def test_a_tilde_that_names_no_user_is_part_of_the_files_name(failure, words):
     assert "cannot read ~no such user: No such file" in failure(*words, "~no such user")
+
+
+@pytest.mark.parametrize("setting", ["model", "chat_template", "rules"])
+@pytest.mark.parametrize("name", ["~no such user", "~no such user.gguf"])
+def test_so_it_is_for_the_models_files(tiny, setting, name):
+    with pytest.raises(StartupError, match=r"No such file|is not a folder|is missing"):
+        LLM(**{"model": str(tiny[0]), "kv_cache_tokens": 64, setting: name})
 
 
 def test_an_update_folder_may_begin_with_such_a_tilde_too(tmp_path, monkeypatch):

@@ -1,11 +1,14 @@
+import inspect
 import logging
 import os
 import shlex
 
+import huggingface_hub
 import pytest
 
 from nereid import progress
 from nereid.logs import LogWriter
+from nereid.model import hub
 from nereid.serving import triton_noise
 from nereid.serving.banner import banner
 from nereid.serving.log_relay import LogRelay
@@ -55,3 +58,13 @@ def test_the_command_to_try_reaches_the_server_and_hides_the_key():
     assert command[:2] == ["curl", "https://[::1]:9000/v1/completions"]
     assert "Authorization: Bearer $NEREID_API_KEY" in command
     assert "secret" not in "".join(lines)
+
+
+def test_a_download_is_reported_once(caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(progress, "LINE_EVERY_SECONDS", 0)
+    for title in ("Downloading bytes", "Reconstructing (incomplete total...)"):
+        assert title in inspect.getsource(huggingface_hub.snapshot_download)
+        with hub.DownloadProgress(desc=title, total=4) as bar:
+            bar.refresh()
+    assert [line.split(":")[0] for line in caplog.messages] == ["Downloading bytes"]

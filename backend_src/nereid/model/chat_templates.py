@@ -1,11 +1,10 @@
 """`--chat-template`: a template in place of the checkpoint's own."""
 
-from pathlib import Path
-
 import jinja2
 from msgspec import structs
 
 from nereid.errors import InvalidRequest, StartupError
+from nereid.settings import user_path
 from nereid.text.template import run_template
 from nereid.text.tokenizer import TokenizerData
 
@@ -19,7 +18,7 @@ def with_chat_template(data: TokenizerData, name: str) -> TokenizerData:
 
 def _read(name: str, own_names: list[str]) -> str:
     try:
-        template = Path(name).expanduser().read_text(encoding="utf-8-sig")
+        template = user_path(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as cause:
         reason = cause.strerror if isinstance(cause, OSError) else "it is not UTF-8"
         raise StartupError(

@@ -38,7 +38,7 @@ from nereid.model.weights.plan import LoadPlan, Placer
 from nereid.model.weights.policy import PlacementPolicy
 from nereid.model.weights.stored import FLOATS, StoredTensor, Weights
 from nereid.ops.interface import Ops
-from nereid.settings import Settings
+from nereid.settings import Settings, user_path
 from nereid.text.tokenizer import TokenizerData
 
 Build = Callable[[DecoderSpec, Weights, Placer, Shard], Network]
@@ -115,7 +115,7 @@ def open_checkpoint(
 
 def open_weights(path: str, like: Checkpoint) -> Weights:
     """Opens other tensors for the same model, from a folder or a single file."""
-    local = Path(path).expanduser()
+    local = user_path(path)
     with blame(path, "weights"):
         if is_gguf(path):
             header = read_header(local.name, local.with_name)
@@ -136,7 +136,7 @@ def open_weights(path: str, like: Checkpoint) -> Weights:
 
 
 def is_gguf(name: str) -> bool:
-    return name.endswith(".gguf") and not Path(name).expanduser().is_dir()
+    return name.endswith(".gguf") and not user_path(name).is_dir()
 
 
 def open_folder(folder: Folder) -> Checkpoint:

@@ -12,17 +12,27 @@ from nereid.errors import StartupError
 from nereid.model.failures import first_line
 from nereid.model.gguf.header import Header, read_header
 from nereid.progress import Progress
+from nereid.settings import user_path
+
+
+class DownloadProgress(Progress):
+    """The hub has one bar for the bytes received and one for those written. This hides the last."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        if options.get("desc", "").startswith("Reconstructing"):
+            options["disable"] = True
+        super().__init__(*arguments, **options)
 
 
 def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.is_dir():
         return path
     if path.exists() or model.startswith(("/", ".", "~")):
         raise StartupError("it is not a folder")
     # A pattern's * would match in subfolders too. Only named chat templates lie in one.
     nested = [f"*/{pattern}" for pattern in patterns if not pattern.endswith(".jinja")]
-    bar: Any = None if are_progress_bars_disabled() else Progress
+    bar: Any = None if are_progress_bars_disabled() else DownloadProgress
     with _from_hub("folder"):
         return Path(
             huggingface_hub.snapshot_download(
@@ -36,7 +46,7 @@ def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def fetch_gguf(model: str, revision: str | None) -> Header:
-    path, parts = Path(model).expanduser(), model.split("/")
+    path, parts = user_path(model), model.split("/")
     if path.exists() or model.startswith(("/", ".", "~")) or len(parts) < 3:
         return read_header(path.name, path.with_name)
 

@@ -5,7 +5,6 @@ It is built from the classes under its vLLM adapter, because that adapter import
 
 import os
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from nereid.model.failures import blame
 from nereid.model.families import PLAIN_FAMILIES
 from nereid.model.files import read_json
 from nereid.model.layers.attention import AttentionSpec
-from nereid.settings import Settings
+from nereid.settings import Settings, user_path
 
 BLOCK_SIZE = 64
 
@@ -43,7 +42,7 @@ class WholeModel:
         self._traces_prompts = self._traces and settings.graph_prompts
         self.warm_up_steps = 4 if self._traces else 2
         # It tunes itself by the last part of this name, which for a hub's snapshot is a hash.
-        is_folder = Path(settings.model).expanduser().is_dir()
+        is_folder = user_path(settings.model).is_dir()
         os.environ["HF_MODEL"] = str(checkpoint.folder.resolve()) if is_folder else settings.model
         with blame(settings.model):
             self._build(spec.context_length)

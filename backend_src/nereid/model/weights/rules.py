@@ -3,13 +3,13 @@
 import re
 import tomllib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from nereid.errors import StartupError
+from nereid.settings import user_path
 
 RulePrecision = Literal["full", "int8", "int4", "fp8"]
 Pattern = Annotated[str, Meta(min_length=1)]
@@ -53,7 +53,7 @@ def layer_of(module: str) -> int | None:
 def read_rules(path: str) -> list[PlacementRule]:
     title = f"--rules {path}"
     try:
-        text = Path(path).expanduser().read_text("utf-8-sig")
+        text = user_path(path).read_text("utf-8-sig")
         tables, rules = msgspec.convert(tomllib.loads(text), RulesFile).rule, []
         for number, table in enumerate(tables, 1):
             title = f"--rules {path}, rule {number}"

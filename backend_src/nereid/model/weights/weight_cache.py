@@ -24,6 +24,7 @@ from nereid.model.weights.fill import WeightBuffers
 from nereid.model.weights.plan import LoadPlan
 from nereid.model.weights.stored import Weights
 from nereid.progress import Progress
+from nereid.settings import user_path
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class CacheEntry:
         """The repr of `shaped_by` must have all, besides code, that the buffers depend on."""
         layout = [(buffer.dtype, buffer.shape) for buffer in buffers]
         self._key = hashlib.sha256(repr((shaped_by, layout, _code())).encode()).hexdigest()
-        self._folder, self._buffers = Path(os.path.expanduser(folder)), buffers  # noqa: PTH111 (there may be no home)
+        self._folder, self._buffers = user_path(str(folder)), buffers
         self._path = self._folder / f"{self._key}.weights"
         self._size = sum(buffer.nbytes for buffer in buffers) + CHECKSUM_BYTES
 
