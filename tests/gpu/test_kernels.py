@@ -14,7 +14,7 @@ from nereid.ops.rounding import to_bytes
 from support.tolerances import REFERENCE, check, exact, values
 
 
-def placed(ops, norm):
+def placed_norm(ops, norm):
     bias = None if norm.bias is None else ops.constant(norm.bias)
     return replace(norm, gain=ops.constant(norm.gain), bias=bias)
 
@@ -25,17 +25,17 @@ def test_norm(ops, centered, width):
     x = exact(values(3, width + 2) * 200 + 300)  # the squares overflow float16
     x[1] /= 4096  # eps matters
     norm = Norm(values(width), values(width) if centered else None, 1e-2, centered)
-    actual = ops.norm(ops.constant(x)[:, 2:], placed(ops, norm))
+    actual = ops.norm(ops.constant(x)[:, 2:], placed_norm(ops, norm))
     check(ops, actual, REFERENCE.norm(x[:, 2:], norm))
     x, residual = x[:, 2:], values(3, width)
-    actual = ops.norm(ops.constant(x), placed(ops, norm), ops.constant(residual))
+    actual = ops.norm(ops.constant(x), placed_norm(ops, norm), ops.constant(residual))
     check(ops, actual, REFERENCE.norm(x, norm, residual))
 
 
 def test_each_group_is_normed_alone(ops):
     x, residual = values(2, 3 * 20) * 2 ** (torch.arange(60) // 20), values(2, 60)
     norm = Norm(values(60), None, 1e-2, centered=False, groups=3)
-    actual = ops.norm(ops.constant(x), placed(ops, norm), ops.constant(residual))
+    actual = ops.norm(ops.constant(x), placed_norm(ops, norm), ops.constant(residual))
     check(ops, actual, REFERENCE.norm(x, norm, residual))
 
 
@@ -64,7 +64,7 @@ def test_a_gate_for_each_column_or_for_the_row(ops, activation, count):
 
 def test_a_step_may_want_no_rows(ops):
     x = ops.constant(values(0, 8))
-    assert ops.norm(x, placed(ops, Norm(values(8), None, 1e-5, False))).shape == (0, 8)
+    assert ops.norm(x, placed_norm(ops, Norm(values(8), None, 1e-5, False))).shape == (0, 8)
     assert ops.activate(x, "silu", gated=True).shape == (0, 4)
     assert ops.gate(x, x, "silu").shape == (0, 8)
 
@@ -112,7 +112,7 @@ def placed_attention(ops, attention):
     changes = {}
     for name, value in vars(attention).items():
         if isinstance(value, Norm):
-            changes[name] = placed(ops, value)
+            changes[name] = placed_norm(ops, value)
         elif torch.is_tensor(value):
             changes[name] = ops.constant(value, exact=name != "rotary")
     return replace(attention, **changes)

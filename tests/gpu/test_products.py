@@ -11,7 +11,7 @@ from nereid.ops.quantized import DOUBLED_FP4, Format, Quantized
 from nereid.ops.reference import ReferenceOps
 from nereid.ops.routing import route
 from support.quantized import random_codes
-from support.tolerances import REFERENCE, check, exact, values
+from support.tolerances import REFERENCE, check, exact, placed, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold NaN
 
@@ -156,11 +156,6 @@ def test_a_weight_for_each_head(ops, form, rows, kept):
     pair = both(ops, int8_activations=True)
     (own, matrix), x = stacks(pair, 3, 10, 32, form), values(rows, 3 * (32 + kept))
     check(ops, ops.per_head(ops.constant(x), own), pair[1].per_head(x, matrix))
-
-
-def placed(ops, routing):
-    tensors = {name: value for name, value in vars(routing).items() if torch.is_tensor(value)}
-    return replace(routing, **{name: ops.constant(tensors[name], exact=True) for name in tensors})
 
 
 V3 = Routing(3, True, torch.arange(15.0).sin().round() / 4 - 1, 5, 2, group_top=2, scale=2.5)

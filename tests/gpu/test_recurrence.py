@@ -1,7 +1,5 @@
 """Convolutions and recurrences against the reference, with states in slots that are set by hand."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,7 +8,7 @@ from nereid.engine.runners.batches import make_batch
 from nereid.engine.sequence import Segment
 from nereid.ops.interface import Convolution, Recurrence
 from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
-from support.tolerances import REFERENCE, check, exact, values
+from support.tolerances import REFERENCE, check, exact, placed, values
 
 SLOTS, PADDING = 10, 2
 
@@ -40,11 +38,6 @@ def batch_of(sequences, device, padding=0):
         spans=batch.spans.new_tensor(spans, device=device),
         state_slots=batch.spans.new_tensor(slots, device=device),
     )
-
-
-def placed(ops, layer):
-    tensors = {name: value for name, value in vars(layer).items() if torch.is_tensor(value)}
-    return replace(layer, **{name: ops.constant(tensors[name], exact=True) for name in tensors})
 
 
 def check_steps(ops, layer, steps=STEPS, first_slot=0):

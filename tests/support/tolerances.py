@@ -1,5 +1,7 @@
 """Compares an accelerator's ops with the reference in float32 on the CPU."""
 
+from dataclasses import replace
+
 import torch
 from torch.testing import assert_close
 
@@ -16,6 +18,12 @@ def values(*shape):
 
 def exact(x):
     return x.bfloat16().half().float()
+
+
+def placed(ops, layer):
+    """The layer, with its tensors on the ops' device."""
+    tensors = {name: value for name, value in vars(layer).items() if torch.is_tensor(value)}
+    return replace(layer, **{name: ops.constant(tensors[name], exact=True) for name in tensors})
 
 
 def check(ops, actual, expected, least=0):
