@@ -4,6 +4,7 @@ Equal replies prove nothing about a drafter, so these look at the drafts themsel
 """
 
 import json
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -13,6 +14,7 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 from nereid import LLM, StartupError
+from support.drafts import check_confidences, record_drafts
 from support.models import random_ids, save_tiny
 
 H, V, SHORT = 48, 323, 100
@@ -168,30 +170,17 @@ def save(folder, config, name, tensors):
     (safetensors.torch.save_file if "safetensors" in name else torch.save)(tensors, folder / name)
 
 
-def check_drafts(llm, model, logits, monkeypatch):
+def check_drafts(llm, model, logits):
     """Every node of every draft, for two requests in one batch."""
-    drafter, seen = llm._engine._speculator.auto._network, []
-    propose = drafter.propose
-
-    def spy(asks):
-        propose(asks)
-        seen.extend((list(ask.branch.tokens), ask.tree) for ask in asks)
-
-    monkeypatch.setattr(drafter, "propose", spy)
+    seen = record_drafts(llm)
     llm.generate_many(
         [random_ids(30), random_ids(7, 1)], max_tokens=7, ignore_eos=True, draft_length=40
     )
     longest = 0
     for tokens, tree in seen:
         hidden = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
-        paths, shares = {-1: []}, {}
-        for node, (parent, token) in enumerate(zip(tree.parents, tree.tokens, strict=True)):
-            paths[node] = [*paths[parent], token]
-            if parent not in shares:
-                values, ids = logits([h[0] for h in hidden], tokens, paths[parent]).topk(50)
-                shares[parent] = dict(zip(ids.tolist(), values.softmax(0).tolist(), strict=True))
-            assert tree.confidences[node] == pytest.approx(shares[parent][token], abs=2e-3)
-            longest = max(longest, len(paths[node]))
+        logits_after = partial(logits, [layer[0] for layer in hidden], tokens)
+        longest = max(longest, check_confidences(tree, logits_after, abs=2e-3))
     assert longest >= 3
 
 
@@ -203,26 +192,24 @@ def check_drafts(llm, model, logits, monkeypatch):
         *((eagle, v) for v in ("first", "third", "speculators", "specforge")),
     ],
 )
-def test_the_drafts_are_those_of_the_published_network(
-    tmp_path, target, monkeypatch, kind, variant
-):
+def test_the_drafts_are_those_of_the_published_network(tmp_path, target, kind, variant):
     torch.manual_seed(1)
     *files, logits = kind(target[1], variant)
     save(tmp_path, *files)
     kernels = "reference" if variant in ("legacy", "sum", "third") else "auto"
     settings = {"speculation": kind.__name__, "draft_model": str(tmp_path), "kernels": kernels}
     llm = LLM(str(target[0]), kv_cache_tokens=512, max_prefill_tokens=12, **settings)
-    check_drafts(llm, target[1], logits, monkeypatch)
+    check_drafts(llm, target[1], logits)
 
 
-def test_the_drafts_of_a_small_model_are_its_own_greedy_tokens(tmp_path, target, monkeypatch):
+def test_the_drafts_of_a_small_model_are_its_own_greedy_tokens(tmp_path, target):
     small = save_tiny(tmp_path, num_hidden_layers=7)
     llm = LLM(str(target[0]), kv_cache_tokens=512, speculation="draft", draft_model=str(tmp_path))
 
     def logits(states, tokens, path):
         return small(torch.tensor([tokens + path])).logits[0, -1]
 
-    check_drafts(llm, target[1], logits, monkeypatch)
+    check_drafts(llm, target[1], logits)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from nereid import LLM, InvalidRequest, StartupError
+from support.drafts import check_confidences, record_drafts
 from support.models import greedy, random_ids, save_tiny
 from support.mtp import add_mtp, mtp_logits
 from support.traffic import assert_alike, mixed_requests
@@ -38,32 +39,19 @@ class Drafts:
     def __init__(self, folder, model, layer, **settings):
         settings = {"kv_cache_tokens": 512, "max_prefill_tokens": 20} | settings
         self.llm = LLM(str(folder), speculation="mtp", **settings)
-        self.model, self.layer, self._seen = model, layer, []
-        drafter = self.llm._engine._speculator.auto._network
-        propose, seen = drafter.propose, self._seen
-
-        def spy(asks):
-            propose(asks)
-            seen.extend((list(ask.branch.tokens), ask.tree) for ask in asks if ask.tree)
-
-        drafter.propose = spy
+        self.model, self.layer, self._seen = model, layer, record_drafts(self.llm)
 
     def check(self, prompts, first_entry=0, **options):
         """Compares the confidence of every node of every draft, and gives the replies."""
         self._seen.clear()
         replies = self.llm.generate_many(prompts, **DRAFTING | options)
-        depths = []
-        for tokens, tree in self._seen:
-            logits = mtp_logits(self.model, self.layer, tokens, first_entry)
-            paths, shares = {-1: []}, {}
-            for node, (parent, token) in enumerate(zip(tree.parents, tree.tokens, strict=True)):
-                paths[node] = [*paths[parent], token]
-                if parent not in shares:
-                    values, ids = logits(paths[parent]).topk(50)
-                    shares[parent] = dict(zip(ids.tolist(), values.softmax(0), strict=True))
-                wanted = float(shares[parent][token])
-                assert tree.confidences[node] == pytest.approx(wanted, rel=1e-3)
-                depths.append(len(paths[node]))
+        depths = [
+            check_confidences(
+                tree, mtp_logits(self.model, self.layer, tokens, first_entry), rel=1e-3
+            )
+            for tokens, tree in self._seen
+            if tree
+        ]
         assert max(depths) >= 2
         return replies
 

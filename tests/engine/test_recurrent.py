@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nereid import LLM, StartupError
+from support.drafts import record_drafts
 from support.logits import all_logits, make_engine, spoil
 from support.models import greedy, random_ids, save_tiny
 from support.traffic import assert_alike, mixed_requests, read_trace
@@ -204,25 +205,18 @@ def test_no_snapshot_survives_an_update(family, saved, tmp_path):
 @pytest.mark.parametrize(
     ("target", "ops"), [("qwen3_5_text", "cpu"), ("qwen3_5_text", "static"), ("llama", "cpu")]
 )
-def test_a_hybrid_drafts_its_own_greedy_tokens(target, ops, saved, replies_alone, monkeypatch):
+def test_a_hybrid_drafts_its_own_greedy_tokens(target, ops, saved, replies_alone):
     folder, small = saved("qwen3_5_text")
     settings = CRAMPED | OPS[ops] | {"draft_model": folder, "speculation": "draft"}
-    llm, seen = LLM(saved(target)[0], **settings), []
+    llm = LLM(saved(target)[0], **settings)
     assert_alike(llm.generate_many(TRAFFIC), replies_alone(target))
 
-    drafter = llm._engine._speculator.auto._network
-    propose = drafter.propose
-
-    def spy(asks):
-        propose(asks)
-        seen.extend((list(ask.branch.tokens), ask.tree.tokens) for ask in asks)
-
-    monkeypatch.setattr(drafter, "propose", spy)
+    seen = record_drafts(llm)
     llm.generate_many([random_ids(30), random_ids(3, 1)], max_tokens=12, ignore_eos=True)
-    assert max(len(draft) for _, draft in seen) == 4
-    for tokens, draft in seen:
-        best = small(torch.tensor([tokens + draft])).logits[0].argmax(1)
-        assert draft == best[len(tokens) - 1 : -1].tolist()
+    assert max(len(tree.tokens) for _, tree in seen) == 4
+    for tokens, tree in seen:
+        best = small(torch.tensor([tokens + tree.tokens])).logits[0].argmax(1)
+        assert tree.tokens == best[len(tokens) - 1 : -1].tolist()
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

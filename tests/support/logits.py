@@ -6,14 +6,14 @@ import numpy as np
 from torch.utils._pytree import tree_leaves
 
 from nereid.engine.pages import GONE
-from nereid.engine.sequence import Segment
+from nereid.engine.sequence import Segment, chain_state_slots
 from nereid.engine.startup import start_engine
 from nereid.model.checkpoint import open_checkpoint
 from nereid.model.decoder import build_decoder
 from nereid.model.shard import WHOLE
 from nereid.model.weights.fill import DirectFill
 from nereid.ops.interface import PAGE_SIZE
-from nereid.ops.state_slots import NO_SLOT, ZERO_STATE
+from nereid.ops.state_slots import ZERO_STATE
 from nereid.settings import Settings
 
 
@@ -52,8 +52,8 @@ def all_logits(runner, sequences, chunks):
                 first, *more = tables[index]
                 segments[index] = Segment(first, done, new, len(new), more_pages=more)
                 if runner.state_count:
-                    between = [NO_SLOT] * (2 * len(new) - 2)
-                    segments[index].state_slots = [index if done else ZERO_STATE, *between, index]
+                    read = index if done else ZERO_STATE
+                    segments[index].state_slots = chain_state_slots(len(new), read, index)
         if not segments:
             break
         runner.submit(list(segments.values()))
