@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+UPGRADE_ADVICE = f"upgrade transformers from {transformers.__version__}"
 
 
 def load_tokenizer(copies: Path, config: Any) -> Any:

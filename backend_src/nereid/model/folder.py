@@ -13,7 +13,7 @@ from typing import Any
 import transformers
 
 from nereid.errors import StartupError
-from nereid.model.compat import load_tokenizer, special_tokens
+from nereid.model.compat import UPGRADE_ADVICE, load_tokenizer, special_tokens
 from nereid.model.families import FAMILIES
 from nereid.model.families.configs import make_config
 from nereid.model.files import list_file_tensors, read_json
@@ -71,11 +71,15 @@ class Folder:
             config.name_or_path = self.path  # where the model's code will be looked for
             return config
         if kind not in transformers.CONFIG_MAPPING:
-            hint = "; its own code runs only with --trust-remote-code" if has_code else ""
-            raise StartupError(f"transformers lacks the architecture {kind!r} in config.json{hint}")
+            lack = f"transformers lacks the architecture {kind!r} in config.json"
+            if has_code and kind not in FAMILIES:
+                raise StartupError(f"{lack}; its own code runs only with --trust-remote-code")
+            raise StartupError(f"{lack}; if it is a new one, {UPGRADE_ADVICE}")
         values.pop("auto_map", None)
         try:
             return make_config(kind, values)
+        except StartupError:
+            raise
         except Exception as cause:
             raise StartupError(f"config.json is not valid: {cause}") from cause
 

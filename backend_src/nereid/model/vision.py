@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from nereid.errors import StartupError
+from nereid.model.compat import UPGRADE_ADVICE
 from nereid.model.spec import ImageSpec
 from nereid.model.weights.stored import StoredTensor, Weights
 from nereid.text.image_layouts import ImageLayout
@@ -25,6 +26,9 @@ class Vision(ABC):
     module_names: ClassVar[tuple[str, ...]]  # as the checkpoint has them
 
     def __init__(self, config: Any, processor_values: dict[str, Any]) -> None:
+        # Older versions lack this class, and with torchvision would fail later, on the tower.
+        if not hasattr(transformers, self.processor_class + "Pil"):
+            raise StartupError(f"for this model's image processor, {UPGRADE_ADVICE}")
         # As transformers chooses. The two kinds differ a little in how they scale an image.
         kind = "" if transformers.utils.is_torchvision_available() else "Pil"
         processor = getattr(transformers, self.processor_class + kind)

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nereid.errors import StartupError
-from nereid.model.compat import IS_TRANSFORMERS_4
+from nereid.model.compat import IS_TRANSFORMERS_4, UPGRADE_ADVICE
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 # Models that also read images or sound, and the type of their text model unless they name one.
@@ -32,6 +32,8 @@ ANY_TEXT_MODEL = ("mistral3", "idefics3", "smolvlm")
 
 def make_config(model_type: str, values: dict[str, Any]) -> Any:
     """Makes transformers' config from a config.json, with `dtype` and `rope_parameters` set."""
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise StartupError(f"transformers lacks the architecture {model_type!r}; {UPGRADE_ADVICE}")
     if model_type in WRAPPERS:
         return _with_text_config(model_type, values)
     if model_type == "gemma3_text" and "type" in (scaling := values.get("rope_scaling") or {}):
@@ -40,12 +42,16 @@ def make_config(model_type: str, values: dict[str, Any]) -> Any:
     if model_type == "mixtral" and not values.get("head_dim"):
         # Left as None, it would fail with most rope scalings.
         values = values | {"head_dim": values["hidden_size"] // values["num_attention_heads"]}
+    # Recent versions save these under new names, but every version reads the old ones.
+    if model_type in ("qwen3_moe", "qwen3_vl_moe_text"):
+        values = {"num_experts" if k == "num_local_experts" else k: v for k, v in values.items()}
+    if model_type == "granitemoehybrid" and (layers := values.get("layer_types")):
+        old_names = {"linear_attention": "mamba", "full_attention": "attention"}
+        values = values | {"layer_types": [old_names.get(name, name) for name in layers]}
     if not IS_TRANSFORMERS_4:
         return transformers.AutoConfig.for_model(model_type, **values)
     given = values.get("rope_scaling") or values.get("rope_parameters") or {}
     rest = {k: v for k, v in values.items() if k not in ("rope_scaling", "rope_parameters")}
-    if model_type == "qwen3_moe" and "num_local_experts" in rest:
-        rest["num_experts"] = rest.pop("num_local_experts")
     config = transformers.AutoConfig.for_model(model_type, **rest)
     dtype = values.get("dtype") or values.get("torch_dtype")
     config.dtype = dtype and getattr(torch, dtype)
@@ -60,7 +66,7 @@ def make_config(model_type: str, values: dict[str, Any]) -> Any:
     elif hasattr(config, "rope_local_base_freq") or any(
         isinstance(v, dict) for v in given.values()
     ):
-        raise StartupError("a rope for each kind of layer needs transformers 5")
+        raise StartupError(f"for a rope for each kind of layer, {UPGRADE_ADVICE}")
     elif hasattr(config, "rope_theta"):
         config.rope_parameters = _whole_rope(config, config.rope_theta, given)
     return config

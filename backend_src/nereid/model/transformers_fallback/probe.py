@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from nereid.errors import StartupError
-from nereid.model.compat import IS_TRANSFORMERS_4
+from nereid.model.compat import IS_TRANSFORMERS_4, UPGRADE_ADVICE
 from nereid.model.families.configs import ORIGINAL_LENGTH
 from nereid.model.layers.attention import AttentionSpec
 from nereid.model.layers.block import BlockSpec, LayerSpec
@@ -47,7 +47,7 @@ class ModelProbe:
 
 def probe_model(config: Any, trust_remote_code: bool) -> ModelProbe:
     if IS_TRANSFORMERS_4:
-        raise StartupError("that needs transformers 5")
+        raise StartupError(f"that needs version 5, so {UPGRADE_ADVICE}")
     register_hooks()
     text = config.get_text_config()
     kinds = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
