@@ -6,7 +6,7 @@ import pytest
 
 from nereid import LLM, InvalidRequest
 from nereid.engine.search import grammar
-from support.models import greedy, random_ids
+from support.models import greedy, random_ids, save_tiny
 
 PROMPT = random_ids(20)
 SCHEMA = {
@@ -130,3 +130,14 @@ def test_a_slow_guide_holds_up_nobody_and_is_refused_in_the_end(tiny, monkeypatc
         list(outputs)
     release.set()
     assert llm._engine.stats().kv_pages_used == 0
+
+
+@pytest.mark.parametrize("vocab_size", [288, 300, 400])
+@pytest.mark.parametrize("shapes", ["dynamic", "static"])
+def test_a_model_may_have_fewer_tokens_than_its_tokenizer_or_more(tmp_path, vocab_size, shapes):
+    """The tokenizer has 320, and "he" and "in" are among its last."""
+    save_tiny(tmp_path, vocab_size=vocab_size)
+    llm = LLM(str(tmp_path), kv_cache_tokens=256, shapes=shapes, warmup_seconds=0)
+    options = guided("regex", "(he|in){4}") | {"temperature": 5, "num_return_sequences": 4}
+    reply = llm.generate([5, 6, 7], seed=0, **options)
+    assert all(re.fullmatch("(he|in){4}", each.text) for each in (reply, *reply.others))

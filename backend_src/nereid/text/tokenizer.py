@@ -105,6 +105,10 @@ class Tokenizer:
             self._bytes[token] = self._find_bytes(token)
         return self._bytes[token]
 
+    def size(self) -> int:
+        """One more than the highest id, which need not be the model's `vocab_size`."""
+        return int(max(self._backend.get_vocab().values())) + 1
+
     def token_name(self, token: int) -> bytes:
         """How a special token is written. Empty for an id that only the model has."""
         return str(self._backend.id_to_token(token) or "").encode()

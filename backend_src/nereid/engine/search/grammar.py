@@ -17,11 +17,11 @@ from llguidance import LLMatcher
 
 from nereid.engine.search.guide_trials import MAX_MEMORY_BYTES, STACK_BYTES, GuideTrials
 from nereid.engine.search.guides import allowed_tokens, compile_guide, refusal
-from nereid.engine.search.token_masks import TokenMask, excluding
+from nereid.engine.search.token_masks import TokenMask, excluding, first_tokens
 from nereid.errors import InvalidRequest
 from nereid.logs import as_request_error
 from nereid.options import Options
-from nereid.text.tokenizer import TokenizerData
+from nereid.text.tokenizer import Tokenizer
 
 # What a step may spend waiting for all its masks. Most take a fraction of a millisecond.
 PATIENCE_SECONDS, PATIENCE_SHARE = 0.002, 0.2
@@ -39,21 +39,23 @@ class GrammarMask:
 
 
 class Grammars:
-    def __init__(
-        self, tokenizer: TokenizerData | None, vocab_size: int, eos_ids: list[int]
-    ) -> None:
-        self.eos_ids, self.mask_words = eos_ids, -(-vocab_size // 32)
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: list[int]) -> None:
+        self.eos_ids = eos_ids
+        # The request decides which tokens may end its reply, so no mask allows an EOS token.
+        self.maskable = excluding(first_tokens(vocab_size), eos_ids)
         self.patience = PATIENCE_SECONDS
         # The pools are separate, so that a flood of new grammars does not delay running ones.
         self.compiling, self.masking = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
         self.compiling_slowly = ThreadPoolExecutor(1)
         self._obstacle = "" if tokenizer and eos_ids else "it has no tokenizer or no EOS token"
         if tokenizer and eos_ids:
-            trials = GuideTrials(tokenizer.definition, vocab_size, eos_ids)
+            # Either may be the larger: Gemma 3 1B's tokenizer has a token that the model lacks.
+            definition, size = tokenizer.data.definition, max(vocab_size, tokenizer.size())
+            trials = GuideTrials(definition, size, eos_ids)
             self._trial = lru_cache(REMEMBERED_GUIDES)(trials.run)
             try:
                 # Building this holds the GIL, so doing it on first use would pause every stream.
-                self._tokenizer = llguidance.LLTokenizer(tokenizer.definition, vocab_size, eos_ids)
+                self._tokenizer = llguidance.LLTokenizer(definition, size, eos_ids)
             except ValueError as cause:
                 self._obstacle = str(cause)
 
@@ -154,7 +156,6 @@ class Constraint:
     def _work(self, reach: Callable[[], LLMatcher]) -> GrammarMask:
         self._started = time.monotonic()
         self._matcher = matcher = reach()
-        # llguidance has a spare bit, and so a word more if the vocabulary fills the last.
-        bits = np.frombuffer(allowed_tokens(matcher), np.int32, self._grammars.mask_words)
-        allowed = excluding(bits, self.eos_ids)  # the request decides which tokens may end it
+        maskable = self._grammars.maskable
+        allowed = np.frombuffer(allowed_tokens(matcher), np.int32, len(maskable)) & maskable
         return GrammarMask(allowed, matcher.is_accepting(), must_end=not allowed.any())

@@ -10,6 +10,11 @@ from nereid.engine.search.rows import Row
 TokenMask = NDArray[np.int32]  # a bit for each token, lowest first
 
 
+def first_tokens(count: int) -> TokenMask:
+    bits = np.arange(-(-count // 32) * 32) < count
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
 def including(mask: TokenMask, ids: Iterable[int]) -> TokenMask:
     octets = bytearray(mask.data)
     for token in ids:
