@@ -61,7 +61,7 @@ class ThinkingBudget:
         self.eos_ids = grammars.eos_ids
         self._budget, self._thought, self._guide = budget, thought, guide
         self._tokenizer = tokenizer
-        everything = np.full(grammars.mask_words, -1, np.int32)
+        everything = np.full_like(grammars.maskable, -1)
         self._free = GrammarMask(everything, may_end=True, must_end=False)
 
     def is_ready(self) -> bool:
