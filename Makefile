@@ -7,7 +7,7 @@ QUESTION ?= In two sentences, why is the sea salty?
 # Without bytecode, each process that a test starts spends half of its time compiling imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install lint test test-fast test-long test-all bench lora host neighbours soak fuzz clients fleet gpu arm generated
+.PHONY: run install lint test test-fast test-long test-all bench lora host neighbours soak fuzz clients fleet oldest gpu arm generated
 
 # Flags go in ARGS, or in NEREID_* variables: make run ARGS="--http-port 8080"
 run: $(INSTALLED)
@@ -41,8 +41,8 @@ test-all: test
 
 # Quick tests, which start no server.
 test-fast: $(INSTALLED)
-	$(BIN)/pytest tests/test_*.py tests/cli tests/serving tests/engine/test_scheduler.py \
-		tests/engine/test_budget.py tests/engine/test_text.py $(ARGS)
+	$(BIN)/pytest -m "not long" tests/test_generated.py tests/test_manual_text.py tests/cli \
+		tests/serving tests/text tests/engine/test_scheduler.py tests/engine/test_budget.py $(ARGS)
 
 # ARGS="llama.cpp=http://127.0.0.1:8080" adds a peer. See ARGS=--help.
 bench: $(INSTALLED)
@@ -85,10 +85,18 @@ fleet: $(INSTALLED) .fleet/installed
 	PYTHON=$(PYTHON) tests/fleet/install
 	touch $@
 
+# The server with exactly the lower bounds in pyproject.toml. Its torch takes 5 GB.
+oldest: $(INSTALLED) .oldest/installed
+	$(BIN)/pytest tests/oldest $(ARGS)
+
+.oldest/installed: tests/oldest/install pyproject.toml
+	PYTHON=$(PYTHON) tests/oldest/install
+	touch $@
+
 # The NEON kernels under QEMU. Needs Debian's gcc-aarch64-linux-gnu and qemu-user.
 arm: $(INSTALLED)
 	aarch64-linux-gnu-gcc --version && qemu-aarch64 --version
-	$(BIN)/pytest tests/engine/test_ops.py tests/engine/test_instruction_sets.py -k neon $(ARGS)
+	$(BIN)/pytest tests/ops/test_ops.py tests/ops/test_instruction_sets.py -k neon $(ARGS)
 
 # Installs nothing. Without a .venv it uses the packages that $(PYTHON) already has.
 gpu: export PYTHONPATH := $(CURDIR)/backend_src:$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))

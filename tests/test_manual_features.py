@@ -85,9 +85,6 @@ class Sample:
             self.model = save_tiny_vision(folder, family).model
         else:
             self.model = save_tiny(folder, family)
-        if family.startswith("qwen"):  # its tokenizer adds a token, which a grammar needs a row for
-            self.model.resize_token_embeddings(pad_to_multiple_of=16, mean_resizing=False)
-            self.model.save_pretrained(folder)
         if open_checkpoint(str(folder)).spec.mtp:
             add_mtp(folder, self.model)
 

@@ -50,7 +50,8 @@ def _vllm_flags() -> str:
 
 
 def _tensors() -> str:
-    prompt = [tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS, *tensors.PROMPT_OPTIONS]
+    prompt = [tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_IDS, tensors.IMAGES]
+    prompt += tensors.PROMPT_OPTIONS
     general = {tensor.name for tensor in tensors.PARAMETERS}
     own = [tensor for tensor in tensors.EMBEDDING_OPTIONS if tensor.name not in general]
     shared = ", ".join(f"`{x.name}`" for x in tensors.EMBEDDING_OPTIONS if x.name in general)

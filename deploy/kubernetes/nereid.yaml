@@ -1,5 +1,5 @@
 # An example that has not been run on a cluster. A test checks that its ports, paths, flags and
-# metric exist. See docs/operation.md.
+# metric exist. See docs/production.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

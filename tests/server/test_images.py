@@ -272,5 +272,4 @@ def test_a_list_of_hosts_is_checked(hosts):
 
 
 def test_the_guide_prints_what_it_shows(server, tmp_path):
-    IMAGES["red"].save(tmp_path / "circle.png")
     follow("docs/images.md", tmp_path, server)
