@@ -19,7 +19,7 @@ class ConfigEntry(NamedTuple):
 
 
 class _TextLoader(yaml.BaseLoader):  # type: ignore[misc]
-    """Keeps every value but a null as text. Others make `off` false, and a revision a number."""
+    """Keeps all but nulls as text. YAML's types would make `off` false, and a revision a number."""
 
     def construct_scalar(self, node: yaml.ScalarNode) -> str | None:
         return None if not node.style and node.value in _NULLS else str(node.value)

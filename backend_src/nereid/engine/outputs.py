@@ -24,7 +24,7 @@ class Details(Struct, array_like=True):
 
 
 class Output(Struct, array_like=True):
-    """Progress in one of a request's sequences. Its last output has details or an error."""
+    """Progress in one of a request's sequences. A request's last one has details or an error."""
 
     request_id: str
     index: int = 0

@@ -107,7 +107,7 @@ class RequestValidator:
         return sys.maxsize
 
     def _check_prompt(self, prompt: list[int], replies: int | None) -> int:
-        """Gives the length limit, under which `replies` more tokens must fit, if it is not None."""
+        """Gives the length limit. Unless `replies` is None, that many tokens more must also fit."""
         if not prompt:
             raise InvalidRequest("the prompt is empty: it needs at least 1 token")
         limit, what = min((self.context_length, "context"), (self.pool_tokens, "KV pool"))

@@ -7,7 +7,7 @@ from nereid.model.shard import scaled
 
 
 class Cut(NamedTuple):
-    """An axis of a weight, and the ranges of it that are kept, in order. Inputs keep one."""
+    """An axis of a weight, and its kept ranges, in order. An axis of inputs keeps one range."""
 
     size: int
     kept: list[range]

@@ -52,15 +52,15 @@ class StaticOps(ReferenceOps):
     def experts(
         self, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
-        """Rows are seated in tiles, each of one expert. At worst half the seats stay empty."""
+        """Sorts rows into tiles, each of one expert. At worst half of their rows are padding."""
         if not len(x):
             return x
         ids, shares = route(logits, experts.routing)
         first = experts.mlp_in
         size = -(-ids.numel() // first.count)
-        seats, owners = self._seat(ids.flatten(), first.count, size)
+        tile_rows, owners = self._assign_tiles(ids.flatten(), first.count, size)
         tiles = x.new_zeros(len(owners) * size, x.shape[1])
-        tiles.index_copy_(0, seats, x[:, None].expand(*ids.shape, -1).flatten(0, 1))
+        tiles.index_copy_(0, tile_rows, x[:, None].expand(*ids.shape, -1).flatten(0, 1))
         tiles = tiles.view(len(owners), size, -1)
 
         step = max(1, GATHERED_WEIGHTS // (first.outputs * first.inputs))
@@ -68,18 +68,18 @@ class StaticOps(ReferenceOps):
             self.expert_mlp(rows, experts, own)
             for rows, own in zip(torch.split(tiles, step), torch.split(owners, step), strict=True)
         ]
-        chosen = torch.cat(results).flatten(0, 1).index_select(0, seats).view(*ids.shape, -1)
+        chosen = torch.cat(results).flatten(0, 1).index_select(0, tile_rows).view(*ids.shape, -1)
         total = (chosen * shares[..., None]).sum(1).to(x.dtype)
         return total if residual is None else residual + total
 
-    def _seat(self, ids: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
-        """A seat for each choice of an expert, and each tile's expert."""
+    def _assign_tiles(self, ids: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
+        """The row in the tiles for each choice of an expert, and each tile's expert."""
         so_far = (ids[:, None] == self._range(count)).cumsum(0, dtype=torch.int32)
         needed = (so_far[-1] + size - 1) // size
         ends = needed.cumsum(0, dtype=torch.int32)
-        seats = ((ends - needed) * size + so_far - 1).gather(1, ids[:, None])[:, 0]
+        tile_rows = ((ends - needed) * size + so_far - 1).gather(1, ids[:, None])[:, 0]
         most = (len(ids) + count * (size - 1)) // size
-        return seats.long(), (ends <= self._range(most)[:, None]).sum(1).clamp(max=count - 1)
+        return tile_rows.long(), (ends <= self._range(most)[:, None]).sum(1).clamp(max=count - 1)
 
     def add_low_rank(self, product: Tensor, x: Tensor, low_rank: LowRank, slots: Tensor) -> Tensor:
         """Gathering weights for many rows costs more than taking each row through every slot."""
