@@ -34,8 +34,13 @@ def _settings() -> str:
 
 
 def _flags(fields: list[Field]) -> str:
-    rows = [[f"`{flag_for(x.name)}`", _default(x), _meaning(x.description, x)] for x in fields]
+    rows = [[f"`{flag_for(x.name)}`", _default(x), _flag_meaning(x)] for x in fields]
     return _table(["flag", "default", "meaning"], rows)
+
+
+def _flag_meaning(field: Field) -> str:
+    is_obvious = _range(field.type) in ("0 or more", "1 or more", "over 0")  # of a count or a time
+    return _meaning(field.description, None if is_obvious else field)
 
 
 def _vllm_flags() -> str:

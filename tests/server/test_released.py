@@ -1,17 +1,14 @@
-"""A released commit's client and model repository, against today's server."""
+"""A released commit's client, commands and model repository, against today's server."""
 
-import io
 import json
-import subprocess
-import sys
-import tarfile
 
 import pytest
 
+from support.commands import nereid
 from support.models import greedy, random_ids, sentencepiece_style_tokenizer, user
-from support.server import NEREID, ROOT, clean_environment, running
+from support.releases import RELEASES, run_released, unpack
+from support.server import NEREID, running
 
-RELEASES = ["e24e71e"]
 PROMPT = random_ids(40)
 # As a user wrote it then. It runs in a process of its own, which has only that release's client.
 PROGRAM = """
@@ -41,30 +38,43 @@ print(json.dumps(found))
 """
 
 
-@pytest.mark.parametrize("commit", RELEASES)
-def test_its_client_and_its_copy_of_the_repository_still_work(commit, tiny, tmp_path):
-    command = ["git", "-C", ROOT, "archive", commit, "client", "model_repository"]
-    archive = subprocess.run(command, capture_output=True, timeout=60)
-    if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {commit}")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path, filter="data")
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    unpack(request.param, folder)
+    return folder
 
-    (folder, model), tokenizer = tiny, sentencepiece_style_tokenizer()
+
+@pytest.fixture(scope="module")
+def server(release, tiny):
     loopback = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
-    command = [NEREID, "tritonserver", "--model-repository", tmp_path / "model_repository"]
-    with running(tmp_path, [*command, *loopback], NEREID_MODEL=str(folder)) as server:
-        printed = subprocess.check_output(
-            [sys.executable, "-c", PROGRAM, server.url, json.dumps(PROMPT)],
-            env=clean_environment(PYTHONPATH=str(tmp_path / "client")),
-            timeout=300,
-        )
-    found = json.loads(printed)
+    command = [NEREID, "tritonserver", "--model-repository", release / "model_repository"]
+    with running(release, [*command, *loopback], NEREID_MODEL=str(tiny[0])) as started:
+        yield started
+
+
+def test_its_client_and_its_copy_of_the_repository_still_work(release, server, tiny):
+    model, tokenizer = tiny[1], sentencepiece_style_tokenizer()
+    found = json.loads(run_released(release, PROGRAM, server.url, json.dumps(PROMPT)))
     turn = tokenizer.apply_chat_template(
         user("the sea"), add_generation_prompt=True, return_dict=False
     )
-    assert found["client"].startswith(str(tmp_path))
+    assert found["client"].startswith(str(release))
     assert found["whole"] == found["streamed"] == greedy(model, PROMPT, 9)
     assert found["turn"] == greedy(model, turn, 9)
     assert (found["embedding"], found["vocabulary"]) == (model.config.hidden_size, len(tokenizer))
     assert "temperature" in found["refusal"]
+
+
+def test_a_batch_that_it_began_is_finished(release, server, tmp_path):
+    prompts, results = tmp_path / "prompts.txt", tmp_path / "results.jsonl"
+    prompts.write_text("the sea\na ship\nthe tide\n")
+    words = ["generate", f"--url={server.url}", f"--input={prompts}", f"--output={results}"]
+    words += ["--raw", "--max-tokens=5", "--stop-words=zz"]
+    run_released(release, "from nereid.cli.main import main; exit(main())", *words)
+    whole = results.read_bytes()
+    assert whole.count(b'"token_ids"') == 3
+    results.write_bytes(whole[:-20])  # as if it had been killed
+
+    status, _, errors = nereid(*words)
+    assert (status, results.read_bytes()) == (0, whole), errors

@@ -1,4 +1,9 @@
-"""Sends the traffic in stages, kills three parts, brings heavy neighbours, and keeps the books."""
+"""Sends the traffic in stages, kills three parts, brings heavy neighbours, and keeps the books.
+
+It passes if every request ends once, with transformers' text or a clear error; a valid one fails
+only between a kill and readiness; nothing else restarts; and nothing is left at rest. Over its last
+third Nereid's processes may grow by 8 MiB, shared memory by 2, and Triton by 8 and 1 KiB a request.
+"""
 
 import asyncio
 import math

@@ -16,7 +16,7 @@ SERVER = Path(__file__).parent / "kernel_server.c"
 EMULATED_HEADERS = Path(__file__).parent / "emulated"
 X86_SETS = ["amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2"]
 INSTRUCTION_SETS = [*X86_SETS, "neon", "portable"]
-# How the sets multiply, as CONTRIBUTING.md says.
+# How the sets multiply, as nereid.ops.cpu says.
 IN_BFLOAT16 = {"amx", "avx512bf16"}
 IN_SHORTS = {"avx512vnni", "avx512", "avxvnni", "avx2"}
 WITHOUT_FULL_BYTES = {"avx512", "avx2"}

@@ -1,4 +1,9 @@
-"""Repacked weights on disk. docs/weights.md describes the files."""
+"""Repacked weights on disk.
+
+A rank's file, KEY.weights, holds its buffers end to end, then a little-endian CRC-32 of the key and
+those bytes. The key is a SHA-256 of the checkpoint's files' identities and times, the rank, each
+matrix's format, and the versions of the code.
+"""
 
 import hashlib
 import logging
