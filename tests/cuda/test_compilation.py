@@ -24,6 +24,8 @@ from nereid.ops.quantize import format_for
 from nereid.ops.quantized import DOUBLED_FP4, Format
 from nereid.settings import Settings
 
+pytestmark = pytest.mark.long
+
 triton = pytest.importorskip("triton")
 
 META = torch.device("meta")

@@ -88,6 +88,7 @@ def test_the_stand_in_copies_what_the_bridge_would(install, write, is_copied):
     assert card.copied == [pool.shape] * is_copied
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -20,6 +20,8 @@ from nereid_client import Client
 from support.models import PASSAGE, SMOL, greedy, save_tiny, sentencepiece_style_tokenizer, user
 from support.server import running
 
+pytestmark = pytest.mark.long
+
 PINS = ["transformers==4.55.4", "tokenizers==0.21.4", "huggingface-hub==0.36.2"]
 PINS += ["requests", "urllib3", "charset-normalizer"]
 

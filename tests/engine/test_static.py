@@ -50,6 +50,7 @@ def a_mixed_step():
     ]
 
 
+@pytest.mark.long
 def test_mixed_traffic_gives_the_dynamic_replies_and_nothing_is_compiled_again(tiny, monkeypatch):
     requests = mixed_requests(200)
     expected = LLM(str(tiny[0])).generate_many(requests)

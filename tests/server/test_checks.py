@@ -54,6 +54,7 @@ def test_a_broken_kernel_is_caught_and_the_server_answers_correctly(tiny, tmp_pa
         assert re.search(r"linear \(.*\) failed its check: it is wrong by", server.log)
 
 
+@pytest.mark.long
 def test_check_writes_a_report_and_needs_no_network(tiny, tmp_path):
     file = tmp_path / "report.txt"
     flags = "--output", file, "--model", tiny[0]
@@ -74,6 +75,7 @@ def test_check_writes_a_report_and_needs_no_network(tiny, tmp_path):
     assert all(f"  {op} (" in report for op in ("recur", "experts", "per_head"))
 
 
+@pytest.mark.long
 def test_check_fails_on_a_broken_kernel(tmp_path, broken):
     status, out, _ = nereid("check", "--output", tmp_path / "report.txt", **broken)
     assert status == 1
@@ -86,6 +88,7 @@ def test_check_says_at_once_that_it_cannot_write(tmp_path):
     assert "cannot write" in error
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", ["auto", "cuda", "cpu"])
 def test_check_fails_and_says_why_if_the_gpu_cannot_be_used(monkeypatch, tmp_path, device):
     (tmp_path / "nvidia0").touch()

@@ -8,6 +8,8 @@ from support.models import PASSAGE, greedy, random_ids, save_tiny, user
 from support.mtp import add_mtp
 from support.server import serving, wait_until
 
+pytestmark = pytest.mark.long
+
 FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma4", "gpt_oss", "lfm2"]
 FAMILIES += ["granitemoehybrid", "nemotron_h", "glm4_moe", "mistral3"]
 # The longest prompt and its reply fill the pool.

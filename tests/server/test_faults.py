@@ -17,6 +17,8 @@ from nereid_client import AsyncClient, Client, InvalidRequest, NereidError, Unav
 from support.models import user
 from support.server import ENDLESS, RawStream, is_alive, serving, wait_until
 
+pytestmark = pytest.mark.long
+
 FOREVER = {"ignore_eos": True}
 INDEX = "/v2/repository/index"
 HANGS = (

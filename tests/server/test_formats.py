@@ -17,6 +17,8 @@ from support.models import (
 from support.published import copy_of, truth_of
 from support.server import serving
 
+pytestmark = pytest.mark.long
+
 PROMPT = random_ids(40)
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "return_log_probs": True}
 

@@ -270,6 +270,7 @@ def test_an_update_whose_client_leaves_is_dropped(client, checkpoints):
     checkpoints.check_served(client)
 
 
+@pytest.mark.long
 def test_an_engine_comes_back_on_the_new_weights_or_not_at_all(server, checkpoints, folder):
     client = Client(server.url)  # the fixture's would outlive the server
     name, copy = checkpoints.another, checkpoints.folder / "copy"
@@ -303,6 +304,7 @@ def test_an_engine_comes_back_on_the_new_weights_or_not_at_all(server, checkpoin
     assert "Traceback" not in server.log
 
 
+@pytest.mark.long
 def test_replicas_of_several_ranks_update_together(tmp_path):
     checkpoints = Checkpoints(tmp_path / "checkpoints")
 

@@ -9,6 +9,8 @@ from nereid_client import Client, Overloaded, UnknownConversation
 from support.models import PASSAGE, SMOL, greedy, user
 from support.server import ENDLESS, RawStream, serving, token_ids_together, wait_until
 
+pytestmark = pytest.mark.long
+
 IDLE_SECONDS = 8
 
 

@@ -11,6 +11,8 @@ import pytest
 from nereid.model.checkpoint import open_checkpoint
 from support.models import save_tiny
 
+pytestmark = pytest.mark.long
+
 RACE = Path(__file__).parents[2] / "benchmarks" / "race"
 
 

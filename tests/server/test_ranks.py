@@ -11,6 +11,8 @@ from support.ranks import two_hosts
 from support.server import ENDLESS, NEREID, Server, is_alive, serving, wait_until
 from support.traffic import read_trace
 
+pytestmark = pytest.mark.long
+
 PROMPTS = ["the sea", "a lighthouse stood on a shelf of black rock " * 9]
 
 

@@ -30,6 +30,7 @@ def control(server):
         yield client
 
 
+@pytest.mark.long
 def test_either_ensemble_loads_alone_and_the_engine_ends_with_the_last_model(server, control):
     assert server.engines() == []
     with Client(server.url) as client:
@@ -80,6 +81,7 @@ def test_unloading_ends_a_stream_that_outlasts_the_drain(server, control):
             list(responses)
 
 
+@pytest.mark.long
 def test_everything_ends_when_the_server_is_killed(tmp_path, long_tiny):
     prefix = f"nereid_test_{os.getpid()}_"
     command = [*PLAIN, f"--backend-config=python,shm-region-prefix-name={prefix}"]

@@ -228,6 +228,7 @@ def test_either_part_restarts_after_tritons_certificate_is_renewed(server, pems)
     assert server.processes(KEY) == []
 
 
+@pytest.mark.long
 def test_tls_alone_with_no_http_until_the_supervisor_is_killed(tmp_path, long_tiny, pems):
     command = [NEREID, "serve", "--model", long_tiny, "--no-gateway", "--stall-seconds=6", "--"]
     command += ["--allow-http=false", "--grpc-use-ssl=true"]

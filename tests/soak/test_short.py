@@ -3,6 +3,8 @@ import pytest
 from soak.run import soak
 from soak.shared_memory import can_mount
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.timeout(900)
 def test_a_short_soak(tmp_path):

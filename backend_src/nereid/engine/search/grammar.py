@@ -49,7 +49,7 @@ class Grammars:
         self.compiling_slowly = ThreadPoolExecutor(1)
         self._obstacle = "" if tokenizer and eos_ids else "it has no tokenizer or no EOS token"
         if tokenizer and eos_ids:
-            # Either may be the larger: Gemma 3 1B's tokenizer has a token that the model lacks.
+            # Either may be the larger: a text model's tokenizer can have an image's token too.
             definition, size = tokenizer.data.definition, max(vocab_size, tokenizer.size())
             trials = GuideTrials(definition, size, eos_ids)
             self._trial = lru_cache(REMEMBERED_GUIDES)(trials.run)
