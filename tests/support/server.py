@@ -120,6 +120,11 @@ class Server:
             return True
         return False
 
+    def is_supervised(self):
+        """Triton answers a moment before `nereid serve` knows, and would restart or drain it."""
+        can_tell = "serve" in self.process.args and self._log.is_file()
+        return not can_tell or "nereid: ready: " in self.log
+
     def metric(self, name):
         line = rf"^nereid_{re.escape(name)} (\S+)"
         with self.http("/metrics", port=self.metrics_port) as page:
@@ -143,6 +148,7 @@ def running(folder, command, **variables):
     server = Server(folder, command, variables)
     try:
         wait_until(server.is_ready, 200)
+        wait_until(server.is_supervised, 60)
         yield server
     finally:
         server.stop()

@@ -100,13 +100,13 @@ class SupervisedProcess(ABC):
         self._watchdog.start_polling(self.responds)
 
     def _fault(self, process: "subprocess.Popen[bytes]") -> str | None:
+        if self._watchdog.was_fed and not self.is_up:
+            self.is_up = self._was_ever_up = True
+            self._backoff.note_up()
         if (status := process.poll()) is not None:
             if self.is_up:
                 return f"{self.name} died with status {status}"
             return f"{self.name} ended with status {status}; its reason is above"
-        if self._watchdog.was_fed and not self.is_up:
-            self.is_up = self._was_ever_up = True
-            self._backoff.note_up()
         self._watchdog.tick()
         # A start takes as long as it takes, because Triton's waits for the engine's.
         if self.is_up and self._watchdog.has_stalled:
