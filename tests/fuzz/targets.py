@@ -99,7 +99,7 @@ class Model:
     def __init__(self, seed):
         self._form, self.client = list(CALL_FORMS)[seed % len(CALL_FORMS)], self
 
-    async def card(self):
+    async def card(self, max_age=None):
         return card_of(call_form=self._form, thought_marks=("<think>", "</think>"))
 
     async def tokenize(self, prompt, options):
@@ -119,9 +119,11 @@ class Model:
 
 
 def request_body(data):
+    refusals = (ApiError, nereid_client.InvalidRequest, nereid_client.DeadlineExceeded)
+
     async def to_each_route():
         for handler in ROUTES.values():
-            with suppress(ApiError, nereid_client.InvalidRequest, Sent):
+            with suppress(*refusals, Sent):
                 await handler(context_for(parse_json(data), Model(len(data))))
 
     asyncio.run(to_each_route())
