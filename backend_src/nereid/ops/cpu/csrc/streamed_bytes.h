@@ -9,14 +9,16 @@ INLINE void stream_as(const Product *p, const Format f, const int R, const ByteK
     const size_t header_step = ceil_div(header_bytes, chunks), strip_bytes = header_bytes + chunks * chunk_bytes;
     const size_t out_stride = p->out_stride;
     const float lift = kind.has_start ? 1 << (kind.bits - 1) : 0;
-    const int strips = TILE_STRIPS(R) == 1 ? 1 : p->strip_count;
+    const int strips = p->strip_count;
     HeaderCursor cursor = cursor_at(f, p->depth, 4 * kind.lines, 0);
     const char *x[TILE_ROWS];
     EACH_ROW x[r] = p->x + r * p->x_stride;
     for (size_t chunk = 0, at = 0; chunk < chunks; chunk++, at += chunk_bytes) {
         const size_t lead = LEAD_BYTES + (at + LEAD_BYTES < chunks * chunk_bytes ? 0 : header_bytes);
         UNROLL for (int first = 0; first < CHUNK_LINES; first += kind.lines) {
-            for (int s = 0; s < strips; s++) {
+            /* Unrolled, each load reads one strip at a steady stride. As a loop it is half as fast on Zen 5. */
+            UNROLL for (int s = 0; s < TILE_STRIPS(R); s++) {
+                if (s && s == strips) break;
                 const char *codes = p->strips[s] + at, *header = p->scales[s], *ahead = codes + lead;
                 /* Or the compiler would keep an address for each line on the stack, which is much slower. */
                 if (R > 1) OPAQUE(ahead);
