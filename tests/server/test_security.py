@@ -235,7 +235,7 @@ def test_tls_alone_with_no_http_until_the_supervisor_is_killed(tmp_path, long_ti
     command += [f"--grpc-server-cert={pems}/triton.pem", f"--grpc-server-key={pems}/triton.key"]
     server = Server(tmp_path, command, {"TMPDIR": str(tmp_path)})
     try:
-        wait_until(lambda: "nereid: ready: " in server.log, 200)
+        wait_until(server.is_supervised, 200)
         assert server.processes("nereid.gateway") == []
         (engine,), regions = server.engines(), server.shared_memory()
         with Client(server.url, tls=Tls(pems / "ca.pem", NAME)) as client:

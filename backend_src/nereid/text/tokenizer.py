@@ -129,7 +129,7 @@ class Tokenizer:
 
     def vocabulary(self) -> list[tuple[bytes, bool]]:
         """By id: each token's bytes, or its name, and whether it is special."""
-        found = map(self._find_bytes, range(max(self._backend.get_vocab().values()) + 1))
+        found = map(self._find_bytes, range(self.size()))
         return [(data or self.token_name(token), not data) for token, data in enumerate(found)]
 
     def _template_for(self, options: PromptOptions) -> str | None:
