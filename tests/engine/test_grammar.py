@@ -1,14 +1,20 @@
+import gc
 import json
 import re
 import threading
+import weakref
+from collections import defaultdict
 
 import pytest
 
-from nereid import LLM, InvalidRequest
-from nereid.engine.search import grammar
+from nereid import LLM, InvalidRequest, Overloaded
+from nereid.engine.search import grammar, shared_guides
+from nereid.options import Options
 from support.models import greedy, random_ids, save_tiny
+from support.server import wait_until
 
 PROMPT = random_ids(20)
+LARGE = "(a{1000}){50}"  # about 25 MiB, once compiled
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -130,6 +136,56 @@ def test_a_slow_guide_holds_up_nobody_and_is_refused_in_the_end(tiny, monkeypatc
         list(outputs)
     release.set()
     assert llm._engine.stats().kv_pages_used == 0
+
+
+def test_requests_share_a_guide_and_a_large_one_leaves_room_for_small_ones(llm, monkeypatch):
+    engine = llm._engine
+    monkeypatch.setattr(engine._scheduler, "admits_new", False)  # all wait, and hold their guides
+
+    def submit(name, regex):
+        """Gives the error, if the guide is refused."""
+        engine.submit(name, PROMPT, Options(max_tokens=3, **guided("regex", regex)))
+        root, outputs = engine._active[name].branches[0], []
+        wait_until(lambda: outputs.extend(engine.step()) or outputs or not root.paused)
+        return [(output.error_code, output.error) for output in outputs]
+
+    assert submit("first", LARGE) == []
+    size = engine.stats().guide_bytes
+    assert size > 10 << 20
+    monkeypatch.setattr(shared_guides, "MAX_HELD_BYTES", 2 * size)
+    assert submit("same", LARGE) == []
+    assert engine.stats().guide_bytes == size
+    ((code, message),) = submit("other", LARGE + "b")
+    assert code == Overloaded.code
+    assert f"other requests' guides hold {size >> 20} MiB" in message
+    assert submit("smaller", "(b{1000}){9}") == []
+    monkeypatch.setattr(shared_guides, "MAX_HELD_BYTES", 0)
+    assert submit("ordinary", "c{9}") == []
+
+    engine.cancel("first")
+    assert engine.stats().guide_bytes >= size
+    engine._scheduler.admits_new, texts = True, defaultdict(str)
+    while engine.busy:
+        for output in engine.step():
+            texts[output.request_id] += engine.tokenizer.decode(output.ids)
+    assert texts == {"same": "aaa", "smaller": "bbb", "ordinary": "ccc"}
+    assert engine.stats().guide_bytes == 0
+
+
+def test_a_guide_that_fails_is_freed_without_a_collection(llm, monkeypatch, request):
+    guides, work = weakref.WeakSet(), grammar.Constraint._work
+
+    def failing(constraint, reach):
+        guides.add(constraint._guide)
+        return work(constraint, reach if constraint._screen else lambda: 1 / 0)
+
+    monkeypatch.setattr(grammar.Constraint, "_work", failing)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    llm._engine.submit("fails", PROMPT, Options(max_tokens=9, **guided("regex", "c{9}")))
+    wait_until(lambda: any("ZeroDivisionError" in x.error for x in llm._engine.step()))
+    llm.generate(PROMPT, max_tokens=2)  # the engine may keep its last step
+    assert not guides
 
 
 @pytest.mark.parametrize("vocab_size", [288, 300, 400])

@@ -28,6 +28,7 @@ DESCRIPTIONS = {
     "replica_restarts_total": "Times that a replica died",
     "log_lines_dropped_total": "Lines that were dropped because the log was not read",
     "engine_backlog_bytes": "Bytes that the engine has sent and the models have not read",
+    "guide_bytes": "Bytes that the compiled guides of open requests take",
     "triton_restarts": "Times that nereid serve has restarted Triton",
     "kernels_replaced": "Kernels or graphs that failed their check, and are not used",
     "requests_running": "Requests in the batch",
@@ -95,7 +96,8 @@ class Metrics:
     def note_engine_gone(self) -> None:
         self.lora_gauge.hide()
         self._gauges.clear()
-        for name in ("requests_running", "requests_waiting", "kv_pages_used", "kv_usage_ratio"):
+        held = ("kv_pages_used", "kv_usage_ratio", "guide_bytes")
+        for name in ("requests_running", "requests_waiting", *held):
             self.record(name, 0)
         self._gauges.clear()  # the next engine may report to another model first
 

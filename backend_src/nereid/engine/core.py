@@ -104,7 +104,7 @@ class Engine:
         if request.images and self._images:
             self._images.check_room(request, (each.request for each in self._active.values()))
         displaced = self._least_urgent(request) if self.full else None
-        constraint = start_constraint(request, self._grammars, self.tokenizer)
+        constraint = start_constraint(request_id, request, self._grammars, self.tokenizer)
         if displaced:
             error = Overloaded("the queue is full, and a more urgent request took this one's place")
             self._displaced[displaced.request_id] = self._active.fail(displaced, error)
@@ -173,6 +173,7 @@ class Engine:
             preemptions_total=scheduler.preemptions,
             late_shapes_total=self.runner.shape_stats.late_shapes + self._speculator.late_shapes,
             images_encoded_total=self._images.encoded if self._images else 0,
+            guide_bytes=self._grammars.guides.held_bytes(),
             kernels_replaced=len(device.replaced) + device.replaced_by_other_ranks,
             requests_running=running,
             requests_waiting=len(self._active) - running,
@@ -195,7 +196,8 @@ class Engine:
         )
 
     def _release(self, request_id: str) -> None:
-        """Drops the deadline and the LoRA slot of a request that has ended."""
+        """Drops the deadline, the guide and the LoRA slot of a request that has ended."""
+        self._grammars.guides.release(request_id)
         self._deadlines.discard(request_id)
         self.lora_slots.release(request_id)
 

@@ -74,6 +74,7 @@ class Stats(Struct):
     replica_restarts_total: int = 0
     log_lines_dropped_total: int = 0
     engine_backlog_bytes: int = 0
+    guide_bytes: int = 0
     kernels_replaced: int = 0
     requests_running: int = 0
     requests_waiting: int = 0

@@ -4,6 +4,7 @@ All of its work is done on other threads. A step waits only a little for masks, 
 mask is late sits out.
 """
 
+import copy
 import threading
 import time
 from collections.abc import Callable
@@ -17,8 +18,9 @@ from llguidance import LLMatcher
 
 from nereid.engine.search.guide_trials import MAX_MEMORY_BYTES, STACK_BYTES, GuideTrials
 from nereid.engine.search.guides import allowed_tokens, compile_guide, refusal
+from nereid.engine.search.shared_guides import SharedGuide, SharedGuides
 from nereid.engine.search.token_masks import TokenMask, excluding, first_tokens
-from nereid.errors import InvalidRequest
+from nereid.errors import InvalidRequest, NereidError
 from nereid.logs import as_request_error
 from nereid.options import Options
 from nereid.text.tokenizer import Tokenizer
@@ -38,6 +40,9 @@ class GrammarMask:
     must_end: bool
 
 
+Outcome = GrammarMask | NereidError | None  # None asks for a second try
+
+
 class Grammars:
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: list[int]) -> None:
         self.eos_ids = eos_ids
@@ -47,6 +52,7 @@ class Grammars:
         # The pools are separate, so that a flood of new grammars does not delay running ones.
         self.compiling, self.masking = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
         self.compiling_slowly = ThreadPoolExecutor(1)
+        self.guides = SharedGuides()
         self._obstacle = "" if tokenizer and eos_ids else "it has no tokenizer or no EOS token"
         if tokenizer and eos_ids:
             # Either may be the larger: a text model's tokenizer can have an image's token too.
@@ -59,30 +65,35 @@ class Grammars:
             except ValueError as cause:
                 self._obstacle = str(cause)
 
-    def start(self, options: Options, around: str = "") -> "Constraint | None":
+    def start(self, request_id: str, options: Options, around: str = "") -> "Constraint | None":
         """`around` is a Lark grammar of the whole reply, in which the guide is GUIDE_RULE."""
         kind, guide = options.guided_decoding_guide_type, options.guided_decoding_guide
         if not kind:
             return None
         if self._obstacle:
             raise InvalidRequest(f"guided_decoding_guide: not for this model: {self._obstacle}")
-        reach = partial(compile_guide, self._tokenizer, kind, guide, around)
-        return Constraint(self, reach, partial(self._screen, kind, guide))
+        make_matcher = partial(compile_guide, self._tokenizer, kind, guide, around)
+        shared = self.guides.hold(request_id, (kind, guide, around), make_matcher)
+        screen = partial(self._screen, kind, guide, shared)
+        return Constraint(self, shared, shared.new_matcher, screen)
 
     def renew_patience(self, step_seconds: float) -> None:
         self.patience = PATIENCE_SECONDS + PATIENCE_SHARE * step_seconds
 
-    def _screen(self, kind: str, guide: str, is_second_try: bool) -> bool:
+    def _screen(self, kind: str, guide: str, shared: SharedGuide, is_second_try: bool) -> bool:
         """Whether the guide may be compiled in this process. False asks for the second try."""
-        fault = self._trial(kind, guide, LIMIT_SECONDS if is_second_try else QUICK_SECONDS)
-        if fault:
-            raise InvalidRequest(fault)
-        if fault is None and is_second_try:
+        verdict = self._trial(kind, guide, LIMIT_SECONDS if is_second_try else QUICK_SECONDS)
+        if verdict is None and is_second_try:
             raise refusal(
                 f"it is too complex: compiling it takes over {LIMIT_SECONDS} s or "
                 f"{MAX_MEMORY_BYTES >> 20} MiB"
             )
-        return fault is not None
+        if verdict is None:
+            return False
+        if verdict.fault:
+            raise InvalidRequest(verdict.fault)
+        self.guides.reserve(shared, verdict.size)
+        return True
 
 
 class Constraint:
@@ -91,6 +102,7 @@ class Constraint:
     def __init__(
         self,
         grammars: Grammars,
+        guide: SharedGuide,
         reach: Callable[[], LLMatcher],
         screen: Callable[[bool], bool] | None = None,
     ) -> None:
@@ -99,7 +111,8 @@ class Constraint:
         At a reply's start that compiles the guide, so `screen` first tries it in another process.
         """
         self.eos_ids = grammars.eos_ids
-        self._grammars, self._reach, self._screen = grammars, reach, screen
+        self._grammars, self._guide, self._reach, self._screen = grammars, guide, reach, screen
+        self._matcher: LLMatcher | None = None
         self._started: float | None = None
         self._is_worth_waiting = screen is None
         self._submit(grammars.compiling if screen else grammars.masking)
@@ -111,7 +124,9 @@ class Constraint:
             wait([self._mask], max(0, self._grammars.patience))
             self._grammars.patience -= time.monotonic() - started
         if self._mask.done():
-            if self._mask.result():
+            if isinstance(outcome := self._mask.result(), NereidError):
+                raise copy.copy(outcome)
+            if outcome:
                 return True
             self._submit(self._grammars.compiling_slowly, is_second_try=True)
         if self._started and time.monotonic() - self._started > LIMIT_SECONDS:
@@ -121,19 +136,22 @@ class Constraint:
     @property
     def mask(self) -> GrammarMask:
         mask = self._mask.result()
-        assert mask
+        assert isinstance(mask, GrammarMask)
         return mask
 
     def after(self, token: int, is_forked: bool) -> "Constraint":
         """The constraint after a token. It takes over this one's matcher, or a copy if forked."""
-        earlier = self._matcher
+        guide, earlier = self._guide, self._matcher
 
         def reach() -> LLMatcher:
-            matcher = earlier.deep_copy() if is_forked else earlier
+            if earlier is None:
+                matcher = guide.new_matcher()
+            else:
+                matcher = earlier.deep_copy() if is_forked else earlier
             matcher.consume_token(token)
             return matcher
 
-        return Constraint(self._grammars, reach)
+        return Constraint(self._grammars, guide, reach)
 
     def abandon(self) -> None:
         self._mask.cancel()
@@ -141,21 +159,24 @@ class Constraint:
     def _submit(self, pool: ThreadPoolExecutor, is_second_try: bool = False) -> None:
         usual = threading.stack_size(STACK_BYTES)  # a pool starts its threads as work comes
         try:
-            self._mask: Future[GrammarMask | None] = pool.submit(self._run, is_second_try)
+            self._mask: Future[Outcome] = pool.submit(self._run, is_second_try)
         finally:
             threading.stack_size(usual)
 
-    def _run(self, is_second_try: bool) -> GrammarMask | None:
+    def _run(self, is_second_try: bool) -> Outcome:
         try:
             if self._screen and not self._screen(is_second_try):
                 return None
             return self._work(self._reach)
         except Exception as error:  # it must end this request, and not the engine
-            raise as_request_error(error) from None
+            # A copy has no traceback, which would keep the guide alive until a collection.
+            return copy.copy(as_request_error(error))
 
     def _work(self, reach: Callable[[], LLMatcher]) -> GrammarMask:
         self._started = time.monotonic()
-        self._matcher = matcher = reach()
+        matcher = reach()
+        if not self._screen:  # a request may wait long for its first token, so it keeps no copy
+            self._matcher = matcher
         maskable = self._grammars.maskable
         allowed = np.frombuffer(allowed_tokens(matcher), np.int32, len(maskable)) & maskable
         return GrammarMask(allowed, matcher.is_accepting(), must_end=not allowed.any())

@@ -25,7 +25,12 @@ MAX_MEMORY_BYTES = 128 << 20
 # llguidance recurses once for each rule in a chain of them, and overflows an ordinary stack.
 STACK_BYTES = 256 << 20
 WAIT_SECONDS = 120  # in case the helper is suspended; a trial's own limit is in CPU time
-BEGUN, ENDED = b"b", b"e"
+BEGUN = b"b"
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    fault: str = ""  # why the guide is invalid
+    size: int = 0  # the bytes that it takes, once compiled
 
 
 class GuideTrials:
@@ -36,8 +41,8 @@ class GuideTrials:
         self._lock = threading.Lock()
         self._helper: socket.socket | None = None
 
-    def run(self, kind: str, guide: str, cpu_seconds: float) -> str | None:
-        """Why the guide is invalid, or "" if it is valid. None if it outgrew the limits."""
+    def run(self, kind: str, guide: str, cpu_seconds: float) -> Verdict | None:
+        """Gives None if the guide outgrew the limits."""
         for _ in range(2):  # the helper may have died since the last trial
             with self._lock:
                 helper = self._helper
@@ -46,7 +51,7 @@ class GuideTrials:
                 with _hand_over(helper, (kind, guide, float(cpu_seconds))) as trial:
                     if trial.recv(1) == BEGUN:
                         verdict = trial.recv(1 << 16)
-                        return verdict[1:].decode(errors="replace") if verdict else None
+                        return msgspec.msgpack.decode(verdict, type=Verdict) if verdict else None
             with self._lock:
                 if helper and helper is self._helper:
                     self._helper = None
@@ -111,12 +116,20 @@ def _run_helper(engine: socket.socket) -> None:
 
 
 def _try(connection: socket.socket, tokenizer: LLTokenizer, kind: str, guide: str) -> None:
+    before = _allocated_bytes()
     try:
-        allowed_tokens(compile_guide(tokenizer, kind, guide))
+        allowed_tokens(matcher := compile_guide(tokenizer, kind, guide))
+        verdict = Verdict(size=max(0, _allocated_bytes() - before))
+        del matcher  # only now, so that it was measured
     except InvalidRequest as error:
-        connection.sendall(ENDED + str(error).encode())
-    else:
-        connection.sendall(ENDED)
+        verdict = Verdict(fault=str(error))
+    connection.sendall(msgspec.msgpack.encode(verdict))
+
+
+def _allocated_bytes() -> int:
+    """Unlike the process's size, this leaves out what a compilation has freed again."""
+    heap = psutil.heap_info()
+    return int(heap.heap_used + heap.mmap_used)
 
 
 if __name__ == "__main__":

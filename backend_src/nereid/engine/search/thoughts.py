@@ -17,17 +17,18 @@ SPACE = r"/[ \n]{1,2}/?"
 
 
 def start_constraint(
-    request: Request, grammars: Grammars, tokenizer: Tokenizer | None
+    request_id: str, request: Request, grammars: Grammars, tokenizer: Tokenizer | None
 ) -> "Constraint | ThinkingBudget | None":
     """The constraint on a reply's first token, if the request has a guide or a thinking budget."""
     options, budget = request.options, request.options.thinking_budget
     is_asked = options.guide_after_thought or budget is not None
     state = tokenizer.thought_state(request.prompt) if tokenizer and is_asked else "closed"
     if state == "closed" or not (tokenizer and tokenizer.thought_marks):
-        return grammars.start(options)
+        return grammars.start(request_id, options)
     if options.guided_decoding_guide_type and not options.guide_after_thought:
-        return grammars.start(options)  # it leaves no room for a thought
-    guide = grammars.start(options, _thought_then_guide(tokenizer, is_open=state == "open"))
+        return grammars.start(request_id, options)  # it leaves no room for a thought
+    around = _thought_then_guide(tokenizer, is_open=state == "open")
+    guide = grammars.start(request_id, options, around)
     if budget is None:
         return guide
     thought = ThoughtTracker(tokenizer.thought_marks, is_open=state == "open")
