@@ -26,8 +26,8 @@ from typing import Any
 import psutil
 
 KINDS = (
-    *("oversized_reply", "large_reply", "costly_guides"),
-    *("huge_prompts", "many_streams", "long_list"),
+    *("oversized_reply", "large_reply", "costly_guides", "large_guides"),
+    *("huge_prompts", "many_streams", "long_list", "long_list_of_beams"),
 )
 MAX_SECONDS, MAX_GROWTH_MB = 2, 500
 LOAD_SECONDS = 10  # for a load that does not end by itself

@@ -71,13 +71,14 @@ def test_a_full_queue_gives_the_last_place_to_a_more_urgent_request(engine):
 
 
 @pytest.mark.parametrize("shapes", [{}, STATIC], ids=["dynamic", "static"])
-def test_a_group_shares_the_batch_and_its_replies_do_not_change(tiny, shapes):
+@pytest.mark.parametrize("how", [{"temperature": 1}, {"beam_width": 2}], ids=["samples", "beams"])
+def test_a_group_shares_the_batch_and_its_replies_do_not_change(tiny, shapes, how):
     engine = LLM(str(tiny[0]), max_batch_size=4, kv_cache_tokens=2048, **shapes)._engine
-    samples = Options(num_return_sequences=2, temperature=1, seed=1, max_tokens=60, ignore_eos=True)
+    options = Options(num_return_sequences=2, seed=1, max_tokens=60, ignore_eos=True, **how)
 
     def run(newcomers):
         for index in range(5):
-            engine.submit(f"list {index}", random_ids(20, index), samples, group="list")
+            engine.submit(f"list {index}", random_ids(20, index), options, group="list")
         outputs = []
         while len(engine._scheduler.running) < 4:
             outputs += engine.step()
@@ -93,6 +94,22 @@ def test_a_group_shares_the_batch_and_its_replies_do_not_change(tiny, shapes):
     assert sorted(ended[:2]) == ["a", "b"]
     assert shared == alone
     assert 1 <= engine.stats().preemptions_total <= 2
+
+
+def test_a_list_of_beam_searches_ends_though_others_never_stop_coming(tiny):
+    engine = LLM(str(tiny[0]), max_batch_size=4, kv_cache_tokens=2048)._engine
+    beams = Options(beam_width=2, max_tokens=20, ignore_eos=True)
+    for index in range(3):
+        engine.submit(f"list {index}", random_ids(20, index), beams, group="list")
+    outputs = engine.step() + engine.step()
+    for step in range(300):
+        if len(engine._active) < 9:
+            options = Options(max_tokens=3 + step % 5, ignore_eos=True)
+            engine.submit(f"other {step}", [5, 6], options, group=f"other {step}")
+        outputs += engine.step()
+    ended = [name for name, _ in endings(outputs)]
+    assert ended[0].startswith("other")
+    assert [name for name in ended if name.startswith("list")] == ["list 0", "list 1", "list 2"]
 
 
 def test_a_batch_larger_than_the_queue_runs_by_priority(llm):

@@ -147,6 +147,22 @@ def test_a_compilation_that_was_given_up_stops(server, beside):
     assert call(server, "/v1/completions", SMALL | {"guided_regex": "z+"})[0] == 200
 
 
+def test_large_guides_are_bounded_together_and_leave_room_for_small_ones(server, beside):
+    (engine,) = server.engines()
+    before = engine.memory_info().rss
+
+    async def scenario(neighbours):
+        async with neighbours.large_guides(count=12) as statuses:
+            await until(lambda: statuses.total() == 12)
+            assert engine.memory_info().rss - before < 500 * MIB
+            assert statuses.keys() == {200, 429}
+            assert 0 < server.metric("guide_bytes") <= 256 * MIB
+            assert await ask_small(neighbours, guided_choice=["x", "y"], max_tokens=1) in ("x", "y")
+
+    beside(scenario)
+    wait_until(lambda: server.metric("guide_bytes") == 0)
+
+
 def test_small_requests_and_health_pass_huge_prompts_whose_deadlines_count(server, beside):
     async def scenario(neighbours):
         client, huge = neighbours.client, {"truncate": 9, "deadline_ms": 60}
@@ -197,9 +213,10 @@ def test_the_gateway_refuses_a_flood_itself_and_the_gauge_counts_the_rest(server
     assert server.log.count("outcome=overloaded status=429") == extra
 
 
-def test_a_list_takes_one_turn_and_shares_the_seats(server, beside):
+@pytest.mark.parametrize("kind", ["long_list", "long_list_of_beams"])
+def test_a_list_takes_one_turn_and_shares_the_seats(server, beside, kind):
     async def scenario(neighbours):
-        async with neighbours.long_list():
+        async with getattr(neighbours, kind)():
             await until(lambda: server.metric("requests_running"))
             await until(lambda: server.metric("requests_waiting"))
             await asyncio.gather(*(ask_small(neighbours) for _ in range(3)))

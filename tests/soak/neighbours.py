@@ -65,27 +65,23 @@ class Neighbours:
 
         return _beside(*(ask() for _ in range(count)))
 
-    @asynccontextmanager
-    async def many_streams(self, count=2000, **fields):
-        """Gives the statuses so far."""
-        statuses = Counter()
+    def many_streams(self, count=2000, **fields):
+        return self._streams([fields] * count)
 
+    def large_guides(self, count=12):
+        """Each is within a guide's own limit, and together they are not."""
+        regexes = [f"(a{{1000}}){{150}}{uuid.uuid4().hex}" for _ in range(count)]
+        return self._streams([{"guided_regex": regex} for regex in regexes])
+
+    def long_list(self, **fields):
         async def ask():
-            async with self.post(ENDLESS | {"stream": True} | fields) as response:
-                statuses[response.status] += 1
-                async for _ in response.content.iter_any():
-                    pass
-
-        async with _until_left(*(ask() for _ in range(count))):
-            yield statuses
-        assert statuses.keys() <= {200, 429}, statuses
-
-    def long_list(self):
-        async def ask():
-            async with self.post(ENDLESS | {"prompt": ["a"] * 256, "n": 16}) as response:
+            async with self.post(ENDLESS | {"prompt": ["a"] * 256, "n": 16} | fields) as response:
                 raise AssertionError(f"it ended, with {response.status}")
 
         return _until_left(ask())
+
+    def long_list_of_beams(self):
+        return self.long_list(use_beam_search=True)
 
     def replies_that_find_no_shared_memory(self):
         """For when /dev/shm is full. One outgrows it before `postprocessing`, and one in it."""
@@ -99,6 +95,21 @@ class Neighbours:
         return _beside(
             ask("a", max_tokens=400), ask([7] * 150, max_tokens=1, return_prompt_log_probs=True)
         )
+
+    @asynccontextmanager
+    async def _streams(self, requests):
+        """Gives the statuses so far."""
+        statuses = Counter()
+
+        async def ask(fields):
+            async with self.post(ENDLESS | {"stream": True} | fields) as response:
+                statuses[response.status] += 1
+                async for _ in response.content.iter_any():
+                    pass
+
+        async with _until_left(*map(ask, requests)):
+            yield statuses
+        assert statuses.keys() <= {200, 429}, statuses
 
 
 @asynccontextmanager

@@ -111,7 +111,7 @@ class Engine:
             self._release(displaced.request_id)
         root = Branch(request_id, request, self.tokenizer, constraint)
         search = Pooling if request.embedding else Beams if request.beam_width > 1 else Samples
-        if group and search is not Beams:  # fairness could preempt a beam, stalling its search
+        if group:
             self._scheduler.waiting.groups[root] = group
         generation = self._active[request_id] = search(root, self._scheduler)
         self._speculator.admit(root)

@@ -226,7 +226,9 @@ class Scheduler(Generic[S]):
         first = self.waiting.first_ready(self.admits_new)
         if first is None or first not in self.waiting.groups:
             return first
-        running_groups = set(map(self.waiting.groups.get, self.running))
+        # Paused beams are not running: they may be waiting for the very one that is passed over.
+        moving = [each for each in self.running if not (each.search and each.paused)]
+        running_groups = set(map(self.waiting.groups.get, moving))
         other = self.waiting.first_ready(self.admits_new, but_for=running_groups)
         return other if other and other.priority == first.priority else first
 
@@ -253,10 +255,14 @@ class Scheduler(Generic[S]):
         if not (groups and self.running):
             return
         batch_slots: Counter[str] = Counter()
+        before_search: dict[str, int] = {}
         priority, held = self.running[-1].priority, []
         for each in self.running:
             if group := groups.get(each):
-                held.append((batch_slots[group] * (each.priority == priority), each))
+                earlier = batch_slots[group]
+                if each.search:  # it stalls without any one beam, so they are kept together
+                    earlier = before_search.setdefault(each.search, earlier)
+                held.append((earlier * (each.priority == priority), each))
                 batch_slots[group] += each.batch_slots
         if len(batch_slots) == len(held):  # no group has a second sequence
             return

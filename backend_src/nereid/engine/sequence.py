@@ -22,6 +22,7 @@ class Sequence:
         # Set while a step is planned ahead of its grammar's mask. A late mask undoes that step.
         self.is_tentative = False
         self.batch_slots = 1  # its share of the batch: more if it is going to fork
+        self.search = ""  # beams with the same one wait for each other after each token
         # The first position whose hidden state is wanted. The last token's always is.
         self.outputs_from = sys.maxsize
         self.needs_all_outputs = False  # wanted states are computed even if their pages are cached

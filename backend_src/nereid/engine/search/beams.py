@@ -37,7 +37,7 @@ class Beams(Generation):
     def __init__(self, root: Branch, scheduler: Scheduler[Branch]) -> None:
         super().__init__(root, scheduler)
         request, penalty = self.request, self.request.options.length_penalty
-        self._width = request.beam_width
+        self._width, root.search = request.beam_width, self.request_id
         self._length_penalty = 1.0 if penalty is None else penalty
         # With this many candidates, `width` go on even if every beam offers every ending token.
         self._considered = self._width * max(2, 1 + len(request.eos_ids | request.stop_ids))
