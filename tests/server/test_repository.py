@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -68,6 +70,18 @@ def test_reloading_under_a_running_stream_makes_no_second_engine(server, control
         wait_until(lambda: not stubs & set(server.processes("stub")))
         assert len(client.generate("a", max_tokens=3, ignore_eos=True).token_ids) == 3
     assert server.engines() == engines
+
+
+def test_an_ensembles_time_counts_from_before_its_prompt_is_tokenized(server, control):
+    control.load_model("ensemble", client_timeout=120)
+    options = {"truncate": 9, "max_tokens": 1, "deadline_ms": 100000, "request_id": "huge"}
+    with Client(server.url) as client:
+        client.generate("a", max_tokens=1)
+        began = time.monotonic()
+        client.generate(" " * (1 << 20), **options)
+        whole_ms = 1000 * (time.monotonic() - began)
+    logged = wait_until(lambda: re.search(r'request="huge" .*queue_ms=(\d+)', server.log))
+    assert int(logged[1]) > whole_ms / 10  # nearly all of it is tokenizing
 
 
 def test_unloading_ends_a_stream_that_outlasts_the_drain(server, control):

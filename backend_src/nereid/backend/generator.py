@@ -44,8 +44,8 @@ class Generator(AsyncTritonModel):
             prompt = inputs.get(tensors.INPUT_IDS)
             if not prompt:
                 raise InvalidRequest(EMPTY_IDS)
-            if reply.in_ensemble and reply.options.deadline_ms:
-                reply.trace.arrival_time -= take_wait(prompt, reply.options.deadline_ms)
+            if reply.in_ensemble and (deadline_ms := reply.options.deadline_ms):
+                reply.trace.arrival_time -= take_wait(self.link.shared_memory, prompt, deadline_ms)
             if (images := inputs.images(self.settings)).size:
                 return partial(
                     self.lanes.enqueue, reply, images, partial(self._send, reply, prompt)

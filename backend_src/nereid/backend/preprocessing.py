@@ -55,7 +55,7 @@ class Preprocessing(AsyncTritonModel):
             reply.answer({tensors.VOCABULARY.name: [[self._vocabulary]]})
         elif tensors.INPUT_IDS.name in wanted:
             deadline_ms = max(inputs.get(tensors.DEADLINE) or 0, 0) or None
-            then = partial(_pass_on, reply, deadline_ms)
+            then = partial(self._pass_on, reply, deadline_ms)
             job = inputs.tokens(self.tokenizer, images=inputs.images(self.settings))
             reply.tokenize(self.lanes, job, deadline_ms, then)
         else:
@@ -64,6 +64,13 @@ class Preprocessing(AsyncTritonModel):
                 reply.answer(_turn(_new_messages(inputs)))
             except Exception as error:
                 reply.answer(_turn([], str(as_request_error(error))))
+
+    def _pass_on(self, reply: UnaryReply, deadline_ms: int | None, ids: list[int]) -> None:
+        if not ids:
+            raise InvalidRequest(EMPTY_TEXT)
+        if deadline_ms:
+            note_wait(self.link.shared_memory, ids, deadline_ms, reply.age)
+        reply.answer({tensors.INPUT_IDS.name: [ids]})
 
     def _count_for_gateway(self, counts: dict[str, int]) -> None:
         """The gateway has no metrics of its own. It sends its counts when it asks for the card."""
@@ -103,14 +110,6 @@ class Preprocessing(AsyncTritonModel):
     @cached_property
     def _vocabulary(self) -> bytes:
         return msgspec.json.encode(self.tokenizer.vocabulary())
-
-
-def _pass_on(reply: UnaryReply, deadline_ms: int | None, ids: list[int]) -> None:
-    if not ids:
-        raise InvalidRequest(EMPTY_TEXT)
-    if deadline_ms:
-        note_wait(ids, deadline_ms, reply.age)
-    reply.answer({tensors.INPUT_IDS.name: [ids]})
 
 
 def _new_messages(inputs: RequestInputs) -> list[dict[str, Any]]:

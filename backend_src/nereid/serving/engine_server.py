@@ -20,6 +20,7 @@ from nereid.engine.lora.catalog import LoraCatalog
 from nereid.engine.outputs import Output, Stats
 from nereid.errors import Cancelled, StartupError, Unavailable
 from nereid.logs import as_request_error, log_to_stderr, stderr_writer
+from nereid.memory_file import open_memory_file
 from nereid.processes import collect_garbage_seldom
 from nereid.serving import protocol
 from nereid.serving.channel import Channel
@@ -109,6 +110,11 @@ class EngineServer:
         self._reported = _Reported(None, Stats(), worker.weights_version, LoraUsage())
         self._report_due = 0.0
         self._status = protocol.Pong(is_serving=True)
+        shared_file = open_memory_file("shared")
+        os.ftruncate(shared_file, protocol.SHARED_BYTES)
+        self._greeting = protocol.Ready(
+            os.getpid(), worker.tokenizer, worker.batch_size, shared_file
+        )
 
     def run(self) -> None:
         self._read(timeout=0)
@@ -132,9 +138,7 @@ class EngineServer:
             self._selector.register(channel, selectors.EVENT_READ, partial(self._receive, channel))
             self._attached.append(channel)
             self._owner.note_attached(channel.peer_pid)
-            channel.send(
-                protocol.Ready(os.getpid(), self._worker.tokenizer, self._worker.batch_size)
-            )
+            channel.send(self._greeting)
             channel.send(self._status)
             channel.send(protocol.Loras(list(self._announced_loras.values())))
 

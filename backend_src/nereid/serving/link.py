@@ -8,6 +8,7 @@ With replicas, the models' engine is the router, and the router has a link to ea
 
 import errno
 import logging
+import mmap
 import os
 import socket
 import threading
@@ -53,6 +54,8 @@ class EngineLink:
         self._on_message, self._subscribe = on_message, subscribe
         self._closed = threading.Event()
         self.lora_names: list[str] = []
+        # All links to one engine see the same bytes, unless /proc hides the engine's files.
+        self.shared_memory = mmap.mmap(-1, protocol.SHARED_BYTES)
         self._watchdog, self._backoff = Watchdog(settings), Backoff()
         folder = os.getenv(HEARTBEATS_VARIABLE)
         self.heartbeat = Heartbeat(Path(folder, str(os.getpid())) if folder else None)
@@ -145,6 +148,9 @@ class EngineLink:
                     self._channel.send(protocol.Subscribe())
                 self.tokenizer_data, self.batch_size = greeting.tokenizer, greeting.batch_size
                 self.engine_process = psutil.Process(greeting.pid)
+                shared = Path(f"/proc/{greeting.pid}/fd/{greeting.shared_file}")
+                with suppress(OSError), shared.open("r+b") as file:
+                    self.shared_memory = mmap.mmap(file.fileno(), protocol.SHARED_BYTES)
                 self._watchdog.feed()
                 self._backoff.note_up()
                 self.connected = self._takes_requests = True

@@ -108,12 +108,16 @@ class Pong(EngineMessage):
     is_serving: bool
 
 
+SHARED_BYTES = 128 << 10
+
+
 class Ready(EngineMessage):
     """The engine's first message on each connection, once it has loaded."""
 
     pid: int
     tokenizer: TokenizerData
     batch_size: int  # of one replica; it may follow the device
+    shared_file: int  # the engine's descriptor of SHARED_BYTES, which its clients may map
 
 
 class StartupFailed(EngineMessage):

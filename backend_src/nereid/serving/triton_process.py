@@ -30,7 +30,6 @@ from nereid.serving.variables import (
     HEARTBEATS_VARIABLE,
     OWNER_VARIABLE,
     RESTARTS_VARIABLE,
-    WAITS_VARIABLE,
 )
 from nereid.serving.weights_record import WeightsRecord
 from nereid.settings import Settings
@@ -55,7 +54,6 @@ class TritonProcess(SupervisedProcess):
         self._environment.setdefault("GLIBC_TUNABLES", MALLOC_TUNING)
         self._environment[OWNER_VARIABLE] = str(os.getpid())
         self._environment[HEARTBEATS_VARIABLE] = str(self.heartbeats)
-        self._environment[WAITS_VARIABLE] = str(self._folder / "waits")
         self._postprocessors = settings.postprocessing_instances or one_for_every(4, most=3)
         if self._postprocessors > 1:
             self._environment[CHUNK_ORDER_VARIABLE] = str(self._folder / "chunk_order")

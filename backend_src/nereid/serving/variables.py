@@ -7,8 +7,6 @@ Under a plain `tritonserver` they are all unset.
 OWNER_VARIABLE = "NEREID_ENGINE_OWNER"
 # The folder of the stubs' heartbeat files, each named by its pid.
 HEARTBEATS_VARIABLE = "NEREID_HEARTBEATS"
-# The file in which `preprocessing` notes how long requests waited.
-WAITS_VARIABLE = "NEREID_TOKENIZING_WAITS"
 # The file that orders the instances of `postprocessing`, if there are several.
 CHUNK_ORDER_VARIABLE = "NEREID_CHUNK_ORDER"
 # How often Triton has been restarted, for the metrics.
