@@ -9,7 +9,7 @@ from nereid.errors import InvalidRequest
 from nereid.gateway.admission import QueueLimit
 from nereid.gateway.anthropic import routes as messages
 from nereid.gateway.model import ServedModel
-from nereid.gateway.openai import chat, completions, render, tokens
+from nereid.gateway.openai import chat, render, tokens
 from nereid.gateway.workers import Workers
 from support.replies import card_of, context_for
 
@@ -60,24 +60,6 @@ def user(content):
 def test_a_chat_keeps_its_images(route, image):
     prompt, images = sent_by(route, user([image]), "images")
     assert (prompt, images) == (user([{"type": "image"}])["messages"], [DATA_URL.encode()])
-
-
-@pytest.mark.parametrize(
-    ("route", "body", "default"),
-    [
-        (chat.chat, user("a"), False),
-        (render.render_chat, user("a"), False),
-        (tokens.tokenize, user("a"), False),
-        (completions.complete, {"prompt": "a"}, True),
-        (render.render_completions, {"prompt": "a"}, True),
-        (tokens.tokenize, {"prompt": "a"}, True),
-    ],
-)
-def test_add_special_tokens_is_sent_only_if_it_changes_something(route, body, default):
-    """An older model repository lacks the tensor, and Triton would refuse the request."""
-    name = "add_special_tokens"
-    assert sent_by(route, body | {name: default}, name)[1] is None
-    assert sent_by(route, body | {name: not default}, name)[1] is (not default)
 
 
 @pytest.mark.parametrize("prompt", ["a" * 60, user("a" * 60)["messages"]], ids=["text", "chat"])

@@ -127,6 +127,13 @@ def test_two_images_of_one_size_get_their_own_answers(client, answer):
     assert reply.cached_tokens > 64
 
 
+def test_a_chat_is_rendered_with_its_images_tokens(server, listed, answer):
+    image = {"type": "image_url", "image_url": {"url": f"http://{listed.address}/red"}}
+    body = {"messages": user([image, {"type": "text", "text": QUESTION}])}
+    with server.http("/v1/chat/completions/render", body, server.api_port) as reply:
+        assert json.load(reply) == {"token_ids": answer("red")[0]}
+
+
 def test_a_photo_is_cut_into_the_tiles_of_transformers():
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
     checkpoint = with_images(open_checkpoint(SMOLVLM), Settings())

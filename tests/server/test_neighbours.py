@@ -16,6 +16,7 @@ from tritonclient.utils import InferenceServerException
 from nereid_client import DeadlineExceeded
 from soak.neighbours import MIB, failure_of, neighbours_of
 from soak.shared_memory import can_mount, full_shm, serving_apart
+from support.models import user
 from support.server import RawStream, wait_until
 
 pytestmark = pytest.mark.alone
@@ -121,6 +122,9 @@ def test_a_replys_size_is_bounded_before_any_work(server, beside):
         options = {"num_return_sequences": 16, "num_top_log_probs": 20, "max_tokens": 1}
         scored = neighbours.client.generate([7] * 20000, return_prompt_log_probs=True, **options)
         assert re.search("6720000 log prob.* limit is 4194304", str(await failure_of(scored)))
+        chat = {"messages": user("7" * 20000), "n": 16, "prompt_logprobs": 20, "max_tokens": 1}
+        async with neighbours.post(chat, "/v1/chat/completions") as response:
+            assert "--max-reply-log-probs" in await response.text()
 
     async def large(neighbours):
         async with neighbours.large_reply(tokens=1000):

@@ -7,7 +7,7 @@ import pytest
 from support.commands import nereid
 from support.models import greedy, random_ids, sentencepiece_style_tokenizer, user
 from support.releases import RELEASES, run_released, unpack
-from support.server import NEREID, running
+from support.server import LOOPBACK, NEREID, gateway_for, running
 
 PROMPT = random_ids(40)
 # As a user wrote it then. It runs in a process of its own, which has only that release's client.
@@ -47,9 +47,8 @@ def release(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(release, tiny):
-    loopback = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
     command = [NEREID, "tritonserver", "--model-repository", release / "model_repository"]
-    with running(release, [*command, *loopback], NEREID_MODEL=str(tiny[0])) as started:
+    with running(release, [*command, *LOOPBACK], NEREID_MODEL=str(tiny[0])) as started:
         yield started
 
 
@@ -64,6 +63,26 @@ def test_its_client_and_its_copy_of_the_repository_still_work(release, server, t
     assert found["turn"] == greedy(model, turn, 9)
     assert (found["embedding"], found["vocabulary"]) == (model.config.hidden_size, len(tokenizer))
     assert "temperature" in found["refusal"]
+
+
+def test_the_gateway_sends_its_repository_add_special_tokens_only_if_that_matters(server):
+    """Triton refuses a request with a tensor that the repository lacks."""
+    chat, text = {"messages": user("a")}, {"prompt": "a"}
+    cases = [
+        *((path, chat, False) for path in ("/v1/chat/completions/render", "/tokenize")),
+        *((path, text, True) for path in ("/v1/completions/render", "/tokenize")),
+        ("/v1/chat/completions", chat | {"max_tokens": 1}, False),
+        ("/v1/completions", text, True),
+        ("/v1/embeddings", {"input": "a"}, True),
+    ]
+    with gateway_for(server) as post:
+        for path, body, usual in cases:
+            assert post(path, body | {"add_special_tokens": usual})[0] == 200, path
+            status, reply = post(path, body | {"add_special_tokens": not usual})
+            assert status != 200, path
+            assert "input" in reply["error"]["message"], path
+        for value in (True, False):
+            assert post("/v1/completions", {"prompt": [5], "add_special_tokens": value})[0] == 200
 
 
 def test_a_batch_that_it_began_is_finished(release, server, tmp_path):

@@ -12,9 +12,8 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from nereid_client import Client, InvalidRequest, Unavailable
-from support.server import ENDLESS, NEREID, ROOT, RawStream, running, wait_until
+from support.server import ENDLESS, LOOPBACK, NEREID, ROOT, RawStream, running, wait_until
 
-LOOPBACK = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
 PLAIN = [NEREID, "tritonserver", "--model-repository", ROOT / "model_repository", *LOOPBACK]
 
 

@@ -10,9 +10,8 @@ from contextlib import ExitStack
 import pytest
 
 from support.manual import ROOT, matches, steps
-from support.server import NEREID, clean_environment, running, wait_until
+from support.server import LOOPBACK, NEREID, clean_environment, running, wait_until
 
-LOOPBACK = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
 PORTS = {"8000": "http_port", "8001": "grpc_port", "8002": "metrics_port", "9000": "api_port"}
 PATH = os.pathsep.join(
     map(str, [NEREID.parent, *os.get_exec_path(), ROOT / ".clients/genai-perf/bin"])

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 NEREID = Path(sys.executable).with_name("nereid")
 # Unless a test asks for more, its server has the same processes on any machine.
 ONE_OF_EACH = {"NEREID_GATEWAY_WORKERS": "1", "NEREID_POSTPROCESSING_INSTANCES": "1"}
+LOOPBACK = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
 ENDLESS = {"ignore_eos": True, "max_tokens": 30000}
 
 
@@ -156,6 +158,34 @@ def running(folder, command, **variables):
 
 def serving(folder, model, *flags, **variables):
     return running(folder, [NEREID, "serve", "--model", model, *flags], **variables)
+
+
+@contextmanager
+def gateway_for(server, nereid=(NEREID,)):
+    """Runs `nereid gateway` before a plain Triton. Gives a function that posts JSON to it."""
+    (port,) = free_ports(1)
+    command = [*nereid, "gateway", "--triton", server.url, f"--api-port={port}"]
+    process = subprocess.Popen(command, env=clean_environment())
+
+    def is_healthy():
+        assert process.poll() is None
+        with suppress(OSError), server.http("/health", port=port):
+            return True
+
+    def post(path, body):
+        try:
+            reply = server.http(path, body, port)
+        except urllib.error.HTTPError as refusal:
+            reply = refusal
+        with reply:
+            return reply.status, json.load(reply)
+
+    try:
+        wait_until(is_healthy, 60)
+        yield post
+    finally:
+        process.kill()
+        process.wait()
 
 
 class RawStream:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nereid.gateway.admission import QueueLimit
 from nereid.gateway.api_error import ApiError
-from nereid.gateway.triton_client import TritonClient
+from nereid.gateway.triton_client import TritonClient, without_usual_special_tokens
 from nereid.gateway.vocabulary import Vocabulary
 from nereid.options import check_reply_size
 from nereid.settings import Settings
@@ -89,6 +89,7 @@ class ServedModel:
     async def embed(
         self, prompts: Sequence[Prompt], options: Any, arrived: float
     ) -> list[Embedding]:
+        options = without_usual_special_tokens(prompts, options)
         with self._admitted(await self.card(), options):
             return await self.client.embed(prompts, **_with_time_left(options, arrived))
 
@@ -96,7 +97,7 @@ class ServedModel:
         self, prompts: Sequence[Prompt], options: Any, arrived: float, stream: bool
     ) -> IndexedParts:
         """The prompts' replies, in parts or each whole. If one fails, the rest are cancelled."""
-        card = await self.card()
+        card, options = await self.card(), without_usual_special_tokens(prompts, options)
         if options.get("return_prompt_log_probs"):
             await self._check_prompt_scores(card, prompts, options)
         if len(prompts) == 1:

@@ -1,5 +1,6 @@
 """The client as the gateway uses it: with a feed, and calls to single models."""
 
+from collections.abc import Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -18,6 +19,14 @@ TIMEOUT_SECONDS = 60
 ANY_LENGTH = {"truncate": 2**31 - 1}
 
 
+def without_usual_special_tokens(prompts: Sequence[Prompt], options: Any) -> Any:
+    """Unsets `add_special_tokens` if it changes nothing: an older model repository lacks it."""
+    # By default text gets them and a chat does not. Token ids never do.
+    changed_kind = "messages" if options.get("add_special_tokens") else "text_input"
+    is_needed = changed_kind in map(wire.tensor_for, prompts)
+    return options if is_needed else options | {"add_special_tokens": None}
+
+
 class TritonClient(AsyncClient):
     def __init__(self, url: str, unread: UnreadParts, **options: Any) -> None:
         super().__init__(url, **options)
@@ -31,6 +40,7 @@ class TritonClient(AsyncClient):
 
     async def tokenize(self, prompt: Prompt, options: dict[str, Any]) -> list[int]:
         """The ids that a request with these options would have."""
+        options = without_usual_special_tokens([prompt], options)
         how: Any = {x: options.get(x) for x in (*PromptOptions.__struct_fields__, "images")}
         request = wire.make_request(prompt, how, False, "preprocessing")
         request.outputs.add(name="input_ids")

@@ -75,8 +75,6 @@ class ChatRequest(SamplingRequest, kw_only=True):
 
     def __post_init__(self) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
-        # The default is left unset, since an older model repository lacks the tensor.
-        self.add_special_tokens = self.add_special_tokens or None
 
     @property
     def shows_reasoning(self) -> bool:

@@ -35,11 +35,6 @@ class CompletionRequest(SamplingRequest, kw_only=True):
     echo: bool = False
     logprobs: TopLogProbsCount | None = None
 
-    def __post_init__(self) -> None:
-        # The default is left unset, since an older model repository lacks the tensor.
-        if self.add_special_tokens:
-            self.add_special_tokens = None
-
 
 async def complete(context: RequestContext) -> Any:
     request = read_as(CompletionRequest, context.body, NO_OP_VALUES)

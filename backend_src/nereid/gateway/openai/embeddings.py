@@ -36,8 +36,7 @@ async def embed(context: RequestContext) -> Any:
     card = await models.find(context, request.model)
     options = request.shared_options(card.context_length) | context.common_options
     options |= {"pooling": request.pooling, "normalize": request.normalize}
-    if not request.add_special_tokens:
-        options["add_special_tokens"] = False
+    options["add_special_tokens"] = request.add_special_tokens
     try:
         embeddings = await context.model.embed(prompts, options, context.arrived)
     except InvalidRequest as error:

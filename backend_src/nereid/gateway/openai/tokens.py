@@ -46,9 +46,7 @@ async def tokenize(context: RequestContext) -> Any:
         prompt, options = await chat_prompt(context, card, conversation)
     elif unused := [name for name, value in chat_fields.items() if value is not None]:
         raise ApiError(f"{unused[0]}: it needs messages, not a prompt")
-    # Only text gets them by default. An older model repository lacks the tensor.
-    if request.add_special_tokens != isinstance(prompt, str):
-        options["add_special_tokens"] = request.add_special_tokens
+    options["add_special_tokens"] = request.add_special_tokens
     ids = await context.model.client.tokenize(prompt, options | ANY_LENGTH)
     labels = None
     if request.return_token_strs:
