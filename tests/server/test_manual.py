@@ -7,8 +7,9 @@ import pytest
 from support.agent_model import OPENS_REPLY
 from support.guides import aimed_at, follow
 from support.manual import ROOT, matches
+from support.models import SMOL, greedy, user
 from support.scripted import save_scripted
-from support.server import serving
+from support.server import running, serving, wait_until
 from support.templates import published_templates
 
 
@@ -30,6 +31,21 @@ def test_a_guide_on_the_first_server(page, server, tmp_path):
 @pytest.mark.parametrize("name", ["migrating", "choosing", "adapters", "your-triton", "production"])
 def test_a_guide_that_starts_its_own_server(name, tmp_path):
     follow(f"docs/{name}.md", tmp_path)
+
+
+@pytest.mark.long
+def test_make_run_answers_and_keeps_serving(tmp_path, smol, smol_tokenizer):
+    question = user("In two sentences, why is the sea salty?")
+    ids = smol_tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_dict=False
+    )
+    beginning = smol_tokenizer.decode(greedy(smol, ids, 8))
+    # The test's ports follow the command, and reach `nereid serve` as ARGS.
+    script = 'exec make -C "$CHECKOUT" --assume-old=.venv/installed run ARGS="--dtype=float $*"'
+    variables = {"CHECKOUT": str(ROOT), "NEREID_MODEL": SMOL}
+    with running(tmp_path, ["bash", "-c", script, "serve"], **variables) as server:
+        wait_until(lambda: beginning in server.log, 60)
+        follow("README.md", tmp_path, server)
 
 
 @pytest.mark.long
