@@ -1,20 +1,24 @@
 import gc
 import json
+import random
 import re
 import threading
 import weakref
 from collections import defaultdict
 
+import numpy as np
 import pytest
 
 from nereid import LLM, InvalidRequest, Overloaded
-from nereid.engine.search import grammar, shared_guides
+from nereid.engine.search import grammar
+from nereid.model.checkpoint import open_checkpoint
 from nereid.options import Options
-from support.models import greedy, random_ids, save_tiny
+from nereid.text.tokenizer import Tokenizer
+from support.models import SMOL, greedy, random_ids, save_tiny
 from support.server import wait_until
 
 PROMPT = random_ids(20)
-LARGE = "(a{1000}){50}"  # about 25 MiB, once compiled
+LARGE = "(a{1000}){50}"  # about 20 MiB, once compiled
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -138,8 +142,8 @@ def test_a_slow_guide_holds_up_nobody_and_is_refused_in_the_end(tiny, monkeypatc
     assert llm._engine.stats().kv_pages_used == 0
 
 
-def test_requests_share_a_guide_and_a_large_one_leaves_room_for_small_ones(llm, monkeypatch):
-    engine = llm._engine
+def test_large_guides_are_bounded_together_and_leave_room_for_smaller_ones(llm, monkeypatch):
+    engine, memory = llm._engine, llm._engine._grammars.memory
     monkeypatch.setattr(engine._scheduler, "admits_new", False)  # all wait, and hold their guides
 
     def submit(name, regex):
@@ -152,31 +156,28 @@ def test_requests_share_a_guide_and_a_large_one_leaves_room_for_small_ones(llm, 
     assert submit("first", LARGE) == []
     size = engine.stats().guide_bytes
     assert size > 10 << 20
-    monkeypatch.setattr(shared_guides, "MAX_HELD_BYTES", 2 * size)
-    assert submit("same", LARGE) == []
-    assert engine.stats().guide_bytes == size
-    ((code, message),) = submit("other", LARGE + "b")
+    monkeypatch.setattr(memory, "_limit", 2 * size)
+    ((code, message),) = submit("refused", LARGE)
     assert code == Overloaded.code
     assert f"other requests' guides hold {size >> 20} MiB" in message
-    assert submit("smaller", "(b{1000}){9}") == []
-    monkeypatch.setattr(shared_guides, "MAX_HELD_BYTES", 0)
+    engine.cancel("first")
+    assert submit("second", LARGE) == submit("smaller", "(b{1000}){9}") == []
+    monkeypatch.setattr(memory, "_limit", 0)
     assert submit("ordinary", "c{9}") == []
 
-    engine.cancel("first")
-    assert engine.stats().guide_bytes >= size
     engine._scheduler.admits_new, texts = True, defaultdict(str)
     while engine.busy:
         for output in engine.step():
             texts[output.request_id] += engine.tokenizer.decode(output.ids)
-    assert texts == {"same": "aaa", "smaller": "bbb", "ordinary": "ccc"}
+    assert texts == {"second": "aaa", "smaller": "bbb", "ordinary": "ccc"}
     assert engine.stats().guide_bytes == 0
 
 
 def test_a_guide_that_fails_is_freed_without_a_collection(llm, monkeypatch, request):
-    guides, work = weakref.WeakSet(), grammar.Constraint._work
+    constraints, work = weakref.WeakSet(), grammar.Constraint._work
 
     def failing(constraint, reach):
-        guides.add(constraint._guide)
+        constraints.add(constraint)
         return work(constraint, reach if constraint._screen else lambda: 1 / 0)
 
     monkeypatch.setattr(grammar.Constraint, "_work", failing)
@@ -185,7 +186,31 @@ def test_a_guide_that_fails_is_freed_without_a_collection(llm, monkeypatch, requ
     llm._engine.submit("fails", PROMPT, Options(max_tokens=9, **guided("regex", "c{9}")))
     wait_until(lambda: any("ZeroDivisionError" in x.error for x in llm._engine.step()))
     llm.generate(PROMPT, max_tokens=2)  # the engine may keep its last step
-    assert not guides
+    wait_until(lambda: not constraints, 5)
+
+
+def test_a_request_that_outgrows_its_guide_harms_no_other_with_the_same(smol_tokenizer):
+    """A copy of a matcher shares its lexer, and so the lexer's limits and errors."""
+    tokenizer = Tokenizer(open_checkpoint(SMOL).tokenizer)
+    grammars = grammar.Grammars(tokenizer, len(smol_tokenizer), [2], batch_size=2)
+    options, choose = Options(**guided("regex", "x[a-z]{5}|y(.*[a-m].{40})#")), random.Random(0)
+
+    def after(constraint, token):
+        wait_until(constraint.is_ready)
+        return constraint.after(token, is_forked=False)
+
+    def outgrow(constraint):
+        for _ in range(500):
+            wait_until(constraint.is_ready)
+            bits = np.unpackbits(constraint.mask.allowed.view(np.uint8), bitorder="little")
+            constraint = after(constraint, int(choose.choice(np.flatnonzero(bits))))
+
+    x, y = smol_tokenizer.convert_tokens_to_ids(["x", "y"])
+    simple, costly = (grammars.start(name, options) for name in ("simple", "costly"))
+    simple = after(simple, x)
+    with pytest.raises(InvalidRequest, match="lexer error"):
+        outgrow(after(costly, y))
+    wait_until(after(simple, x).is_ready)
 
 
 @pytest.mark.parametrize("vocab_size", [288, 300, 400])

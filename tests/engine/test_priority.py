@@ -112,6 +112,22 @@ def test_a_list_of_beam_searches_ends_though_others_never_stop_coming(tiny):
     assert [name for name in ended if name.startswith("list")] == ["list 0", "list 1", "list 2"]
 
 
+def test_a_search_that_lost_a_beam_takes_a_place_from_a_list(tiny):
+    engine = LLM(str(tiny[0]), max_batch_size=8, kv_cache_tokens=4096)._engine
+    long = {"max_tokens": 60, "ignore_eos": True, "speculation": "off"}
+    arrivals = [
+        *((f"list {index}", Options(**long)) for index in range(6)),
+        ("beams", Options(beam_width=2, max_tokens=20, ignore_eos=True)),
+        ("urgent", Options(priority=-1, **long)),
+        ("small", Options(max_tokens=2)),
+    ]
+    outputs = []
+    for name, options in arrivals:
+        engine.submit(name, random_ids(5, name), options, group=name.split()[0])
+        outputs += engine.step() + engine.step()
+    assert [name for name, _ in endings(outputs + drain(engine))[:2]] == ["small", "beams"]
+
+
 def test_a_batch_larger_than_the_queue_runs_by_priority(llm):
     cases = [(PROMPT, {"priority": -index}) for index in range(12)]
     replies = llm.generate_many(cases, max_tokens=20, ignore_eos=True, speculation="off")

@@ -160,7 +160,7 @@ def test_large_guides_are_bounded_together_and_leave_room_for_small_ones(server,
             await until(lambda: statuses.total() == 12)
             assert engine.memory_info().rss - before < 500 * MIB
             assert statuses.keys() == {200, 429}
-            assert 0 < server.metric("guide_bytes") <= 256 * MIB
+            assert 0 < server.metric("guide_bytes") <= 384 * MIB
             assert await ask_small(neighbours, guided_choice=["x", "y"], max_tokens=1) in ("x", "y")
 
     beside(scenario)

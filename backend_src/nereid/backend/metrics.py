@@ -28,7 +28,7 @@ DESCRIPTIONS = {
     "replica_restarts_total": "Times that a replica died",
     "log_lines_dropped_total": "Lines that were dropped because the log was not read",
     "engine_backlog_bytes": "Bytes that the engine has sent and the models have not read",
-    "guide_bytes": "Bytes that the compiled guides of open requests take",
+    "guide_bytes": "Bytes that the guides of open requests took when they were compiled",
     "triton_restarts": "Times that nereid serve has restarted Triton",
     "kernels_replaced": "Kernels or graphs that failed their check, and are not used",
     "requests_running": "Requests in the batch",

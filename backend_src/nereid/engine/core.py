@@ -173,7 +173,7 @@ class Engine:
             preemptions_total=scheduler.preemptions,
             late_shapes_total=self.runner.shape_stats.late_shapes + self._speculator.late_shapes,
             images_encoded_total=self._images.encoded if self._images else 0,
-            guide_bytes=self._grammars.guides.held_bytes(),
+            guide_bytes=self._grammars.memory.held_bytes(),
             kernels_replaced=len(device.replaced) + device.replaced_by_other_ranks,
             requests_running=running,
             requests_waiting=len(self._active) - running,
@@ -197,7 +197,7 @@ class Engine:
 
     def _release(self, request_id: str) -> None:
         """Drops the deadline, the guide and the LoRA slot of a request that has ended."""
-        self._grammars.guides.release(request_id)
+        self._grammars.memory.release(request_id)
         self._deadlines.discard(request_id)
         self.lora_slots.release(request_id)
 

@@ -226,11 +226,13 @@ class Scheduler(Generic[S]):
         first = self.waiting.first_ready(self.admits_new)
         if first is None or first not in self.waiting.groups:
             return first
-        # Paused beams are not running: they may be waiting for the very one that is passed over.
-        moving = [each for each in self.running if not (each.search and each.paused)]
-        running_groups = set(map(self.waiting.groups.get, moving))
-        other = self.waiting.first_ready(self.admits_new, but_for=running_groups)
+        other = self.waiting.first_ready(self.admits_new, but_for=self._running_groups())
         return other if other and other.priority == first.priority else first
+
+    def _running_groups(self) -> set[str | None]:
+        """Paused beams do not count, since they may be waiting for one that is in the queue."""
+        moving = (each for each in self.running if not (each.search and each.paused))
+        return set(map(self.waiting.groups.get, moving))
 
     def _max_chunk_tokens(self, budget: int) -> int:
         return 1 + budget if self._chunks else sys.maxsize
@@ -267,8 +269,12 @@ class Scheduler(Generic[S]):
         if len(batch_slots) == len(held):  # no group has a second sequence
             return
         sequence = self._next_waiting()
-        if not sequence or sequence.priority != priority or groups.get(sequence) in batch_slots:
+        if not sequence or sequence.priority != priority:
             return
+        if sequence in groups and groups[sequence] in self._running_groups():
+            return
+        if sequence.search:
+            held = [pair for pair in held if pair[1].search != sequence.search]
         # A group keeps as many batch slots as the newcomer would get.
         held.sort(key=lambda pair: pair[0])
         spare = [each for earlier, each in reversed(held) if earlier >= sequence.batch_slots]

@@ -88,7 +88,7 @@ def start_engine(
     )
     vocab_size = checkpoint.spec.vocab_size
     eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < vocab_size)
-    grammars = Grammars(validator.tokenizer, vocab_size, eos_ids)
+    grammars = Grammars(validator.tokenizer, vocab_size, eos_ids, settings.batch_size)
     scheduler = Scheduler[Branch](
         PagePool(runner.page_count, runner.can_reuse_prefixes),
         runner.page_size,

@@ -16,9 +16,9 @@ import llguidance
 import numpy as np
 from llguidance import LLMatcher
 
+from nereid.engine.search.guide_memory import GuideMemory
 from nereid.engine.search.guide_trials import MAX_MEMORY_BYTES, STACK_BYTES, GuideTrials
 from nereid.engine.search.guides import allowed_tokens, compile_guide, refusal
-from nereid.engine.search.shared_guides import SharedGuide, SharedGuides
 from nereid.engine.search.token_masks import TokenMask, excluding, first_tokens
 from nereid.errors import InvalidRequest, NereidError
 from nereid.logs import as_request_error
@@ -44,7 +44,9 @@ Outcome = GrammarMask | NereidError | None  # None asks for a second try
 
 
 class Grammars:
-    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: list[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: list[int], batch_size: int
+    ) -> None:
         self.eos_ids = eos_ids
         # The request decides which tokens may end its reply, so no mask allows an EOS token.
         self.maskable = excluding(first_tokens(vocab_size), eos_ids)
@@ -52,7 +54,7 @@ class Grammars:
         # The pools are separate, so that a flood of new grammars does not delay running ones.
         self.compiling, self.masking = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
         self.compiling_slowly = ThreadPoolExecutor(1)
-        self.guides = SharedGuides()
+        self.memory = GuideMemory(batch_size)
         self._obstacle = "" if tokenizer and eos_ids else "it has no tokenizer or no EOS token"
         if tokenizer and eos_ids:
             # Either may be the larger: a text model's tokenizer can have an image's token too.
@@ -72,15 +74,14 @@ class Grammars:
             return None
         if self._obstacle:
             raise InvalidRequest(f"guided_decoding_guide: not for this model: {self._obstacle}")
-        make_matcher = partial(compile_guide, self._tokenizer, kind, guide, around)
-        shared = self.guides.hold(request_id, (kind, guide, around), make_matcher)
-        screen = partial(self._screen, kind, guide, shared)
-        return Constraint(self, shared, shared.new_matcher, screen)
+        reach = partial(compile_guide, self._tokenizer, kind, guide, around)
+        self.memory.open(request_id)
+        return Constraint(self, reach, partial(self._screen, request_id, kind, guide))
 
     def renew_patience(self, step_seconds: float) -> None:
         self.patience = PATIENCE_SECONDS + PATIENCE_SHARE * step_seconds
 
-    def _screen(self, kind: str, guide: str, shared: SharedGuide, is_second_try: bool) -> bool:
+    def _screen(self, request_id: str, kind: str, guide: str, is_second_try: bool) -> bool:
         """Whether the guide may be compiled in this process. False asks for the second try."""
         verdict = self._trial(kind, guide, LIMIT_SECONDS if is_second_try else QUICK_SECONDS)
         if verdict is None and is_second_try:
@@ -92,7 +93,7 @@ class Grammars:
             return False
         if verdict.fault:
             raise InvalidRequest(verdict.fault)
-        self.guides.reserve(shared, verdict.size)
+        self.memory.reserve(request_id, verdict.size)
         return True
 
 
@@ -102,7 +103,6 @@ class Constraint:
     def __init__(
         self,
         grammars: Grammars,
-        guide: SharedGuide,
         reach: Callable[[], LLMatcher],
         screen: Callable[[bool], bool] | None = None,
     ) -> None:
@@ -111,8 +111,7 @@ class Constraint:
         At a reply's start that compiles the guide, so `screen` first tries it in another process.
         """
         self.eos_ids = grammars.eos_ids
-        self._grammars, self._guide, self._reach, self._screen = grammars, guide, reach, screen
-        self._matcher: LLMatcher | None = None
+        self._grammars, self._reach, self._screen = grammars, reach, screen
         self._started: float | None = None
         self._is_worth_waiting = screen is None
         self._submit(grammars.compiling if screen else grammars.masking)
@@ -141,17 +140,14 @@ class Constraint:
 
     def after(self, token: int, is_forked: bool) -> "Constraint":
         """The constraint after a token. It takes over this one's matcher, or a copy if forked."""
-        guide, earlier = self._guide, self._matcher
+        earlier = self._matcher
 
         def reach() -> LLMatcher:
-            if earlier is None:
-                matcher = guide.new_matcher()
-            else:
-                matcher = earlier.deep_copy() if is_forked else earlier
+            matcher = earlier.deep_copy() if is_forked else earlier
             matcher.consume_token(token)
             return matcher
 
-        return Constraint(self._grammars, guide, reach)
+        return Constraint(self._grammars, reach)
 
     def abandon(self) -> None:
         self._mask.cancel()
@@ -169,14 +165,12 @@ class Constraint:
                 return None
             return self._work(self._reach)
         except Exception as error:  # it must end this request, and not the engine
-            # A copy has no traceback, which would keep the guide alive until a collection.
+            # A copy has no traceback, which would keep the matcher alive until a collection.
             return copy.copy(as_request_error(error))
 
     def _work(self, reach: Callable[[], LLMatcher]) -> GrammarMask:
         self._started = time.monotonic()
-        matcher = reach()
-        if not self._screen:  # a request may wait long for its first token, so it keeps no copy
-            self._matcher = matcher
+        self._matcher = matcher = reach()
         maskable = self._grammars.maskable
         allowed = np.frombuffer(allowed_tokens(matcher), np.int32, len(maskable)) & maskable
         return GrammarMask(allowed, matcher.is_accepting(), must_end=not allowed.any())

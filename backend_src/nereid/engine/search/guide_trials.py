@@ -66,7 +66,8 @@ class GuideTrials:
             if not self._helper:
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    start_module(__name__, [theirs.fileno()], {}, [theirs.fileno()])
+                    # Only glibc's own allocator tells a guide's size, so no other is preloaded.
+                    start_module(__name__, [theirs.fileno()], {"LD_PRELOAD": ""}, [theirs.fileno()])
                 _hand_over(ours, self._tokenizer).close()
                 self._helper = ours
             return self._helper
