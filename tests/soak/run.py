@@ -154,9 +154,11 @@ class Run:
             await self._beside(neighbours.oversized_reply)
             await self._beside(neighbours.large_reply, tokens=500)
             await self._beside(neighbours.costly_guides)
+            await self._beside(neighbours.large_guides, count=3)
             await self._beside(neighbours.huge_prompts, count=3)
             await self._beside(neighbours.many_streams, count=100, max_tokens=40)
             await self._beside(neighbours.long_list)
+            await self._beside(neighbours.long_list_of_beams)
 
     async def _beside(self, kind, **sizes):
         try:
@@ -169,6 +171,7 @@ class Run:
     def _usage_at_rest(self):
         server, deadline = self._server, time.monotonic() + 15
         gauges = ("requests_running", "requests_waiting", "kv_pages_used", "conversations_open")
+        gauges += ("guide_bytes",)
         while any((left := {name: server.metric(name) for name in gauges}).values()):
             if time.monotonic() > deadline:
                 self.problems.append(f"left with no client: {left}")
