@@ -1,8 +1,12 @@
-"""The bound on a body's nesting, and what the gateway imports."""
+"""The bound on a body's nesting, how long it is kept, and what the gateway imports."""
 
+import asyncio
+import gc
 import json
 import subprocess
 import sys
+import weakref
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from hypothesis import given
@@ -10,6 +14,8 @@ from hypothesis import strategies as st
 
 from nereid.gateway.api_error import ApiError
 from nereid.gateway.bodies import MAX_DEPTH, parse_json
+from nereid.gateway.endpoint import Endpoint
+from nereid.settings import Settings
 
 
 def test_the_gateway_imports_nothing_of_the_model():
@@ -30,3 +36,23 @@ def test_nesting_is_measured_whatever_the_strings_hold(text, depth):
     else:
         with pytest.raises(ApiError, match="nested"):
             parse_json(json.dumps(value).encode())
+
+
+def test_a_refused_request_is_freed_without_a_collection(request):
+    contexts = weakref.WeakSet()
+
+    async def refuse(context):
+        contexts.add(context)
+        raise ApiError("no")
+
+    async def run():
+        state = {"bodies": Mock(), "refusals": Mock(), "model": None}
+        scope, send = {"type": "http", "method": "GET", "headers": [], "state": state}, AsyncMock()
+        endpoint = Endpoint(refuse, lambda error: (400, {}), Settings())
+        await endpoint(scope, asyncio.Event().wait, send)
+        return send.call_args_list[0].args[0]["status"]
+
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    assert asyncio.run(run()) == 400
+    assert not contexts

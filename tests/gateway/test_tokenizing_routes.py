@@ -65,6 +65,8 @@ def test_a_chat_keeps_its_images(route, image):
 @pytest.mark.parametrize("prompt", ["a" * 60, user("a" * 60)["messages"]], ids=["text", "chat"])
 def test_too_many_prompt_log_probs_are_refused_before_the_prompt_runs(prompt):
     class Client:
+        probe = None  # nothing is sent
+
         async def describe(self, timeout):
             return replace(card_of(), max_reply_log_probs=100)
 

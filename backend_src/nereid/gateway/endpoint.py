@@ -50,6 +50,7 @@ class Endpoint:
             failure = ApiError.from_exception(error, context.id)
             failure.message = failure.renamed(context.field_names)
             failure.context_length = context.context_length
+            error.__traceback__ = None  # its frames refer to the error, and hold the body
         finally:
             state.bodies.give_back(context.body_bytes)
         if not self._is_probe:

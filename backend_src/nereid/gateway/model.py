@@ -9,6 +9,7 @@ from typing import Any
 
 from nereid.gateway.admission import QueueLimit
 from nereid.gateway.api_error import ApiError
+from nereid.gateway.send_window import SendWindow
 from nereid.gateway.triton_client import TritonClient, without_usual_special_tokens
 from nereid.gateway.vocabulary import Vocabulary
 from nereid.options import check_reply_size
@@ -48,6 +49,7 @@ class ServedModel:
         self._describing: asyncio.Task[None] | None = None
         self._vocabulary = Vocabulary([])
         self._queue_limit = queue_limit
+        self._send_window = SendWindow(client.probe)
 
     async def card(self, max_age: float = CARD_CACHE_SECONDS) -> ModelCard:
         if time.monotonic() - self._card_time > max_age:
@@ -113,8 +115,9 @@ class ServedModel:
         arrived: float,
         stream: bool,
     ) -> IndexedParts:
-        options = _with_time_left(options, arrived)
         with self._admitted(card, options):
+            await self._wait_for_turn(options, arrived)
+            options = _with_time_left(options, arrived)
             if stream:
                 # A part is read only when the last was taken, so a slow reader piles nothing up.
                 async with aclosing(self.client.stream(prompt, **options)) as parts:
@@ -158,6 +161,15 @@ class ServedModel:
     def _admitted(self, card: ModelCard, options: Any) -> AbstractContextManager[None]:
         return self._queue_limit.admitting(options.get("priority") or 0, card.max_requests)
 
+    async def _wait_for_turn(self, options: Any, arrived: float) -> None:
+        limit = _deadline_ms(options)
+        seconds_left = arrived + limit / 1000 - time.monotonic() if limit else None
+        try:
+            async with asyncio.timeout(seconds_left):
+                await self._send_window.wait_for_turn(options.get("priority") or 0)
+        except TimeoutError:
+            raise _past_deadline(limit) from None
+
     async def _check_prompt_scores(
         self, card: ModelCard, prompts: Sequence[Prompt], options: Any
     ) -> None:
@@ -180,10 +192,20 @@ def _max_token_count(prompt: Prompt) -> float:
 
 def _with_time_left(options: Any, arrived: float) -> Any:
     """Takes the time spent in the gateway off the deadline."""
-    limit, waited = options.get("deadline_ms") or 0, int(1000 * (time.monotonic() - arrived))
-    if not 0 < limit < 2**31 or waited < LEAST_WAIT_MS:
+    limit, waited = _deadline_ms(options), int(1000 * (time.monotonic() - arrived))
+    if not limit or waited < LEAST_WAIT_MS:
         return options
     if waited >= limit:
-        message = f"deadline_ms: the request did not end within {limit} ms"
-        raise ApiError(message, 504, "deadline_exceeded")
+        raise _past_deadline(limit)
     return options | {"deadline_ms": limit - waited}
+
+
+def _deadline_ms(options: Any) -> int:
+    """0 if there is none, or if it is out of range, which is refused when it is sent."""
+    limit: int = options.get("deadline_ms") or 0
+    return limit if 0 < limit < 2**31 else 0
+
+
+def _past_deadline(limit: int) -> ApiError:
+    message = f"deadline_ms: the request did not end within {limit} ms"
+    return ApiError(message, 504, "deadline_exceeded")

@@ -1,6 +1,7 @@
 """Listens, bounds what a connection may cost, and drains on SIGTERM."""
 
 import asyncio
+import gc
 import logging
 import math
 import resource
@@ -24,6 +25,8 @@ TICK_SECONDS = 0.5
 # uvloop accepts one connection for each listener in a turn of the loop, and streams slow those.
 # With copies of the listener a burst is let in, or refused, many times as fast.
 LISTENER_COPIES = 32
+# Python's own, but for the last: with its 10, several full collections pause a burst of requests.
+COLLECTION_THRESHOLDS = 700, 10, 100
 
 
 class HeaderTimeoutProtocol(H11Protocol):
@@ -102,6 +105,8 @@ def serve(settings: Settings, announces: bool = True) -> None:
             scheme = "https" if settings.api_cert else "http"
             address = f"{scheme}://{settings.url_host}:{settings.api_port}"
             log.info("the gateway listens at %s", address)
+        gc.freeze()  # so that no collection walks the libraries' objects
+        gc.set_threshold(*COLLECTION_THRESHOLDS)
         copies = [listener.dup() for _ in range(LISTENER_COPIES // workers.count)]
         Server(config, workers).run([listener, *copies])
 

@@ -15,6 +15,7 @@ from nereid_client.aio import AsyncStream
 from nereid_client.tensors import add_input, read_arrays
 
 TIMEOUT_SECONDS = 60
+PROBE_SECONDS = 1
 # With any `truncate`, a prompt is tokenized even if it is far past the context.
 ANY_LENGTH = {"truncate": 2**31 - 1}
 
@@ -65,6 +66,11 @@ class TritonClient(AsyncClient):
         )
         request.outputs.add(name="model_card")
         await self._infer(request, TIMEOUT_SECONDS)
+
+    async def probe(self) -> None:
+        """Makes a cheap request, which queues behind the generations that were sent before."""
+        async for _ in self._responses(wire.metadata_request("model_card"), PROBE_SECONDS):
+            pass
 
     async def _send(self, request: Any, options: Options) -> AsyncStream:
         if not (self._feed and self._feed.is_open):
