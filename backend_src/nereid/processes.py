@@ -45,10 +45,13 @@ def interrupt_on_stop_signals() -> None:
             signal.signal(stop, signal.default_int_handler)
 
 
-def collect_garbage_seldom() -> None:
-    """For a process that has started up, and from now on makes a few objects for every token."""
+def collect_garbage_seldom(thresholds: Sequence[int] = (20_000,)) -> None:
+    """For a process that has started up, and from now on makes a few objects for every token.
+
+    With Python's first threshold of 700, each step of a large batch would have several collections.
+    """
     gc.freeze()  # or the libraries' objects would make every full collection a pause in all streams
-    gc.set_threshold(20_000)  # with Python's 700, each step of a large batch would have several
+    gc.set_threshold(*thresholds)
 
 
 def start_module(

@@ -1,7 +1,6 @@
 """Listens, bounds what a connection may cost, and drains on SIGTERM."""
 
 import asyncio
-import gc
 import logging
 import math
 import resource
@@ -16,6 +15,7 @@ from nereid.errors import StartupError
 from nereid.gateway.app import make_app
 from nereid.gateway.workers import Workers
 from nereid.logs import log_to_stderr
+from nereid.processes import collect_garbage_seldom
 from nereid.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -105,8 +105,7 @@ def serve(settings: Settings, announces: bool = True) -> None:
             scheme = "https" if settings.api_cert else "http"
             address = f"{scheme}://{settings.url_host}:{settings.api_port}"
             log.info("the gateway listens at %s", address)
-        gc.freeze()  # so that no collection walks the libraries' objects
-        gc.set_threshold(*COLLECTION_THRESHOLDS)
+        collect_garbage_seldom(COLLECTION_THRESHOLDS)
         copies = [listener.dup() for _ in range(LISTENER_COPIES // workers.count)]
         Server(config, workers).run([listener, *copies])
 
