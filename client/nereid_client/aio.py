@@ -6,11 +6,13 @@ from contextlib import aclosing, suppress
 from typing import Any, Self, Unpack
 
 import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2_grpc
 
 from nereid_client import embeddings, wire
+from nereid_client.aio_calls import AsyncCalls
+from nereid_client.calls import STREAM, UNARY
 from nereid_client.connection import Tls, address_of, key_headers, open_channel
-from nereid_client.errors import NereidError, Unavailable, from_message, from_rpc
+from nereid_client.errors import NereidError, Unavailable, from_message
 from nereid_client.turns import CLOSE_SECONDS, ConversationState
 from nereid_client.types import (
     Completion,
@@ -43,13 +45,7 @@ class AsyncClient:
         self._headers = key_headers(api_key)
         self._channel = open_channel(grpc.aio, url, credentials, tls)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        # A unary request is the same on the wire as the stub's two-way call. That call has a task
-        # for writing, which hides the real status if the server dies meanwhile.
-        self._stream_infer = self._channel.unary_stream(
-            "/inference.GRPCInferenceService/ModelStreamInfer",
-            request_serializer=service_pb2.ModelInferRequest.SerializeToString,
-            response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
-        )
+        self._calls = AsyncCalls(self._channel, self.url, self._headers)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
         """Streams a reply's parts. Leaving the loop, or cancelling its task, cancels it."""
@@ -109,7 +105,10 @@ class AsyncClient:
         return False
 
     async def close(self) -> None:
-        await self._channel.close()
+        try:
+            await self._calls.close()
+        finally:
+            await self._channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -118,12 +117,9 @@ class AsyncClient:
         await self.close()
 
     async def _infer(self, request: Any, timeout: float | None) -> Any:
-        try:
-            return await self._stub.ModelInfer(
-                request, timeout=wire.timeout_of({"timeout": timeout}), metadata=self._headers
-            )
-        except grpc.RpcError as error:
-            raise from_rpc(error, self.url) from None
+        responses = self._calls.responses(UNARY, request, wire.timeout_of({"timeout": timeout}))
+        (response,) = [each async for each in responses]
+        return response
 
     async def _ask(self, request: Any, options: Options) -> Completion:
         (reply,) = [part async for part in self._send(request, options)]
@@ -149,19 +145,13 @@ class AsyncClient:
     async def _responses(
         self, request: Any, timeout: float | None = None
     ) -> AsyncGenerator[Any, None]:
-        call = self._stream_infer(request, timeout=timeout, metadata=self._headers)
-        try:
-            async for response in call:
+        async with aclosing(self._calls.responses(STREAM, request, timeout)) as responses:
+            async for response in responses:
                 if response.error_message:
-                    # Read to the end, since Triton leaks a failed request that is then cancelled.
-                    async for _ in call:
+                    async for _ in responses:  # it has ended, and needs no cancelling
                         pass
                     raise from_message(response.error_message)
                 yield response
-        except grpc.RpcError as error:
-            raise from_rpc(error, self.url) from None
-        finally:
-            call.cancel()
 
 
 class AsyncConversation:

@@ -2,15 +2,17 @@
 
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, Self, Unpack
 
 import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from nereid_client import embeddings, wire
+from nereid_client.blocking_calls import BlockingCalls
+from nereid_client.calls import STREAM, UNARY
 from nereid_client.connection import Tls, address_of, key_headers, open_channel
-from nereid_client.errors import NereidError, Unavailable, from_rpc
+from nereid_client.errors import NereidError, Unavailable
 from nereid_client.turns import CLOSE_SECONDS, ConversationState
 from nereid_client.types import (
     Completion,
@@ -41,6 +43,7 @@ class Client:
         self._headers = key_headers(api_key)
         self._channel = open_channel(grpc, url, credentials, tls)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._calls = BlockingCalls(self._channel, self.url, self._headers)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Streams a reply's parts. Leaving the loop cancels the request.
@@ -58,11 +61,10 @@ class Client:
         self, prompts: Iterable[Prompt], *, concurrency: int = 64, **options: Unpack[Options]
     ) -> list[Completion | NereidError]:
         """The replies in the prompts' order. A request that fails gives its error in its place."""
-        calls: set[Any] = set()
 
         def attempt(prompt: Prompt) -> Completion | NereidError:
             try:
-                (reply,) = self._send(wire.make_request(prompt, options, False), options, calls)
+                (reply,) = self._send(wire.make_request(prompt, options, False), options, pool)
             except NereidError as error:
                 return error
             return reply
@@ -73,8 +75,7 @@ class Client:
             return list(pool.map(attempt, prompts))
         finally:  # after Ctrl-C, nothing should go on generating
             pool.shutdown(wait=False, cancel_futures=True)
-            for call in calls.copy():
-                call.cancel()
+            self._calls.give_up_group(pool)
 
     def embed(
         self, prompts: Iterable[Prompt], **options: Unpack[EmbeddingOptions]
@@ -120,7 +121,10 @@ class Client:
         return False
 
     def close(self) -> None:
-        self._channel.close()
+        try:
+            self._calls.close()
+        finally:
+            self._channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -129,35 +133,18 @@ class Client:
         self.close()
 
     def _infer(self, request: Any, timeout: float | None) -> Any:
-        call = self._stub.ModelInfer.future(
-            request, wire.timeout_of({"timeout": timeout}), self._headers
-        )
-        try:
-            return call.result()
-        except grpc.RpcError as error:
-            raise from_rpc(error, self.url) from None
-        finally:
-            call.cancel()
+        (response,) = self._calls.responses(UNARY, request, wire.timeout_of({"timeout": timeout}))
+        return response
 
-    def _send(self, request: Any, options: Options, calls: set[Any] | None = None) -> Stream:
-        calls = set() if calls is None else calls
-        call = self._stub.ModelStreamInfer(iter([request]), wire.timeout_of(options), self._headers)
-        calls.add(call)
-        try:
-            # Read to the end, past the last response, or Triton would take it for a cancellation.
-            # After an error, that would leak the request's memory.
-            part = None
-            for response in call:
+    def _send(self, request: Any, options: Options, group: object = None) -> Stream:
+        part, timeout = None, wire.timeout_of(options)
+        with closing(self._calls.responses(STREAM, request, timeout, group)) as responses:
+            for response in responses:
                 if response.error_message:
-                    list(call)
+                    list(responses)  # it has ended, and needs no cancelling
                 yield (part := wire.read_response(response, part))
-            if not (part and part.is_last):
-                raise Unavailable("the server ended the stream before the reply")
-        except grpc.RpcError as error:
-            raise from_rpc(error, self.url) from None
-        finally:
-            calls.discard(call)
-            call.cancel()
+        if not (part and part.is_last):
+            raise Unavailable("the server ended the stream before the reply")
 
 
 class Conversation:

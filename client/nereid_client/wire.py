@@ -1,6 +1,6 @@
 """Requests and responses in Triton's messages, for both clients.
 
-Each request has a gRPC stream of its own, because cancelling is done to a whole stream.
+Each request has a gRPC stream of its own, because the last resort in cancelling is to end that.
 """
 
 import json

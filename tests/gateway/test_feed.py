@@ -18,7 +18,7 @@ END = None
 
 def part(number, text, is_last=False):
     outputs = msgspec.msgpack.encode({"text_output": [text.encode()]}) if text else b""
-    return "feed", FeedPart(0, "reply", number, is_last, outputs)
+    return "feed", FeedPart("key", number, is_last, outputs)
 
 
 def texts_of(*events):
@@ -42,10 +42,11 @@ def texts_of(*events):
                 queues[name].put_nowait(item)
 
         feed, playing = (
-            FeedReader(lambda _: stream("feed"), UnreadParts(Workers())),
+            FeedReader(lambda _: stream("feed"), lambda key: None, UnreadParts(Workers())),
             asyncio.create_task(play()),
         )
-        reply = feed.reply(service_pb2.ModelInferRequest(), lambda _: stream("call"))
+        request = service_pb2.ModelInferRequest(parameters={"nereid_key": {"string_param": "key"}})
+        reply = feed.reply(request, lambda _: stream("call"))
         async with asyncio.timeout(30):
             texts = [each.text async for each in reply]
         await playing

@@ -7,7 +7,6 @@ from unittest.mock import Mock, patch
 import pytest
 
 from nereid.errors import Cancelled, NereidError
-from nereid.feed_protocol import FeedParameters
 
 
 @pytest.fixture
@@ -19,7 +18,7 @@ def feeds():
 
 def writer_on(feeds, name, sender):
     feeds.open(name, sender)
-    return feeds.writer_for(FeedParameters(feed=name), "reply")
+    return feeds.writer_for(name, "key")
 
 
 def test_a_message_that_cannot_be_sent_fails_only_its_feeds_replies_and_says_why(feeds):

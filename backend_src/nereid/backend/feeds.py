@@ -1,6 +1,7 @@
 """`generator`'s end of the gateways' feeds, which `nereid/feed_protocol.py` describes."""
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -70,7 +71,11 @@ class OpenFeed:
             self.close()
 
     def close(self) -> None:
-        sender, self._sender = self._sender, None
+        self.move_to(None)
+
+    def move_to(self, successor: Any) -> None:
+        """Ends the feed's request. Further messages go to the given sender."""
+        sender, self._sender = self._sender, successor
         with suppress(pb_utils.TritonModelException):  # a send that failed has closed the sender
             sender.send(None, FINAL)
 
@@ -78,15 +83,15 @@ class OpenFeed:
 class FeedWriter:
     """One reply's use of a feed."""
 
-    def __init__(self, feed: OpenFeed, key: int, reply_id: str) -> None:
-        self._feed, self._key, self._reply_id = feed, key, reply_id
+    def __init__(self, feed: OpenFeed, key: str) -> None:
+        self._feed, self._key = feed, key
         self._parts_sent = 0
         feed.replies += 1
 
     def send(self, outputs: dict[str, Any] | None, is_last: bool = False) -> None:
         """Sends one response's tensors or, given None, a heartbeat."""
         packed = b"" if outputs is None else _OUTPUTS.encode(outputs)
-        self._feed.put(FeedPart(self._key, self._reply_id, self._parts_sent, is_last, packed))
+        self._feed.put(FeedPart(self._key, self._parts_sent, is_last, packed))
         self._parts_sent += 1
 
     def close(self) -> None:
@@ -95,21 +100,32 @@ class FeedWriter:
 
 
 class Feeds:
-    """The open feeds, by id. Only the response loop's thread may use them."""
+    """The open feeds, by their cancel keys. Only the response loop's thread may use them."""
 
     def __init__(self) -> None:
         self._open: dict[str, OpenFeed] = {}
 
-    def open(self, feed_id: str, sender: Any) -> None:
-        if len(self._open) < MAX_FEEDS and feed_id not in self._open:
-            self._open[feed_id] = OpenFeed(sender)
+    def open(self, key: str, sender: Any) -> None:
+        if len(self._open) < MAX_FEEDS and key not in self._open:
+            self._open[key] = OpenFeed(sender)
         else:
-            message = f"the feed's id is taken, or {MAX_FEEDS} are open, the limit"
+            message = f"the feed's key is taken, or {MAX_FEEDS} are open, the limit"
             sender.send(error_response(Overloaded.code, message), FINAL)
 
-    def writer_for(self, parameters: FeedParameters, reply_id: str) -> FeedWriter | None:
-        feed = self._open.get(parameters.feed)
-        return FeedWriter(feed, parameters.feed_key, reply_id) if feed and feed.is_open else None
+    def renew(self, key: str, sender: Any) -> None:
+        if (feed := self._open.get(key)) and feed.is_open:
+            feed.move_to(sender)
+        else:
+            sender.send(None, FINAL)
+
+    def writer_for(self, feed_key: str, request_key: str) -> FeedWriter | None:
+        feed = self._open.get(feed_key) if feed_key else None
+        return FeedWriter(feed, request_key) if feed and feed.is_open else None
+
+    def close(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if (feed := self._open.get(key)) and feed.is_open:
+                feed.close()
 
     def flush(self) -> None:
         for feed in self._open.values():

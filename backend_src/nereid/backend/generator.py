@@ -6,13 +6,13 @@ from typing import Any
 
 from nereid.backend import tensors
 from nereid.backend.async_model import AsyncTritonModel
+from nereid.backend.cancel_keys import KeyParameters, key_parameters
 from nereid.backend.feeds import feed_parameters
 from nereid.backend.inputs import EMPTY_IDS, RequestInputs
 from nereid.backend.preprocessing_wait import take_wait
 from nereid.backend.reply import Reply
-from nereid.backend.responses import FINAL
+from nereid.backend.responses import FINAL, error_response
 from nereid.errors import InvalidRequest
-from nereid.feed_protocol import FeedParameters
 from nereid.logs import as_request_error
 from nereid.text.images import ImageFile
 
@@ -20,21 +20,29 @@ from nereid.text.images import ImageFile
 class Generator(AsyncTritonModel):
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            parameters = feed_parameters(request)
-            if parameters.open_feed:
-                sender = request.get_response_sender()
-                self.loop.post(partial(self.loop.feeds.open, parameters.open_feed, sender))
-            elif parameters.cancel:
-                self.loop.post(partial(self.loop.cancel, parameters.cancel.split()))
-                request.get_response_sender().send(None, FINAL)
+            keys, feed = key_parameters(request), feed_parameters(request)
+            if keys.cancel:
+                self._cancel(keys, request.get_response_sender())
+            elif feed.open_feed or feed.renew_feed:
+                take = self.loop.feeds.open if feed.open_feed else self.loop.feeds.renew
+                self.loop.post(partial(take, keys.key, request.get_response_sender()))
             else:
                 reply = Reply(request, self.tokenizer, self.settings.max_reply_log_probs)
-                self.loop.post(partial(self._open, reply, parameters))
+                self.loop.post(partial(self._open, reply, feed.feed))
                 self.loop.post(self.accept(request, reply))
 
-    def _open(self, reply: Reply, parameters: FeedParameters) -> None:
+    def _cancel(self, parameters: KeyParameters, sender: Any) -> None:
+        try:
+            keys = parameters.keys_to_cancel()
+        except InvalidRequest as error:
+            sender.send(error_response(error.code, str(error)), FINAL)
+        else:
+            self.loop.post(partial(self.loop.cancel_everywhere, keys))
+            sender.send(None, FINAL)
+
+    def _open(self, reply: Reply, feed_key: str) -> None:
+        reply.feed = self.loop.feeds.writer_for(feed_key, reply.key)
         self.loop.open(reply)
-        reply.feed = self.loop.feeds.writer_for(parameters, reply.id)
 
     def accept(self, request: Any, reply: Reply) -> Callable[[], None]:
         """Reads the request, which is valid only now, and returns the response loop's work."""

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from nereid.backend import tensors
+from nereid.backend.cancel_keys import key_parameters
 from nereid.backend.feeds import FeedWriter
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.response_loop import CANCEL_CHECK_SECONDS
@@ -43,7 +44,7 @@ class SentSequence:
 
 class Reply:
     def __init__(self, request: Any, tokenizer: Tokenizer, max_log_probs: int) -> None:
-        self.id = protocol.new_id()
+        self.id, self.key = protocol.new_id(), key_parameters(request).key
         self.trace = RequestTrace.from_request(request, self.id)
         self.options, self.delivery = Options(), DeliveryOptions()
         self.prompt: list[int] = []
@@ -52,7 +53,7 @@ class Reply:
         self.last_cancel_check = time.monotonic()  # when a cancellation last had a chance to show
         self.needs_receipt = False
         self.feed: FeedWriter | None = None
-        self._has_begun = False
+        self.has_begun = False
         self._chunks_sent = self._log_probs_held = 0
         self._max_log_probs = max_log_probs
         self._sender = request.get_response_sender()
@@ -77,7 +78,7 @@ class Reply:
         if (output.log_probs or output.alternatives) and not self.delivery.stream:
             self._count_log_probs(len(output.ids))
         gather(self._unsent, output)
-        if output.is_last or (self.delivery.stream and not self._has_begun):
+        if output.is_last or (self.delivery.stream and not self.has_begun):
             self.flush()
             return False
         return self.delivery.stream
@@ -90,8 +91,8 @@ class Reply:
                 self._respond([output])
         else:
             self._respond(sorted(outputs, key=lambda output: output.index))
-        if not self._has_begun:
-            self._has_begun, self.delivery = True, self.delivery.after_first_response()
+        if not self.has_begun:
+            self.has_begun, self.delivery = True, self.delivery.after_first_response()
         if self.on_end and any(output.is_last for output in outputs):
             first = self._sequences[0]
             whole = Excerpter(self._tokenizer).next(first.ids, first.held, final=True)
@@ -120,7 +121,7 @@ class Reply:
         payload = ResponsePayload(
             rows, self.delivery, self.options.num_top_log_probs, len(self.prompt), prompt
         )
-        if not self._has_begun:
+        if not self.has_begun:
             payload.starts_in_thought = self._tokenizer.thought_state(self.prompt) == "open"
         final = any(output.is_last for output in outputs)
         # A response that may be large goes by itself, so that it holds up no other stream.

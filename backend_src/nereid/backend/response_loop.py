@@ -11,11 +11,13 @@ import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
+from nereid.backend.cancel_keys import CancelledKeys
 from nereid.backend.feeds import Feeds
 from nereid.backend.pacing import RESPONSES_PER_CORE, StreamPacer
 from nereid.backend.receipts import Receipts
@@ -37,6 +39,8 @@ CANCEL_CHECK_SECONDS = 0.3
 # Checks cost CPU time, so beyond the front of the queue only a few requests get one, in turn.
 CHECKED_IN_QUEUE = 64
 CHECKED_IN_TURN = 16
+# Triton crashes if a cancelled call ends while a write to it is still queued, so its end waits.
+CANCELLED_END_SECONDS = 0.25
 TELEMETRY_FLUSH_SECONDS = 0.5
 IDLE_SECONDS = 1
 WAITING_SECONDS = 0.1  # a request that is not with the engine by then counts as waiting
@@ -46,6 +50,8 @@ class PendingReply(Protocol):
     """A reply that waits for the outputs of one engine request."""
 
     id: str
+    key: str  # by which its client may cancel it
+    has_begun: bool  # whether it has sent a response
     trace: RequestTrace
     last_cancel_check: float  # when a cancellation last had a chance to show
     in_ensemble: bool  # if so, a cancellation can show with any response that it sends
@@ -85,6 +91,8 @@ class ResponseLoop:
         self._reported_waiting = 0
         self._has_lost_engine = False
         self._just_cancelled = 0
+        self._cancelled_keys = CancelledKeys()
+        self._held_ends: deque[tuple[float, PendingReply, Output]] = deque()  # each when it is due
         self._unflushed: dict[str, PendingReply] = {}  # whose tokens wait for the pacer
         self._flushing: dict[str, PendingReply] = {}  # whose tokens are due
         self._tick_due = self._telemetry_due = 0.0
@@ -101,12 +109,15 @@ class ResponseLoop:
     def close(self) -> None:
         self._work.put(None)
         self._thread.join()
+        self._send_held_ends(math.inf)
         self._receipts.expire(math.inf)
         self.telemetry.close()
 
     def open(self, reply: PendingReply) -> None:
         self._open[reply.id] = reply
         self._tick_due = min(self._tick_due, time.monotonic() + CANCEL_CHECK_SECONDS / 3)
+        if reply.key in self._cancelled_keys:
+            self.cancel([reply.id])
 
     def is_open(self, reply: PendingReply) -> bool:
         return reply.id in self._open
@@ -117,6 +128,8 @@ class ResponseLoop:
             self._deadlines.add(reply.id, reply.trace.arrival_time, limit_ms)
 
     def send(self, reply: PendingReply, request: protocol.Request) -> None:
+        if not self.is_open(reply):
+            return
         if isinstance(request, protocol.Submit | protocol.Embed):
             trace, options = reply.trace, request.options
             trace.prompt_tokens, trace.priority = len(request.prompt), options.priority
@@ -142,6 +155,14 @@ class ResponseLoop:
 
     def cancel(self, request_ids: Iterable[str]) -> None:
         self._fail_all(request_ids, Cancelled("the request was cancelled"))
+
+    def cancel_everywhere(self, keys: list[str]) -> None:
+        """Ends the requests with these keys, in whichever model they are or are yet to arrive."""
+        elsewhere = set(keys) - {reply.key for reply in self._open.values()}
+        self._cancel_keys(keys)
+        if elsewhere:
+            with suppress(Unavailable):
+                self.link.send(protocol.CancelKeys(list(elsewhere)))
 
     def forget(self, reply: PendingReply) -> None:
         """Stops tracking a reply, and records nothing. Whoever takes its request over does that."""
@@ -182,10 +203,22 @@ class ResponseLoop:
         self._just_cancelled += failure.error_code == Cancelled.code
         reply.trace.note_error(failure.error_code, failure.error)
         self.telemetry.record_end(reply.trace)
-        try:
-            reply.fail(failure)
-        except Exception as error:
-            log.error("an error could not be sent: %s", without_message(error))
+        is_call_cancelled = (
+            failure.error_code == Cancelled.code and reply.key not in self._cancelled_keys
+        )
+        if is_call_cancelled and reply.has_begun:
+            self._held_ends.append((time.monotonic() + CANCELLED_END_SECONDS, reply, failure))
+        else:
+            _send_failure(reply, failure)
+
+    def _send_held_ends(self, now: float) -> None:
+        while self._held_ends and self._held_ends[0][0] <= now:
+            _send_failure(*self._held_ends.popleft()[1:])
+
+    def _cancel_keys(self, keys: list[str]) -> None:
+        self._cancelled_keys.add(keys)
+        self.cancel(each.id for each in self._open.values() if each.key in self._cancelled_keys)
+        self.feeds.close(keys)
 
     def _run(self) -> None:
         while True:
@@ -217,13 +250,15 @@ class ResponseLoop:
                 self._flushing, self._unflushed = self._unflushed, {}
                 self._pacer.note_sent(sum(each.flush_cost for each in self._flushing.values()))
         if now >= self._tick_due:
-            self._tick_due = now + (CANCEL_CHECK_SECONDS / 3 if self._open else IDLE_SECONDS)
+            is_busy = self._open or self._held_ends
+            self._tick_due = now + (CANCEL_CHECK_SECONDS / 3 if is_busy else IDLE_SECONDS)
             self._tick(now)
         self.feeds.flush()
 
     def _tick(self, now: float) -> None:
         if now >= self._pacer.held_until:
             self._look_for_cancellations(now)
+        self._send_held_ends(now)
         self._enforce_unload_deadline(now)
         self._receipts.expire(now)
         self.feeds.close_unwanted(now)
@@ -293,6 +328,8 @@ class ResponseLoop:
                 metrics.record("engine_restarts_total", is_first and self._has_lost_engine)
             case protocol.Backpressure():  # waiting tokens then share a response
                 self._pacer.held_until = time.monotonic() + protocol.BACKPRESSURE_SECONDS
+            case protocol.CancelKeys(keys):
+                self._cancel_keys(keys)
             case protocol.Receipt(request_id, error):
                 self._receipts.settle(request_id, was_sent=not error)
                 if error:
@@ -305,3 +342,10 @@ class ResponseLoop:
     def _fail_all(self, request_ids: Iterable[str], error: NereidError) -> None:
         for request_id in list(request_ids):
             self.deliver(Output.failure(request_id, error))
+
+
+def _send_failure(reply: PendingReply, failure: Output) -> None:
+    try:
+        reply.fail(failure)
+    except Exception as error:
+        log.error("an error could not be sent: %s", without_message(error))

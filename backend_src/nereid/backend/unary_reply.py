@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from nereid.backend.cancel_keys import key_parameters
 from nereid.backend.inputs import TokenizingJob
 from nereid.backend.request_trace import RequestTrace
 from nereid.backend.response_loop import ResponseLoop
@@ -32,6 +33,7 @@ class UnaryReply:
     ) -> None:
         self._sender, self._loop, self._redact = request.get_response_sender(), loop, redact
         self._trace = RequestTrace.from_request(request, protocol.new_id())
+        self.key = key_parameters(request).key
         self._parts: list[SubRequest] = []
         self._outputs: dict[str, Output] = {}
 
@@ -124,11 +126,12 @@ class UnaryReply:
 class SubRequest:
     """One of a `UnaryReply`'s engine requests, which the response loop tracks on its own."""
 
-    in_ensemble, needs_receipt, flush_cost = False, False, 0
+    in_ensemble = has_begun = needs_receipt = False
+    flush_cost = 0
 
     def __init__(self, reply: UnaryReply, request_id: str, trace: RequestTrace) -> None:
         self.id, self.last_cancel_check, self._reply = request_id, time.monotonic(), reply
-        self.trace = trace
+        self.key, self.trace = reply.key, trace
 
     def add(self, output: Output) -> bool:
         if output.is_last:

@@ -34,11 +34,6 @@ class TritonClient(AsyncClient):
         self._feed: FeedReader | None = None
         self._unread = unread  # not the feed's own, since a slow client's parts outlast it
 
-    async def close(self) -> None:
-        if self._feed:
-            self._feed.close()
-        await super().close()
-
     async def tokenize(self, prompt: Prompt, options: dict[str, Any]) -> list[int]:
         """The ids that a request with these options would have."""
         options = without_usual_special_tokens([prompt], options)
@@ -74,7 +69,7 @@ class TritonClient(AsyncClient):
 
     async def _send(self, request: Any, options: Options) -> AsyncStream:
         if not (self._feed and self._feed.is_open):
-            self._feed = FeedReader(self._responses, self._unread)
+            self._feed = FeedReader(self._responses, self._calls.send_cancellation, self._unread)
         reply = self._feed.reply(request, partial(self._parts, options=options))
         async with aclosing(reply):
             async for part in reply:

@@ -191,6 +191,10 @@ class EngineServer:
             case protocol.Backpressure() | protocol.Receipt():
                 for subscriber in self._subscribers:
                     _send(subscriber, message)
+            case protocol.CancelKeys():
+                for other in self._attached:
+                    if other is not channel:
+                        _send(other, message)
             case protocol.WaitingCount(count):
                 self._waiting_outside[channel] = count
             case protocol.Ping(dropped_log_lines):

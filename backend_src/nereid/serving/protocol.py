@@ -75,6 +75,12 @@ class Cancel(EngineMessage):
     request_id: str
 
 
+class CancelKeys(EngineMessage):
+    """From a generator, by way of the engine, to the other models: clients' keys to cancel."""
+
+    keys: list[str]
+
+
 class Drain(EngineMessage):
     """To the engine: refuse new requests, and answer with Drained when the rest have ended."""
 
@@ -146,11 +152,10 @@ class Drained(EngineMessage):
 
 
 Request = Submit | Embed | Update | ChangeLora
-_ToEngine = (
-    Request | Subscribe | Commit | Cancel | Drain | Ping | Backpressure | WaitingCount | Receipt
-)
+_ToEngine = Request | Subscribe | Commit | Cancel | Drain | Ping | WaitingCount
+_BetweenModels = Backpressure | Receipt | CancelKeys
 _FromEngine = Ready | StartupFailed | StepOutputs | StatsReport | Drained | Pong | Loras
-DECODER = msgspec.msgpack.Decoder(_ToEngine | _FromEngine)
+DECODER = msgspec.msgpack.Decoder(_ToEngine | _BetweenModels | _FromEngine)
 
 
 def new_id() -> str:

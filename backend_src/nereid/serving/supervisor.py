@@ -182,7 +182,7 @@ class _SupervisedEngine:
         WeightsRecord(os.getpid()).remove()
 
     def _on_message(self, message: protocol.EngineMessage | None) -> None:
-        if self._stopping:
+        if self._stopping and isinstance(message, protocol.Drained | None):
             self._drained.set()
         elif message is None:
             log.error("the engine died; restarting it")

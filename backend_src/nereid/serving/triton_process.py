@@ -86,6 +86,8 @@ class TritonProcess(SupervisedProcess):
         """Asks if Triton is live. During a start it also notes calls that fail at an open port."""
         try:
             request, timeout = messages.ServerLiveRequest(), self.settings.stall_seconds
+            # One thread serves all streams. It can hang alone, so an empty stream tests it.
+            list(self._stub.ModelStreamInfer(iter(()), timeout, self._flags.metadata))
             return bool(self._stub.ServerLive(request, timeout, self._flags.metadata).live)
         except grpc.RpcError as error:
             host, _, port = self._address.rpartition(":")

@@ -74,6 +74,8 @@ def in_vllm_terms(error: str) -> str:
 def _translated(name: str, value: Any, given: dict[str, Any]) -> dict[str, Any]:
     if name in ("top_k", "seed") and value in (-1, "-1"):  # vLLM's way to say none
         return {}
+    if name == "nereid_key":  # without `sampling_parameters` these are the request's parameters
+        return {}
     if name == "stop" and isinstance(value, str):
         return {"stop_words": [value]}
     if name == "logprobs":  # even 0 of them gives the chosen token's
