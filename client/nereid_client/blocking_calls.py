@@ -52,7 +52,8 @@ class BlockingCalls:
     def __init__(self, channel: Any, url: str, headers: tuple[tuple[str, str], ...]) -> None:
         self._methods, self._url, self._headers = calls.infer_methods(channel), url, headers
         self._wanted: dict[Call, object] = {}  # each with its group
-        self._ending: set[Call] = set()
+        self._ending: dict[Call, threading.Thread] = {}
+        self._lock = threading.RLock()  # the garbage collector may give a call up at any time
 
     def responses(
         self, method: str, request: Any, timeout: float | None, group: object = None
@@ -82,8 +83,8 @@ class BlockingCalls:
         for call in self._wanted.copy():
             self._give_up(call)
         end = time.monotonic() + calls.END_SECONDS
-        for call in self._ending.copy():
-            call.reader.join(max(0, end - time.monotonic()))
+        for thread in self._ending.copy().values():
+            thread.join(max(0, end - time.monotonic()))
 
     def _give_up(self, call: Call) -> None:
         # No thread can start while Python exits, and the connection is about to close.
@@ -91,8 +92,10 @@ class BlockingCalls:
             return
         call.discard_the_rest()
         if not call.rpc.done():
-            self._ending.add(call)
-            threading.Thread(target=self._cancel, args=[call], daemon=True).start()
+            thread = threading.Thread(target=self._cancel, args=[call], daemon=True)
+            with self._lock:
+                thread.start()
+                self._ending[call] = thread
 
     def _cancel(self, call: Call) -> None:
         request = calls.cancel_request([call.key])
@@ -100,4 +103,5 @@ class BlockingCalls:
             if not list(self._methods[calls.STREAM](request, calls.ASK_SECONDS, self._headers)):
                 call.reader.join(calls.END_SECONDS)
         call.rpc.cancel()
-        self._ending.discard(call)
+        with self._lock:
+            del self._ending[call]

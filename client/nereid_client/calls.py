@@ -17,6 +17,8 @@ from nereid_client.tensors import add_input
 
 ASK_SECONDS = 10  # for the answer to a cancellation, which may queue behind a burst of requests
 END_SECONDS = 2  # for the call to end after that. A router may have sent it to another server.
+# gRPC's own timeout is this much later than the caller's. It stops a stream that nobody reads.
+OVERTIME_SECONDS = ASK_SECONDS + END_SECONDS
 CLOSED = "the client was closed"
 
 # The names of Triton's two methods for inference.
@@ -28,8 +30,7 @@ class Deadline:
 
     def __init__(self, timeout: float | None) -> None:
         self._end = timeout and time.monotonic() + timeout
-        # This one still stops a request whose caller has ceased to read.
-        self.grpc_timeout = timeout and timeout + END_SECONDS
+        self.grpc_timeout = timeout and timeout + OVERTIME_SECONDS
 
     def seconds_left(self) -> float | None:
         if self._end is not None and time.monotonic() >= self._end:

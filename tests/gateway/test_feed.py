@@ -1,6 +1,7 @@
 """The gateway's end of a feed, in each order in which Triton's two streams may bring a reply."""
 
 import asyncio
+from collections import defaultdict
 
 import msgspec
 import pytest
@@ -16,16 +17,17 @@ from nereid_client import Completion, NereidError, Overloaded, Unavailable
 END = None
 
 
-def part(number, text, is_last=False):
+def part(number, text, is_last=False, stream="feed"):
     outputs = msgspec.msgpack.encode({"text_output": [text.encode()]}) if text else b""
-    return "feed", FeedPart("key", number, is_last, outputs)
+    return stream, FeedPart("key", number, is_last, outputs)
 
 
 def texts_of(*events):
     """Each event is a stream's name, and what it brings next."""
 
     async def run():
-        queues = {"feed": asyncio.Queue(), "call": asyncio.Queue()}
+        queues = defaultdict(asyncio.Queue)
+        feeds = iter(["feed", "renewed", "renewed again"])
 
         async def stream(name):
             while item := await queues[name].get():
@@ -42,7 +44,7 @@ def texts_of(*events):
                 queues[name].put_nowait(item)
 
         feed, playing = (
-            FeedReader(lambda _: stream("feed"), lambda key: None, UnreadParts(Workers())),
+            FeedReader(lambda _: stream(next(feeds)), lambda key: None, UnreadParts(Workers())),
             asyncio.create_task(play()),
         )
         request = service_pb2.ModelInferRequest(parameters={"nereid_key": {"string_param": "key"}})
@@ -80,6 +82,21 @@ def test_without_a_feed_the_call_brings_the_reply(end):
 def test_a_reply_that_lacks_a_part_never_ends_as_a_success(events, error, words):
     with pytest.raises(error, match=words):
         texts_of(part(0, "a"), *events)
+
+
+def test_a_renewed_feeds_parts_wait_for_those_of_the_old_call(monkeypatch):
+    monkeypatch.setattr("nereid.gateway.feed.RENEWAL_BYTES", 0)
+    late = [part(2, "c", stream="renewed"), part(3, "d", is_last=True, stream="renewed")]
+    events = [part(0, "a"), *late, ("renewed", END), ("call", END), part(1, "b"), ("feed", END)]
+    assert texts_of(*events) == [*"abcd"]
+
+
+def test_a_feed_that_cannot_be_renewed_goes_on(monkeypatch):
+    monkeypatch.setattr("nereid.gateway.feed.RENEWAL_BYTES", 0)
+    events = [part(0, "a"), ("renewed", Unavailable("stopping")), ("call", END)]
+    assert texts_of(*events, part(1, "b", is_last=True)) == ["a", "b"]
+    with pytest.raises(Unavailable, match="ended the stream"):
+        texts_of(*events, ("feed", END))
 
 
 def test_a_reply_whose_last_part_is_lost_ends_though_the_feed_goes_on(monkeypatch):

@@ -249,7 +249,10 @@ def test_ctrl_c_drains_and_leaves_nothing_behind(server):
         short = client.stream("b", max_tokens=300, ignore_eos=True)
         count = len(next(short).token_ids)
         next(endless)
+        next(left := client.conversation().stream("d", **FOREVER))
         os.killpg(server.process.pid, signal.SIGINT)
+        wait_until(lambda: "letting running requests finish" in server.log)
+        left.close()  # its cancellation passes the supervisor, which must go on draining
         assert count + sum(len(part.token_ids) for part in short) == 300
         wait_until(lambda: not answers(client))
         await_health(server, False, 10)

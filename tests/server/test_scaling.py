@@ -71,6 +71,17 @@ def test_a_feed_brings_the_same_replies_without_postprocessing(server):
         assert ours[-1].details.used_seed == 3
 
 
+def test_a_feed_is_renewed_under_running_replies(server, monkeypatch):
+    """Triton keeps every response of a request until it ends."""
+    monkeypatch.setattr("nereid.gateway.feed.RENEWAL_BYTES", 5000)
+    prompts, options = ["the sea", "a wave"], {"max_tokens": 1000, "ignore_eos": True}
+    start = successes(server, "generator")
+    fed = streamed(with_a_feed, server, prompts, **options)
+    wait_until(lambda: successes(server, "generator") > start + 20)
+    for ours, theirs in zip(fed, streamed(AsyncClient, server, prompts, **options), strict=True):
+        assert joined(ours, 0) == joined(theirs, 0)
+
+
 def test_leaving_stops_a_request_on_a_feed_and_no_other(server):
     async def until(condition):
         await asyncio.to_thread(wait_until, condition)

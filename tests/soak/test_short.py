@@ -12,5 +12,5 @@ def test_a_short_soak(tmp_path):
     assert problems == []
     assert figures["failed_by_a_kill"] > 0
     assert figures["sent"] == figures["right"] + figures["failed_by_a_kill"]
-    assert len(figures["right_by_kind"]) == 15
+    assert len(figures["right_by_kind"]) == 16
     assert len(figures["neighbours"]) == 8 + can_mount()

@@ -5,8 +5,11 @@ import json
 from contextlib import aclosing, asynccontextmanager, suppress
 
 import aiohttp
+import grpc
 
-from nereid_client import InvalidRequest, Unavailable, UnknownConversation
+from nereid_client import InvalidRequest, Unavailable, UnknownConversation, wire
+from nereid_client.calls import STREAM, infer_methods
+from nereid_client.errors import from_rpc
 
 SECONDS = 120  # a request that takes longer has hung
 LONG = 400  # tokens, for a request that is to be cancelled
@@ -45,6 +48,7 @@ class Traffic:
             self.grpc_bad: 8,
             self.grpc_cancelled: 6,
             self.grpc_cancelled_unheard: 2,
+            self.grpc_call_cancelled: 1,
             self.grpc_slow_reader: 1,
             self.grpc_conversation: 6,
             self.openai_whole: 8,
@@ -97,6 +101,19 @@ class Traffic:
         call.cancel()
         with suppress(asyncio.CancelledError):
             expect(len((await call).token_ids), LONG)
+
+    async def grpc_call_cancelled(self):
+        """As clients other than ours do it, with no key."""
+        case = self._choices.choice(self._truth.plain)
+        request = wire.make_request(case.prompt, self._options(LONG), stream=True)
+        call = infer_methods(self._client._channel)[STREAM](request, timeout=SECONDS)
+        try:
+            first = wire.read_response(await call.read(), None).token_ids
+        except grpc.RpcError as error:
+            raise from_rpc(error, self._server.url) from None
+        finally:
+            call.cancel()
+        expect(first[: len(case.ids)], case.ids[: len(first)])
 
     async def grpc_slow_reader(self):
         case, parts = self._choices.choice(self._truth.long), []
