@@ -57,13 +57,16 @@ class AsyncCalls:
         self._methods, self._url, self._headers = calls.infer_methods(channel), url, headers
         self._wanted: set[AsyncCall] = set()
         self._ending: set[asyncio.Task[None]] = set()
-        self._unsent_keys: set[str] = set()
+        self._unsent_keys: list[str] = []  # those of `_sending_keys`, until it starts its call
         self._sending_keys: asyncio.Task[bool] | None = None
+        self._is_closed = False
 
     async def responses(
         self, method: str, request: Any, timeout: float | None
     ) -> AsyncGenerator[Any, None]:
         """Closing this, or cancelling the task that reads it, gives the request up."""
+        if self._is_closed:
+            raise grpc.aio.UsageError(calls.CLOSED)  # as gRPC does, and no caller tries again
         key, deadline = calls.key_of(request), calls.Deadline(timeout)
         call = AsyncCall(self._start(method, request, deadline.grpc_timeout), key)
         self._wanted.add(call)
@@ -73,19 +76,24 @@ class AsyncCalls:
                     raise from_rpc(item, self._url)
                 if isinstance(item, Exception):
                     raise item
+                deadline.note(item)
                 yield item
         finally:
             self._give_up(call)
 
     def send_cancellation(self, key: str) -> asyncio.Task[bool]:
         """The task tells if the server took it. Keys that come meanwhile share the next call."""
-        if not (self._unsent_keys and self._sending_keys):
-            self._sending_keys = asyncio.create_task(self._send_keys(self._sending_keys))
-        self._unsent_keys.add(key)
+        task = self._sending_keys
+        if task and not task.done() and 0 < len(self._unsent_keys) < calls.MAX_KEYS:
+            self._unsent_keys.append(key)
+            return task
+        self._unsent_keys = [key]
+        self._sending_keys = asyncio.create_task(self._send_keys(self._unsent_keys, task))
         return self._sending_keys
 
     async def close(self) -> None:
         """Gives up all calls, and waits a little for them to end."""
+        self._is_closed = True
         for call in self._wanted.copy():
             self._give_up(call)
         if self._ending:
@@ -111,10 +119,11 @@ class AsyncCalls:
         finally:
             call.rpc.cancel()
 
-    async def _send_keys(self, earlier: asyncio.Task[bool] | None) -> bool:
+    async def _send_keys(self, keys: list[str], earlier: asyncio.Task[bool] | None) -> bool:
         if earlier:
             await asyncio.wait([earlier])
-        request, self._unsent_keys = calls.cancel_request(self._unsent_keys), set()
+        request = calls.cancel_request(keys)
+        keys.clear()
         with suppress(grpc.RpcError, grpc.aio.UsageError):  # the second if the channel is closed
             return not [x async for x in self._start(calls.STREAM, request, calls.ASK_SECONDS)]
         return False

@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import sys
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -9,7 +10,7 @@ import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from nereid_client import embeddings, wire
-from nereid_client.blocking_calls import BlockingCalls
+from nereid_client.blocking_calls import BlockingCalls, Group
 from nereid_client.calls import STREAM, UNARY
 from nereid_client.connection import Tls, address_of, key_headers, open_channel
 from nereid_client.errors import NereidError, Unavailable
@@ -64,18 +65,18 @@ class Client:
 
         def attempt(prompt: Prompt) -> Completion | NereidError:
             try:
-                (reply,) = self._send(wire.make_request(prompt, options, False), options, pool)
+                (reply,) = self._send(wire.make_request(prompt, options, False), options, group)
             except NereidError as error:
                 return error
             return reply
 
         prompts = wire.checked_prompts(prompts, concurrency)
-        pool = ThreadPoolExecutor(concurrency)
+        pool, group = ThreadPoolExecutor(concurrency), Group()
         try:
             return list(pool.map(attempt, prompts))
         finally:  # after Ctrl-C, nothing should go on generating
             pool.shutdown(wait=False, cancel_futures=True)
-            self._calls.give_up_group(pool)
+            self._calls.give_up_group(group)
 
     def embed(
         self, prompts: Iterable[Prompt], **options: Unpack[EmbeddingOptions]
@@ -121,6 +122,8 @@ class Client:
         return False
 
     def close(self) -> None:
+        if sys.is_finalizing():  # gRPC's threads no longer run, so this would wait for ever
+            return
         try:
             self._calls.close()
         finally:
@@ -136,7 +139,7 @@ class Client:
         (response,) = self._calls.responses(UNARY, request, wire.timeout_of({"timeout": timeout}))
         return response
 
-    def _send(self, request: Any, options: Options, group: object = None) -> Stream:
+    def _send(self, request: Any, options: Options, group: Group | None = None) -> Stream:
         part, timeout = None, wire.timeout_of(options)
         with closing(self._calls.responses(STREAM, request, timeout, group)) as responses:
             for response in responses:
@@ -165,7 +168,7 @@ class Conversation:
     def close(self) -> None:
         # If this fails, the server drops the conversation when it has been idle.
         with suppress(NereidError):
-            if request := self._state.closing_request():
+            if not sys.is_finalizing() and (request := self._state.closing_request()):
                 list(self._client._send(request, {"timeout": CLOSE_SECONDS}))
 
     def __enter__(self) -> Self:

@@ -14,6 +14,12 @@ from nereid_client import calls
 from nereid_client.errors import Unavailable, from_rpc
 
 
+class Group:
+    """Calls that are given up together. None starts in it after that."""
+
+    is_given_up = False
+
+
 class Call:
     """A thread reads it, because gRPC cannot resume a read that a timeout or Ctrl-C has left."""
 
@@ -51,40 +57,50 @@ class Call:
 class BlockingCalls:
     def __init__(self, channel: Any, url: str, headers: tuple[tuple[str, str], ...]) -> None:
         self._methods, self._url, self._headers = calls.infer_methods(channel), url, headers
-        self._wanted: dict[Call, object] = {}  # each with its group
+        self._wanted: dict[Call, Group | None] = {}
+        self._is_closed = False
         self._ending: dict[Call, threading.Thread] = {}
         self._lock = threading.RLock()  # the garbage collector may give a call up at any time
 
     def responses(
-        self, method: str, request: Any, timeout: float | None, group: object = None
+        self, method: str, request: Any, timeout: float | None, group: Group | None = None
     ) -> Generator[Any, None, None]:
         """Closing this gives the request up, and so does `give_up_group`."""
+        self._require_open(group)
         key, deadline = calls.key_of(request), calls.Deadline(timeout)
         call = Call(self._methods[method](request, deadline.grpc_timeout, self._headers), key)
         call.reader.start()
         self._wanted[call] = group
         try:
+            self._require_open(group)  # another thread's sweep may just have missed this call
             while (item := call.take(deadline)) is not None:
                 if isinstance(item, grpc.RpcError):
                     raise from_rpc(item, self._url)
                 if isinstance(item, Exception):
                     raise item
+                deadline.note(item)
                 yield item
         finally:
             self._give_up(call)
 
-    def give_up_group(self, group: object) -> None:
+    def give_up_group(self, group: Group) -> None:
+        group.is_given_up = True
         for call, its_group in self._wanted.copy().items():
             if its_group is group:
                 self._give_up(call)
 
     def close(self) -> None:
         """Gives up all calls, and waits a little for them to end."""
+        self._is_closed = True
         for call in self._wanted.copy():
             self._give_up(call)
         end = time.monotonic() + calls.END_SECONDS
         for thread in self._ending.copy().values():
             thread.join(max(0, end - time.monotonic()))
+
+    def _require_open(self, group: Group | None) -> None:
+        if self._is_closed or (group and group.is_given_up):
+            raise ValueError(calls.CLOSED)  # as gRPC does, and no caller tries again
 
     def _give_up(self, call: Call) -> None:
         # No thread can start while Python exits, and the connection is about to close.

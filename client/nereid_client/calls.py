@@ -19,6 +19,7 @@ ASK_SECONDS = 10  # for the answer to a cancellation, which may queue behind a b
 END_SECONDS = 2  # for the call to end after that. A router may have sent it to another server.
 # gRPC's own timeout is this much later than the caller's. It stops a stream that nobody reads.
 OVERTIME_SECONDS = ASK_SECONDS + END_SECONDS
+MAX_KEYS = 8192  # that the server takes in one cancellation
 CLOSED = "the client was closed"
 
 # The names of Triton's two methods for inference.
@@ -36,6 +37,15 @@ class Deadline:
         if self._end is not None and time.monotonic() >= self._end:
             raise DeadlineExceeded("the request did not finish within its timeout")
         return self._end and max(0, self._end - time.monotonic())
+
+    def note(self, response: Any) -> None:
+        """Once its last part has come, a reply is in time, however slow its caller is."""
+        if not isinstance(response, service_pb2.ModelStreamInferResponse) or is_last(response):
+            self._end = None
+
+
+def is_last(response: Any) -> bool:
+    return bool(response.infer_response.parameters["triton_final_response"].bool_param)
 
 
 def infer_methods(channel: Any) -> dict[str, Any]:

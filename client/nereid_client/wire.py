@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from tritonclient.grpc import service_pb2
 
+from nereid_client import calls
 from nereid_client.errors import InvalidRequest, from_message
 from nereid_client.images import take_images
 from nereid_client.tensors import add_array, add_input, read_arrays
@@ -141,12 +142,10 @@ def read_response(response: Any, earlier: Completion | None) -> Completion:
     """Turns a response into a Completion. Values that are sent only once come from `earlier`."""
     if response.error_message:
         raise from_message(response.error_message)
-    inner = response.infer_response
-    arrays = read_arrays(inner)
+    arrays = read_arrays(response.infer_response)
     prompt = _prompt_scores(arrays) if "prompt_ids" in arrays else {}
     values = {name: array.tolist() for name, array in arrays.items()}
-    is_last = inner.parameters["triton_final_response"].bool_param
-    return read_outputs(values, earlier, is_last, **prompt)
+    return read_outputs(values, earlier, calls.is_last(response), **prompt)
 
 
 def read_outputs(

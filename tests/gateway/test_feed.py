@@ -99,6 +99,13 @@ def test_a_feed_that_cannot_be_renewed_goes_on(monkeypatch):
         texts_of(*events, ("feed", END))
 
 
+def test_a_renewal_that_failed_is_tried_again(monkeypatch):
+    monkeypatch.setattr("nereid.gateway.feed.RENEWAL_BYTES", 0)
+    failed = [part(0, "a"), ("renewed", Overloaded("no room")), ("call", END)]
+    retried = [part(1, "b"), ("feed", END), part(2, "c", is_last=True, stream="renewed again")]
+    assert texts_of(*failed, *retried) == [*"abc"]
+
+
 def test_a_reply_whose_last_part_is_lost_ends_though_the_feed_goes_on(monkeypatch):
     monkeypatch.setattr("nereid.gateway.feed.LAST_PART_SECONDS", 0.01)
     with pytest.raises(Unavailable, match="ended the stream"):

@@ -1,16 +1,18 @@
-"""How both clients give a request up, before a server that is not as today's."""
+"""How both clients time out, give a request up and close, mostly before a silent server."""
 
 import asyncio
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from nereid_client import AsyncClient, Client, DeadlineExceeded, calls
+from nereid.backend.cancel_keys import MAX_KEYS
+from nereid_client import AsyncClient, Client, DeadlineExceeded, calls, wire
 from support.server import wait_until
 
 
@@ -88,16 +90,101 @@ def test_requests_that_are_given_up_together_share_one_cancellation(silent, monk
     assert len(set(silent.keys)) == 20
 
 
+def test_a_cancellation_holds_no_more_keys_than_the_server_takes(silent):
+    async def run():
+        async with AsyncClient(silent.url) as client:
+            keys = map(str, range(MAX_KEYS + 1))
+            assert all(await asyncio.gather(*map(client._calls.send_cancellation, keys)))
+
+    asyncio.run(run())
+    assert [len(keys) for keys in silent.cancellations] == [MAX_KEYS, 1]
+
+
+def test_cancellations_go_on_after_their_task_was_cancelled(silent):
+    async def run():
+        async with AsyncClient(silent.url) as client:
+            (first := client._calls.send_cancellation("first")).cancel()
+            await asyncio.wait([first])
+            assert await client._calls.send_cancellation("second")
+
+    asyncio.run(run())
+    assert silent.cancellations == [["second"]]
+
+
+def test_no_request_starts_while_the_blocking_client_closes(silent):
+    with ThreadPoolExecutor() as pool, Client(silent.url) as client:
+        asking = pool.submit(client.generate_many, ["a"] * 9, concurrency=2)
+        wait_until(lambda: len(silent.keys) == 2)
+    assert "closed" in str(asking.exception())
+    assert len(silent.keys) == 2
+
+
+def test_no_request_starts_while_the_asyncio_client_closes(silent):
+    async def run():
+        async with AsyncClient(silent.url) as client:
+            asking = asyncio.create_task(client.generate_many(["a"] * 9, concurrency=2))
+            await asyncio.to_thread(wait_until, lambda: len(silent.keys) == 2)
+        with pytest.raises(grpc.aio.UsageError, match="closed"):
+            await asking
+
+    asyncio.run(run())
+    assert len(silent.keys) == 2
+
+
+def test_an_interrupt_also_stops_a_request_that_is_just_starting(silent, monkeypatch):
+    interrupted, make_request, threads = threading.Event(), wire.make_request, []
+
+    def interrupt_or_dawdle(prompt, *rest):
+        if prompt == "interrupts":
+            wait_until(lambda: threads)
+            raise KeyboardInterrupt
+        threads.append(threading.current_thread())
+        interrupted.wait(60)
+        return make_request(prompt, *rest)
+
+    monkeypatch.setattr(wire, "make_request", interrupt_or_dawdle)
+    with Client(silent.url) as client:
+        with pytest.raises(KeyboardInterrupt):
+            client.generate_many(["interrupts", "dawdles"])
+        interrupted.set()
+        threads[0].join(10)
+        assert not threads[0].is_alive()
+    assert not silent.keys
+
+
+def test_a_reply_that_came_in_time_may_be_used_slowly(client, server, monkeypatch):
+    clock = SimpleNamespace(now=1, monotonic=lambda: clock.now)
+    monkeypatch.setattr(calls, "time", clock)
+    for part in client.stream("a", max_tokens=1, timeout=60):
+        assert part.is_last
+        clock.now += 100
+
+    async def run():
+        async with AsyncClient(server.url) as other:
+            async for part in other.stream("a", max_tokens=1, timeout=60):
+                assert part.is_last
+                clock.now += 100
+
+    asyncio.run(run())
+    assert clock.now == 201
+
+
 @pytest.mark.parametrize(
     "program",
     [
         "threading.Thread(target=Client(url).generate, args=['a'], daemon=True).start()\ninput()",
+        "def replies():\n"
+        "    with Client(url) as client, client.conversation() as talk:\n"
+        "        threading.Thread(target=talk.generate, args=['a'], daemon=True).start()\n"
+        "        yield\n"
+        "next(unfinished := replies())\n"
+        "input()",
         "async def main():\n"
         "    asking = asyncio.create_task(AsyncClient(url).generate('a'))\n"
         "    await asyncio.to_thread(input)\n"
         "asyncio.run(main())",
     ],
-    ids=["blocking", "asyncio"],
+    ids=["blocking", "closed at exit", "asyncio"],
 )
 def test_a_program_may_end_with_a_request_open(silent, program):
     start = f"import asyncio, threading\nfrom nereid_client import *\nurl = {silent.url!r}\n"

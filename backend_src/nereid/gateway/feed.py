@@ -84,9 +84,10 @@ class FeedReader:
                         self._deliver(_MESSAGE.decode(message))
                         held += RESPONSE_BYTES + len(message)
                     if held > RENEWAL_BYTES and self._reading is this:
+                        held = 0
                         self._reading = asyncio.create_task(self._read(self._renewal, this))
-            if earlier:
-                await asyncio.wait([earlier])
+            if earlier and not earlier.done():  # the renewal failed, so that call goes on
+                self._reading = earlier
         finally:
             if self._reading is this:
                 for inbox in self._inboxes.values():
