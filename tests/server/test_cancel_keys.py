@@ -4,9 +4,10 @@ import asyncio
 import re
 import uuid
 
+import msgspec
 import numpy as np
 import pytest
-from tritonclient.grpc import InferInput
+from tritonclient.grpc import InferInput, InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
 from nereid_client import AsyncClient, Client, DeadlineExceeded, Unavailable
@@ -150,6 +151,23 @@ def test_any_client_can_cancel_by_key(server, client, model, is_early):
     wait_until(lambda: server.metric("requests_running") == 1)
     assert not next(staying).is_last
     staying.close()
+
+
+@pytest.mark.parametrize("code", ["cancelled", "deadline_exceeded"])
+def test_an_error_takes_its_turn_behind_an_ensembles_chunks(server, code):
+    """Triton leaks a request whose error overtakes them."""
+    key, chunks = uuid.uuid4().hex, []
+    inputs = {"input_ids": [5], "stream": True} | ENDLESS
+    inputs |= {"deadline_ms": 2000} if code == "deadline_exceeded" else {}
+    with RawStream(server) as raw:
+        as_a_step = [InferRequestedOutput("chunk")]
+        raw.send("generator", inputs, outputs=as_a_step, parameters={"nereid_key": key})
+        for response in raw.responses():
+            chunks.append(msgspec.msgpack.decode(response["chunk"].tobytes()))
+            if code == "cancelled" and len(chunks) == 1:
+                cancel(server, key)
+    _, number, is_last, payload, _, (found, _), _ = chunks[-1]
+    assert (number, is_last, payload, found) == (len(chunks) - 1, True, None, code)
 
 
 def test_a_prompt_that_was_given_up_is_not_tokenized(server, client):

@@ -83,8 +83,8 @@ class Postprocessing(BaseTritonModel):
 
     def _send(self, chunk: Chunk, sender: Any) -> bool:
         try:
-            payload = chunk.payload
-            sender.send(response(payload.outputs(self.tokenizer)) if payload else None, FINAL)
+            answer = response(chunk.payload.outputs(self.tokenizer)) if chunk.payload else None
+            sender.send(error_response(*chunk.error) if chunk.error else answer, FINAL)
         except Exception as error:
             self._fail(chunk, sender, as_request_error(error))
             return False

@@ -24,6 +24,7 @@ from nereid.backend.responses import (
 )
 from nereid.backend.tensors import DeliveryOptions
 from nereid.engine.outputs import Output, gather
+from nereid.errors import NereidError, Unavailable
 from nereid.options import Options, check_reply_size
 from nereid.serving import protocol
 from nereid.text.excerpts import Excerpter
@@ -99,9 +100,17 @@ class Reply:
             self._announce_end(whole.text(self._tokenizer))
 
     def fail(self, failure: Output) -> None:
+        """Triton leaks a request whose error overtakes a chunk, so the error goes as one.
+
+        The server's own faults go straight to the client, since `postprocessing` may share them.
+        """
+        error = failure.error_code, failure.error
+        is_fault = failure.error_code in (NereidError.code, Unavailable.code)
         try:
-            if self._sender:
-                self._send(error_response(failure.error_code, failure.error), final=True)
+            if self._sender and self._chunks_sent and not is_fault:
+                self._send_chunk(None, checks_cancel=False, final=True, error=error)
+            elif self._sender:
+                self._send(error_response(*error), final=True)
         finally:
             self._announce_end(None)
 
@@ -146,9 +155,13 @@ class Reply:
         return echoes or options.return_prompt_log_probs or (options.beam_width or 1) > 1
 
     def _send_chunk(
-        self, payload: ResponsePayload | None, checks_cancel: bool, final: bool
+        self,
+        payload: ResponsePayload | None,
+        checks_cancel: bool,
+        final: bool,
+        error: tuple[str, str] | None = None,
     ) -> None:
-        chunk = Chunk(self.id, self._chunks_sent, final, payload, checks_cancel)
+        chunk = Chunk(self.id, self._chunks_sent, final, payload, checks_cancel, error)
         packed = msgspec.msgpack.encode(chunk)
         self._chunks_sent += 1
         self.needs_receipt = final and chunk.is_large_reply(len(packed))

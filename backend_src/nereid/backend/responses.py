@@ -131,13 +131,14 @@ class ResponsePayload(Struct, array_like=True):
 
 
 class Chunk(Struct, array_like=True):
-    """A generator's message to postprocessing. Without a payload it is a heartbeat."""
+    """A generator's message to postprocessing. With no payload or error it is a heartbeat."""
 
     request_id: str
     number: Annotated[int, Meta(ge=0, lt=1 << 62)]  # from 0 in each request, so that a gap shows
     is_last: bool
     payload: ResponsePayload | None
     checks_cancel: bool  # whether postprocessing is to ask Triton if the client has left
+    error: tuple[str, str] | None = None  # the code and message that end the request
     sent_at: float = field(default_factory=time.monotonic)
 
     def is_large_reply(self, packed_bytes: int) -> bool:
