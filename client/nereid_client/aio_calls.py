@@ -57,7 +57,7 @@ class AsyncCalls:
         self._methods, self._url, self._headers = calls.infer_methods(channel), url, headers
         self._wanted: set[AsyncCall] = set()
         self._ending: set[asyncio.Task[None]] = set()
-        self._unsent_keys: list[str] = []  # those of `_sending_keys`, until it starts its call
+        self._unsent_keys: set[str] = set()  # those of `_sending_keys`, until it starts its call
         self._sending_keys: asyncio.Task[bool] | None = None
         self._is_closed = False
 
@@ -85,9 +85,9 @@ class AsyncCalls:
         """The task tells if the server took it. Keys that come meanwhile share the next call."""
         task = self._sending_keys
         if task and not task.done() and 0 < len(self._unsent_keys) < calls.MAX_KEYS:
-            self._unsent_keys.append(key)
+            self._unsent_keys.add(key)
             return task
-        self._unsent_keys = [key]
+        self._unsent_keys = {key}
         self._sending_keys = asyncio.create_task(self._send_keys(self._unsent_keys, task))
         return self._sending_keys
 
@@ -119,7 +119,7 @@ class AsyncCalls:
         finally:
             call.rpc.cancel()
 
-    async def _send_keys(self, keys: list[str], earlier: asyncio.Task[bool] | None) -> bool:
+    async def _send_keys(self, keys: set[str], earlier: asyncio.Task[bool] | None) -> bool:
         if earlier:
             await asyncio.wait([earlier])
         request = calls.cancel_request(keys)

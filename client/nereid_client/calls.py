@@ -39,7 +39,7 @@ class Deadline:
         return self._end and max(0, self._end - time.monotonic())
 
     def note(self, response: Any) -> None:
-        """Once its last part has come, a reply is in time, however slow its caller is."""
+        """A caller who has been given the last part in time may take as long as it likes."""
         if not isinstance(response, service_pb2.ModelStreamInferResponse) or is_last(response):
             self._end = None
 

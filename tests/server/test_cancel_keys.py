@@ -166,7 +166,7 @@ def test_an_error_takes_its_turn_behind_an_ensembles_chunks(server, code):
             chunks.append(msgspec.msgpack.decode(response["chunk"].tobytes()))
             if code == "cancelled" and len(chunks) == 1:
                 cancel(server, key)
-    _, number, is_last, payload, _, (found, _), _ = chunks[-1]
+    _, number, is_last, payload, _, _, (found, _) = chunks[-1]
     assert (number, is_last, payload, found) == (len(chunks) - 1, True, None, code)
 
 

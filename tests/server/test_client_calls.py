@@ -93,7 +93,7 @@ def test_requests_that_are_given_up_together_share_one_cancellation(silent, monk
 def test_a_cancellation_holds_no_more_keys_than_the_server_takes(silent):
     async def run():
         async with AsyncClient(silent.url) as client:
-            keys = map(str, range(MAX_KEYS + 1))
+            keys = map(str, [0] * 9 + [*range(MAX_KEYS + 1)])
             assert all(await asyncio.gather(*map(client._calls.send_cancellation, keys)))
 
     asyncio.run(run())

@@ -276,17 +276,22 @@ def test_the_gateways_refusals_are_logged_and_counted_once(server):
     assert "secret" not in server.log
 
 
-def test_a_chunk_after_a_gap_is_an_error(server):
-    def send(number, is_last):
-        packed = msgspec.msgpack.encode(["gapped", number, is_last, None, False, time.monotonic()])
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [(None, r"\[internal\] a part .* was lost"), (["overloaded", "full"], r"\[overloaded\] full")],
+)
+def test_a_chunk_after_a_gap_is_an_error(server, cause, words):
+    def send(number, is_last, error=None):
+        chunk = [f"gapped {words}", number, is_last, None, False, time.monotonic(), error]
+        packed = msgspec.msgpack.encode(chunk)
         tensor = triton.InferInput("chunk", [1, len(packed)], "UINT8")
         tensor.set_data_from_numpy(np.frombuffer(packed, np.uint8)[None])
         raw.client.async_stream_infer("postprocessing", [tensor])
 
     with RawStream(server) as raw:
         send(0, is_last=False)
-        send(2, is_last=True)
-        with pytest.raises(InferenceServerException, match=r"\[internal\] a part .* was lost"):
+        send(2, is_last=True, error=cause)
+        with pytest.raises(InferenceServerException, match=words):
             list(raw.responses())
 
 

@@ -18,8 +18,8 @@ ENTRY = struct.Struct("16sqd")  # a hash of the request's id, its state, and whe
 KEY_BYTES = 16
 # A state is the number of the next chunk, or one of these.
 SENDING, BROKEN = -1, -2
-# A request that fails sends no last chunk, so its entry stays. Open ones keep sending, so a new
-# request takes its bucket's stalest entry.
+# A request that a fault ends sends no last chunk, so its entry stays. Open ones keep sending, so a
+# new request takes its bucket's stalest entry.
 BUCKET_BYTES = 16 * ENTRY.size
 SPARE_BUCKETS = 4096
 # A chunk that no instance has taken up within this time is lost.

@@ -64,7 +64,10 @@ class Postprocessing(BaseTritonModel):
         try:
             entry = self._order.await_turn(chunk.request_id, chunk.number)
         except NereidError as error:
-            self._fail(chunk, sender, error)
+            if chunk.error:  # the request fails either way, and this is the first cause
+                self._send(chunk, sender)
+            else:
+                self._fail(chunk, sender, error)
             return
         next_number: int | None = BROKEN
         try:

@@ -31,6 +31,7 @@ from nereid.text.excerpts import Excerpter
 from nereid.text.tokenizer import Tokenizer
 
 FEED_PART_COST = 0.25  # in CPU time, as a share of a response through Triton
+CHUNKED_ERROR_CHARACTERS = 8192  # a chunk with a longer one might find no shared memory
 
 
 @dataclass
@@ -106,8 +107,9 @@ class Reply:
         """
         error = failure.error_code, failure.error
         is_fault = failure.error_code in (NereidError.code, Unavailable.code)
+        fits = len(failure.error) <= CHUNKED_ERROR_CHARACTERS
         try:
-            if self._sender and self._chunks_sent and not is_fault:
+            if self._sender and self._chunks_sent and fits and not is_fault:
                 self._send_chunk(None, checks_cancel=False, final=True, error=error)
             elif self._sender:
                 self._send(error_response(*error), final=True)
@@ -161,7 +163,7 @@ class Reply:
         final: bool,
         error: tuple[str, str] | None = None,
     ) -> None:
-        chunk = Chunk(self.id, self._chunks_sent, final, payload, checks_cancel, error)
+        chunk = Chunk(self.id, self._chunks_sent, final, payload, checks_cancel, error=error)
         packed = msgspec.msgpack.encode(chunk)
         self._chunks_sent += 1
         self.needs_receipt = final and chunk.is_large_reply(len(packed))

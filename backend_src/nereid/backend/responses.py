@@ -138,8 +138,8 @@ class Chunk(Struct, array_like=True):
     is_last: bool
     payload: ResponsePayload | None
     checks_cancel: bool  # whether postprocessing is to ask Triton if the client has left
-    error: tuple[str, str] | None = None  # the code and message that end the request
     sent_at: float = field(default_factory=time.monotonic)
+    error: tuple[str, str] | None = None  # the code and message that end the request
 
     def is_large_reply(self, packed_bytes: int) -> bool:
         """Whether it ends a request with a large response, whose rows all repeat the prompt."""
