@@ -2,7 +2,7 @@
 
 It passes if every request ends once, with transformers' text or a clear error; a valid one fails
 only between a kill and readiness; nothing else restarts; and nothing is left at rest. Over its last
-third Nereid's processes may grow by 8 MiB, shared memory by 2, and Triton by 8 and 1 KiB a request.
+third Nereid's processes may grow by 8 MiB, Triton by 8, and shared memory by 2.
 """
 
 import asyncio
@@ -30,10 +30,12 @@ VICTIMS = {
 RECOVERY_SECONDS = 180
 REQUESTS_PER_HEAVY_ROUND = 20_000
 # Over the last third of the run. A restarted process grows at first, so the kills come early.
-MOST_GROWTH = {"memory_mib": 8, "shared_memory_mib": 2, "descriptors": 2 * CLIENTS}
-# Triton 2.51's own process does not quite level off. This is over the 0.7 KiB measured for this
-# mix, so that it only catches a further leak.
-TRITON_KIB_PER_REQUEST = 1
+MOST_GROWTH = {
+    "memory_mib": 8,
+    "triton_memory_mib": 8,
+    "shared_memory_mib": 2,
+    "descriptors": 2 * CLIENTS,
+}
 # The pool is small, so that requests are preempted and cached pages evicted.
 FLAGS = ["--kv-cache-tokens=3072", "--dtype=float32", "--threads=1", "--log-requests=off"]
 
@@ -88,8 +90,7 @@ class Run:
             after = await asyncio.to_thread(self._usage_at_rest)
         self._progress.close()
         self.require(self._right.total() >= self._requests, "the run was cut short")
-        allowance = 8 + TRITON_KIB_PER_REQUEST * self._requests / 3 / 1024
-        for name, most in (MOST_GROWTH | {"triton_memory_mib": allowance}).items():
+        for name, most in MOST_GROWTH.items():
             self.figures[name] = [before[name], after[name]]
             self.require(after[name] - before[name] <= most, f"{name} grew: {self.figures[name]}")
         self.figures |= {
