@@ -68,7 +68,7 @@ def serve(
         try:
             _supervise(engine, triton, gateway, lambda: on_ready(triton.client_settings))
         except KeyboardInterrupt:
-            if triton.is_up:
+            if triton.process:  # it may be serving before its first health check
                 _drain(engine, triton, gateway)
 
 
